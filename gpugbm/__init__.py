@@ -1,0 +1,1 @@
+"""Gradient-boosted trees that come out the same, bit for bit, anywhere."""

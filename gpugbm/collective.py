@@ -1,0 +1,66 @@
+"""The few verbs by which ranks agree. Every rank makes the same calls in the same order."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, TypeVar
+
+from gpugbm_kernels.device import Array
+
+Value = TypeVar("Value")
+Reduction = Literal["sum", "max"]
+
+
+class Collective(ABC):
+    """One rank's link to the others. A call that can no longer finish raises; it never hangs."""
+
+    transport: str  # for the report
+    # Whether `allreduce` of a device array is work on the current CUDA stream, which a graph can
+    # capture. Otherwise the array travels by the host.
+    on_stream = False
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.calls = 0
+        self.bytes = 0
+
+    def allreduce(self, array: Array, reduction: Reduction = "sum") -> Array:
+        """Combine a contiguous int64 array of either device over all ranks, in place; return it.
+
+        The result is there when the call returns, unless the stream is being captured.
+        """
+        if self.size > 1:
+            self.calls += 1
+            self.bytes += array.nbytes
+            self._allreduce(array, reduction)
+        return array
+
+    def allgather(self, value: Value) -> list[Value]:
+        """Every rank's small, picklable value, in the order of the ranks."""
+        if self.size == 1:
+            return [value]
+        self.calls += 1
+        return self._allgather(value)
+
+    def wait(self) -> None:  # noqa: B027
+        """Wait for the reductions of a graph that was launched on the current stream."""
+
+    @abstractmethod
+    def _allreduce(self, array: Array, reduction: Reduction) -> None: ...
+
+    @abstractmethod
+    def _allgather(self, value: Value) -> list[Value]: ...
+
+
+class Solo(Collective):
+    """A cluster of one."""
+
+    transport = "none"
+
+    def __init__(self) -> None:
+        super().__init__(rank=0, size=1)
+
+    def _allreduce(self, array: Array, reduction: Reduction) -> None:
+        pass
+
+    def _allgather(self, value: Value) -> list[Value]:
+        return [value]

@@ -1,0 +1,24 @@
+"""The CPU device: Numba kernels on a pool of threads."""
+
+from types import ModuleType
+
+import numpy as np
+
+from gpugbm_kernels.cpu import elementwise
+from gpugbm_kernels.cpu.threads import Threads
+from gpugbm_kernels.device import to_host
+
+
+class CpuDevice(Threads):
+    """Implements `gpugbm_kernels.device.Device`."""
+
+    kind = "cpu"
+    xp: ModuleType = np
+
+    def __init__(self, n_threads: int) -> None:
+        super().__init__(n_threads)
+        self.name = f"cpu ({n_threads} thread{'s' * (n_threads > 1)})"
+
+    asarray = staticmethod(to_host)
+    exp = staticmethod(elementwise.exp)
+    log = staticmethod(elementwise.log)

@@ -1,0 +1,55 @@
+"""The threads that CPU kernels run on.
+
+Numba's `parallel=True` can abort the process when two threads enter it, as Dask's do. So kernels
+release the GIL, and each fit or prediction runs them on a pool of its own.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Self
+
+from gpugbm_kernels.device import Item, Result
+
+
+class Threads:
+    """The calling thread and `n_threads - 1` helpers, which start when first needed."""
+
+    def __init__(self, n_threads: int) -> None:
+        self.n_threads = n_threads
+        self._helpers: ThreadPoolExecutor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._helpers is not None:
+            self._helpers.shutdown(cancel_futures=True)
+            self._helpers = None
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        todo = list(items)
+        n_helpers = min(self.n_threads, len(todo)) - 1
+        if n_helpers <= 0:
+            return [function(item) for item in todo]
+        if self._helpers is None:
+            self._helpers = ThreadPoolExecutor(self.n_threads - 1, "gpugbm")
+        unclaimed = enumerate(todo)
+        results: dict[int, Result] = {}
+
+        def work() -> None:
+            for index, item in unclaimed:
+                results[index] = function(item)
+
+        helpers = [self._helpers.submit(work) for _ in range(n_helpers)]
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+        return [results[index] for index in range(len(todo))]
+
+    def map_ranges(self, function: Callable[[int, int], Result], n: int, least: int) -> list[Result]:
+        """Call `function(start, stop)` on even shares of `range(n)`, of `least` items or more."""
+        n_shares = max(1, min(self.n_threads, n // least))
+        bounds = [n * share // n_shares for share in range(n_shares + 1)]
+        return self.map(lambda share: function(*share), pairwise(bounds))

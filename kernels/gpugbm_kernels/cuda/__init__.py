@@ -1,0 +1,34 @@
+"""The CUDA device. Every allocation goes through CuPy, and every launch to its current stream."""
+
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Self
+
+import cupy as cp
+
+from gpugbm_kernels.cuda import elementwise
+from gpugbm_kernels.device import Item, Result
+
+
+class CudaDevice:
+    """Implements `gpugbm_kernels.device.Device` on CuPy's current GPU."""
+
+    kind = "cuda"
+    xp: ModuleType = cp
+
+    def __init__(self) -> None:
+        properties = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)
+        self.name = f"cuda ({properties['name'].decode()})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return [function(item) for item in items]
+
+    asarray = staticmethod(cp.asarray)
+    exp = staticmethod(elementwise.exp)
+    log = staticmethod(elementwise.log)

@@ -1,0 +1,37 @@
+"""The shared `exp` and `log`, over arrays."""
+
+from typing import Any
+
+import cupy as cp
+
+from gpugbm_kernels import formulas
+from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.device import Array
+
+
+@kernel
+def _exp(values: Array) -> None:
+    index = cuda.grid(1)
+    if index < values.size:
+        values[index] = formulas.exp(values[index])
+
+
+@kernel
+def _log(values: Array) -> None:
+    index = cuda.grid(1)
+    if index < values.size:
+        values[index] = formulas.log(values[index])
+
+
+def _on_copy(transform: Any, values: Array) -> Array:
+    result = cp.array(values, cp.float64, order="C")
+    launch(transform, blocks_for(result.size), BLOCK, result.reshape(-1))
+    return result
+
+
+def exp(values: Array) -> Array:
+    return _on_copy(_exp, values)
+
+
+def log(values: Array) -> Array:
+    return _on_copy(_log, values)

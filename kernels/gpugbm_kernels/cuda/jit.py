@@ -1,0 +1,45 @@
+"""How Numba-CUDA kernels are compiled and launched: the one file that imports Numba-CUDA."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import cupy as cp
+import numpy as np
+
+from gpugbm_kernels.sources import stamped
+
+# Numba-CUDA 0.30 still refers to this name, which NumPy 2.5 dropped.
+vars(np).setdefault("row_stack", np.vstack)
+
+from numba import cuda
+
+__all__ = ["BLOCK", "blocks_for", "cuda", "kernel", "launch", "view"]
+
+BLOCK = 256
+
+# Kernels that keep a tree's books are one block by design.
+warnings.filterwarnings("ignore", ".*Grid size .* will likely result in GPU under-utilization")
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    return cuda.jit(cache=True)(stamped(function, "cuda"))
+
+
+def blocks_for(n_threads: int) -> int:
+    return max(1, -(-n_threads // BLOCK))
+
+
+def view(argument: Any) -> Any:
+    """A kernel argument as Numba takes it, without a copy or a wait."""
+    if isinstance(argument, cp.ndarray):
+        return cuda.as_cuda_array(argument, sync=False)
+    if isinstance(argument, tuple) and hasattr(argument, "_fields"):
+        return type(argument)(*map(view, argument))
+    return argument
+
+
+def launch(compiled: Any, grid: int | tuple[int, ...], block: int, *arguments: Any) -> None:
+    """Queue a kernel on CuPy's current stream."""
+    stream = cuda.external_stream(cp.cuda.get_current_stream().ptr)
+    compiled[grid, block, stream](*map(view, arguments))

@@ -1,0 +1,58 @@
+"""Scalar maths that gives the same bits on both devices.
+
+CUDA fuses a product into the sum that follows it and a CPU does not, so every such pair is spelled
+`fma`, unless the product is exact. The two devices' `exp` and `log` differ too, so these are ours.
+"""
+
+import math
+
+from gpugbm_kernels.intrinsics import bits_of, float_from, fma, shared
+
+# ln 2 in two parts; the first ends in 21 zero bits, so its product with an exponent is exact.
+_LN2_HIGH = float.fromhex("0x1.62e42feep-1")
+_LN2_LOW = float.fromhex("0x1.a39ef35793c76p-33")
+_LOG2_E = float.fromhex("0x1.71547652b82fep+0")
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+# Adding this rounds a small float to an integer, which then stands in the sum's lowest bits.
+_ROUNDER = 1.5 * 2.0**52
+_EXP_LIMIT = 708.0
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
+_ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
+
+
+@shared
+def power_of_two(exponent: int) -> float:
+    """2 ** exponent, for exponents of normal floats."""
+    return float_from((exponent + 1023) << 52)
+
+
+@shared
+def exp(x: float) -> float:
+    """e ** x within 2 ulp. It saturates at |x| = 708, so it is always finite and positive."""
+    x = _EXP_LIMIT if x > _EXP_LIMIT else x
+    x = -_EXP_LIMIT if x < -_EXP_LIMIT else x
+    rounded = fma(x, _LOG2_E, _ROUNDER)
+    twos = rounded - _ROUNDER
+    rest = fma(twos, -_LN2_LOW, fma(twos, -_LN2_HIGH, x))
+    series = 0.0
+    for index in range(len(_EXP_SERIES)):
+        series = fma(series, rest, _EXP_SERIES[index])
+    return series * power_of_two(bits_of(rounded) - bits_of(_ROUNDER))
+
+
+@shared
+def log(x: float) -> float:
+    """ln x within 3 ulp, for finite x of at least 2 ** -1022."""
+    twos = (bits_of(x) - _SQRT_HALF_BITS) >> 52
+    near_one = float_from(bits_of(x) - (twos << 52))
+    ratio = (near_one - 1.0) / (near_one + 1.0)
+    square = ratio * ratio
+    series = 0.0
+    for index in range(len(_ATANH_SERIES)):
+        series = fma(series, square, _ATANH_SERIES[index])
+    return fma(float(twos), _LN2_HIGH, fma(series, ratio, twos * _LN2_LOW))
+
+
+@shared
+def sigmoid(x: float) -> float:
+    return 1.0 / (1.0 + exp(-x))

@@ -1,0 +1,40 @@
+"""Instructions that Python cannot spell, for both devices."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def shared(function: Function) -> Function:
+    """Mark a function that kernels of either device may call."""
+    return register_jitable(error_model="numpy", forceinline=True)(function)
+
+
+@intrinsic
+def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once."""
+    signature = types.float64(types.float64, types.float64, types.float64)
+    return signature, lambda context, builder, signature, args: builder.fma(*args)
+
+
+def _reinterpret(source: types.Type, target: types.Type) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(target))
+
+    return target(source), emit
+
+
+@intrinsic
+def bits_of(typing: Any, value: Any) -> Any:
+    """The bits of a float64, as an int64."""
+    return _reinterpret(types.float64, types.int64)
+
+
+@intrinsic
+def float_from(typing: Any, bits: Any) -> Any:
+    """The float64 with these bits."""
+    return _reinterpret(types.int64, types.float64)
