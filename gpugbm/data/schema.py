@@ -1,0 +1,113 @@
+"""What a model knows of its columns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, Self, TypeAlias
+
+from gpugbm.limits import MAX_CATEGORIES, MAX_COLUMNS
+
+# What a column's values are. An "empty" column has none, and so fits any other kind.
+Kind: TypeAlias = Literal["number", "text", "datetime", "timedelta", "empty"]
+# A whole number is always an int, so that 3 and 3.0 are one category.
+Category: TypeAlias = str | int | float
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns of the training data, the same on every rank."""
+
+    n_features: int
+    names: tuple[str, ...] | None = None
+    # A categorical column's values, ascending. A value's code is its position.
+    categories: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    # The columns that held times or nothing. This only checks input; it decides no prediction.
+    kinds: dict[int, Kind] = field(default_factory=dict)
+
+    @classmethod
+    def numeric(cls, n_features: int) -> Self:
+        """Nameless columns of numbers."""
+        return cls(n_features)
+
+    def kind(self, column: int) -> Kind:
+        if column in self.categories and isinstance(self.categories[column][0], str):
+            return "text"
+        return self.kinds.get(column, "number")
+
+    @cached_property
+    def codes(self) -> dict[int, dict[Category, int]]:
+        """For each categorical column, the code of each value."""
+        return {
+            column: {value: code for code, value in enumerate(values)}
+            for column, values in self.categories.items()
+        }
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.n_features, self.names, self.categories, self.kinds)  # no cache
+
+    def to_document(self) -> dict[str, Any]:
+        """Plain JSON values. Numeric categories are text, as JSON has no infinity or int64."""
+        return {
+            "n_features": self.n_features,
+            "names": None if self.names is None else list(self.names),
+            "categories": [
+                {"column": column, "kind": self.kind(column), "values": list(map(str, values))}
+                for column, values in sorted(self.categories.items())
+            ],
+            "kinds": [
+                {"column": column, "kind": kind} for column, kind in sorted(self.kinds.items())
+            ],
+        }
+
+    @classmethod
+    def from_document(cls, document: Any) -> Self:
+        """Undo `to_document`. Raises ValueError for anything that it cannot have written."""
+        try:
+            names = document["names"]
+            schema = cls(
+                document["n_features"],
+                None if names is None else tuple(names),
+                {entry["column"]: _parse_categories(entry) for entry in document["categories"]},
+                {entry["column"]: entry["kind"] for entry in document["kinds"]},
+            )
+            schema._check()
+            _require(schema.to_document() == document, "it has stray or repeated entries")
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(f"The schema is damaged: {cause}.") from error
+        return schema
+
+    def _check(self) -> None:
+        _require(
+            type(self.n_features) is int and 0 < self.n_features <= MAX_COLUMNS,
+            "the number of columns is out of range",
+        )
+        if self.names is not None:
+            _require(all(isinstance(name, str) for name in self.names), "a name is not text")
+            _require(
+                len(set(self.names)) == len(self.names) == self.n_features,
+                "the columns do not have one name each",
+            )
+        for column in (*self.categories, *self.kinds):
+            _require(type(column) is int and 0 <= column < self.n_features, "no such column")
+        for kind in self.kinds.values():
+            _require(kind in ("datetime", "timedelta", "empty"), "a column's kind is unknown")
+        for values in self.categories.values():
+            _require(0 < len(values) <= MAX_CATEGORIES, "the number of categories is out of range")
+            _require(
+                values[0] == values[0] and all(low < high for low, high in pairwise(values)),
+                "the categories are not ascending",
+            )
+
+
+def _parse_categories(entry: dict[str, Any]) -> tuple[Category, ...]:
+    if entry["kind"] == "text":
+        return tuple(entry["values"])
+    return tuple(
+        int(text) if text.removeprefix("-").isdigit() else float(text) for text in entry["values"]
+    )
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)

@@ -1,0 +1,86 @@
+"""Features as floats, read a block at a time from wherever they lie."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from gpugbm.data.floats import as_floats, float_dtype
+from gpugbm_kernels.device import Array, Device, is_on_gpu
+
+ALL = slice(None)
+# Long enough to hide the cost of a call, short enough that a block's temporaries do not count.
+BLOCK_CELLS = 2**22
+# indptr (int64, from 0), indices (int32, ascending within a line) and values (never zero).
+Compressed: TypeAlias = tuple[Array, Array, Array]
+
+
+class Table(ABC):
+    """One partition's features, in the schema's order. Several threads may read it at once.
+
+    What its methods return may be a view of the user's data, and must not be written to.
+    """
+
+    n_rows: int
+    n_columns: int
+    on_gpu: bool
+    dtype: np.dtype  # float32 if that holds every possible value exactly, else float64
+    is_sparse = False
+
+    @abstractmethod
+    def dense(self, rows: slice, columns: slice) -> Array:
+        """A block of any strides, with NaN for missing values and codes for categories."""
+
+    @property
+    def n_entries(self) -> int:
+        return self.n_rows * self.n_columns
+
+    def csr(self, rows: slice) -> Compressed:
+        """The entries of some rows of a sparse table."""
+        raise TypeError("A dense table has no compressed rows.")
+
+    def csc(self, columns: slice) -> Compressed:
+        """The entries of some columns of a sparse table."""
+        raise TypeError("A dense table has no compressed columns.")
+
+    def row_blocks(self, cells: int) -> Iterator[slice]:
+        """Slices that cover the rows, each of about so many cells (entries, if sparse)."""
+        return spans(0, self.n_rows, cells // self.n_columns)
+
+    def on(self, device: Device) -> "Table":
+        """The same values, converted once and kept on a device."""
+        converted = device.xp.empty((self.n_rows, self.n_columns), self.dtype)
+        for rows in self.row_blocks(BLOCK_CELLS):
+            converted[rows] = device.asarray(self.dense(rows, ALL))
+        return ArrayTable(converted)
+
+
+class ArrayTable(Table):
+    """A 2-D NumPy or CuPy array of real numbers."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.n_rows, self.n_columns = array.shape
+        self.on_gpu = is_on_gpu(array)
+        self.dtype = float_dtype(array.dtype)
+
+    def dense(self, rows: slice, columns: slice) -> Array:
+        return as_floats(self._array[rows, columns], self.dtype)
+
+    def on(self, device: Device) -> Table:
+        array = self._array
+        ready = type(array) is device.xp.ndarray and array.dtype == self.dtype
+        return self if ready and array.flags.c_contiguous else super().on(device)
+
+
+def spans(start: int, stop: int, length: int) -> Iterator[slice]:
+    """Consecutive slices of a length (at least one) that cover a range."""
+    length = max(length, 1)
+    return (slice(first, min(first + length, stop)) for first in range(start, stop, length))
+
+
+def bounded(span: slice, length: int) -> slice:
+    """The same slice, with 0 <= start <= stop <= length."""
+    start, stop, _ = span.indices(length)
+    return slice(start, max(start, stop))
