@@ -1,1 +1,54 @@
-"""Gradient-boosted trees that come out the same, bit for bit, anywhere."""
+"""Gradient-boosted trees that come out the same, bit for bit, anywhere.
+
+Names load on first use, so a process that only serves a `Booster` imports neither scikit-learn nor
+Dask.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpugbm.booster import Booster as Booster
+    from gpugbm.dask import DaskGBMClassifier as DaskGBMClassifier
+    from gpugbm.dask import DaskGBMRanker as DaskGBMRanker
+    from gpugbm.dask import DaskGBMRegressor as DaskGBMRegressor
+    from gpugbm.dask import check_cluster as check_cluster
+    from gpugbm.errors import WorkerLostError as WorkerLostError
+    from gpugbm.estimators import GBMClassifier as GBMClassifier
+    from gpugbm.estimators import GBMRanker as GBMRanker
+    from gpugbm.estimators import GBMRegressor as GBMRegressor
+    from gpugbm.estimators.eval_set import EvalSet as EvalSet
+    from gpugbm.metrics import Metric as Metric
+    from gpugbm.objectives import Huber as Huber
+    from gpugbm.objectives import Quantile as Quantile
+    from gpugbm.objectives import Tweedie as Tweedie
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Booster": "booster",
+    "DaskGBMClassifier": "dask",
+    "DaskGBMRanker": "dask",
+    "DaskGBMRegressor": "dask",
+    "EvalSet": "estimators.eval_set",
+    "GBMClassifier": "estimators",
+    "GBMRanker": "estimators",
+    "GBMRegressor": "estimators",
+    "Huber": "objectives",
+    "Metric": "metrics",
+    "Quantile": "objectives",
+    "Tweedie": "objectives",
+    "WorkerLostError": "errors",
+    "check_cluster": "dask",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpugbm' has no attribute {name!r}")
+    return getattr(import_module(f"gpugbm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,14 +1,24 @@
 """The parameters that decide a model."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+from gpugbm.checks import check_choice, check_integer, check_number
+
 Task = Literal["regression", "classification", "ranking"]
+Check = Callable[[str, Any], Any]
+
+MAX_BIN = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    """Checked on construction. The estimators document each one."""
+    """Checked on construction. The estimators document each one.
+
+    What depends on the data, such as the columns that a constraint names, is checked with the data.
+    """
 
     task: Task = "regression"
     objective: Any = "squared_error"
@@ -34,3 +44,55 @@ class Params:
     class_weight: Any = None
     eval_metric: Any = None
     early_stopping_rounds: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
+
+
+def _optional(check: Check) -> Check:
+    """XGBoost and LightGBM turn such a limit off with 0 or -1, so the error says how we do."""
+
+    def checked(name: str, value: Any) -> Any:
+        try:
+            return None if value is None else check(name, value)
+        except ValueError as error:
+            raise ValueError(f"{error}; None turns it off") from None
+
+    return checked
+
+
+def _check_class_weight(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {label: _not_negative(f"{name}[{label!r}]", value[label]) for label in value}
+    if value is None or (isinstance(value, str) and value == "balanced"):
+        return value
+    raise ValueError(f"{name} must be None, 'balanced' or a dict of label: weight, not {value!r}")
+
+
+_count = partial(check_integer, least=1)
+_positive = partial(check_number, positive=True)
+_not_negative = partial(check_number, positive=False)
+_fraction = partial(check_number, positive=True, most=1.0)
+
+_CHECKS: dict[str, Check] = {
+    "task": partial(check_choice, choices=("regression", "classification", "ranking")),
+    "n_estimators": _count,
+    "learning_rate": _positive,
+    "max_depth": _optional(_count),
+    "max_leaves": _optional(partial(check_integer, least=2)),
+    "grow_policy": partial(check_choice, choices=("depthwise", "lossguide")),
+    "max_bin": partial(check_integer, least=2, most=MAX_BIN),
+    "min_child_weight": _not_negative,
+    "min_split_loss": _not_negative,
+    "reg_lambda": _not_negative,
+    "reg_alpha": _not_negative,
+    "max_delta_step": _optional(_positive),
+    "subsample": _fraction,
+    "colsample_bytree": _fraction,
+    "colsample_bylevel": _fraction,
+    "colsample_bynode": _fraction,
+    "random_state": partial(check_integer, least=0, most=2**63 - 1),
+    "class_weight": _check_class_weight,
+    "early_stopping_rounds": _optional(_count),
+}

@@ -1,0 +1,87 @@
+"""Picks the device. No other module does."""
+
+import ctypes
+import os
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+
+import joblib
+
+from gpugbm.checks import check_choice, check_integer
+from gpugbm_kernels.cpu import CpuDevice
+from gpugbm_kernels.device import Device
+
+_DRIVER = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
+_ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE = 34, 100
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why this process cannot use a GPU."""
+
+    reason: str
+    has_gpu: bool
+
+
+def select_device(request: str, n_jobs: int | None) -> Device:
+    """The device that an estimator's `device` and `n_jobs` ask for, not yet entered."""
+    check_request(request, n_jobs)
+    if request != "cpu":
+        obstacle = find_obstacle()
+        if obstacle is None:
+            return import_module("gpugbm_kernels.cuda").CudaDevice()
+        if request == "cuda":
+            raise ValueError(f"device='cuda' needs a usable GPU, but {obstacle.reason}")
+        if obstacle.has_gpu:
+            warnings.warn(
+                f"gpugbm is using the CPU: {obstacle.reason}. Pass device='cpu' to silence this.",
+                stacklevel=2,
+            )
+    return CpuDevice(count_threads(n_jobs))
+
+
+def check_request(request: str, n_jobs: int | None) -> None:
+    check_choice("device", request, ("auto", "cpu", "cuda"))
+    if n_jobs is not None and check_integer("n_jobs", n_jobs) == 0:
+        raise ValueError("n_jobs must not be 0; None or -1 uses all cores")
+
+
+def count_threads(n_jobs: int | None) -> int:
+    """As in joblib: -1 is all usable cores, -2 all but one."""
+    if n_jobs is None:
+        return _usable_cores()
+    return int(n_jobs) if n_jobs > 0 else max(1, _usable_cores() + 1 + int(n_jobs))
+
+
+@cache
+def _usable_cores() -> int:
+    return joblib.cpu_count()  # minds the affinity mask and a container's quota
+
+
+@cache
+def find_obstacle() -> Obstacle | None:
+    """Ask the driver first, so that a machine without a GPU never imports the CUDA packages."""
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return Obstacle(f"no NVIDIA driver is installed ({_DRIVER} was not found)", has_gpu=False)
+    n_devices = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(n_devices))
+    if status not in (0, _ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE):
+        return Obstacle(f"the NVIDIA driver failed to start (CUDA error {status})", has_gpu=True)
+    if n_devices.value == 0:
+        return Obstacle("the NVIDIA driver sees no GPU (check CUDA_VISIBLE_DEVICES)", has_gpu=False)
+    try:
+        import_module("gpugbm_kernels.cuda").CudaDevice()
+    except (ImportError, RuntimeError) as error:
+        version = ctypes.c_int()
+        driver.cuDriverGetVersion(ctypes.byref(version))
+        extra = "cu13" if version.value >= 13000 else "cu12"
+        return Obstacle(
+            f"the CUDA packages for this machine's GPU are missing or broken ({error}); "
+            f"install them with: pip install 'gpugbm[{extra}]'",
+            has_gpu=True,
+        )
+    return None

@@ -1,0 +1,250 @@
+"""What all estimators share: the way from `fit` to the training loop, and the fitted state."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from gpugbm import boosting
+from gpugbm.backend import check_request, select_device
+from gpugbm.booster import Booster
+from gpugbm.callbacks import check_callbacks
+from gpugbm.collective import Solo
+from gpugbm.data.part import Part
+from gpugbm.estimators import rows
+from gpugbm.estimators.declaration import estimator
+from gpugbm.estimators.eval_set import name_eval_sets
+from gpugbm.estimators.foreign import explain_unknown, explains_keywords
+from gpugbm.estimators.parameters import Parameters
+from gpugbm.job import Job
+from gpugbm.monitor import Monitor
+from gpugbm.params import Params, Task
+from gpugbm.report import Report
+from gpugbm_kernels.device import to_host
+
+Rounds = tuple[int, int] | None
+
+
+@estimator
+class GBM(Parameters, BaseEstimator):
+    """The base of the estimators. `_train`, `_map_rows` and `_gather` say where the work runs.
+
+    Attributes
+    ----------
+    booster_ : Booster
+        The trained model, which saves, loads and predicts on its own.
+    report_ : Report
+        Where the fit ran, and what it cost.
+    n_features_in_ : int
+        The number of columns.
+    feature_names_in_ : ndarray of str
+        Their names, if the training data had any.
+    feature_importances_ : ndarray
+        Each column's share of the gain of all splits.
+    evals_result_ : dict
+        ``evals_result_[eval_set_name][metric_name]`` lists a score for each round.
+    best_iteration_ : int or None
+        The best round, counted from 0, under early stopping.
+    """
+
+    _task: ClassVar[Task]
+
+    def _train(self, job: Job, data: Part, eval_data: list[Part], monitor: Monitor) -> Report:
+        """Run the job. The model reaches the caller through the monitor."""
+        alone = Solo()
+        eval_parts = [[part] for part in eval_data]
+        with select_device(self.device, self.n_jobs) as device:
+            summary = boosting.train(job, [data], eval_parts, device, alone, monitor)
+        return Report.of({"local": summary}, alone.transport)
+
+    def _map_rows(
+        self,
+        function: Callable[..., Any],
+        X: Any,
+        *per_row: Any,
+        shape: tuple[int, ...],
+        dtype: Any,
+    ) -> Any:
+        """Apply a picklable `function(X, *per_row, device=, n_jobs=)` to all rows.
+
+        Any of `per_row` may be None. Each row's result has this `shape` and `dtype`.
+        """
+        return function(X, *per_row, device=self.device, n_jobs=self.n_jobs)
+
+    def _gather(self, *columns: Any) -> list[Any]:
+        """Labels, weights or predictions as NumPy arrays, for `score`. None stays None."""
+        return [None if column is None else _to_numpy(column) for column in columns]
+
+    @explains_keywords
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        base_margin: Any = None,
+        eval_set: Any = None,
+    ) -> Self:
+        """Grow the trees. If this fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or frame of shape (n_rows, n_features)
+            On the host or on a GPU. NaN and null are missing values.
+        y : array-like of shape (n_rows,)
+            Targets or labels. A regressor also takes (n_rows, n_targets).
+        sample_weight : array-like of shape (n_rows,), optional
+            A row of weight zero is as good as absent.
+        base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
+            The raw scores to start from, in place of the best constant.
+        eval_set : list of (X, y) or of EvalSet, optional
+            Rows to score after each round.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(Part(X, y, sample_weight, base_margin), eval_set)
+
+    def _fit(self, data: Part, eval_set: Any) -> Self:
+        params = self._make_params()
+        check_request(self.device, self.n_jobs)
+        callbacks = check_callbacks(self.callbacks)
+        eval_data = name_eval_sets(eval_set)
+        job = Job(params, tuple(eval_data), steered=bool(callbacks))
+        with Monitor(callbacks=callbacks) as monitor:
+            report = self._train(job, data, list(eval_data.values()), monitor)
+        assert monitor.progress is not None
+        self.booster_ = monitor.progress.booster
+        self.evals_result_ = monitor.progress.history
+        self.report_ = replace(report, notes=(*monitor.notes, *report.notes))
+        return self
+
+    def _make_params(self) -> Params:
+        given = self.get_params(deep=False)
+        values = {field.name: given[field.name] for field in fields(Params) if field.name in given}
+        if isinstance(self.max_depth, str) and self.max_depth == "auto":
+            values["max_depth"] = Params.max_depth if self.max_leaves is None else None
+        values["random_state"] = _seed_of(self.random_state)
+        return Params(task=self._task, **values)
+
+    @explains_keywords
+    def predict(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
+        """Predict on the target's scale.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or frame of shape (n_rows, n_features)
+            A frame's columns are matched by name.
+        base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
+            The raw scores to start from, as in `fit`.
+        iteration_range : (int, int), optional
+            Use the rounds from the first up to, but without, the second. The default is all of
+            them or, after early stopping, those up to the best.
+
+        Returns
+        -------
+        array of shape (n_rows,) or (n_rows, n_targets)
+            On the GPU if `X` is.
+        """
+        function = partial(rows.predict, self._booster, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, shape=self._outputs, dtype=np.float64)
+
+    @explains_keywords
+    def predict_contributions(
+        self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None
+    ) -> Any:
+        """Split each raw score into the columns' exact SHAP values, and a bias.
+
+        Parameters
+        ----------
+        X, base_margin, iteration_range
+            As in `predict`.
+
+        Returns
+        -------
+        array of shape (n_rows, n_features + 1) or (n_rows, n_outputs, n_features + 1)
+            The bias comes last.
+        """
+        function = partial(
+            rows.predict_contributions, self._booster, iteration_range=iteration_range
+        )
+        shape = (*self._outputs, self.n_features_in_ + 1)
+        return self._map_rows(function, X, base_margin, shape=shape, dtype=np.float64)
+
+    @explains_keywords
+    def apply(self, X: Any, *, iteration_range: Rounds = None) -> Any:
+        """Find the leaf that each row reaches in each tree.
+
+        Parameters
+        ----------
+        X, iteration_range
+            As in `predict`.
+
+        Returns
+        -------
+        array of int
+            Node numbers, laid out as by `Booster.apply`.
+        """
+        function = partial(self._booster.apply, iteration_range=iteration_range)
+        return self._map_rows(function, X, shape=(self._booster.n_rounds,), dtype=np.int32)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters by name, and return the estimator."""
+        names = (name.partition("__")[0] for name in params)
+        if message := explain_unknown(type(self).__name__, names, self.get_params(deep=False)):
+            raise ValueError(message)
+        return super().set_params(**params)
+
+    @property
+    def n_features_in_(self) -> int:
+        return self._booster._schema.n_features
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        names = self._booster._schema.names
+        if names is None:
+            raise AttributeError("feature_names_in_ is not set: the training data had no names")
+        return np.array(names, dtype=object)
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        return self._booster.feature_importances()
+
+    @property
+    def best_iteration_(self) -> int | None:
+        return self._booster.best_iteration
+
+    @property
+    def _booster(self) -> Booster:
+        if "booster_" not in vars(self):  # scikit-learn's check is slower than predicting a row
+            check_is_fitted(self, "booster_")
+        return self.booster_
+
+    @property
+    def _outputs(self) -> tuple[int, ...]:
+        """The shape of one row's raw scores."""
+        n_outputs = self._booster.n_outputs
+        return (n_outputs,) if n_outputs > 1 else ()
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        tags.target_tags.required = True
+        return tags
+
+
+def _seed_of(random_state: Any) -> Any:
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(random_state.bytes(4))
+    return Params.random_state if random_state is None else random_state
+
+
+def _to_numpy(column: Any) -> np.ndarray:
+    return column.to_numpy() if hasattr(column, "to_cupy") else to_host(column)

@@ -1,0 +1,48 @@
+"""Lets each parameter be declared and documented once, for every estimator that takes it."""
+
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
+
+from gpugbm.estimators.foreign import explains_keywords
+
+Class = TypeVar("Class", bound=type)
+
+_HEADING = re.compile(r"^(\w[\w ]*)\n-{3,}\n", re.MULTILINE)
+_INHERITED_SECTIONS = ("Parameters", "Attributes")
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def estimator(cls: Class) -> Class:
+    """Declare an estimator, or a mixin that adds parameters to one.
+
+    The class's annotated attributes join its bases' in an explicit, keyword-only `__init__`. The
+    Parameters and Attributes sections of its docstring join theirs in the same way.
+    """
+    declared: Any = cls
+    declared._own_sections = _split_sections(cls.__doc__ or "")
+    dataclass(kw_only=True, eq=False, repr=False, match_args=False)(declared)
+    declared.__init__ = explains_keywords(declared.__init__)
+    declared.__doc__ = _merge_docstrings(cls)
+    return cls
+
+
+def _split_sections(docstring: str) -> dict[str, str]:
+    """A numpydoc docstring's text by heading. The summary's heading is ""."""
+    summary, *rest = _HEADING.split(inspect.cleandoc(docstring))
+    return {"": summary} | dict(zip(rest[::2], rest[1::2], strict=True))
+
+
+def _merge_docstrings(cls: type) -> str:
+    lineage = [vars(base).get("_own_sections", {}) for base in reversed(cls.__mro__)]
+    inherited = {
+        heading: "\n".join(own[heading].strip() for own in lineage if heading in own)
+        for heading in _INHERITED_SECTIONS
+    }
+    own = {heading: text for heading, text in lineage[-1].items() if heading not in inherited}
+    blocks = [own.pop("").strip()]
+    for heading, text in (inherited | own).items():
+        if text:
+            blocks.append(f"{heading}\n{'-' * len(heading)}\n{text.strip()}")
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,51 @@
+"""The data that a fit is scored on as it goes."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from gpugbm.data.part import Part
+
+
+@dataclass(frozen=True, eq=False)
+class EvalSet:
+    """Rows to score after each round, for when a plain ``(X, y)`` does not say enough.
+
+    Parameters
+    ----------
+    X, y, sample_weight, base_margin, qid
+        As in `fit`.
+    name : str, optional
+        Its key in `evals_result_`. The default is "validation_0", "validation_1", ... by position.
+    """
+
+    X: Any
+    y: Any
+    _: KW_ONLY
+    sample_weight: Any = None
+    base_margin: Any = None
+    qid: Any = None
+    name: str | None = None
+
+
+def name_eval_sets(eval_set: Any) -> dict[str, Part]:
+    """`fit`'s argument as parts, by name."""
+    if eval_set is None:
+        return {}
+    if isinstance(eval_set, EvalSet):
+        eval_set = [eval_set]
+    if not isinstance(eval_set, list | tuple) or not all(map(_is_eval_set, eval_set)):
+        raise TypeError("eval_set must be a list of (X, y) pairs or of EvalSet: eval_set=[(X, y)]")
+    parts = {}
+    for position, entry in enumerate(eval_set):
+        given = entry if isinstance(entry, EvalSet) else EvalSet(*entry)
+        name = f"validation_{position}" if given.name is None else given.name
+        if not isinstance(name, str):
+            raise TypeError(f"an eval set's name must be a string, not {name!r}")
+        if name in parts:
+            raise ValueError(f"two eval sets are named {name!r}")
+        parts[name] = Part(given.X, given.y, given.sample_weight, given.base_margin, given.qid)
+    return parts
+
+
+def _is_eval_set(entry: Any) -> bool:
+    return isinstance(entry, EvalSet) or (isinstance(entry, list | tuple) and len(entry) == 2)

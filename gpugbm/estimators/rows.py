@@ -1,0 +1,38 @@
+"""What the prediction methods do to a block of rows.
+
+These are plain functions of a booster, so that Dask can ship them without the estimator.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gpugbm.booster import Booster
+from gpugbm_kernels.device import Array, is_on_gpu, to_host
+
+
+def predict(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
+    return booster.predict(X, base_margin=base_margin, **options)
+
+
+def predict_proba(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
+    probability = predict(booster, X, base_margin, **options)
+    if booster.n_outputs > 1:
+        return probability
+    return np.stack([1 - probability, probability], axis=1)
+
+
+def predict_label(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
+    scores = predict(booster, X, base_margin, raw=True, **options)
+    codes = scores.argmax(axis=1) if booster.n_outputs > 1 else (scores > 0).astype(np.intp)
+    classes = booster._classes
+    assert classes is not None
+    if is_on_gpu(codes) and classes.dtype.kind in "biuf":  # a GPU holds no other labels
+        import cupy
+
+        return cupy.asarray(classes)[codes]
+    return classes[to_host(codes)]
+
+
+def predict_contributions(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
+    return booster.predict_contributions(X, base_margin=base_margin, **options)

@@ -1,0 +1,196 @@
+"""The regressor, the classifier and the ranker."""
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import Tags
+
+from gpugbm.data.part import Part
+from gpugbm.estimators import rows
+from gpugbm.estimators.base import GBM, Rounds
+from gpugbm.estimators.declaration import estimator
+from gpugbm.estimators.foreign import explains_keywords
+
+
+@estimator
+class GBMRegressor(RegressorMixin, GBM):
+    """Gradient-boosted trees for regression, on one or several targets.
+
+    Parameters
+    ----------
+    objective : str, Quantile, Huber, Tweedie or callable, default="squared_error"
+        The loss: "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma" or
+        "tweedie", or a function ``(y_true, raw_prediction) -> (gradient, hessian)``.
+
+    Examples
+    --------
+    >>> from gpugbm import GBMRegressor
+    >>> model = GBMRegressor().fit([[0], [1], [2], [3]], [0, 0, 8, 8])
+    >>> model.predict([[3]]).round()
+    array([8.])
+    """
+
+    _task = "regression"
+    objective: Any = "squared_error"
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R², of the predictions for `X`."""
+        y, predicted, sample_weight = self._gather(y, self.predict(X), sample_weight)
+        return float(r2_score(y, predicted, sample_weight=sample_weight))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+@estimator
+class GBMClassifier(ClassifierMixin, GBM):
+    """Gradient-boosted trees for two or more classes, with labels of any type.
+
+    Parameters
+    ----------
+    objective : "log_loss" or callable, default="log_loss"
+        The loss, or a function ``(y_true, raw_prediction) -> (gradient, hessian)``.
+    class_weight : dict, "balanced" or None, default=None
+        A factor on the weight of each class's training rows. "balanced" gives all classes the same
+        total.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The labels, sorted.
+
+    Examples
+    --------
+    >>> from gpugbm import GBMClassifier
+    >>> model = GBMClassifier().fit([[0], [1]] * 10, ["no", "yes"] * 10)
+    >>> model.predict([[1]]).tolist()
+    ['yes']
+    """
+
+    _task = "classification"
+    objective: Any = "log_loss"
+    class_weight: Any = None
+
+    @property
+    def classes_(self) -> np.ndarray:
+        classes = self._booster._classes
+        assert classes is not None
+        return classes
+
+    @explains_keywords
+    def predict(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
+        """Predict each row's most likely label.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or frame of shape (n_rows, n_features)
+            A frame's columns are matched by name.
+        base_margin : array-like of shape (n_rows,) or (n_rows, n_classes), optional
+            The raw scores to start from, as in `fit`.
+        iteration_range : (int, int), optional
+            Use the rounds from the first up to, but without, the second. The default is all of
+            them or, after early stopping, those up to the best.
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            On the GPU if `X` is and the labels are numbers.
+        """
+        function = partial(rows.predict_label, self._booster, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, shape=(), dtype=self.classes_.dtype)
+
+    @explains_keywords
+    def predict_proba(
+        self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None
+    ) -> Any:
+        """Predict the probability of each class.
+
+        Parameters
+        ----------
+        X, base_margin, iteration_range
+            As in `predict`.
+
+        Returns
+        -------
+        array of shape (n_rows, n_classes)
+            In the order of `classes_`.
+        """
+        function = partial(rows.predict_proba, self._booster, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, shape=self.classes_.shape, dtype=np.float64)
+
+    @explains_keywords
+    def decision_function(
+        self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None
+    ) -> Any:
+        """Predict raw scores.
+
+        Parameters
+        ----------
+        X, base_margin, iteration_range
+            As in `predict`.
+
+        Returns
+        -------
+        array of shape (n_rows,) or (n_rows, n_classes)
+            With two classes, the log odds of the second.
+        """
+        function = partial(rows.predict, self._booster, raw=True, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, shape=self._outputs, dtype=np.float64)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose label is predicted correctly."""
+        y, predicted, sample_weight = self._gather(y, self.predict(X), sample_weight)
+        return float(accuracy_score(y, predicted, sample_weight=sample_weight))
+
+
+@estimator
+class GBMRanker(GBM):
+    """Gradient-boosted trees that order the rows of each query: LambdaMART for NDCG.
+
+    Parameters
+    ----------
+    objective : "ndcg", default="ndcg"
+        What the order should maximise.
+    """
+
+    _task = "ranking"
+    objective: Any = "ndcg"
+
+    @explains_keywords
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        qid: Any = None,
+        base_margin: Any = None,
+        eval_set: Any = None,
+    ) -> Self:
+        """Grow the trees. If this fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or frame of shape (n_rows, n_features)
+            On the host or on a GPU. NaN and null are missing values.
+        y : array-like of shape (n_rows,)
+            Relevance, from 0 to 31. A row's gain is ``2 ** y - 1``.
+        sample_weight : array-like of shape (n_rows,), optional
+            For each row, not each query. A row of weight zero is as good as absent.
+        qid : array-like of shape (n_rows,)
+            Each row's query. Required; the rows of a query need not be adjacent.
+        base_margin : array-like of shape (n_rows,), optional
+            The scores to start from.
+        eval_set : list of EvalSet, optional
+            Rows to score after each round, each set with its `qid`.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(Part(X, y, sample_weight, base_margin, qid), eval_set)
