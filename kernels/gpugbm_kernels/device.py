@@ -35,6 +35,12 @@ class Device(Protocol):
     def log(self, values: Array) -> Array:
         """`formulas.log` of each float64."""
 
+    def add_leaf_values(self, forest: Any, rows: Array, scores: Array, first: int) -> None:
+        """Add a `predict.Forest`, tree by tree, to `scores[:, first:]` of dense or sparse rows."""
+
+    def find_leaves(self, forest: Any, rows: Array, leaves: Array) -> None:
+        """Fill int32 `leaves[row, tree]` with the node that the row ends at."""
+
 
 def is_on_gpu(array: object) -> bool:
     return hasattr(array, "__cuda_array_interface__")

@@ -4,7 +4,7 @@ from types import ModuleType
 
 import numpy as np
 
-from gpugbm_kernels.cpu import elementwise
+from gpugbm_kernels.cpu import elementwise, predict
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.device import to_host
 
@@ -22,3 +22,5 @@ class CpuDevice(Threads):
     asarray = staticmethod(to_host)
     exp = staticmethod(elementwise.exp)
     log = staticmethod(elementwise.log)
+    add_leaf_values = predict.add_leaf_values
+    find_leaves = predict.find_leaves

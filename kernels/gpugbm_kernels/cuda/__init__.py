@@ -6,7 +6,7 @@ from typing import Self
 
 import cupy as cp
 
-from gpugbm_kernels.cuda import elementwise
+from gpugbm_kernels.cuda import elementwise, predict
 from gpugbm_kernels.device import Item, Result
 
 
@@ -32,3 +32,5 @@ class CudaDevice:
     asarray = staticmethod(cp.asarray)
     exp = staticmethod(elementwise.exp)
     log = staticmethod(elementwise.log)
+    add_leaf_values = staticmethod(predict.add_leaf_values)
+    find_leaves = staticmethod(predict.find_leaves)

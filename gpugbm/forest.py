@@ -1,0 +1,134 @@
+"""Packs trees for the prediction kernels, and feeds them a table block by block."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from gpugbm.data.tables import Table
+from gpugbm.tree import LEAF, Tree
+from gpugbm_kernels import predict
+from gpugbm_kernels.device import Array, Device
+from gpugbm_kernels.predict import Forest, SparseRows
+
+Arrays = TypeVar("Arrays", bound=tuple)
+
+# The most cells, read or written, that a block of rows holds. A GPU needs many rows to be busy.
+_BLOCK_CELLS = {"cpu": 1 << 20, "cuda": 1 << 24}
+# Rows step in lockstep until only this share of them is still above a leaf.
+_STRAGGLERS = 0.15
+
+
+def pack(trees: Sequence[Tree], *, sparse: bool) -> Forest:
+    """One or more trees in the kernels' layout, on the host."""
+    sizes = np.array([len(tree.feature) for tree in trees], np.int64)
+    if sizes.sum() > predict.MAX_NODES:
+        raise ValueError(f"A model can have {predict.MAX_NODES:,} nodes; this has {sizes.sum():,}.")
+    roots = np.cumsum(sizes) - sizes
+    feature, threshold, missing_left, left, value = (
+        np.concatenate([getattr(tree, name) for tree in trees])
+        for name in ("feature", "threshold", "missing_left", "left", "value")
+    )
+    splits = feature != LEAF
+    slots = columns = np.empty(0, np.int32)
+    if sparse:
+        columns = np.unique(np.append(feature, np.int32(LEAF)))
+        slots = np.zeros(columns[-1] + 1, np.int32)
+        slots[columns[1:]] = np.arange(1, len(columns))
+        feature = np.searchsorted(columns, feature)
+
+    nodes = np.empty((len(feature), 2), np.int64)
+    nodes[:, predict.TEST] = np.where(splits, threshold, np.nan).view(np.int64)
+    nodes[:, predict.LINK] = (
+        np.where(splits, left + np.repeat(roots, sizes), np.arange(len(left))) << predict.CHILD_SHIFT
+        | (splits & ~missing_left).astype(np.int64) << predict.MISSING_RIGHT_BIT
+        | np.maximum(feature, 0)
+    )
+    return Forest(
+        nodes=nodes,
+        values=value,
+        category_sets=_pack_categories(trees, roots, nodes),
+        roots=roots,
+        sweeps=np.array([_count_sweeps(tree) for tree in trees], np.int64),
+        has_categories=np.array([bool(tree.categories) for tree in trees]),
+        slots=slots,
+        columns=columns,
+    )
+
+
+def _pack_categories(trees: Sequence[Tree], roots: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    """The bit sets of the categorical splits, at which this points their `nodes`."""
+    sets, n_words = [np.zeros(1, np.int64)], 1
+    for tree, root in zip(trees, roots, strict=True):
+        for node, codes in tree.categories.items():
+            listed = np.zeros((codes.max(initial=0) // 64 + 1) * 64, bool)
+            listed[codes] = True
+            nodes[root + node, predict.TEST] = n_words << 32 | len(listed)
+            nodes[root + node, predict.LINK] |= 1 << predict.CATEGORICAL_BIT
+            sets.append(np.packbits(listed, bitorder="little").view("<i8"))
+            n_words += len(sets[-1])
+    return np.concatenate(sets)
+
+
+def _count_sweeps(tree: Tree) -> int:
+    """The depth that all but a few of the training rows stayed within."""
+    splits = tree.feature != LEAF
+    splits_before = np.cumsum(splits)
+    rows_before = np.cumsum(tree.count * splits)
+    depth, last, rows_above = 0, 0, 0  # `last` is the last node at that depth
+    while rows_before[last] - rows_above > _STRAGGLERS * tree.count[0]:
+        depth, last, rows_above = depth + 1, 2 * splits_before[last], rows_before[last]
+    return depth
+
+
+def select_trees(forest: Forest, trees: slice) -> Forest:
+    return forest._replace(
+        roots=forest.roots[trees],
+        sweeps=forest.sweeps[trees],
+        has_categories=forest.has_categories[trees],
+    )
+
+
+def moved(arrays: Arrays, device: Device) -> Arrays:
+    """A named tuple of arrays, on the device."""
+    return type(arrays)(*map(device.asarray, arrays))
+
+
+def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
+    if table.is_sparse:
+        return moved(SparseRows(*table.csr(rows)), device)
+    return device.asarray(table.dense(rows, slice(None)))
+
+
+def map_blocks(function: Callable[[slice], None], table: Table, width: int, device: Device) -> None:
+    """Call `function(rows)` on blocks that are small both as read and at `width` results a row."""
+    cells = _BLOCK_CELLS[device.kind]
+    most_rows = max(1, cells // max(width, 1))
+    blocks = [
+        slice(start, min(start + most_rows, block.stop))
+        for block in table.row_blocks(cells)
+        for start in range(block.start, block.stop, most_rows)
+    ]
+    device.map(function, blocks)
+
+
+def add_scores(
+    trees: Sequence[Tree], tables: Sequence[Table], scores: Array, device: Device
+) -> None:
+    """Add whole rounds of trees to the raw scores, [n_outputs, n_rows], of the tables' rows."""
+    if not trees:
+        return
+    kinds = {table.is_sparse for table in tables}
+    forests = {sparse: moved(pack(trees, sparse=sparse), device) for sparse in kinds}
+
+    def add_table(table: Table, first: int) -> None:
+        def add_block(rows: slice) -> None:
+            block = read_rows(table, rows, device)
+            device.add_leaf_values(forests[table.is_sparse], block, scores, first + rows.start)
+
+        map_blocks(add_block, table, 1, device)
+
+    first = 0
+    for table in tables:
+        add_table(table, first)
+        first += table.n_rows

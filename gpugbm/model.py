@@ -1,0 +1,97 @@
+"""What a trained model holds. `Booster` adds what can be done with it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from gpugbm import labels
+from gpugbm.data.schema import Schema
+from gpugbm.tree import LEAF, Tree
+
+
+class Model:
+    """Immutable. `trees` is flat: round by round, one for each output."""
+
+    def __init__(
+        self,
+        *,
+        schema: Schema,
+        objective: str,
+        link: str,
+        base_score: Any,
+        classes: Any = None,
+        trees: Iterable[Tree] = (),
+        best_iteration: int | None = None,
+    ) -> None:
+        self._schema = schema
+        self._objective = objective
+        self._link = link
+        self._base_score = np.array(base_score, np.float64)
+        self._classes = None if classes is None else np.array(classes)
+        self._trees = tuple(trees)
+        self._best_iteration = None if best_iteration is None else int(best_iteration)
+
+    def _extended(self, trees: Iterable[Tree], best_iteration: int | None) -> Self:
+        return type(self)(
+            schema=self._schema,
+            objective=self._objective,
+            link=self._link,
+            base_score=self._base_score,
+            classes=self._classes,
+            trees=self._trees + tuple(trees),
+            best_iteration=best_iteration,
+        )
+
+    @property
+    def n_outputs(self) -> int:
+        """Raw scores per row: one for each target, or for each class if there are over two."""
+        return len(self._base_score)
+
+    @property
+    def n_rounds(self) -> int:
+        """Boosting rounds, each of one tree per output."""
+        return len(self._trees) // self.n_outputs
+
+    @property
+    def best_iteration(self) -> int | None:
+        """The last round that predictions use, counted from 0; None without early stopping."""
+        return self._best_iteration
+
+    @property
+    def _used_trees(self) -> tuple[Tree, ...]:
+        if self.best_iteration is None:
+            return self._trees
+        return self._trees[: (self.best_iteration + 1) * self.n_outputs]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hex digest of everything that decides a prediction, column names aside."""
+        header = [
+            self._link,
+            self._schema.n_features,
+            self.n_outputs,
+            len(self._used_trees),
+            None if self._classes is None else list(map(labels.by_value, self._classes)),
+            [
+                [column, list(map(labels.by_value, values))]
+                for column, values in sorted(self._schema.categories.items())
+            ],
+        ]
+        digest = hashlib.sha256(json.dumps(header).encode() + _float_bytes(self._base_score))
+        for tree in self._trees:
+            # Breadth-first order makes `feature` give the tree's shape and size too.
+            splits = tree.feature != LEAF
+            digest.update(tree.feature.astype("<i4").tobytes())
+            digest.update(tree.missing_left[splits].tobytes())
+            digest.update(_float_bytes(np.where(splits, tree.threshold, tree.value)))
+            for _, codes in sorted(tree.categories.items()):
+                digest.update(np.append(len(codes), codes).astype("<i4").tobytes())
+        return digest.hexdigest()
+
+
+def _float_bytes(values: np.ndarray) -> bytes:
+    return (values + 0.0).astype("<f8").tobytes()  # adding zero turns -0.0 into 0.0

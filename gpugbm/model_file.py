@@ -1,0 +1,215 @@
+"""A model as plain JSON values, and those as a file. docs/model-format.md describes both.
+
+Kernels do not check their indices, so whatever is read here is checked in full.
+"""
+
+import hashlib
+import json
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpugbm import labels
+from gpugbm.data.schema import Schema
+from gpugbm.links import LINKS
+from gpugbm.model import Model
+from gpugbm.tree import LEAF, Tree
+
+AnyModel = TypeVar("AnyModel", bound=Model)
+
+FORMAT, VERSION = "gpugbm", 1
+_NODE_FIELDS = {
+    "feature": np.int32,
+    "threshold": np.float64,
+    "missing_left": np.bool_,
+    "left": np.int32,
+    "value": np.float64,
+    "gain": np.float64,
+    "count": np.int64,
+    "cover": np.float64,
+}
+_JSON_TYPES = {"b": {bool}, "i": {int}, "f": {int, float}}
+_NOT_IN_JSON = ("inf", "-inf", "nan")
+
+
+def write(model: Model, path: str | os.PathLike[str]) -> None:
+    """Replace the file in one step, so that a reader or a crash never meets half of one."""
+    document = to_document(model)
+    text = _compact(document | {"checksum": _checksum(document)})
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save the model: there is no folder {target.parent}.")
+    draft = target.with_name(f".gpugbm-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(text.encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(cls: type[AnyModel], path: str | os.PathLike[str]) -> AnyModel:
+    content = Path(path).read_bytes()
+    try:
+        try:
+            document = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"It is damaged, or not a gpugbm model: no JSON ({error}).") from None
+        _check_header(document)
+        if document.pop("checksum", None) != _checksum(document):
+            raise ValueError("The model is damaged or was edited: its checksum does not match.")
+        return from_document(cls, document)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {os.fspath(path)}. {error}") from error
+
+
+def _compact(document: dict[str, Any], sort_keys: bool = False) -> str:
+    return json.dumps(document, separators=(",", ":"), sort_keys=sort_keys)
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the values, not the bytes, so that it outlives re-indenting and new line endings."""
+    return hashlib.sha256(_compact(document, sort_keys=True).encode()).hexdigest()
+
+
+def to_document(model: Model) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "objective": model._objective,
+        "link": model._link,
+        "base_score": _to_list(model._base_score),
+        "best_iteration": model.best_iteration,
+        "classes": None if model._classes is None else labels.to_document(model._classes),
+        "schema": model._schema.to_document(),
+        "trees": [_tree_to_document(tree) for tree in model._trees],
+    }
+
+
+def _tree_to_document(tree: Tree) -> dict[str, Any]:
+    return {name: _to_list(getattr(tree, name)) for name in _NODE_FIELDS} | {
+        "categories": [
+            {"node": int(node), "left": codes.tolist()}
+            for node, codes in sorted(tree.categories.items())
+        ]
+    }
+
+
+def _to_list(array: np.ndarray) -> list[Any]:
+    if np.isfinite(array).all():
+        return array.tolist()
+    return [number if math.isfinite(number) else repr(number) for number in array.tolist()]
+
+
+def from_document(cls: type[AnyModel], document: Any) -> AnyModel:
+    """Undo `to_document`, or raise ValueError."""
+    _check_header(document)
+    try:
+        schema = Schema.from_document(document["schema"])
+        classes, best_iteration = document["classes"], document["best_iteration"]
+        _require(best_iteration is None or type(best_iteration) is int, "a round is no integer")
+        model = cls(
+            schema=schema,
+            objective=document["objective"],
+            link=document["link"],
+            base_score=_from_list(document, "base_score", np.float64),
+            classes=None if classes is None else labels.from_document(classes),
+            trees=[_tree_from_document(tree) for tree in document["trees"]],
+            best_iteration=best_iteration,
+        )
+        _check_model(model)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        raise ValueError(f"The model is damaged: {cause.removesuffix('.')}.") from error
+    return model
+
+
+def _check_header(document: Any) -> None:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError("It is not a gpugbm model.")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"The model is damaged: its format version is {version!r}.")
+    if version > VERSION:
+        raise ValueError(
+            f"The model has format version {version}, and this gpugbm reads up to {VERSION}. "
+            "Upgrade gpugbm."
+        )
+
+
+def _tree_from_document(document: dict[str, Any]) -> Tree:
+    splits = document["categories"]
+    return Tree(
+        **{name: _from_list(document, name, dtype) for name, dtype in _NODE_FIELDS.items()},
+        categories={split["node"]: _from_list(split, "left", np.int32) for split in splits},
+    )
+
+
+def _from_list(document: dict[str, Any], name: str, dtype: type) -> np.ndarray:
+    items, kind = document[name], np.dtype(dtype).kind
+    _require(isinstance(items, list), f"{name!r} is not a list")
+    types = set(map(type, items))
+    if kind == "f" and str in types:
+        items = [float(item) if item in _NOT_IN_JSON else item for item in items]
+        types = set(map(type, items))
+    _require(types <= _JSON_TYPES[kind], f"{name!r} holds a value of the wrong type")
+    return np.array(items, dtype)
+
+
+def _check_model(model: Model) -> None:
+    _require(isinstance(model._objective, str), "the objective is not a name")
+    _require(model._link in LINKS, f"the link {model._link!r} is unknown")
+    _require(model.n_outputs > 0, "it has no outputs")
+    _require(len(model._trees) % model.n_outputs == 0, "the last round lacks trees")
+    if model.best_iteration is not None:
+        _require(0 <= model.best_iteration < model.n_rounds, "the best round does not exist")
+    if model._classes is not None:
+        _require(
+            len(model._classes) in (model.n_outputs, max(model.n_outputs, 2)),
+            "the classes do not match the outputs",
+        )
+    for index, tree in enumerate(model._trees):
+        try:
+            _check_tree(tree, model._schema)
+        except ValueError as error:
+            raise ValueError(f"in tree {index}, {error}") from None
+
+
+def _check_tree(tree: Tree, schema: Schema) -> None:
+    n_nodes = len(tree.feature)
+    _require(
+        all(len(getattr(tree, name)) == n_nodes for name in _NODE_FIELDS),
+        "the lists differ in length",
+    )
+    splits = np.flatnonzero(tree.feature != LEAF)
+    breadth_first = np.full(n_nodes, LEAF)
+    breadth_first[splits] = 2 * np.arange(len(splits)) + 1
+    _require(
+        n_nodes == 2 * len(splits) + 1
+        and np.array_equal(tree.left, breadth_first)
+        and (tree.left[splits] > splits).all(),
+        "the nodes do not form a tree in breadth-first order",
+    )
+    features = tree.feature[splits]
+    _require(((features >= 0) & (features < schema.n_features)).all(), "a split has no column")
+    _require(not np.isnan(tree.threshold).any(), "a threshold is not a number")
+    _require((tree.count >= 0).all() and not (tree.cover < 0).any(), "a node's size is negative")
+    for node, codes in tree.categories.items():
+        _require(type(node) is int and 0 <= node < n_nodes, "categories belong to no node")
+        n_categories = len(schema.categories.get(int(tree.feature[node]), ()))
+        _require(n_categories > 0, "categories belong to a node that cannot have any")
+        _require(
+            (np.diff(codes.astype(np.int64), prepend=-1, append=n_categories) > 0).all(),
+            "a split's categories are not ascending codes of its column",
+        )
+
+
+def _require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)
