@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gpugbm import forest, model_file
 from gpugbm.backend import select_device
-from gpugbm.data.schema import Schema
 from gpugbm.data.tables import Table, read_table
 from gpugbm.links import to_target_scale
 from gpugbm.model import Model
-from gpugbm.tree import LEAF, Tree
-from gpugbm_kernels.device import Array, Device, is_on_gpu, to_host
+from gpugbm.tree import LEAF
+from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.predict import Forest
-
 
 # Under "auto", host rows go to a GPU only for this many walks down a tree: about a second of one
 # core, which is also what starting CUDA costs.
@@ -126,18 +124,17 @@ class Booster(Model):
     def _tree_range(self, iteration_range: Any) -> slice:
         if iteration_range is None:
             return slice(0, len(self._used_trees))
-        else:
-            try:
-                start, stop = map(operator.index, iteration_range)
-            except (TypeError, ValueError):
-                raise TypeError(
-                    f"iteration_range must be two integers (start, stop), not {iteration_range!r}."
-                ) from None
-            if not 0 <= start < stop <= self.n_rounds:
-                raise ValueError(
-                    f"iteration_range needs 0 <= start < stop <= {self.n_rounds}, the number of "
-                    f"rounds, but is {iteration_range!r}."
-                )
+        try:
+            start, stop = map(operator.index, iteration_range)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"iteration_range must be two integers (start, stop), not {iteration_range!r}."
+            ) from None
+        if not 0 <= start < stop <= self.n_rounds:
+            raise ValueError(
+                f"iteration_range needs 0 <= start < stop <= {self.n_rounds}, the number of "
+                f"rounds, but is {iteration_range!r}."
+            )
         return slice(start * self.n_outputs, stop * self.n_outputs)
 
     @cached_property
