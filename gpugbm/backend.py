@@ -81,7 +81,7 @@ def find_obstacle() -> Obstacle | None:
         extra = "cu13" if version.value >= 13000 else "cu12"
         return Obstacle(
             f"the CUDA packages for this machine's GPU are missing or broken ({error}); "
-            f"install them with: pip install 'gpugbm[{extra}]'",
+            f"install gpugbm's {extra} extra (in its source folder: pip install '.[{extra}]')",
             has_gpu=True,
         )
     return None

@@ -1,24 +1,28 @@
-import functools
+from importlib.util import find_spec
 
 import pytest
 
+from gpugbm.backend import find_obstacle
 from gpugbm_kernels.cpu import CpuDevice
 
 
-@functools.cache
-def why_no_gpu():
-    try:
-        import cupy
-
-        cupy.cuda.runtime.getDeviceCount()
-    except (ImportError, RuntimeError) as error:
-        return f"no usable GPU: {error}"
-    return None
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="fail a test that would skip")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and why_no_gpu():
-        pytest.skip(why_no_gpu())
+    if item.get_closest_marker("gpu") and (obstacle := find_obstacle()):
+        pytest.skip(f"no usable GPU: {obstacle.reason}")
+    if item.get_closest_marker("cuda_packages") and not find_spec("cupy"):
+        pytest.skip("the CUDA packages are not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("forbid_skips") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"skips are forbidden: {report.longrepr[-1]}"
+    return report
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
