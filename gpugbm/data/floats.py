@@ -6,9 +6,10 @@ import numpy as np
 
 from gpugbm_kernels.device import Array, is_on_gpu
 
-FLOAT32 = np.dtype(np.float32)
-FLOAT64 = np.dtype(np.float64)
+FLOAT32: np.dtype = np.dtype(np.float32)
+FLOAT64: np.dtype = np.dtype(np.float64)
 REAL = "biuf"  # as `dtype.kind`
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def array_module(on_gpu: bool) -> ModuleType:
@@ -21,6 +22,12 @@ def array_module(on_gpu: bool) -> ModuleType:
 
 def module_of(array: Array) -> ModuleType:
     return array_module(is_on_gpu(array))
+
+
+def on_one_device(arrays: list[Array]) -> list[Array]:
+    """The GPU if any of them is there."""
+    xp = array_module(any(map(is_on_gpu, arrays)))
+    return [xp.asarray(array) for array in arrays]
 
 
 def float_dtype(dtype: np.dtype) -> np.dtype:
@@ -50,12 +57,14 @@ def _widen_on_gpu(array: Array) -> Array:
 
 
 def seconds(times: np.ndarray) -> np.ndarray:
-    """datetime64 (counted from 1970) or timedelta64 as float64 seconds, and NaT as NaN.
+    """datetime64 (counted from 1970) or timedelta64 as float64 seconds, and NaT as NaN."""
+    unit, _ = np.datetime_data(times.dtype)
+    unit = "ns" if unit in ("ps", "fs", "as") else unit if unit in TICKS_PER_SECOND else "s"
+    ticks = times.astype(f"{times.dtype.kind}8[{unit}]", copy=False).view(np.int64)
+    return np.where(np.isnat(times), np.nan, seconds_of_ticks(ticks, TICKS_PER_SECOND[unit]))
 
-    Whole seconds and nanoseconds are taken apart as integers, so no unit alters the rounding.
-    """
-    whole = times.astype(f"{times.dtype.kind}8[s]")
-    nanoseconds = (times - whole).astype("m8[ns]")
-    return np.where(
-        np.isnat(times), np.nan, whole.view(np.int64) + nanoseconds.view(np.int64) / 1e9
-    )
+
+def seconds_of_ticks(ticks: Array, per_second: int) -> Array:
+    """The fraction is split off as an integer, so that every unit gives an instant one float."""
+    whole, fraction = divmod(ticks, per_second)
+    return whole + fraction / per_second

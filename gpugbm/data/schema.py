@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
 from gpugbm.limits import MAX_CATEGORIES, MAX_COLUMNS
@@ -33,6 +34,24 @@ class Schema:
         if column in self.categories and isinstance(self.categories[column][0], str):
             return "text"
         return self.kinds.get(column, "number")
+
+    def position(self, column: object) -> int:
+        """The index of a column that a user gave by name or by index."""
+        if isinstance(column, str):
+            if column not in (self.names or ()):
+                hint = "" if self.names else ", as its columns have no names"
+                raise ValueError(f"X has no column {column!r}{hint}.")
+            return (self.names or ()).index(column)
+        if not isinstance(column, Integral) or isinstance(column, bool):
+            raise TypeError(f"{column!r} is neither the name nor the index of a column.")
+        if not 0 <= int(column) < self.n_features:
+            raise ValueError(f"X has no column {column}: they run from 0 to {self.n_features - 1}.")
+        return int(column)
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        """Whether a matrix of numbers can be read as it is."""
+        return not self.categories and all(kind == "empty" for kind in self.kinds.values())
 
     @cached_property
     def codes(self) -> dict[int, dict[Category, int]]:

@@ -4,19 +4,25 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.data.floats import REAL
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ArrayTable, Table
-from gpugbm_kernels.device import is_on_gpu
+from gpugbm.data.tables.coded import CodedTable, check_width
+from gpugbm.data.tables.sources import Source, open_source
 
-__all__ = ["Table", "read_table"]
+__all__ = ["Table", "read_source", "read_table"]
 
 
 def read_table(X: Any, schema: Schema) -> Table:
     """Check X against a schema. Nothing big is copied."""
-    table = ArrayTable(X if is_on_gpu(X) else np.asarray(X))
-    if table.n_columns != schema.n_features:
-        raise ValueError(
-            f"X has {table.n_columns} features, but gpugbm is expecting {schema.n_features} "
-            "features as input."
-        )
-    return table
+    if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in REAL and schema.is_numeric:
+        check_width(X.shape[1], schema.n_features)  # in serving, microseconds count
+        return ArrayTable(X)
+    return read_source(open_source(X), schema)
+
+
+def read_source(source: Source, schema: Schema) -> Table:
+    if source.table is None or not schema.is_numeric:
+        return CodedTable(source, schema)
+    check_width(source.n_columns, schema.n_features)
+    return source.table

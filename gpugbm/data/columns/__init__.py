@@ -1,0 +1,22 @@
+"""Columns of any library behind one interface, as numbers or as factors."""
+
+from typing import Any
+
+import narwhals as nw
+
+from gpugbm.data.columns.base import Column
+from gpugbm.data.columns.extensions import pandas_column
+from gpugbm.data.columns.series import arrow_column, series_column
+
+
+def open_series(values: Any) -> Column | None:
+    """The column in a frame library's one-dimensional container; None for anything else."""
+    pd, pa = nw.dependencies.get_pandas(), nw.dependencies.get_pyarrow()
+    if pd and isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        return pandas_column(values)
+    if pa and isinstance(values, pa.Array | pa.ChunkedArray):
+        return arrow_column(values)
+    if nw.dependencies.is_cudf_series(values):
+        return arrow_column(values.to_arrow())
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    return series_column(series) if isinstance(series, nw.Series) else None

@@ -1,0 +1,154 @@
+"""One column of values, whatever holds it, read a slice of rows at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugbm.data.floats import FLOAT64, as_floats, float_dtype, module_of, seconds
+from gpugbm.data.schema import Kind
+from gpugbm_kernels.device import Array, to_host
+
+MISSING = -1  # as a code; it indexes the entry that `Factors.translate` appends
+KIND_WORDS: dict[Kind, str] = {
+    "number": "numbers",
+    "text": "text",
+    "datetime": "dates or datetimes",
+    "timedelta": "durations",
+    "empty": "no values",
+}
+
+
+class Factors(NamedTuple):
+    """Values as positions in a list of levels. A level may be unused, or listed twice.
+
+    values   b  a  -  b        codes   0  1 -1  0        levels   b  a
+    """
+
+    codes: Array  # integers, on the values' device
+    levels: np.ndarray  # real numbers, or Python strings as objects
+
+    def counts(self) -> np.ndarray:
+        """How often each level occurs."""
+        if not len(self.codes):
+            return np.zeros(len(self.levels), np.int64)
+        shifted = module_of(self.codes).add(self.codes, 1, dtype=np.int64)
+        return to_host(module_of(shifted).bincount(shifted, minlength=len(self.levels) + 1))[1:]
+
+    def translate(self, by_level: Any, missing: float = np.nan, dtype: Any = FLOAT64) -> Array:
+        """For each row, the entry of `by_level` for its level."""
+        entries = np.append(np.asarray(by_level, dtype), np.asarray(missing, dtype))
+        return module_of(self.codes).asarray(entries).take(self.codes)
+
+    def look_up(self, mapping: Mapping[Any, float], default: float = np.nan) -> Array:
+        """For each row, the float64 that its value maps to."""
+        return self.translate([mapping.get(level, default) for level in self.levels.tolist()])
+
+
+class Column(ABC):
+    """Its values are text or numbers; times have become seconds."""
+
+    kind: Kind
+    dtype = FLOAT64  # of `numbers`
+    is_categorical = False  # by its own dtype
+
+    @abstractmethod
+    def numbers(self, rows: slice) -> Array:
+        """Floats, with NaN for missing values. Not for text."""
+
+    @abstractmethod
+    def factors(self, rows: slice) -> Factors: ...
+
+    def has_value(self, rows: slice) -> np.ndarray:
+        return to_host(self.factors(rows).codes != MISSING)
+
+
+class ValueColumn(Column):
+    """`fetch` gives a slice as an array of either device, which may be masked."""
+
+    def __init__(self, dtype: np.dtype, fetch: Callable[[slice], Array]) -> None:
+        self.kind = (
+            "datetime" if dtype.kind == "M" else "timedelta" if dtype.kind == "m" else "number"
+        )
+        self.dtype = float_dtype(dtype)
+        self._fetch = fetch
+
+    def _values(self, rows: slice) -> Array:
+        values = self._fetch(rows)
+        if self.kind == "number":
+            return values
+        return np.ma.array(seconds(np.ma.getdata(values)), mask=np.ma.getmask(values))
+
+    def numbers(self, rows: slice) -> Array:
+        return as_floats(self._values(rows), self.dtype)
+
+    def factors(self, rows: slice) -> Factors:
+        return factorize_numbers(self._values(rows))
+
+    def has_value(self, rows: slice) -> np.ndarray:
+        numbers = self.numbers(rows)
+        return to_host(numbers == numbers)
+
+
+class FactorColumn(Column):
+    """`fetch` gives a slice as factors."""
+
+    def __init__(self, kind: Kind, fetch: Callable[[slice], Factors]) -> None:
+        self.kind = kind
+        self._fetch = fetch
+
+    def numbers(self, rows: slice) -> Array:
+        factors = self._fetch(rows)
+        return factors.translate(factors.levels)
+
+    def factors(self, rows: slice) -> Factors:
+        return self._fetch(rows)
+
+
+def empty_column(n_rows: int) -> Column:
+    codes = np.broadcast_to(MISSING, n_rows)
+    return FactorColumn("empty", lambda rows: Factors(codes[rows], np.empty(0)))
+
+
+def factorize_numbers(values: Array) -> Factors:
+    """The levels keep the values' dtype, so that labels do and large integers stay apart."""
+    xp = module_of(values)
+    level_dtype = FLOAT64 if values.dtype.itemsize > 8 else values.dtype.newbyteorder("=")
+    missing = None
+    if values.dtype.kind == "f":
+        values = as_floats(values)
+        missing = xp.isnan(values)
+    elif isinstance(values, np.ma.MaskedArray):
+        values, missing = values.data, np.ma.getmaskarray(values)
+    if missing is not None and missing.any():
+        codes = xp.full(len(values), MISSING)
+        codes[~missing], levels = _factorize_complete(values[~missing])
+    else:
+        codes, levels = _factorize_complete(values)
+    return Factors(codes, levels.astype(level_dtype))
+
+
+def _factorize_complete(values: Array) -> Factors:
+    """Whole numbers in a range no longer than the array need no sort."""
+    if not len(values):
+        return Factors(values.astype(np.int64), np.empty(0))
+    low, high = values.min().item(), values.max().item()
+    if high - low < len(values) and max(-low, high) < 2**53:
+        whole = values.astype(np.int64)
+        if values.dtype.kind != "f" or (whole == values).all():
+            whole -= int(low)
+            return Factors(whole, np.arange(int(low), int(high) + 1))
+    levels, codes = module_of(values).unique(values, return_inverse=True)
+    return Factors(codes, to_host(levels))
+
+
+def unusable(what: object) -> TypeError:
+    return TypeError(
+        f"Values of type {what} cannot be used: each argument must be a string, a number, a "
+        "boolean or a time. Convert the column or leave it out."
+    )
+
+
+def complex_data() -> ValueError:
+    return ValueError("Complex data not supported. Give real and imaginary parts separately.")

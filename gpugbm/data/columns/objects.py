@@ -1,0 +1,126 @@
+"""Columns of Python objects, whose kind only their values can tell."""
+
+import datetime as dt
+from collections.abc import Callable
+from decimal import Decimal
+from numbers import Complex, Integral, Real
+from typing import Any
+
+import numpy as np
+
+from gpugbm.data.columns.base import (
+    KIND_WORDS,
+    MISSING,
+    Column,
+    FactorColumn,
+    Factors,
+    ValueColumn,
+    complex_data,
+    empty_column,
+    unusable,
+)
+from gpugbm.data.floats import FLOAT64, seconds, seconds_of_ticks
+from gpugbm.data.schema import Kind
+
+# By name, so that pandas need not be imported.
+NULL_TYPES = frozenset({"NoneType", "NAType", "NaTType", "MaskedConstant"})
+# The order matters: to Python, a NumPy timedelta64 is an integer.
+KIND_OF_TYPES: dict[Kind, tuple[type, ...]] = {
+    "text": (str, bytes),
+    "datetime": (dt.date, np.datetime64),
+    "timedelta": (dt.timedelta, dt.time, np.timedelta64),
+    "number": (Real, Decimal, np.bool_),
+}
+EPOCH = dt.datetime(1970, 1, 1)
+
+
+def object_column(values: np.ndarray) -> Column:
+    types = set(map(type, values))
+    has_nulls = any(one.__name__ in NULL_TYPES for one in types)
+    types = {one for one in types if one.__name__ not in NULL_TYPES}
+    if len({_kind_of(one) for one in types}) > 1 or _may_be_whole(types):
+        # NaN stands for a missing value among values of any type.
+        types = {type(value) for value in values if not _is_missing(value)}
+        has_nulls = True
+    kinds = sorted({_kind_of(one) for one in types})
+    if not kinds:
+        return empty_column(len(values))
+    if len(kinds) > 1:
+        mixed = " and ".join(KIND_WORDS[kind] for kind in kinds)
+        raise TypeError(f"The values mix {mixed}. Convert them to one type.")
+    if kinds == ["text"]:
+        return FactorColumn("text", lambda rows: factorize_text(values[rows].tolist()))
+    if kinds == ["number"]:
+        return _number_column(values, types, has_nulls)
+    return FactorColumn(kinds[0], lambda rows: _factorize(values[rows].tolist(), _seconds, FLOAT64))
+
+
+def factorize_text(values: list[Any]) -> Factors:
+    return _factorize(values, _text, np.dtype(object))
+
+
+def _factorize(values: list[Any], convert: Callable[[Any], Any], dtype: np.dtype) -> Factors:
+    code_of = dict.fromkeys(values, MISSING)
+    levels = [value for value in code_of if type(value) is str or not _is_missing(value)]
+    code_of.update(zip(levels, range(len(levels)), strict=True))
+    codes = np.fromiter(map(code_of.__getitem__, values), np.int64, len(values))
+    return Factors(codes, np.fromiter(map(convert, levels), dtype, len(levels)))
+
+
+def _number_column(values: np.ndarray, types: set[type], has_nulls: bool) -> Column:
+    dtype = FLOAT64
+    if types <= {bool, np.bool_}:
+        dtype = np.dtype(bool)
+    elif all(issubclass(one, Integral) for one in types):
+        widest = max(abs(int(value)) for value in values if not (has_nulls and _is_missing(value)))
+        dtype = np.dtype(np.int64) if widest < 2**63 else FLOAT64
+
+    def fetch(rows: slice) -> np.ndarray:
+        block = values[rows]
+        if not has_nulls:
+            return block.astype(dtype)
+        missing = np.fromiter(map(_is_missing, block), bool, len(block))
+        return np.ma.array(np.where(missing, 0, block).astype(dtype), mask=missing)
+
+    return ValueColumn(dtype, fetch)
+
+
+def _may_be_whole(types: set[type]) -> bool:
+    """Whether the floats among integers or booleans could all be NaN."""
+    return float in types and bool(types & {int, bool})
+
+
+def _kind_of(value_type: type) -> Kind:
+    for kind, types in KIND_OF_TYPES.items():
+        if issubclass(value_type, types):
+            return kind
+    raise complex_data() if issubclass(value_type, Complex) else unusable(value_type.__name__)
+
+
+def _is_missing(value: Any) -> bool:
+    return type(value).__name__ in NULL_TYPES or value != value
+
+
+def _text(value: str | bytes) -> str:
+    # A subclass's own __str__, such as an enum's, need not give the text that it equals.
+    return (
+        value.decode(errors="surrogateescape") if isinstance(value, bytes) else str.__str__(value)
+    )
+
+
+def _seconds(time: Any) -> float:
+    if isinstance(time, np.generic):
+        return seconds(np.asarray([time])).item()
+    nanoseconds = getattr(time, "nanosecond", 0) + getattr(time, "nanoseconds", 0)  # pandas
+    if isinstance(time, dt.time):
+        time = dt.datetime.combine(EPOCH, time, tzinfo=None)
+    if isinstance(time, dt.datetime):
+        time = (
+            dt.datetime.combine(time.date(), time.time())
+            - EPOCH
+            - (time.utcoffset() or dt.timedelta())
+        )
+    elif isinstance(time, dt.date):
+        time = time - EPOCH.date()
+    microseconds = (time.days * 86_400 + time.seconds) * 10**6 + time.microseconds
+    return seconds_of_ticks(microseconds * 1000 + nanoseconds, 10**9)

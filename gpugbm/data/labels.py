@@ -1,0 +1,95 @@
+"""A classifier's labels: the classes that all ranks agree on, their codes and their weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.blame import listed
+from gpugbm.data.columns.base import KIND_WORDS, Factors
+from gpugbm.data.floats import module_of, on_one_device
+from gpugbm.data.per_row import PerRow
+from gpugbm.limits import MAX_CLASSES, check_limit
+from gpugbm_kernels.device import Array, to_host
+
+
+def read_labels(y: PerRow) -> Factors:
+    if (kind := y.require_one_column().columns[0].kind) in ("datetime", "timedelta"):
+        raise TypeError(f"Unknown label type: y holds {KIND_WORDS[kind]}. Convert them to text.")
+    return y.factors()
+
+
+def labels_in_use(labels: Factors) -> np.ndarray:
+    used = labels.levels[labels.counts() > 0]
+    if used.dtype.kind == "f":
+        if np.isinf(used).any():
+            raise ValueError("y holds an infinite value.")
+        if len(fractions := used[used != np.floor(used)]):
+            raise ValueError(
+                f"Unknown label type: continuous. y holds {fractions[0]}, but a classifier needs "
+                "whole numbers, booleans or text. Use a regressor for a continuous target."
+            )
+    _check_count(len(used))
+    return used
+
+
+def agree_classes(labels_by_place: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
+    """Sorted. Text is an array of Python strings, whatever held it."""
+    place_of = {labels.dtype == object: place for place, labels in labels_by_place}
+    if len(place_of) > 1:
+        raise TypeError(f"y holds text in {place_of[True]}, but numbers in {place_of[False]}.")
+    classes = np.unique(np.concatenate([labels for _, labels in labels_by_place]))
+    _check_count(len(classes))
+    if len(classes) < 2:
+        raise ValueError(
+            f"y holds only one class, {classes.item()!r}, in rows of nonzero weight. A classifier "
+            "needs two or more."
+        )
+    return classes
+
+
+def as_classes(classes: Sequence[object]) -> np.ndarray:
+    return np.array(classes, object if isinstance(classes[0], str) else None)
+
+
+def class_codes(labels: Factors, used: np.ndarray, classes: np.ndarray) -> Array:
+    code_of = {label: code for code, label in enumerate(classes.tolist())}
+    if unknown := [label for label in used.tolist() if label not in code_of]:
+        raise ValueError(
+            f"y holds {listed(unknown)}, but the model's classes are {listed(classes.tolist())}."
+        )
+    return labels.look_up(code_of)
+
+
+def check_class_weight(class_weight: Mapping[Any, float], classes: np.ndarray) -> None:
+    """A spare key is harmless, as a fold may lack a class, unless it looks like a misspelt one."""
+    labels = set(classes.tolist())
+    spare = [label for label, weight in class_weight.items() if weight and label not in labels]
+    if spare and not labels <= class_weight.keys():
+        raise ValueError(
+            f"class_weight names {listed(spare)}, but the classes are {listed(classes.tolist())}."
+        )
+
+
+def balanced(weight: Array | None, codes: Array, n_classes: int, collective: Collective) -> Array:
+    """Weights under which every class weighs the same, and all rows as much as before."""
+    if weight is None:
+        amounts = np.ones(len(codes), np.int64)
+    else:
+        from gpugbm.sums import fixed_point
+
+        weight, codes = on_one_device([weight, codes])
+        amounts = to_host(fixed_point(weight, collective)[0])
+    xp, codes = module_of(codes), codes.astype(np.int64)
+    totals = np.zeros(n_classes, np.int64)
+    np.add.at(totals, to_host(codes), amounts)
+    by_class = collective.allreduce(totals).tolist()
+    share = n_classes - by_class.count(0)  # a continued model may have classes with no rows
+    total = sum(by_class)
+    factors = xp.asarray([total / (share * max(amount, 1)) for amount in by_class])[codes]
+    return factors if weight is None else factors * weight
+
+
+def _check_count(n_classes: int) -> None:
+    check_limit(n_classes, MAX_CLASSES, "classes", "Is y the target of a regression?")

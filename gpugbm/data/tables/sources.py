@@ -1,0 +1,210 @@
+"""The containers that X comes in, before any schema gives their columns a meaning."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from gpugbm.data.columns.arrays import array_column, as_array
+from gpugbm.data.columns.base import Column
+from gpugbm.data.columns.extensions import pandas_column
+from gpugbm.data.columns.series import NUMBER_DTYPES, arrow_column, series_column
+from gpugbm.data.floats import REAL, as_floats, float_dtype
+from gpugbm.data.tables.base import ALL, ArrayTable, Table
+from gpugbm.data.tables.sparse import is_sparse, open_sparse
+from gpugbm_kernels.device import Array, is_on_gpu
+
+
+class Source(ABC):
+    """Plain columns hold real numbers and are read many at a time; the others, one by one."""
+
+    n_rows: int
+    n_columns: int
+    names: tuple[str, ...] | None = None
+    on_gpu = False
+    # For each column, the bytes of the float that holds it if it is plain, and 0 if it is not.
+    float_sizes: np.ndarray
+    table: Table | None = None  # the container as it is, if it is a matrix of real numbers
+
+    @abstractmethod
+    def column(self, position: int) -> Column: ...
+
+    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        """A block of plain columns."""
+        raise NotImplementedError
+
+
+class ArraySource(Source):
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.n_rows, self.n_columns = array.shape
+        self.on_gpu = is_on_gpu(array)
+        self.table = ArrayTable(array) if array.dtype.kind in REAL else None
+        size = self.table.dtype.itemsize if self.table else 0
+        self.float_sizes = np.broadcast_to(np.int8(size), self.n_columns)
+
+    def column(self, position: int) -> Column:
+        return array_column(self._array[:, position])
+
+    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        return as_floats(self._array[rows, _as_slice(positions)], dtype)
+
+
+class RecordSource(Source):
+    """A NumPy array with a field for each column."""
+
+    def __init__(self, records: np.ndarray) -> None:
+        self._records = records
+        self.names = records.dtype.names
+        self.n_rows, self.n_columns = len(records), len(self.names or ())
+        self.float_sizes = np.zeros(self.n_columns, np.int8)
+
+    def column(self, position: int) -> Column:
+        field = self._records[(self.names or ())[position]]
+        if field.ndim > 1:
+            raise TypeError("It holds several values for each row.")
+        return array_column(field)
+
+
+class SparseSource(Source):
+    table: Table
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.n_rows, self.n_columns, self.on_gpu = table.n_rows, table.n_columns, table.on_gpu
+        self.float_sizes = np.broadcast_to(np.int8(table.dtype.itemsize), self.n_columns)
+
+    def column(self, position: int) -> Column:
+        return array_column(self.table.dense(ALL, slice(position, position + 1))[:, 0])
+
+    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        first, last = int(positions.min()), int(positions.max())
+        block = self.table.dense(rows, slice(first, last + 1))
+        return as_floats(block[:, _as_slice(positions - first)], dtype)
+
+
+class PandasSource(Source):
+    """Read directly: pandas slices a thousand columns of one dtype as cheaply as one."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self.n_rows, self.n_columns = frame.shape
+        self.names = _names(frame.columns.tolist())
+        self.float_sizes = _float_sizes(list(frame.dtypes))
+
+    def column(self, position: int) -> Column:
+        label = self._frame.columns[position]
+        is_name = isinstance(label, str) and self._frame.columns.is_unique
+        return pandas_column(self._frame[label] if is_name else self._frame.iloc[:, position])
+
+    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        return as_floats(self._block(rows, positions).to_numpy(dtype), dtype)
+
+    def _block(self, rows: slice, positions: np.ndarray) -> Any:
+        # Rows first: given both at once, pandas copies the whole columns.
+        whole = len(range(self.n_rows)[rows]) == self.n_rows
+        block = self._frame if whole else self._frame.iloc[rows]
+        columns = _as_slice(positions)
+        if isinstance(columns, slice):
+            return block if len(positions) == self.n_columns else block.iloc[:, columns]
+        return block.take(columns, axis=1)
+
+
+class CudfSource(PandasSource):
+    """Numbers stay on the GPU. Any other column is converted on the host."""
+
+    on_gpu = True
+
+    def column(self, position: int) -> Column:
+        return arrow_column(self._frame.iloc[:, position].to_arrow())
+
+    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        return self._block(rows, positions).astype(dtype).to_cupy(na_value=np.nan)
+
+
+class FrameSource(Source):
+    """Polars, PyArrow, and whatever else narwhals reads eagerly."""
+
+    def __init__(self, frame: nw.DataFrame[Any]) -> None:
+        self._frame = frame
+        self.n_rows, self.n_columns = frame.shape
+        self.names = _names(frame.columns)
+        self.float_sizes = _float_sizes([PLAIN.get(type(one)) for one in frame.schema.dtypes()])
+
+    def column(self, position: int) -> Column:
+        return series_column(self._frame[:, position])
+
+    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        return as_floats(self._frame[rows][:, positions.tolist()].to_numpy(), dtype)
+
+
+# With any of the others in a block, a library may fall back on objects or 128-bit integers.
+PLAIN = {
+    family: dtype
+    for family, dtype in NUMBER_DTYPES.items()
+    if dtype.name not in ("bool", "uint64", "float16")
+}
+
+
+def open_frame(X: Any) -> Source | None:
+    """None unless X is a data frame."""
+    if nw.dependencies.is_pandas_dataframe(X):
+        return PandasSource(X)
+    if nw.dependencies.is_cudf_dataframe(X):
+        return CudfSource(X)
+    if (pa := nw.dependencies.get_pyarrow()) and isinstance(X, pa.RecordBatch):
+        X = pa.table(X)
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(
+            f"A {type(X).__name__} of {frame.implementation} is lazy. Collect it first or, for "
+            "Dask, use a Dask estimator."
+        )
+    return FrameSource(frame) if isinstance(frame, nw.DataFrame) else None
+
+
+def open_source(X: Any) -> Source:
+    if not isinstance(X, np.ndarray):
+        if is_sparse(X):
+            _check_shape(X.shape, X)
+            return SparseSource(open_sparse(X))
+        if frame := open_frame(X):
+            return frame
+    array = as_array(X)
+    if array.ndim == 1 and array.dtype.names:
+        return RecordSource(array)
+    if array.shape == (0,):  # an empty list has no width
+        array = array.reshape(0, 0)
+    _check_shape(array.shape, X)
+    return ArraySource(array)
+
+
+def _check_shape(shape: tuple[int, ...], X: object) -> None:
+    if not shape:
+        raise TypeError(f"X must be an array, a frame or a sparse matrix, not {type(X).__name__}.")
+    if len(shape) != 2:
+        raise ValueError(
+            f"X must have rows and columns, but has the shape {shape}. Reshape your data, with "
+            "X.reshape(-1, 1) if it is one feature or X.reshape(1, -1) if it is one row."
+        )
+
+
+def _names(labels: list[Any]) -> tuple[str, ...] | None:
+    """The labels 0, 1, 2, ... are what pandas gives to columns that have no names."""
+    return None if labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def _float_sizes(dtypes: list[Any]) -> np.ndarray:
+    sizes = [
+        float_dtype(dtype).itemsize if isinstance(dtype, np.dtype) and dtype.kind in REAL else 0
+        for dtype in dtypes
+    ]
+    return np.array(sizes, np.int8)
+
+
+def _as_slice(positions: np.ndarray) -> slice | np.ndarray:
+    """A slice where one will do, as it gives a view."""
+    first = int(positions[0])
+    consecutive = (positions[1:] - positions[:-1] == 1).all()
+    return slice(first, first + len(positions)) if consecutive else positions

@@ -1,0 +1,68 @@
+"""Short ways to load and read data in tests."""
+
+import numpy as np
+
+from gpugbm.collective import Solo
+from gpugbm.data.part import Part
+from gpugbm.data.shard import load_shards
+from gpugbm.data.tables import read_table
+from gpugbm.params import Params
+from gpugbm_kernels.device import to_host
+from tests.ranks import on_ranks
+
+ALL = slice(None)
+CLASSIFY = {"task": "classification", "objective": "log_loss"}
+
+
+def load_parts(parts, collective=None, schema=None, classes=None, **params):
+    shard, _ = load_shards(
+        Params(**params),
+        parts,
+        [],
+        collective or Solo(),
+        eval_names=(),
+        schema=schema,
+        classes=classes,
+    )
+    return shard
+
+
+def load(X, y=None, sample_weight=None, base_margin=None, qid=None, **params):
+    y = np.zeros(np.shape(X)[0]) if y is None else y
+    return load_parts([Part(X, y, sample_weight, base_margin, qid)], **params)
+
+
+def load_on_ranks(parts_by_rank, **params):
+    return on_ranks(
+        len(parts_by_rank), lambda link: load_parts(parts_by_rank[link.rank], link, **params)
+    )
+
+
+def part(X, index):
+    return Part(X, np.zeros(np.shape(X)[0]), index=index)
+
+
+def values(shard):
+    return np.vstack([to_host(table.dense(ALL, ALL)) for table in shard.tables])
+
+
+def read(X, schema):
+    return to_host(read_table(X, schema).dense(ALL, ALL))
+
+
+def assert_reads_as(table, expected):
+    """Whole, by blocks of rows, by columns, and by a block that touches no edge."""
+    expected = np.asarray(expected, float)
+    n_rows, n_columns = expected.shape
+    assert (table.n_rows, table.n_columns) == expected.shape
+    blocks = [(ALL, ALL), (slice(1, n_rows - 1), slice(1, n_columns - 1)), (slice(0, 0), ALL)]
+    blocks += [(ALL, slice(column, column + 1)) for column in range(min(n_columns, 12))]
+    by_rows = list(table.row_blocks(expected.size // 3))
+    assert [row for rows in by_rows for row in range(n_rows)[rows]] == list(range(n_rows))
+    for rows, columns in blocks + [(rows, ALL) for rows in by_rows]:
+        block = table.dense(rows, columns)
+        assert block.dtype == table.dtype
+        assert hasattr(block, "__cuda_array_interface__") == table.on_gpu
+        np.testing.assert_array_equal(
+            to_host(block).astype(float), expected[rows, columns], strict=True
+        )
