@@ -14,15 +14,21 @@ from gpugbm import boosting
 from gpugbm.backend import check_request, select_device
 from gpugbm.booster import Booster
 from gpugbm.callbacks import check_callbacks
+from gpugbm.checkpoints import Checkpoints
+from gpugbm.checks import check_flag
 from gpugbm.collective import Solo
 from gpugbm.data.part import Part
+from gpugbm.display import wants_bar
 from gpugbm.estimators import rows
 from gpugbm.estimators.declaration import estimator
-from gpugbm.estimators.eval_set import name_eval_sets
+from gpugbm.estimators.eval_set import check_parts, name_eval_sets
 from gpugbm.estimators.foreign import explain_unknown, explains_keywords
 from gpugbm.estimators.parameters import Parameters
+from gpugbm.estimators.warm_start import Ending, WarmStart
 from gpugbm.job import Job
+from gpugbm.metrics import resolve_metrics
 from gpugbm.monitor import Monitor
+from gpugbm.objectives import resolve_objective
 from gpugbm.params import Params, Task
 from gpugbm.report import Report
 from gpugbm_kernels.device import to_host
@@ -114,16 +120,38 @@ class GBM(Parameters, BaseEstimator):
     def _fit(self, data: Part, eval_set: Any) -> Self:
         params = self._make_params()
         check_request(self.device, self.n_jobs)
-        callbacks = check_callbacks(self.callbacks)
         eval_data = name_eval_sets(eval_set)
-        job = Job(params, tuple(eval_data), steered=bool(callbacks))
-        with Monitor(callbacks=callbacks) as monitor:
+        check_parts(params, data, eval_data)
+        job, monitor = self._plan(params, tuple(eval_data))
+        with monitor:
             report = self._train(job, data, list(eval_data.values()), monitor)
-        assert monitor.progress is not None
-        self.booster_ = monitor.progress.booster
-        self.evals_result_ = monitor.progress.history
-        self.report_ = replace(report, notes=(*monitor.notes, *report.notes))
+        progress = monitor.progress
+        assert progress is not None
+        vars(self).update(
+            booster_=progress.booster,
+            evals_result_=progress.history,
+            report_=replace(report, notes=(*monitor.notes, *report.notes)),
+            _ending=Ending(params.learning_rate, progress.learning_rate, monitor.digest),
+        )
         return self
+
+    def _plan(self, params: Params, eval_names: tuple[str, ...]) -> tuple[Job, Monitor]:
+        """What the ranks are to do, and what follows them here. Checks all that needs no data."""
+        objective = resolve_objective(params, 2 if params.task == "classification" else None)
+        resolve_metrics(params, objective)
+        callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
+        wants_digest = self.checkpoint_dir is not None or params.early_stopping_rounds is not None
+        job = Job(params, eval_names, wants_digest=wants_digest, steered=bool(callbacks))
+        start = checkpoints = origin = None
+        if check_flag("warm_start", self.warm_start) and "booster_" in vars(self):
+            warm = WarmStart(self.booster_, self.evals_result_, vars(self).get("_ending"))
+            job, start = warm.adapt(job), partial(warm.progress, job, objective)
+            origin = (warm.booster._extended((), None).fingerprint, warm.history, warm.ending)
+        if self.checkpoint_dir is not None:
+            checkpoints = Checkpoints(self.checkpoint_dir, params, callbacks, (eval_names, origin))
+        return job, Monitor(
+            params.n_estimators, callbacks=callbacks, bar=bar, checkpoints=checkpoints, start=start
+        )
 
     def _make_params(self) -> Params:
         given = self.get_params(deep=False)
@@ -188,11 +216,12 @@ class GBM(Parameters, BaseEstimator):
 
         Returns
         -------
-        array of int
-            Node numbers, laid out as by `Booster.apply`.
+        array of shape (n_rows, n_trees)
+            Node numbers, as in `Booster.trees_to_dataframe`.
         """
         function = partial(self._booster.apply, iteration_range=iteration_range)
-        return self._map_rows(function, X, shape=(self._booster.n_rounds,), dtype=np.int32)
+        trees = self._booster._tree_range(iteration_range)
+        return self._map_rows(function, X, shape=(trees.stop - trees.start,), dtype=np.int32)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters by name, and return the estimator."""

@@ -1,9 +1,11 @@
 """The data that a fit is scored on as it goes."""
 
+import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from gpugbm.data.part import Part
+from gpugbm.params import Params
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,23 @@ def name_eval_sets(eval_set: Any) -> dict[str, Part]:
             raise ValueError(f"two eval sets are named {name!r}")
         parts[name] = Part(given.X, given.y, given.sample_weight, given.base_margin, given.qid)
     return parts
+
+
+def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> None:
+    """Nothing that the parameters need is missing, and nothing given would go unused."""
+    if not eval_data and params.early_stopping_rounds is not None:
+        raise ValueError("early_stopping_rounds needs an eval set: fit(X, y, eval_set=[(X2, y2)])")
+    if not eval_data and params.eval_metric is not None:
+        warnings.warn("eval_metric has no effect, as fit was given no eval_set", stacklevel=5)
+    named = {f"the eval set {name!r}": part for name, part in eval_data.items()}
+    for where, part in ({"fit": data} | named).items():
+        if part.y is None:
+            raise ValueError(f"{where} requires y to be passed, but the target y is None")
+        if params.task == "ranking" and part.qid is None:
+            how = "qid=..." if part is data else "EvalSet(X, y, qid=...)"
+            raise ValueError(f"{where} needs each row's query: pass {how}")
+        if params.task != "ranking" and part.qid is not None:
+            raise ValueError(f"{where} has a qid, which only a ranker can use")
 
 
 def _is_eval_set(entry: Any) -> bool:

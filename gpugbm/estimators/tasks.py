@@ -13,6 +13,7 @@ from gpugbm.estimators import rows
 from gpugbm.estimators.base import GBM, Rounds
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.foreign import explains_keywords
+from gpugbm.metrics.ranks import mean_ndcg
 
 
 @estimator
@@ -194,3 +195,10 @@ class GBMRanker(GBM):
         self
         """
         return self._fit(Part(X, y, sample_weight, base_margin, qid), eval_set)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None) -> float:
+        """The mean NDCG of the queries, as by ``eval_metric="ndcg"``."""
+        if qid is None:
+            raise ValueError("score needs each row's query: pass qid=...")
+        columns = self._gather(self.predict(X), y, qid, sample_weight)
+        return mean_ndcg(*columns)

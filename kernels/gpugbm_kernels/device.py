@@ -41,6 +41,12 @@ class Device(Protocol):
     def find_leaves(self, forest: Any, rows: Array, leaves: Array) -> None:
         """Fill int32 `leaves[row, tree]` with the node that the row ends at."""
 
+    def sort_queries(self, scores: Array, starts: Array, query: Array, order: Array) -> None:
+        """Sort each query's stretch of `order` by falling score, and equal scores by index."""
+
+    def pull_pairs(self, rows: Any, query: Array, pulls: Any) -> None:
+        """Fill `ranking.Pulls` with the LambdaMART gradients of `ranking.Ranked` rows."""
+
 
 def is_on_gpu(array: object) -> bool:
     return hasattr(array, "__cuda_array_interface__")

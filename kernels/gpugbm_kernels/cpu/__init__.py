@@ -4,7 +4,7 @@ from types import ModuleType
 
 import numpy as np
 
-from gpugbm_kernels.cpu import elementwise, predict
+from gpugbm_kernels.cpu import elementwise, predict, ranking
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.device import to_host
 
@@ -24,3 +24,5 @@ class CpuDevice(Threads):
     log = staticmethod(elementwise.log)
     add_leaf_values = predict.add_leaf_values
     find_leaves = predict.find_leaves
+    sort_queries = ranking.sort_queries
+    pull_pairs = ranking.pull_pairs

@@ -6,7 +6,7 @@ from typing import Self
 
 import cupy as cp
 
-from gpugbm_kernels.cuda import elementwise, predict
+from gpugbm_kernels.cuda import elementwise, predict, ranking
 from gpugbm_kernels.device import Item, Result
 
 
@@ -34,3 +34,5 @@ class CudaDevice:
     log = staticmethod(elementwise.log)
     add_leaf_values = staticmethod(predict.add_leaf_values)
     find_leaves = staticmethod(predict.find_leaves)
+    sort_queries = staticmethod(ranking.sort_queries)
+    pull_pairs = staticmethod(ranking.pull_pairs)

@@ -1,0 +1,134 @@
+"""A fit's progress, saved where the same call will find it.
+
+A file is two lines of JSON: a header with the version and the second line's SHA-256, then the
+progress.
+"""
+
+import hashlib
+import json
+import os
+import time
+import uuid
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+import fsspec
+
+from gpugbm.booster import Booster
+from gpugbm.callbacks import Callback
+from gpugbm.description import digest_of
+from gpugbm.job import Progress
+from gpugbm.params import Params
+
+FORMAT, VERSION = "gpugbm checkpoint", 1
+# The wait after a save is at least this long, and this many times what the save took.
+_LEAST_WAIT_SECONDS = 1.0
+_WAIT_PER_COST = 200
+
+
+class Checkpoints:
+    """The saves of one call of `fit`.
+
+    A file's name is a digest of all that decides the result: the data, the parameters and a
+    `context` such as the model of a warm start. Callbacks are part of that, but their state is
+    often a log or a connection that no two runs share. So it counts only once they steer the fit.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        params: Params,
+        callbacks: Sequence[Callback] = (),
+        context: object = None,
+    ) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"checkpoint_dir must be a path or a URL, not {folder!r}")
+        self._files, self._folder = fsspec.url_to_fs(os.fspath(folder))
+        self._files.makedirs(self._folder, exist_ok=True)
+        call = digest_of((vars(params), context))
+        self._calls = {
+            steered: (call, digest_of(tuple(callbacks), with_state=steered))
+            for steered in (True, False)
+        }
+        self.steered = False
+        self._saved: tuple[str, int] | None = None  # the path, and the rounds in it
+        self._due = time.monotonic() + _LEAST_WAIT_SECONDS
+
+    def load(self, data_digest: str) -> tuple[Progress, str] | None:
+        """The progress of an earlier run of this call, and its file."""
+        for steered in (True, False):
+            path = self._path(data_digest, steered)
+            try:
+                content = self._files.cat_file(path)
+            except FileNotFoundError:
+                continue
+            try:
+                progress = decode(content)
+            except ValueError as error:
+                raise ValueError(
+                    f"Cannot resume from the checkpoint {path}, which is left as it is. {error} "
+                    "Move or delete the file to start afresh."
+                ) from error
+            self.steered, self._saved = steered, (path, progress.booster.n_rounds)
+            return progress, path
+        return None
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def save(self, data_digest: str, progress: Progress) -> None:
+        """A save that fails is a warning: it is no reason to lose the fit too."""
+        path, n_rounds = self._path(data_digest, self.steered), progress.booster.n_rounds
+        if n_rounds == 0 or self._saved == (path, n_rounds):
+            return
+        started = time.monotonic()
+        try:
+            self._write(path, encode(progress))
+            self._saved = path, n_rounds
+        except Exception as error:  # each remote store has errors of its own
+            warnings.warn(f"Could not save the checkpoint {path}: {error!r}", stacklevel=2)
+        ended = time.monotonic()
+        self._due = ended + max(_LEAST_WAIT_SECONDS, _WAIT_PER_COST * (ended - started))
+
+    def _path(self, data_digest: str, steered: bool) -> str:
+        name = digest_of((data_digest, steered, self._calls[steered]))[:32]
+        return f"{self._folder.rstrip('/')}/{name}.checkpoint"
+
+    def _write(self, path: str, content: bytes) -> None:
+        draft = f"{path}.{uuid.uuid4().hex}.tmp"
+        try:
+            with self._files.open(draft, "wb") as file:
+                file.write(content)
+                if "file" in self._files.protocol:
+                    file.flush()
+                    os.fsync(file.fileno())
+            self._files.mv(draft, path)
+        except BaseException:
+            with suppress(OSError):
+                self._files.rm_file(draft)
+            raise
+
+
+def encode(progress: Progress) -> bytes:
+    document = vars(progress) | {"booster": progress.booster._to_document()}
+    body = json.dumps(document, separators=(",", ":")).encode()
+    header = {"format": FORMAT, "version": VERSION, "sha256": hashlib.sha256(body).hexdigest()}
+    return b"%s\n%s\n" % (json.dumps(header).encode(), body)
+
+
+def decode(content: bytes) -> Progress:
+    """Undo `encode`, or raise ValueError."""
+    first_line, _, body = content.strip().partition(b"\n")
+    try:
+        header = json.loads(first_line)
+        if header["format"] != FORMAT:
+            raise ValueError("It is not a gpugbm checkpoint.")
+        if header["version"] > VERSION:
+            raise ValueError(f"Its version, {header['version']}, needs a newer gpugbm.")
+        if header["sha256"] != hashlib.sha256(body).hexdigest():
+            raise ValueError("It is damaged: its checksum does not match.")
+        document = json.loads(body)
+        return Progress(**document | {"booster": Booster._from_document(document["booster"])})
+    except (json.JSONDecodeError, UnicodeError, LookupError, RecursionError, TypeError) as error:
+        raise ValueError(f"It is damaged: {error!r}.") from error

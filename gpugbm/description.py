@@ -1,0 +1,91 @@
+"""Describes parameters, users' functions among them, alike in every process.
+
+A pickle would not do: it names a module's function without its code, and its bytes vary with
+object identity and hash seeds.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
+from functools import partial
+from os import PathLike
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, range, PathLike)
+# Deeper than this lie a library's internals, not a user's settings.
+_MAX_DEPTH = 12
+
+
+def digest_of(value: Any, *, with_state: bool = True) -> str:
+    """A hex digest of a value. That of a function covers its code and what the code refers to.
+
+    Without state, objects that may change (lists, dicts, arrays, instances) count only by type.
+    """
+    return hashlib.sha256(repr(_describe(value, with_state, ())).encode()).hexdigest()
+
+
+def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
+    if isinstance(value, np.generic):
+        return repr(value.item())
+    if isinstance(value, _CONSTANTS):
+        return repr(value)
+    if isinstance(value, ModuleType | np.ufunc) or inspect.isbuiltin(value):
+        return value.__name__
+    if id(value) in enclosing or len(enclosing) > _MAX_DEPTH:
+        return type(value).__qualname__
+    inner = partial(_describe, with_state=with_state, enclosing=(*enclosing, id(value)))
+    match value:
+        case tuple():
+            return list(map(inner, value))
+        case CodeType():
+            return [value.co_code, value.co_names, inner(value.co_consts)]
+        case FunctionType():
+            return [inner(value.__code__), *map(inner, _captured_by(value))]
+        case MethodType():
+            return [inner(value.__func__), inner(value.__self__)]
+        case partial():
+            return inner((value.func, value.args, *value.keywords.items()))
+        case type():
+            methods = (method for method in vars(value).values() if inspect.isfunction(method))
+            return [value.__qualname__, *(inner(method.__code__) for method in methods)]
+        case _ if inspect.isfunction(getattr(value, "__wrapped__", None)):  # Numba's, for one
+            return inner(value.__wrapped__)
+        case _ if not with_state:
+            return inner(type(value))
+        case list():
+            return list(map(inner, value))
+        case Mapping():
+            return sorted(map(repr, map(inner, value.items())))
+        case Set():
+            return sorted(map(repr, map(inner, value)))
+        case _ if hasattr(value, "__array__") and not hasattr(value, "__cuda_array_interface__"):
+            array = np.asarray(value)
+            if array.dtype.hasobject:
+                return inner(array.tolist())
+            return [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+    return [inner(type(value)), inner(object.__getstate__(value))]
+
+
+def _captured_by(function: FunctionType) -> Iterator[Any]:
+    """Its defaults, closure and globals. Another module's function counts by name alone."""
+    yield function.__defaults__
+    yield from (function.__kwdefaults__ or {}).values()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not assigned yet
+            yield cell.cell_contents
+    for name in _names_in(function.__code__):
+        value = function.__globals__.get(name)
+        is_imported = inspect.isfunction(value) and value.__globals__ is not function.__globals__
+        if value is not None and not is_imported:
+            yield value
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

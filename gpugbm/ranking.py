@@ -1,0 +1,30 @@
+"""LambdaMART: gradients that order the rows of each query for the best NDCG."""
+
+from gpugbm.collective import Collective
+from gpugbm.data.shard import Shard
+from gpugbm.queries import Queries, exponential_gain, row_numbers
+from gpugbm_kernels.device import Array, Device, to_host
+from gpugbm_kernels.ranking import TOP, Pulls, Ranked
+
+
+class LambdaMart:
+    """One rank's gradients. Making it and calling it are collective calls."""
+
+    def __init__(self, shard: Shard, device: Device, collective: Collective) -> None:
+        self._queries = queries = Queries(shard.qid, row_numbers(shard), device, collective)
+        gains = exponential_gain(to_host(queries.spread(shard.target[0])))
+        self._gains = device.asarray(queries.shares_of_ideal(gains, TOP))
+        self._discounts = device.asarray(queries.discounts(None))
+
+    def __call__(self, raw: Array) -> tuple[Array, Array]:
+        """Each row's float64 gradient and hessian at its raw score, before weights."""
+        queries, device = self._queries, self._queries.device
+        scores = queries.spread(raw)
+        order = queries.rank(scores)
+        scores = scores[order]
+        odds = device.exp(scores - scores[queries.starts[:-1]][queries.query])
+        pulls = Pulls(*device.xp.zeros((len(Pulls._fields), len(order))))
+        ranked = Ranked(queries.starts, scores, odds, self._gains[order], self._discounts)
+        device.pull_pairs(ranked, queries.query, pulls)
+        places = queries.places(order)
+        return pulls.gradient[places], pulls.hessian[places]
