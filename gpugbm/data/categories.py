@@ -2,15 +2,15 @@
 
 import heapq
 import zlib
-from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from gpugbm.collective import Collective
 from gpugbm.data.columns.base import Factors
 from gpugbm.data.schema import Category
 from gpugbm.limits import MAX_CATEGORIES
 
-Counts = Counter[Category]
+Counts = dict[Any, int]  # of text or of numbers, never both
 # About how many values, over all ranks, one exchange carries: a few megabytes.
 VALUES_PER_EXCHANGE = 2**17
 
@@ -22,7 +22,7 @@ def canonical(value: Category) -> Category:
 
 
 def count_values(blocks: Iterable[Factors]) -> Counts:
-    counts: Counts = Counter()
+    counts: Counts = {}
     for factors in blocks:
         _add_block(counts, factors)
     return counts
@@ -30,7 +30,7 @@ def count_values(blocks: Iterable[Factors]) -> Counts:
 
 def count_few(blocks: Iterable[Factors]) -> Counts | None:
     """None as soon as there are more values than a column keeps."""
-    counts: Counts = Counter()
+    counts: Counts = {}
     for factors in blocks:
         _add_block(counts, factors)
         if len(counts) > MAX_CATEGORIES:
@@ -50,9 +50,11 @@ def choose_categories(counts: Counts) -> tuple[Category, ...]:
 
 
 def add_counts(all_counts: Iterable[Counts]) -> Counts:
-    total: Counts = Counter()
+    total: Counts = {}
     for counts in all_counts:
-        total.update(counts)
+        shared = {value: total[value] + counts[value] for value in total.keys() & counts.keys()}
+        total |= counts
+        total |= shared
     return total
 
 
@@ -68,10 +70,10 @@ def leading_counts(counts: Counts, collective: Collective) -> Counts:
     groups: list[list[Category]] = [[] for _ in range(n_groups)]
     for value in counts:
         groups[_stable_hash(value) % n_groups].append(value)
-    leaders: Counts = Counter()
+    leaders: Counts = {}
     for group in groups:
-        gathered = collective.allgather(Counter({value: counts[value] for value in group}))
-        leaders = _most_frequent(add_counts([*gathered, leaders]))
+        gathered = collective.allgather({value: counts[value] for value in group})
+        leaders = _most_frequent(add_counts([leaders, *gathered]))
     return leaders
 
 
@@ -83,9 +85,10 @@ def _most_frequent(counts: Counts) -> Counts:
     chosen = [value for value, count in counts.items() if count > cutoff]
     tied = (value for value, count in counts.items() if count == cutoff)
     chosen += heapq.nsmallest(MAX_CATEGORIES - len(chosen), tied)
-    return Counter({value: counts[value] for value in chosen})
+    return {value: counts[value] for value in chosen}
 
 
 def _stable_hash(value: Category) -> int:
     """Python's own hash of text differs between processes, and that of integers does not mix."""
-    return zlib.crc32(ascii(canonical(value)).encode())
+    text = value if isinstance(value, str) else str(canonical(value))
+    return zlib.crc32(text.encode(errors="surrogatepass"))

@@ -49,7 +49,7 @@ def test_no_exchange_grows_with_the_number_of_values(monkeypatch):
         link.allgather = lambda value: (sent.append(value), gather(value))[1]
         ids = np.arange(link.rank, 20_000, 2)[:, None] * 1024
         load_parts([part(ids, link.rank)], link, categorical_features=[0])
-        return [len(value) for value in sent if isinstance(value, Counter)]
+        return [len(value) for value in sent if isinstance(value, dict)]
 
     for sizes in on_ranks(2, sizes_sent):
         assert sum(sizes) == 10_000 and max(sizes) < 1000

@@ -4,9 +4,10 @@ from typing import Any
 
 import narwhals as nw
 
+from gpugbm.data.columns.arrow import arrow_column
 from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.extensions import pandas_column
-from gpugbm.data.columns.series import arrow_column, series_column
+from gpugbm.data.columns.series import series_column
 
 
 def open_series(values: Any) -> Column | None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpugbm.data.columns.arrays import array_column
+from gpugbm.data.columns.arrow import arrow_column
 from gpugbm.data.columns.base import (
     MISSING,
     Column,
@@ -14,7 +15,6 @@ from gpugbm.data.columns.base import (
     factorize_numbers,
 )
 from gpugbm.data.columns.objects import factorize_text, object_column
-from gpugbm.data.columns.series import arrow_column
 from gpugbm.data.floats import FLOAT64, REAL
 
 

@@ -7,9 +7,10 @@ import narwhals as nw
 import numpy as np
 
 from gpugbm.data.columns.arrays import array_column, as_array
+from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
 from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.extensions import pandas_column
-from gpugbm.data.columns.series import NUMBER_DTYPES, arrow_column, series_column
+from gpugbm.data.columns.series import NUMBER_DTYPES, series_column
 from gpugbm.data.floats import REAL, as_floats, float_dtype
 from gpugbm.data.tables.base import ALL, ArrayTable, Table
 from gpugbm.data.tables.sparse import is_sparse, open_sparse
@@ -123,8 +124,26 @@ class CudfSource(PandasSource):
         return self._block(rows, positions).astype(dtype).to_cupy(na_value=np.nan)
 
 
+class ArrowSource(Source):
+    def __init__(self, table: Any) -> None:
+        self._columns = table.columns
+        self.n_rows, self.n_columns = table.shape
+        self.names = _names(table.column_names)
+        self.float_sizes = _float_sizes(list(map(numpy_dtype, table.schema.types)))
+
+    def column(self, position: int) -> Column:
+        return arrow_column(self._columns[position])
+
+    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        by_column = np.empty((len(positions), len(range(self.n_rows)[rows])), dtype)
+        for place, position in enumerate(positions.tolist()):
+            # Integers with nulls arrive as floats with NaNs, and booleans as objects with Nones.
+            by_column[place] = self._columns[position][rows].to_numpy()
+        return by_column.T
+
+
 class FrameSource(Source):
-    """Polars, PyArrow, and whatever else narwhals reads eagerly."""
+    """Polars, and whatever else narwhals reads eagerly."""
 
     def __init__(self, frame: nw.DataFrame[Any]) -> None:
         self._frame = frame
@@ -136,7 +155,9 @@ class FrameSource(Source):
         return series_column(self._frame[:, position])
 
     def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
-        return as_floats(self._frame[rows][:, positions.tolist()].to_numpy(), dtype)
+        in_order = len(positions) == self.n_columns and isinstance(_as_slice(positions), slice)
+        frame = self._frame if in_order else self._frame[:, positions.tolist()]
+        return as_floats(frame[rows].to_numpy(), dtype)
 
 
 # With any of the others in a block, a library may fall back on objects or 128-bit integers.
@@ -153,8 +174,8 @@ def open_frame(X: Any) -> Source | None:
         return PandasSource(X)
     if nw.dependencies.is_cudf_dataframe(X):
         return CudfSource(X)
-    if (pa := nw.dependencies.get_pyarrow()) and isinstance(X, pa.RecordBatch):
-        X = pa.table(X)
+    if (pa := nw.dependencies.get_pyarrow()) and isinstance(X, pa.Table | pa.RecordBatch):
+        return ArrowSource(X if isinstance(X, pa.Table) else pa.Table.from_batches([X]))
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(

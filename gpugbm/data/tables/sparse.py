@@ -122,9 +122,11 @@ class SparseTable(Table):
                 return covered, lines
         width = self._lines.width
         step = max(-(-width // N_STRIPES), 1)
-        covered = slice(span.start // step * step, min(-(-span.stop // step) * step, width))
+        # It overlaps the next stripe, to serve any span of this length that starts in it.
+        start = span.start // step * step
+        covered = slice(start, min(start + step + span.stop - span.start, width))
         lines = self._lines.turned(covered)
-        if covered.stop - covered.start <= 2 * step:  # a wider one is too big to keep
+        if span.stop - span.start <= step:  # a wider one is too big to keep
             self._stripes.append((covered, lines))
         return covered, lines
 

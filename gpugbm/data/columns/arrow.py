@@ -1,0 +1,95 @@
+"""Columns that Arrow holds, for PyArrow, pandas or cuDF."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpugbm.data.columns.base import (
+    MISSING,
+    Column,
+    FactorColumn,
+    Factors,
+    ValueColumn,
+    empty_column,
+    unusable,
+)
+from gpugbm.data.columns.objects import factorize_text
+from gpugbm.data.floats import FLOAT64, REAL
+
+Fetch = Callable[[slice], Any]
+
+
+def arrow_column(array: Any) -> Column:
+    """An Array or a ChunkedArray."""
+    import pyarrow as pa
+
+    array = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+    is_categorical = pa.types.is_dictionary(array.type)
+    values = array.type.value_type if is_categorical else array.type
+    fetch = _casting(array.__getitem__, values) if is_categorical else array.__getitem__
+    if (dtype := numpy_dtype(values)) is not None:
+        column: Column = ValueColumn(dtype, lambda rows: _values(fetch(rows), dtype))
+    elif array.null_count == len(array):
+        column = empty_column(len(array))
+    else:
+        column = _converted_column(values, fetch)
+    column.is_categorical = is_categorical
+    return column
+
+
+@cache
+def numpy_dtype(arrow_type: Any) -> np.dtype | None:
+    """None unless it is a type of number or time that NumPy has too."""
+    import pyarrow as pa
+
+    if pa.types.is_null(arrow_type) or pa.types.is_time(arrow_type):
+        return None
+    if not pa.types.is_primitive(arrow_type):
+        return None
+    dtype = pa.chunked_array([], arrow_type).to_numpy().dtype
+    return dtype if dtype.kind in REAL + "Mm" else None
+
+
+def _values(block: Any, dtype: np.dtype) -> np.ndarray:
+    """Nulls become NaN or NaT or, where the dtype has neither, are masked."""
+    if dtype.kind in "fMm" or not block.null_count:
+        return block.to_numpy()
+    filled = block.fill_null(dtype.type(0).item())
+    return np.ma.array(filled.to_numpy(), mask=block.is_null().to_numpy())
+
+
+def _converted_column(values: Any, fetch: Fetch) -> Column:
+    import pyarrow as pa
+
+    if values in (pa.string_view(), pa.binary_view()):
+        values = pa.large_string() if values == pa.string_view() else pa.large_binary()
+        fetch = _casting(fetch, values)
+    if values in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return FactorColumn("text", lambda rows: _factorize(fetch(rows)))
+    if pa.types.is_decimal(values):
+        # A direct cast can miss the nearest float. Parsing the digits does not.
+        parsed = _casting(_casting(fetch, pa.string()), pa.float64())
+        return ValueColumn(FLOAT64, lambda rows: parsed(rows).to_numpy())
+    if pa.types.is_time(values):
+        ticks = _casting(_casting(fetch, pa.time64("ns")), pa.int64())
+        durations = _casting(ticks, pa.duration("ns"))
+        return ValueColumn(np.dtype("m8[ns]"), lambda rows: durations(rows).to_numpy())
+    raise unusable(values)
+
+
+def _casting(fetch: Fetch, arrow_type: Any) -> Fetch:
+    return lambda rows: fetch(rows).cast(arrow_type)
+
+
+def _factorize(block: Any) -> Factors:
+    # Encoding first gives all chunks one dictionary, and joins indices rather than text.
+    encoded = block.dictionary_encode()
+    if not len(encoded):
+        return factorize_text([])
+    indices = [chunk.indices.fill_null(MISSING).to_numpy() for chunk in encoded.chunks]
+    levels = encoded.chunks[-1].dictionary.to_numpy(zero_copy_only=False)
+    if len(levels) and isinstance(levels[0], bytes):
+        levels = factorize_text(levels.tolist()).levels
+    return Factors(np.concatenate(indices), levels)
