@@ -96,7 +96,9 @@ class Booster(Model):
         totals = np.zeros(self._schema.n_features)
         for tree in self._used_trees:
             splits = tree.feature != LEAF
-            np.add.at(totals, tree.feature[splits], 1 if kind == "splits" else getattr(tree, kind)[splits])
+            np.add.at(
+                totals, tree.feature[splits], 1 if kind == "splits" else getattr(tree, kind)[splits]
+            )
         return totals / (totals.sum() or 1)
 
     def save(self, path: str | os.PathLike[str]) -> None:

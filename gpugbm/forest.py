@@ -40,7 +40,8 @@ def pack(trees: Sequence[Tree], *, sparse: bool) -> Forest:
     nodes = np.empty((len(feature), 2), np.int64)
     nodes[:, predict.TEST] = np.where(splits, threshold, np.nan).view(np.int64)
     nodes[:, predict.LINK] = (
-        np.where(splits, left + np.repeat(roots, sizes), np.arange(len(left))) << predict.CHILD_SHIFT
+        np.where(splits, left + np.repeat(roots, sizes), np.arange(len(left)))
+        << predict.CHILD_SHIFT
         | (splits & ~missing_left).astype(np.int64) << predict.MISSING_RIGHT_BIT
         | np.maximum(feature, 0)
     )

@@ -1,15 +1,9 @@
 import numpy as np
 import pytest
-import scipy.sparse
-import scipy.special
 
-from gpugbm import forest
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables import read_table
-from gpugbm_kernels.device import is_on_gpu, to_host
 from tests.forests import (
     AWKWARD,
-    chain_tree,
     coded_schema,
     random_booster,
     random_rows,

@@ -41,7 +41,9 @@ def _walk(
                         at[row] = step(nodes, sets, at[row], batch[row, column_of(nodes, at[row])])
                 else:
                     for row in range(size):
-                        at[row] = numeric_step(nodes, at[row], batch[row, column_of(nodes, at[row])])
+                        at[row] = numeric_step(
+                            nodes, at[row], batch[row, column_of(nodes, at[row])]
+                        )
             if len(scores):
                 output = uint64(tree % len(scores))
                 for row in range(size):

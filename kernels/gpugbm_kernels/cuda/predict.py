@@ -25,9 +25,7 @@ def _entry(rows: SparseRows, row: int, column: int) -> float:
 
 
 @shared
-def _record(
-    forest: Forest, tree: int, leaf: int, row: int, total: float, leaves: Array
-) -> float:
+def _record(forest: Forest, tree: int, leaf: int, row: int, total: float, leaves: Array) -> float:
     if leaves.size:
         leaves[row, tree] = leaf - uint64(forest.roots[tree])
     return total + forest.values[leaf]
