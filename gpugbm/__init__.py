@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from gpugbm.objectives import Huber as Huber
     from gpugbm.objectives import Quantile as Quantile
     from gpugbm.objectives import Tweedie as Tweedie
+    from gpugbm.plots import plot_importances as plot_importances
+    from gpugbm.plots import plot_learning_curves as plot_learning_curves
+    from gpugbm.plots import plot_tree as plot_tree
 
 __version__ = "0.1.0"
 
@@ -40,6 +43,9 @@ _HOMES = {
     "Tweedie": "objectives",
     "WorkerLostError": "errors",
     "check_cluster": "dask",
+    "plot_importances": "plots",
+    "plot_learning_curves": "plots",
+    "plot_tree": "plots",
 }
 __all__ = list(_HOMES)
 

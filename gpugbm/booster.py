@@ -1,42 +1,43 @@
-"""The trained model."""
+"""The trained model, as users hold it."""
 
-from __future__ import annotations
-
+import math
 import operator
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from gpugbm import forest, model_file
+from gpugbm import contributions, forest, model_file
 from gpugbm.backend import select_device
+from gpugbm.checks import check_choice, check_flag
+from gpugbm.data.floats import array_module
+from gpugbm.data.per_row import PerRow, check_same_order
 from gpugbm.data.tables import Table, read_table
+from gpugbm.export.dataframe import trees_to_dataframe
+from gpugbm.export.xgboost import to_xgboost
 from gpugbm.links import to_target_scale
 from gpugbm.model import Model
 from gpugbm.tree import LEAF
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.predict import Forest
 
-# Under "auto", host rows go to a GPU only for this many walks down a tree: about a second of one
-# core, which is also what starting CUDA costs.
+if TYPE_CHECKING:
+    import pandas
+    import xgboost
+
+# Under "auto", host rows go to a GPU only for this many walks from a root to a leaf. They take one
+# core about a second, and so does starting CUDA.
 _LEAST_GPU_WALKS = 1 << 27
-_IMPORTANCES = ("gain", "cover", "splits")
 
 
 class Booster(Model):
     """A trained model. It never changes, and needs neither a GPU nor a cluster.
 
-    Take one from a fitted estimator's `booster_`, or from `Booster.load`.
+    Take one from a fitted estimator's `booster_`, or from `Booster.load`. Several threads may
+    predict with it at once.
     """
-
-    def __repr__(self) -> str:
-        best = "" if self.best_iteration is None else f" (best {self.best_iteration})"
-        return (
-            f"<Booster {self._objective}: {self.n_rounds} rounds{best}, "
-            f"{self._schema.n_features} features, {self.n_outputs} output{'s' * (self.n_outputs > 1)}>"
-        )
 
     def predict(
         self,
@@ -48,22 +49,86 @@ class Booster(Model):
         device: str = "auto",
         n_jobs: int | None = None,
     ) -> Array:
-        """Predict on the target's scale, so probabilities for a classifier."""
-        table = read_table(X, self._schema)
-        trees = self._tree_range(iteration_range)
-        margin = self._read_margin(base_margin, table)
+        """Predict on the target's scale, so probabilities for a classifier.
+
+        Parameters
+        ----------
+        X : array, frame or sparse matrix of shape (n_rows, n_features)
+            Columns match the training data's by name, and categories by value.
+        raw : bool, default=False
+            Give the sum of the trees, before the link: log-odds, for example.
+        base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
+            Raw scores to start from, in place of the model's base score.
+        iteration_range : (start, stop), optional
+            Use these rounds, `stop` excluded. The default is all up to `best_iteration`.
+        device : {"auto", "cpu", "cuda"}, default="auto"
+            Where to compute; the result is the same to the bit. "auto" takes a GPU for data that
+            lies on one, and for large jobs.
+        n_jobs : int, optional
+            CPU threads. The default is all cores.
+
+        Returns
+        -------
+        float64 array of shape (n_rows,) or (n_rows, n_outputs)
+            On the GPU if `X` is. With two classes, the probability of the second.
+        """
+        link = "identity" if check_flag("raw", raw) else self._link
+        table, trees = read_table(X, self._schema), self._select_trees(iteration_range)
+        start = self._start(base_margin, X, table)
         with _choose_device(device, n_jobs, table, trees.stop - trees.start) as chosen:
-            packed = self._forest(trees, table, chosen)
-            base_score = chosen.asarray(self._base_score)[:, None]
+            packed = self._forest(trees, table.is_sparse, chosen)
 
             def predict_block(rows: slice) -> Array:
                 scores = chosen.xp.empty((self.n_outputs, rows.stop - rows.start))
-                scores[...] = base_score if margin is None else chosen.asarray(margin[rows]).T
-                if packed is not None:
+                scores[...] = chosen.asarray(start(rows))
+                if packed:
                     chosen.add_leaf_values(packed, forest.read_rows(table, rows, chosen), scores, 0)
-                return (scores if raw else to_target_scale(self._link, scores, chosen)).T
+                return to_target_scale(link, scores, chosen)
 
             result = _collect(predict_block, table, (self.n_outputs,), np.float64, chosen)
+        return result[:, 0] if self.n_outputs == 1 else result
+
+    def predict_contributions(
+        self,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+        device: str = "auto",
+        n_jobs: int | None = None,
+    ) -> Array:
+        """Split each raw score into the columns' exact SHAP values, and a bias.
+
+        Parameters
+        ----------
+        X, base_margin, iteration_range, device, n_jobs
+            As in `predict`.
+
+        Returns
+        -------
+        float64 array of shape (n_rows, n_features + 1) or (n_rows, n_outputs, n_features + 1)
+            Columns are in the training data's order, and the bias comes last.
+        """
+        table, trees = read_table(X, self._schema), self._select_trees(iteration_range)
+        start = self._start(base_margin, X, table)
+        shape = (self.n_outputs, self._schema.n_features + 1)
+        n_nodes = sum(len(tree.feature) for tree in self._trees[trees])  # each costs about a walk
+        with _choose_device(device, n_jobs, table, n_nodes) as chosen:
+            mean = np.zeros((self.n_outputs, 1))
+            if packed := self._forest(trees, False, chosen):
+                paths, stack_shape, means = self._explainer
+                paths = forest.moved(paths._replace(trees=paths.trees[trees]), chosen)
+                mean[:, 0] = list(map(math.fsum, means[trees].reshape(-1, self.n_outputs).T))
+
+            def explain_block(rows: slice) -> Array:
+                credits = chosen.xp.zeros((*shape, rows.stop - rows.start))
+                credits[:, -1] = chosen.asarray(start(rows)) + chosen.asarray(mean)
+                if packed:
+                    block = chosen.asarray(table.dense(rows, slice(None)))
+                    chosen.add_shap_values(packed.nodes, paths, stack_shape, block, credits)
+                return credits
+
+            result = _collect(explain_block, table, shape, np.float64, chosen)
         return result[:, 0] if self.n_outputs == 1 else result
 
     def apply(
@@ -74,92 +139,150 @@ class Booster(Model):
         device: str = "auto",
         n_jobs: int | None = None,
     ) -> Array:
-        """The leaf that each row reaches in each tree."""
-        table = read_table(X, self._schema)
-        trees = self._tree_range(iteration_range)
+        """Find the leaf that each row reaches in each tree.
+
+        Parameters
+        ----------
+        X, iteration_range, device, n_jobs
+            As in `predict`.
+
+        Returns
+        -------
+        int32 array of shape (n_rows, n_trees)
+            Nodes as `trees_to_dataframe` numbers them. Trees go round by round, one per output.
+        """
+        table, trees = read_table(X, self._schema), self._select_trees(iteration_range)
         n_trees = trees.stop - trees.start
         with _choose_device(device, n_jobs, table, n_trees) as chosen:
-            packed = self._forest(trees, table, chosen)
+            packed = self._forest(trees, table.is_sparse, chosen)
 
             def apply_block(rows: slice) -> Array:
-                leaves = chosen.xp.empty((rows.stop - rows.start, n_trees), np.int32)
-                if packed is not None:
+                leaves = chosen.xp.empty((n_trees, rows.stop - rows.start), np.int32)
+                if packed:
                     chosen.find_leaves(packed, forest.read_rows(table, rows, chosen), leaves)
                 return leaves
 
             return _collect(apply_block, table, (n_trees,), np.int32, chosen)
 
     def feature_importances(self, kind: str = "gain") -> np.ndarray:
-        """Each feature's share of the splits that predictions use."""
-        if kind not in _IMPORTANCES:
-            raise ValueError(f"kind must be one of {_IMPORTANCES}, not {kind!r}.")
+        """Each column's share of the splits, in the rounds up to `best_iteration`.
+
+        Parameters
+        ----------
+        kind : {"gain", "cover", "splits"}, default="gain"
+            A split counts for its reduction of the loss, for its rows' hessians, or for one.
+
+        Returns
+        -------
+        float64 array of shape (n_features,)
+            It sums to 1, or is all zero if no tree has a split.
+        """
+        check_choice("kind", kind, ("gain", "cover", "splits"))
         totals = np.zeros(self._schema.n_features)
         for tree in self._used_trees:
             splits = tree.feature != LEAF
-            np.add.at(
-                totals, tree.feature[splits], 1 if kind == "splits" else getattr(tree, kind)[splits]
-            )
-        return totals / (totals.sum() or 1)
+            amounts = 1.0 if kind == "splits" else getattr(tree, kind)[splits]
+            np.add.at(totals, tree.feature[splits], amounts)
+        return totals / (math.fsum(totals) or 1.0)
+
+    def trees_to_dataframe(self) -> "pandas.DataFrame":
+        """A pandas frame with a row for each node, tree by tree, root first.
+
+        Its columns are `tree`, `round`, `output`, `node`, `depth`, `feature` (a name, or a position
+        if the columns had no names), `threshold` (lower values go left), `categories` (those that
+        go left), `missing_left`, `left`, `right`, `gain`, `count` (training rows), `cover` (their
+        hessians) and `value` (what the node adds if it is a leaf). What does not apply is null.
+        """
+        return trees_to_dataframe(self)
+
+    def to_xgboost(self) -> "xgboost.Booster":
+        """The rounds up to `best_iteration` as an XGBoost model, for tools that read those.
+
+        Warns
+        -----
+        UserWarning
+            If XGBoost's float32 thresholds are too coarse for a column, or it refuses a name.
+        """
+        return to_xgboost(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as JSON, atomically and exact to the bit."""
+        """Write the model to a JSON file, atomically and exact to the bit."""
         model_file.write(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Booster:
-        """Read a model that `save` wrote."""
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that `save` wrote, in this or an earlier release.
+
+        Raises
+        ------
+        ValueError
+            If the file is damaged, is not a gpugbm model, or has a newer format.
+        """
         return model_file.read(cls, path)
 
     def _to_document(self) -> dict[str, Any]:
         return model_file.to_document(self)
 
     @classmethod
-    def _from_document(cls, document: Any) -> Booster:
+    def _from_document(cls, document: Any) -> Self:
         return model_file.from_document(cls, document)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Pickles hold the versioned document, so that they open in later releases."""
         return self._to_document()
 
     def __setstate__(self, document: dict[str, Any]) -> None:
         vars(self).update(vars(self._from_document(document)))
 
-    def _tree_range(self, iteration_range: Any) -> slice:
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _select_trees(self, iteration_range: Any) -> slice:
         if iteration_range is None:
             return slice(0, len(self._used_trees))
         try:
             start, stop = map(operator.index, iteration_range)
         except (TypeError, ValueError):
             raise TypeError(
-                f"iteration_range must be two integers (start, stop), not {iteration_range!r}."
+                f"iteration_range must be two integers, (start, stop), not {iteration_range!r}."
             ) from None
         if not 0 <= start < stop <= self.n_rounds:
             raise ValueError(
                 f"iteration_range needs 0 <= start < stop <= {self.n_rounds}, the number of "
-                f"rounds, but is {iteration_range!r}."
+                f"rounds, but is {iteration_range!r}. Pass None for all rounds up to the best."
             )
         return slice(start * self.n_outputs, stop * self.n_outputs)
 
-    @cached_property
-    def _packed(self) -> dict[bool, Forest]:
-        """By whether it is for sparse rows."""
-        return {}
+    def _start(self, base_margin: Any, X: Any, table: Table) -> Callable[[slice], Array]:
+        """Gives the raw scores that a block of rows starts from, for broadcasting."""
+        if base_margin is None:
+            return lambda rows: self._base_score[:, None]
+        check_same_order(X, "base_margin", base_margin)
+        margin = PerRow("base_margin", base_margin, table.n_rows).finite_numbers(None)
+        if len(margin) != self.n_outputs:
+            raise ValueError(
+                f"base_margin needs a column for each of the model's {self.n_outputs} outputs, "
+                f"but has {len(margin)}."
+            )
+        return lambda rows: margin[:, rows]
 
-    def _forest(self, trees: slice, table: Table, device: Device) -> Forest | None:
+    def _forest(self, trees: slice, sparse: bool, device: Device) -> Forest | None:
         if not self._trees:
             return None
-        if table.is_sparse not in self._packed:
-            self._packed[table.is_sparse] = forest.pack(self._trees, sparse=table.is_sparse)
-        return forest.moved(forest.select_trees(self._packed[table.is_sparse], trees), device)
+        packed = self._sparse_forest if sparse else self._dense_forest
+        return forest.moved(forest.select_trees(packed, trees), device)
 
-    def _read_margin(self, base_margin: Any, table: Table) -> Array | None:
-        if base_margin is None:
-            return None
-        margin = np.asarray(to_host(base_margin), np.float64)
-        if margin.ndim == 1:
-            margin = margin[:, None]
-        if margin.shape != (table.n_rows, self.n_outputs):
-            raise ValueError(f"base_margin has shape {margin.shape}")
-        return margin
+    @cached_property
+    def _dense_forest(self) -> Forest:
+        return forest.pack(self._trees, sparse=False)
+
+    @cached_property
+    def _sparse_forest(self) -> Forest:
+        return forest.pack(self._trees, sparse=True)
+
+    @cached_property
+    def _explainer(self) -> contributions.Explainer:
+        return contributions.prepare(self._trees)
 
 
 def _choose_device(request: str, n_jobs: int | None, table: Table, walks_per_row: int) -> Device:
@@ -175,16 +298,14 @@ def _collect(
     dtype: type,
     device: Device,
 ) -> Array:
-    """The results of all blocks of rows, in one array that lies where the table does."""
-    if table.on_gpu:
-        import cupy
-
-        result, move = cupy.empty((table.n_rows, *shape), dtype), cupy.asarray
-    else:
-        result, move = np.empty((table.n_rows, *shape), dtype), to_host
+    """Blocks of [*shape, n_rows], as one of [n_rows, *shape] that lies where the table does."""
+    xp = array_module(table.on_gpu)
+    move = xp.asarray if table.on_gpu else to_host
+    result = xp.empty((table.n_rows, *shape), dtype)
+    rows_last = result.transpose(*range(1, result.ndim), 0)
 
     def fill(rows: slice) -> None:
-        result[rows] = move(compute(rows))
+        rows_last[..., rows] = move(compute(rows))
 
-    forest.map_blocks(fill, table, int(np.prod(shape)), device)
+    forest.map_blocks(fill, table, math.prod(shape), device)
     return result

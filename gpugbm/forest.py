@@ -6,10 +6,11 @@ from typing import TypeVar
 import numpy as np
 
 from gpugbm.data.tables import Table
+from gpugbm.limits import check_limit
 from gpugbm.tree import LEAF, Tree
 from gpugbm_kernels import predict
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.predict import Forest, SparseRows
+from gpugbm_kernels.predict import Forest, Nodes, SparseRows
 
 Arrays = TypeVar("Arrays", bound=tuple)
 
@@ -19,15 +20,20 @@ _BLOCK_CELLS = {"cpu": 1 << 20, "cuda": 1 << 24}
 _STRAGGLERS = 0.15
 
 
+def joined(trees: Sequence[Tree], *names: str) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The roots and some node arrays of trees laid end to end. `left` then counts over them all."""
+    sizes = np.array([len(tree.feature) for tree in trees], np.int64)
+    check_limit(sizes.sum(), predict.MAX_NODES, "nodes", "Grow fewer or smaller trees.")
+    roots = np.cumsum(sizes) - sizes
+    arrays = {name: np.concatenate([getattr(tree, name) for tree in trees]) for name in names}
+    arrays["left"] = arrays["left"] + np.repeat(roots, sizes)
+    return roots, list(arrays.values())
+
+
 def pack(trees: Sequence[Tree], *, sparse: bool) -> Forest:
     """One or more trees in the kernels' layout, on the host."""
-    sizes = np.array([len(tree.feature) for tree in trees], np.int64)
-    if sizes.sum() > predict.MAX_NODES:
-        raise ValueError(f"A model can have {predict.MAX_NODES:,} nodes; this has {sizes.sum():,}.")
-    roots = np.cumsum(sizes) - sizes
-    feature, threshold, missing_left, left, value = (
-        np.concatenate([getattr(tree, name) for tree in trees])
-        for name in ("feature", "threshold", "missing_left", "left", "value")
+    roots, (feature, threshold, missing_left, left, value) = joined(
+        trees, "feature", "threshold", "missing_left", "left", "value"
     )
     splits = feature != LEAF
     slots = columns = np.empty(0, np.int32)
@@ -37,19 +43,16 @@ def pack(trees: Sequence[Tree], *, sparse: bool) -> Forest:
         slots[columns[1:]] = np.arange(1, len(columns))
         feature = np.searchsorted(columns, feature)
 
-    nodes = np.empty((len(feature), 2), np.int64)
-    nodes[:, predict.TEST] = np.where(splits, threshold, np.nan).view(np.int64)
-    nodes[:, predict.LINK] = (
-        np.where(splits, left + np.repeat(roots, sizes), np.arange(len(left)))
-        << predict.CHILD_SHIFT
+    children = np.where(splits, left, np.arange(len(left)))
+    tests = np.where(splits, threshold, np.nan)
+    links = (
+        children << predict.CHILD_SHIFT
         | (splits & ~missing_left).astype(np.int64) << predict.MISSING_RIGHT_BIT
         | np.maximum(feature, 0)
     )
     return Forest(
-        nodes=nodes,
-        values=value,
-        category_sets=_pack_categories(trees, roots, nodes),
-        roots=roots,
+        nodes=Nodes(tests, links, value, _pack_categories(trees, roots, tests, links)),
+        roots=roots.astype(np.uint64),
         sweeps=np.array([_count_sweeps(tree) for tree in trees], np.int64),
         has_categories=np.array([bool(tree.categories) for tree in trees]),
         slots=slots,
@@ -57,15 +60,17 @@ def pack(trees: Sequence[Tree], *, sparse: bool) -> Forest:
     )
 
 
-def _pack_categories(trees: Sequence[Tree], roots: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    """The bit sets of the categorical splits, at which this points their `nodes`."""
+def _pack_categories(
+    trees: Sequence[Tree], roots: np.ndarray, tests: np.ndarray, links: np.ndarray
+) -> np.ndarray:
+    """The bit sets of the categorical splits, whose `tests` and `links` this fills in."""
     sets, n_words = [np.zeros(1, np.int64)], 1
     for tree, root in zip(trees, roots, strict=True):
         for node, codes in tree.categories.items():
             listed = np.zeros((codes.max(initial=0) // 64 + 1) * 64, bool)
             listed[codes] = True
-            nodes[root + node, predict.TEST] = n_words << 32 | len(listed)
-            nodes[root + node, predict.LINK] |= 1 << predict.CATEGORICAL_BIT
+            tests.view(np.int64)[root + node] = n_words << 32 | len(listed)
+            links[root + node] |= 1 << predict.CATEGORICAL_BIT
             sets.append(np.packbits(listed, bitorder="little").view("<i8"))
             n_words += len(sets[-1])
     return np.concatenate(sets)
@@ -91,8 +96,13 @@ def select_trees(forest: Forest, trees: slice) -> Forest:
 
 
 def moved(arrays: Arrays, device: Device) -> Arrays:
-    """A named tuple of arrays, on the device."""
-    return type(arrays)(*map(device.asarray, arrays))
+    """A named tuple of arrays, or of such tuples, on the device."""
+    return type(arrays)(
+        *(
+            moved(item, device) if isinstance(item, tuple) else device.asarray(item)
+            for item in arrays
+        )
+    )
 
 
 def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:

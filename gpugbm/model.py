@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpugbm import labels
+from gpugbm import label_text
 from gpugbm.data.schema import Schema
 from gpugbm.tree import LEAF, Tree
 
@@ -34,6 +34,13 @@ class Model:
         self._classes = None if classes is None else np.array(classes)
         self._trees = tuple(trees)
         self._best_iteration = None if best_iteration is None else int(best_iteration)
+
+    def __repr__(self) -> str:
+        best = "" if self.best_iteration is None else f", best_iteration={self.best_iteration}"
+        return (
+            f"<{type(self).__name__} objective={self._objective!r}, n_rounds={self.n_rounds}"
+            f"{best}, n_features={self._schema.n_features}, n_outputs={self.n_outputs}>"
+        )
 
     def _extended(self, trees: Iterable[Tree], best_iteration: int | None) -> Self:
         return type(self)(
@@ -75,9 +82,9 @@ class Model:
             self._schema.n_features,
             self.n_outputs,
             len(self._used_trees),
-            None if self._classes is None else list(map(labels.by_value, self._classes)),
+            None if self._classes is None else list(map(label_text.by_value, self._classes)),
             [
-                [column, list(map(labels.by_value, values))]
+                [column, list(map(label_text.by_value, values))]
                 for column, values in sorted(self._schema.categories.items())
             ],
         ]

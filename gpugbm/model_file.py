@@ -7,13 +7,14 @@ import hashlib
 import json
 import math
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gpugbm import labels
+from gpugbm import label_text
 from gpugbm.data.schema import Schema
 from gpugbm.links import LINKS
 from gpugbm.model import Model
@@ -32,7 +33,7 @@ _NODE_FIELDS = {
     "count": np.int64,
     "cover": np.float64,
 }
-_JSON_TYPES = {"b": {bool}, "i": {int}, "f": {int, float}}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}}
 _NOT_IN_JSON = ("inf", "-inf", "nan")
 
 
@@ -46,6 +47,8 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
     draft = target.with_name(f".gpugbm-{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             file.write(text.encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
@@ -86,7 +89,7 @@ def to_document(model: Model) -> dict[str, Any]:
         "link": model._link,
         "base_score": _to_list(model._base_score),
         "best_iteration": model.best_iteration,
-        "classes": None if model._classes is None else labels.to_document(model._classes),
+        "classes": None if model._classes is None else label_text.to_document(model._classes),
         "schema": model._schema.to_document(),
         "trees": [_tree_to_document(tree) for tree in model._trees],
     }
@@ -119,7 +122,7 @@ def from_document(cls: type[AnyModel], document: Any) -> AnyModel:
             objective=document["objective"],
             link=document["link"],
             base_score=_from_list(document, "base_score", np.float64),
-            classes=None if classes is None else labels.from_document(classes),
+            classes=None if classes is None else label_text.from_document(classes),
             trees=[_tree_from_document(tree) for tree in document["trees"]],
             best_iteration=best_iteration,
         )

@@ -39,7 +39,12 @@ class Device(Protocol):
         """Add a `predict.Forest`, tree by tree, to `scores[:, first:]` of dense or sparse rows."""
 
     def find_leaves(self, forest: Any, rows: Array, leaves: Array) -> None:
-        """Fill int32 `leaves[row, tree]` with the node that the row ends at."""
+        """Fill int32 `leaves[tree, row]` with the node that the row ends at."""
+
+    def add_shap_values(
+        self, nodes: Any, paths: Any, stack_shape: tuple[int, int], rows: Array, credits: Array
+    ) -> None:
+        """Add the Shapley values of dense rows to `credits[output, column, row]`; see `shap`."""
 
     def sort_queries(self, scores: Array, starts: Array, query: Array, order: Array) -> None:
         """Sort each query's stretch of `order` by falling score, and equal scores by index."""

@@ -1,13 +1,14 @@
 """Trees packed for prediction, and one step down them.
 
-A node is two 64-bit words, so a step reads a single aligned piece of a cache line:
+A node is two 64-bit words:
 
-    test    a float64 threshold; for a categorical split, the first word of its set of categories
-            (high half) and the set's size in bits (low half)
+    test    a float64 threshold; for a categorical split, the bits say where its set of categories
+            starts (high half) and how many codes the set covers (low half)
     link    left child << 34 | categorical << 33 | missing goes right << 32 | column
 
 The right child follows the left one. A leaf is its own left child and has the threshold NaN, so a
-step from it goes nowhere, and rows can descend in lockstep.
+step from it goes nowhere, and rows can descend in lockstep. Nodes are numbered as unsigned
+integers, which spares Numba's checks for negative indices.
 """
 
 from typing import NamedTuple
@@ -15,24 +16,29 @@ from typing import NamedTuple
 from numba import uint64
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import float_from, shared
+from gpugbm_kernels.intrinsics import bits_of, shared
 
-TEST, LINK = 0, 1
 MISSING_RIGHT_BIT, CATEGORICAL_BIT, CHILD_SHIFT = 32, 33, 34
 MAX_NODES = 1 << (63 - CHILD_SHIFT)
-LOW_HALF = 0xFFFFFFFF
+_LOW_HALF = 0xFFFFFFFF
+
+
+class Nodes(NamedTuple):
+    tests: Array  # float64
+    links: Array  # int64
+    values: Array  # float64
+    category_sets: Array  # int64 bit sets of the codes that go left; word 0 is empty
 
 
 class Forest(NamedTuple):
-    nodes: Array  # int64 [n_nodes, 2]
-    values: Array  # float64 [n_nodes]
-    category_sets: Array  # int64 bit sets of the codes that go left; word 0 is empty
-    roots: Array  # int64 [n_trees], round by round
+    nodes: Nodes
+    roots: Array  # uint64 [n_trees], round by round
     # What lets a CPU walk each tree without branches:
     sweeps: Array  # int64 [n_trees]; after this many steps nearly all rows are at a leaf
     has_categories: Array  # bool [n_trees]
-    # For sparse rows, nodes name slots, which number the columns that some node reads from 1 up.
-    slots: Array  # int32 by column; 0 for one that no node reads; empty for dense rows
+    # Packed for sparse rows, nodes name not columns but slots, which number the columns in use
+    # from 1 up. Packed for dense rows, these two are empty.
+    slots: Array  # int32 by column; 0 for a column that is not in use
     columns: Array  # int32 by slot
 
 
@@ -45,45 +51,64 @@ class SparseRows(NamedTuple):
 
 
 @shared
-def column_of(nodes: Array, node: int) -> int:
-    return uint64(nodes[node, LINK] & LOW_HALF)
+def column_of(nodes: Nodes, node: int) -> int:
+    return uint64(nodes.links[node] & _LOW_HALF)
 
 
 @shared
-def is_leaf(nodes: Array, node: int) -> bool:
-    return uint64(nodes[node, LINK] >> CHILD_SHIFT) == uint64(node)
+def left_of(nodes: Nodes, node: int) -> int:
+    return uint64(nodes.links[node]) >> uint64(CHILD_SHIFT)
 
 
 @shared
-def _child(link: int, value: float, goes_right: bool) -> int:
-    missing_right = (value != value) & (link >> MISSING_RIGHT_BIT)
-    return uint64((link >> CHILD_SHIFT) + (goes_right | missing_right))
+def is_leaf(nodes: Nodes, node: int) -> bool:
+    return left_of(nodes, node) == node
 
 
 @shared
-def numeric_step(nodes: Array, node: int, value: float) -> int:
-    """`step`, for a node that is known not to be categorical."""
-    return _child(nodes[node, LINK], value, value >= float_from(nodes[node, TEST]))
+def _misses_right(nodes: Nodes, node: int, value: float) -> int:
+    return (value != value) & (nodes.links[node] >> MISSING_RIGHT_BIT)
 
 
 @shared
-def step(nodes: Array, category_sets: Array, node: int, value: float) -> int:
+def plain_step(nodes: Nodes, node: int, value: float) -> int:
+    """`step`, if the node is not categorical and the value is not missing."""
+    return left_of(nodes, node) + uint64(value >= nodes.tests[node])
+
+
+@shared
+def numeric_step(nodes: Nodes, node: int, value: float) -> int:
+    """`step`, if the node is not categorical."""
+    return plain_step(nodes, node, value) + uint64(_misses_right(nodes, node, value))
+
+
+@shared
+def step(nodes: Nodes, node: int, value: float) -> int:
     """The child that a row goes to, given its value in the node's column.
 
     It works out the answer for both kinds of split, which is cheaper than a mispredicted branch.
     """
-    test, link = nodes[node, TEST], nodes[node, LINK]
-    categorical = (link >> CATEGORICAL_BIT) & 1
-    in_set = categorical & (value >= 0) & (value < (test & LOW_HALF))
-    code = int(value if in_set else 0.0)
-    word = category_sets[uint64(((test >> 32) + (code >> 6)) * in_set)]
+    categorical = (nodes.links[node] >> CATEGORICAL_BIT) & 1
+    place = bits_of(nodes.tests[node])
+    covered = categorical & (value >= 0) & (value < (place & _LOW_HALF))
+    code = int(value if covered else 0.0)
+    word = nodes.category_sets[uint64(((place >> 32) + (code >> 6)) & -covered)]
     unlisted = (value == value) & ~(word >> (code & 63))
-    return _child(link, value, unlisted if categorical else value >= float_from(test))
+    goes_right = (unlisted & categorical) | ((value >= nodes.tests[node]) & ~categorical)
+    return left_of(nodes, node) + uint64(goes_right | _misses_right(nodes, node, value))
 
 
 @shared
-def descend(nodes: Array, category_sets: Array, node: int, rows: Array, row: int) -> int:
+def branching_step(nodes: Nodes, node: int, value: float) -> int:
+    """`step`, for where the next step has to wait for this one in any case."""
+    if (nodes.links[node] >> CATEGORICAL_BIT) & 1:
+        return step(nodes, node, value)
+    return numeric_step(nodes, node, value)
+
+
+@shared
+def descend(nodes: Nodes, node: int, rows: Array, row: int) -> int:
     """The leaf below `node` that one of some dense rows reaches."""
     while not is_leaf(nodes, node):
-        node = step(nodes, category_sets, node, rows[row, column_of(nodes, node)])
+        node = branching_step(nodes, node, rows[row, column_of(nodes, node)])
     return node

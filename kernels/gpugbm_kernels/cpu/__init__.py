@@ -4,7 +4,7 @@ from types import ModuleType
 
 import numpy as np
 
-from gpugbm_kernels.cpu import elementwise, predict, ranking
+from gpugbm_kernels.cpu import elementwise, predict, ranking, shap
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.device import to_host
 
@@ -26,3 +26,4 @@ class CpuDevice(Threads):
     find_leaves = predict.find_leaves
     sort_queries = ranking.sort_queries
     pull_pairs = ranking.pull_pairs
+    add_shap_values = shap.add_shap_values

@@ -6,7 +6,7 @@ from typing import Self
 
 import cupy as cp
 
-from gpugbm_kernels.cuda import elementwise, predict, ranking
+from gpugbm_kernels.cuda import elementwise, predict, ranking, shap
 from gpugbm_kernels.device import Item, Result
 
 
@@ -36,3 +36,4 @@ class CudaDevice:
     find_leaves = staticmethod(predict.find_leaves)
     sort_queries = staticmethod(ranking.sort_queries)
     pull_pairs = staticmethod(ranking.pull_pairs)
+    add_shap_values = staticmethod(shap.add_shap_values)

@@ -1,0 +1,227 @@
+"""Pictures of a model. They need matplotlib, which is imported only to draw one."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpugbm.booster import Booster
+from gpugbm.checks import check_choice, check_integer
+from gpugbm.data.schema import Schema
+from gpugbm.tree import LEAF, Tree
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Users' text is shown as it is, never read as TeX.
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_BOXES_ACROSS = 128
+_LAST_DATE = 253402300800  # seconds from 1970 to the year 10000
+
+
+def plot_learning_curves(
+    model: Any, *, metric: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw a metric against the round, with a line for each eval set.
+
+    Parameters
+    ----------
+    model : estimator
+        Fitted with an `eval_set`.
+    metric : str, optional
+        A name in `model.evals_result_`. The default is the last.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    best = _booster_of(model).best_iteration
+    history = getattr(model, "evals_result_", None)
+    if not history:
+        raise ValueError("Learning curves need an estimator that was fitted with an eval_set.")
+    metrics = list(dict.fromkeys(name for scores in history.values() for name in scores))
+    metric = check_choice("metric", metrics[-1] if metric is None else metric, metrics)
+
+    ax = ax or _new_axes(6.4, 4.0)
+    n_rounds, lines, labels = _booster_of(model).n_rounds, [], []
+    for name, scores in history.items():
+        if values := scores.get(metric):
+            # A set that joined at a warm start has no values for the earlier rounds.
+            rounds = range(n_rounds - len(values), n_rounds)
+            lines += ax.plot(rounds, values, marker="o" if len(values) == 1 else "")
+            labels.append(_short(name))
+    if best is not None:
+        lines.append(ax.axvline(best, color="0.4", linestyle="--", linewidth=1))
+        labels.append(f"best round ({best})")
+    for text in ax.legend(lines, labels, frameon=False).get_texts():
+        text.set(**_PLAIN)
+    ax.set_xlabel("round")
+    ax.set_ylabel(_short(metric), **_PLAIN)
+    ax.locator_params(axis="x", integer=True)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def plot_importances(
+    model: Any, *, kind: str = "gain", max_features: int = 20, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw the most important columns as bars.
+
+    Parameters
+    ----------
+    model : Booster or fitted estimator
+    kind : {"gain", "cover", "splits"}, default="gain"
+        As in `Booster.feature_importances`.
+    max_features : int, default=20
+        The most bars to draw.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    booster = _booster_of(model)
+    shares = booster.feature_importances(kind)
+    shown = np.argsort(-shares, kind="stable")[: check_integer("max_features", max_features, 1)]
+
+    ax = ax or _new_axes(6.4, 1.0 + 0.28 * len(shown))
+    places = range(len(shown))
+    ax.bar_label(
+        ax.barh(places, shares[shown]), fmt="{:.1%}", padding=3, fontsize="small", **_PLAIN
+    )
+    ax.set_yticks(places, [_column_name(booster._schema, column) for column in shown], **_PLAIN)
+    ax.set_ylim(len(shown) - 0.4, -0.6)
+    ax.set_xlim(0, 1.12 * shares.max() or 1)
+    left_out = f" (top {len(shown)} of {len(shares):,} columns)" * (len(shown) < len(shares))
+    ax.set_xlabel(f"share of {kind}{left_out}")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def plot_tree(
+    model: Any, tree: int = 0, *, max_depth: int | None = 3, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw one tree, from its root at the left to its leaves at the right.
+
+    Parameters
+    ----------
+    model : Booster or fitted estimator
+    tree : int, default=0
+        Its number in `Booster.trees_to_dataframe`.
+    max_depth : int or None, default=3
+        The levels of splits to draw. Deeper branches are folded.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure, sized for the tree.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    booster = _booster_of(model)
+    drawn = booster._trees[check_integer("tree", tree, 0, len(booster._trees) - 1)]
+    if max_depth is not None:
+        check_integer("max_depth", max_depth, 1)
+    places = _lay_out(drawn, max_depth)
+    width, height = np.max(list(places.values()), axis=0) + 1
+    if height > _MOST_BOXES_ACROSS:
+        raise ValueError(f"{height:,.0f} branches are too many to read. Pass a lower max_depth.")
+
+    ax = ax or _new_axes(2.7 * width, 0.3 + 0.55 * height)
+    for node, (x, y) in places.items():
+        left = int(drawn.left[node])
+        if left in places:
+            text, color = _question(drawn, node, booster._schema), "#eef2f7"
+            for child, answer in ((left, "yes"), (left + 1, "no")):
+                takes_missing = drawn.missing_left[node] == (child == left)
+                _draw_branch(ax, (x, y), places[child], answer + ", missing" * bool(takes_missing))
+        elif left == LEAF:
+            value = drawn.value[node]
+            text, color = f"{value:+.4g}", "#fbe3d5" if value > 0 else "#d6e8f7"
+        else:
+            text, color = "more splits", "white"
+        box = {"boxstyle": "round,pad=0.35", "facecolor": color, "edgecolor": "0.6"}
+        text += f"\n{drawn.count[node]:,} rows"
+        ax.text(x, y, text, ha="center", va="center", fontsize=8, bbox=box, **_PLAIN)
+    ax.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
+    ax.set_axis_off()
+    return ax
+
+
+def _lay_out(tree: Tree, max_depth: int | None) -> dict[int, tuple[int, float]]:
+    """Each drawn node's depth and height. Tips are a unit apart, and splits lie midway."""
+    heights: dict[int, float] = {}
+    depths, waiting = {}, [(0, 0)]
+    while waiting:
+        node, depth = waiting.pop()
+        depths[node] = depth
+        if tree.feature[node] == LEAF or depth == max_depth:
+            heights[node] = float(len(heights))
+        else:
+            waiting += [(int(tree.left[node]) + side, depth + 1) for side in (1, 0)]
+    for node in sorted(depths.keys() - heights.keys(), reverse=True):
+        heights[node] = (heights[tree.left[node]] + heights[tree.left[node] + 1]) / 2
+    return {node: (depth, heights[node]) for node, depth in depths.items()}
+
+
+def _draw_branch(ax: "Axes", start: tuple[int, float], end: tuple[int, float], label: str) -> None:
+    fork = start[0] + 0.45
+    ax.plot([start[0], fork, fork, end[0]], np.repeat([start[1], end[1]], 2), "0.6", linewidth=1)
+    rise = 1 if end[1] < start[1] else -1
+    ax.annotate(
+        label,
+        (fork + 0.08, end[1]),
+        (0, 6 * rise),
+        textcoords="offset points",
+        ha="right",
+        va="center",
+        fontsize=7,
+        color="0.3",
+    )
+
+
+def _question(tree: Tree, node: int, schema: Schema) -> str:
+    """What holds for the rows that go left."""
+    column, threshold = int(tree.feature[node]), float(tree.threshold[node])
+    name = _column_name(schema, column)
+    if node in tree.categories:
+        values = [schema.categories[column][code] for code in tree.categories[node]]
+        more = f", +{len(values) - 3:,}" * (len(values) > 3)
+        return _wrapped(name, f"in {{{', '.join(_short(value, 8) for value in values[:3])}{more}}}")
+    if threshold == -np.inf:
+        return _wrapped(name, "is missing")
+    if schema.kind(column) == "datetime" and abs(threshold) < _LAST_DATE:
+        moment = str(np.datetime64(int(np.ceil(threshold)), "s"))
+        return _wrapped(name, f"< {moment.removesuffix('T00:00:00')}")
+    digits = 6 + 6 * (abs(threshold) >= 1e5)  # identifiers and dates such as 20180131 in full
+    return _wrapped(name, f"< {threshold:.{digits}g}" + " s" * (schema.kind(column) == "timedelta"))
+
+
+def _wrapped(name: str, condition: str) -> str:
+    return name + (" " if len(name) + len(condition) < 26 else "\n") + condition
+
+
+def _column_name(schema: Schema, column: int) -> str:
+    return f"x{column}" if schema.names is None else _short(schema.names[column])
+
+
+def _short(value: object, most: int = 28) -> str:
+    """One line of printable text. The middle gives way, as names often differ only at the end."""
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def _booster_of(model: Any) -> Booster:
+    booster = getattr(model, "booster_", model)
+    if not isinstance(booster, Booster):
+        raise TypeError(f"Expected a Booster or a fitted gpugbm estimator, not {model!r}.")
+    return booster
+
+
+def _new_axes(width: float, height: float) -> "Axes":
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: pip install 'gpugbm[plot]'") from error
+    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]

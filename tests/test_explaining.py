@@ -1,0 +1,115 @@
+import dataclasses
+from itertools import combinations
+from math import comb
+
+import numpy as np
+import pytest
+
+from gpugbm.contributions import gauss_legendre
+from gpugbm.data.schema import Schema
+from gpugbm.tree import LEAF
+from tests.forests import chain_tree, child_for, coded_schema, random_booster, random_rows
+
+
+def expected_value(tree, row, known, node=0):
+    """The tree's mean over the training cover, if only some of the row's columns are known."""
+    if tree.feature[node] == LEAF:
+        return tree.value[node]
+    if tree.feature[node] in known:
+        return expected_value(tree, row, known, child_for(tree, node, row))
+    children = tree.left[node], tree.left[node] + 1
+    return sum(
+        expected_value(tree, row, known, child) * tree.cover[child] / tree.cover[node]
+        for child in children
+    )
+
+
+def shapley_by_definition(trees, row):
+    n = len(row)
+    worth = {
+        frozenset(known): sum(expected_value(tree, row, known) for tree in trees)
+        for size in range(n + 1)
+        for known in combinations(range(n), size)
+    }
+    values = [
+        sum(
+            (worth[known | {column}] - worth[known]) / (n * comb(n - 1, len(known)))
+            for known in worth
+            if column not in known
+        )
+        for column in range(n)
+    ]
+    return [*values, worth[frozenset()]]
+
+
+@pytest.mark.parametrize(
+    ("schema", "depth"),
+    [(Schema.numeric(1), 3), (Schema.numeric(2), 5), (coded_schema(5), 6), (Schema.numeric(6), 1)],
+)
+def test_contributions_are_shapley_values(device, schema, depth):
+    booster = random_booster(schema=schema, rounds=2, outputs=2, depth=depth, base_score=[0, 0])
+    X = random_rows(schema, 8)
+    expected = [[shapley_by_definition(booster._trees[k::2], row) for k in range(2)] for row in X]
+    found = booster.predict_contributions(X, device=device.kind)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("n_features", [3, 120])
+def test_contributions_sum_to_the_raw_score_at_any_depth(device, n_features):
+    rng = np.random.default_rng(0)
+    trees = [chain_tree(rng, n_features, depth) for depth in (150, 0, 2)]
+    booster = random_booster(schema=Schema.numeric(n_features), trees=trees, link="exp")
+    X = rng.uniform(rng.uniform(-3, 1, (12, 1)), 4, (12, n_features))
+    total = booster.predict_contributions(X, device=device.kind).sum(axis=1)
+    np.testing.assert_allclose(total, booster.predict(X, raw=True), rtol=0, atol=1e-12)
+
+
+def test_nodes_without_cover_do_no_harm(device):
+    rng = np.random.default_rng(0)
+    trees = [
+        dataclasses.replace(tree, cover=tree.cover * (rng.random(len(tree.cover)) < 0.5))
+        for tree in random_booster()._trees
+    ]
+    booster = random_booster(trees=trees)
+    X = random_rows(booster._schema, 40)
+    total = booster.predict_contributions(X, device=device.kind).sum(axis=1)
+    np.testing.assert_allclose(total, booster.predict(X), rtol=0, atol=1e-13)
+
+
+def test_margin_and_rounds_reach_the_contributions():
+    booster = random_booster(outputs=3, best_iteration=1)
+    X, margin = random_rows(booster._schema, 20), np.random.default_rng(0).normal(size=(20, 3))
+    for options in ({}, {"iteration_range": (2, 4)}, {"base_margin": margin}):
+        total = booster.predict_contributions(X, **options).sum(axis=2)
+        np.testing.assert_allclose(total, booster.predict(X, **options), rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_contributions_have_the_same_bits_in_any_company(device, dtype, monkeypatch):
+    booster = random_booster(schema=coded_schema(9), depth=7, rounds=3)
+    X = random_rows(booster._schema, 300).astype(dtype)
+    alone = [booster.predict_contributions(row[None], device="cpu")[0] for row in X]
+    np.testing.assert_array_equal(booster.predict_contributions(X, device=device.kind), alone)
+    monkeypatch.setattr(f"gpugbm_kernels.{device.kind}.shap._STACK_CELLS", 2000)
+    np.testing.assert_array_equal(booster.predict_contributions(X, device=device.kind), alone)
+
+
+@pytest.mark.parametrize("n_points", [1, 2, 7, 100])
+def test_quadrature_is_exact_for_polynomials(n_points):
+    points, weights = gauss_legendre(n_points)
+    powers = np.arange(2 * n_points)
+    np.testing.assert_allclose(weights @ points[:, None] ** powers, 1 / (powers + 1), rtol=1e-13)
+
+
+@pytest.mark.parametrize("kind", ["gain", "cover", "splits"])
+def test_importances_share_out_the_used_splits(kind):
+    booster = random_booster(schema=Schema.numeric(30), best_iteration=2)
+    totals = np.zeros(30)
+    for tree in booster._trees[:3]:
+        for node, column in enumerate(tree.feature):
+            if column != LEAF:
+                totals[column] += {"gain": tree.gain[node], "cover": tree.cover[node]}.get(kind, 1)
+    np.testing.assert_allclose(booster.feature_importances(kind), totals / totals.sum())
+    assert random_booster(depth=0).feature_importances(kind).tolist() == [0] * 5
+    with pytest.raises(ValueError, match="kind must be one of"):
+        booster.feature_importances("weight")

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+
+from gpugbm.data.schema import Schema
+from gpugbm.tree import LEAF
+from tests.forests import coded_schema, finish_tree, random_booster, random_rows
+
+pd = pytest.importorskip("pandas")
+xgboost = pytest.importorskip("xgboost")
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+FLOAT32_SUMS = {"rtol": 2e-5, "atol": 2e-5}  # XGBoost holds leaves, covers and sums in float32
+
+
+def matrix(X, **options):
+    return xgboost.DMatrix(X, nthread=1, enable_categorical=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("objective", "link", "outputs"),
+    [
+        ("squared_error", "identity", 1),
+        ("squared_error", "identity", 3),
+        ("absolute_error", "identity", 2),
+        ("huber", "identity", 1),
+        ("quantile", "identity", 2),
+        ("poisson", "exp", 2),
+        ("gamma", "exp", 1),
+        ("tweedie", "exp", 1),
+        ("log_loss", "logistic", 1),
+        ("log_loss", "softmax", 4),
+        ("lambdarank", "identity", 1),
+        ("custom", "identity", 1),
+        ("custom", "logistic", 1),
+    ],
+)
+def test_xgboost_predicts_and_explains_as_we_do(objective, link, outputs):
+    booster = random_booster(
+        schema=coded_schema(), objective=objective, link=link, outputs=outputs, best_iteration=3
+    )
+    exported, X = booster.to_xgboost(), random_rows(booster._schema, 200)
+    margin = np.random.default_rng(0).normal(size=(200, outputs))
+    np.testing.assert_array_equal(exported.predict(matrix(X), pred_leaf=True), booster.apply(X))
+    for theirs, ours in [
+        (exported.inplace_predict(X), booster.predict(X)),
+        (exported.predict(matrix(X), output_margin=True), booster.predict(X, raw=True)),
+        (exported.predict(matrix(X, base_margin=margin)), booster.predict(X, base_margin=margin)),
+        (exported.predict(matrix(X), pred_contribs=True), booster.predict_contributions(X)),
+    ]:
+        np.testing.assert_allclose(theirs, ours, **FLOAT32_SUMS)
+
+
+def test_rows_on_thresholds_that_float32_rounds_go_our_way():
+    values = np.array([-0.7, -0.1, 0.0, 0.1, 0.7, 1 / 3, 12345.678])
+    booster = random_booster(values=[*values, -np.inf, np.inf], rounds=20)
+    X = random_rows(booster._schema, 300, values)
+    leaves = booster.to_xgboost().predict(matrix(X), pred_leaf=True)
+    np.testing.assert_array_equal(leaves, booster.apply(X))
+
+
+@pytest.mark.parametrize("values", [[20180131.0], [1.0, 1 + 1e-10], [1e-60], [1e300]])
+def test_thresholds_too_fine_for_float32_are_reported(values):
+    booster = random_booster(schema=Schema(1, ("day",)), values=values)
+    with pytest.warns(UserWarning, match=r"too coarse for the columns \['day'\]"):
+        booster.to_xgboost()
+
+
+def test_xgboost_matches_a_frames_categories_by_value():
+    schema = Schema(3, ('a "size"', "città", "shop"), {1: ("Bern", "Oslo", "Rome"), 2: (-4, 7, 90)})
+    booster = random_booster(schema=schema, rounds=20)
+    frame = pd.DataFrame(
+        {
+            'a "size"': [0.5, -1, 3, 0],
+            "città": pd.Categorical(["Rome", "Oslo", None, "Rome"], ["Rome", "Oslo"]),
+            "shop": pd.Categorical([90, 7, -4, 7], [90, -4, 7]),
+        }
+    )
+    exported = booster.to_xgboost()
+    reloaded = xgboost.Booster(model_file=exported.save_raw())
+    for model in (exported, reloaded):
+        np.testing.assert_allclose(
+            model.inplace_predict(frame), booster.predict(frame), **FLOAT32_SUMS
+        )
+
+
+def test_names_that_xgboost_refuses_are_reported():
+    with pytest.warns(UserWarning, match=r"refuses the column names \['age<30'\]"):
+        assert random_booster(schema=Schema(2, ("age<30", "b"))).to_xgboost().feature_names is None
+
+
+@pytest.mark.parametrize("size", [{"rounds": 0}, {"depth": 0}])
+def test_a_model_without_splits_exports(size):
+    booster, X = random_booster(**size), np.zeros((2, 5))
+    np.testing.assert_allclose(
+        booster.to_xgboost().inplace_predict(X), booster.predict(X), **FLOAT32_SUMS
+    )
+    assert len(booster.trees_to_dataframe()) == booster.n_rounds
+
+
+def test_the_table_of_nodes():
+    schema = Schema(2, ("size", "city"), {1: ("Bern", "Oslo", "Rome")})
+    tree = finish_tree(
+        np.random.default_rng(0),
+        feature=[0, LEAF, 1, LEAF, LEAF],
+        threshold=[0.1, 0, 0, 0, 0],
+        left=[1, LEAF, 3, LEAF, LEAF],
+        categories={2: np.array([0, 2], np.int32)},
+    )
+    nodes = random_booster(schema=schema, outputs=2, trees=[tree] * 4).trees_to_dataframe()
+    assert nodes["tree"].tolist() == np.repeat(range(4), 5).tolist()
+    last = nodes.tail(5).astype(object)
+    assert last.where(last.notna(), None).to_dict("list") == {
+        "tree": [3] * 5,
+        "round": [1] * 5,
+        "output": [1] * 5,
+        "node": [0, 1, 2, 3, 4],
+        "depth": [0, 1, 1, 2, 2],
+        "feature": ["size", None, "city", None, None],
+        "threshold": [0.1, None, None, None, None],
+        "categories": [None, None, ("Bern", "Rome"), None, None],
+        "missing_left": [tree.missing_left[0], None, tree.missing_left[2], None, None],
+        "left": [1, None, 3, None, None],
+        "right": [2, None, 4, None, None],
+        "gain": [tree.gain[0], None, tree.gain[2], None, None],
+        "count": tree.count.tolist(),
+        "cover": tree.cover.tolist(),
+        "value": tree.value.tolist(),
+    }
+    nameless = random_booster(schema=Schema(2, None, schema.categories), trees=[tree])
+    assert nameless.trees_to_dataframe()["feature"].dropna().tolist() == [0, 1]
