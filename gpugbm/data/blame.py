@@ -9,7 +9,7 @@ def blaming(place: str) -> Iterator[None]:
     """Put a place, unless it is empty, before the message of an error about input."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         if not place:
             raise
         family = TypeError if isinstance(error, TypeError) else ValueError

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.blame import listed
-from gpugbm.data.columns.base import KIND_WORDS, Factors
+from gpugbm.data.columns.base import Factors
 from gpugbm.data.floats import module_of, on_one_device
 from gpugbm.data.per_row import PerRow
 from gpugbm.limits import MAX_CLASSES, check_limit
@@ -15,9 +15,18 @@ from gpugbm_kernels.device import Array, to_host
 
 
 def read_labels(y: PerRow) -> Factors:
-    if (kind := y.require_one_column().columns[0].kind) in ("datetime", "timedelta"):
-        raise TypeError(f"Unknown label type: y holds {KIND_WORDS[kind]}. Convert them to text.")
-    return y.factors()
+    """Times keep their own type, as predictions must compare equal to them."""
+    codes, levels = y.require_one_column().factors()
+    if y.columns[0].kind in ("datetime", "timedelta"):
+        row_of_level = np.full(len(levels) + 1, np.argmax(codes))  # an unused level gets any time
+        row_of_level[codes] = np.arange(len(codes))
+        levels = np.asarray(y.given).reshape(-1)[row_of_level[:-1]]
+    return Factors(codes, levels)
+
+
+def look_up(labels: Factors, mapping: Mapping[Any, float], default: float) -> Array:
+    """For each row, the float64 that its label maps to; the default if it has none."""
+    return labels.translate([mapping.get(key, default) for key in _keys(labels.levels)], default)
 
 
 def labels_in_use(labels: Factors) -> np.ndarray:
@@ -54,21 +63,21 @@ def as_classes(classes: Sequence[object]) -> np.ndarray:
 
 
 def class_codes(labels: Factors, used: np.ndarray, classes: np.ndarray) -> Array:
-    code_of = {label: code for code, label in enumerate(classes.tolist())}
-    if unknown := [label for label in used.tolist() if label not in code_of]:
+    code_of = {label: code for code, label in enumerate(_keys(classes))}
+    if unknown := [label for label in _keys(used) if label not in code_of]:
         raise ValueError(
-            f"y holds {listed(unknown)}, but the model's classes are {listed(classes.tolist())}."
+            f"y holds {listed(unknown)}, but the model's classes are {listed(_keys(classes))}."
         )
-    return labels.look_up(code_of)
+    return look_up(labels, code_of, np.nan)
 
 
 def check_class_weight(class_weight: Mapping[Any, float], classes: np.ndarray) -> None:
     """A spare key is harmless, as a fold may lack a class, unless it looks like a misspelt one."""
-    labels = set(classes.tolist())
+    labels = set(_keys(classes))
     spare = [label for label, weight in class_weight.items() if weight and label not in labels]
     if spare and not labels <= class_weight.keys():
         raise ValueError(
-            f"class_weight names {listed(spare)}, but the classes are {listed(classes.tolist())}."
+            f"class_weight names {listed(spare)}, but the classes are {listed(_keys(classes))}."
         )
 
 
@@ -89,6 +98,11 @@ def balanced(weight: Array | None, codes: Array, n_classes: int, collective: Col
     total = sum(by_class)
     factors = xp.asarray([total / (share * max(amount, 1)) for amount in by_class])[codes]
     return factors if weight is None else factors * weight
+
+
+def _keys(labels: np.ndarray) -> list[Any]:
+    # `tolist` would turn times in nanoseconds into integers.
+    return list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
 
 
 def _check_count(n_classes: int) -> None:

@@ -25,6 +25,7 @@ class PerRow:
 
     def __init__(self, name: str, values: Any, n_rows: int) -> None:
         self.name = name
+        self.given = values
         self._is_matrix = False
         with blaming(name):
             length, self.columns = self._open(values)

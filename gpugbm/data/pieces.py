@@ -7,8 +7,8 @@ import numpy as np
 
 from gpugbm.data.blame import blaming
 from gpugbm.data.columns.base import Factors
-from gpugbm.data.floats import module_of, on_one_device
-from gpugbm.data.labels import labels_in_use, read_labels
+from gpugbm.data.floats import on_one_device
+from gpugbm.data.labels import labels_in_use, look_up, read_labels
 from gpugbm.data.part import Part
 from gpugbm.data.per_row import PerRow, check_same_order, keep, read_qid, read_weight
 from gpugbm.data.tables.sources import open_source
@@ -88,10 +88,9 @@ class Piece:
         labels = read_labels(y) if task == "classification" else None
         if labels is not None and isinstance(class_weight, Mapping):
             # A missing label keeps its row present, and is refused below.
-            by_level = [class_weight.get(label, 1.0) for label in labels.levels.tolist()]
-            by_class = labels.translate(by_level, missing=1.0)
+            by_class = look_up(labels, class_weight, 1.0)
             weight = by_class if weight is None else np.multiply(*on_one_device([weight, by_class]))
-            y.refuse(~module_of(weight).isfinite(weight), None, "has an infinite class weight")
+            y.refuse(weight == np.inf, None, "has a class weight that makes the weight overflow")
         if weight is not None:
             self.present = None if weight.all() else to_host(weight != 0)
             self.weight = keep(weight, self.present)

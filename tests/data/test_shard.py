@@ -277,3 +277,13 @@ def test_an_index_in_another_order_is_ambiguous():
         load(frame, y, y.sort_index() + 1)
     for unambiguous in (y, y.set_axis([10, 11, 12, 13]), y.set_axis(list("abcd"))):
         assert load(frame, unambiguous).target.tolist() == [Y.tolist()]
+
+
+@pytest.mark.parametrize(
+    "hold", [np.asarray, pd.Series, pd.Categorical, pl.Series, pa.array, np.ndarray.tolist]
+)
+def test_times_as_labels_stay_times(hold):
+    y = np.array([2, 0, 2, 0], "M8[s]").astype("M8[us]")
+    shard = load(X, hold(y), class_weight={y[0]: 3}, **CLASSIFY)
+    assert (shard.classes[shard.target[0].astype(int)] == y).all()
+    assert shard.target.tolist() == [[1, 0, 1, 0]] and shard.weight.tolist() == [3, 1, 3, 1]

@@ -1,7 +1,7 @@
 """One column of values, whatever holds it, read a slice of rows at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,10 +40,6 @@ class Factors(NamedTuple):
         """For each row, the entry of `by_level` for its level."""
         entries = np.append(np.asarray(by_level, dtype), np.asarray(missing, dtype))
         return module_of(self.codes).asarray(entries).take(self.codes)
-
-    def look_up(self, mapping: Mapping[Any, float], default: float = np.nan) -> Array:
-        """For each row, the float64 that its value maps to."""
-        return self.translate([mapping.get(level, default) for level in self.levels.tolist()])
 
 
 class Column(ABC):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from numbers import Complex, Integral, Real
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from gpugbm.data.schema import Kind
 NULL_TYPES = frozenset({"NoneType", "NAType", "NaTType", "MaskedConstant"})
 # The order matters: to Python, a NumPy timedelta64 is an integer.
 KIND_OF_TYPES: dict[Kind, tuple[type, ...]] = {
-    "text": (str, bytes),
+    "text": (str, bytes, UUID),
     "datetime": (dt.date, np.datetime64),
     "timedelta": (dt.timedelta, dt.time, np.timedelta64),
     "number": (Real, Decimal, np.bool_),
@@ -101,7 +102,9 @@ def _is_missing(value: Any) -> bool:
     return type(value).__name__ in NULL_TYPES or value != value
 
 
-def _text(value: str | bytes) -> str:
+def _text(value: str | bytes | UUID) -> str:
+    if isinstance(value, UUID):
+        return str(value)
     # A subclass's own __str__, such as an enum's, need not give the text that it equals.
     return (
         value.decode(errors="surrogateescape") if isinstance(value, bytes) else str.__str__(value)

@@ -64,7 +64,8 @@ class CodedTable(Table):
     def _read(self, column: int, rows: slice) -> Array:
         values = self._columns[column]
         if column in self._codes:
-            return values.factors(rows).look_up(self._codes[column])
+            factors, code_of = values.factors(rows), self._codes[column]
+            return factors.translate([code_of.get(one, np.nan) for one in factors.levels.tolist()])
         return as_floats(values.numbers(rows), self.dtype)
 
 
