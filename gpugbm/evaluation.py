@@ -1,6 +1,7 @@
 """Scores the eval sets round by round, and finds the best round."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,16 @@ from gpugbm.metrics import Measure, Sample, resolve_metrics
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
 from gpugbm.tree import Tree
-from gpugbm_kernels.device import Device
+from gpugbm_kernels.device import Array, Device
+
+
+def start_scores(booster: Booster, shard: Shard, device: Device) -> Array:
+    """A shard's raw scores under the trees so far, float64 [output, row]."""
+    scores = device.xp.empty((booster.n_outputs, shard.n_rows))
+    start = booster._base_score[:, None] if shard.base_margin is None else shard.base_margin
+    scores[...] = device.asarray(start)
+    forest.add_scores(booster._trees, shard.tables, scores, device)
+    return scores
 
 
 class EvalSets:
@@ -51,11 +61,8 @@ class _Watched:
         except ValueError as error:
             raise ValueError(f"In the eval set {sample.name!r}: {error}") from None
         self._device, self._link = device, objective.link
-        self._tables = [table.on(device) for table in shard.tables]
-        start = booster._base_score[:, None] if shard.base_margin is None else shard.base_margin
-        self._raw = device.xp.empty((booster.n_outputs, shard.n_rows))
-        self._raw[...] = device.asarray(start)
-        forest.add_scores(booster._trees, self._tables, self._raw, device)
+        self._tables = tuple(table.on(device) for table in shard.tables)
+        self._raw = start_scores(booster, replace(shard, tables=self._tables), device)
         self._scorers = {name: measure.prepare(sample) for name, measure in measures.items()}
 
     def score(self, trees: Sequence[Tree]) -> dict[str, float]:

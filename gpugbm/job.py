@@ -33,6 +33,15 @@ class Round:
     scores: Scores
     best_iteration: int | None  # so far; None without early stopping
 
+    def added_to(self, history: History) -> History:
+        return {
+            name: {
+                metric: [*history.get(name, {}).get(metric, ()), score]
+                for metric, score in scores.items()
+            }
+            for name, scores in self.scores.items()
+        }
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -51,9 +60,7 @@ class Progress:
 
     def add(self, round_: Round) -> None:
         self.booster = self.booster._extended(round_.trees, round_.best_iteration)
-        for name, scores in round_.scores.items():
-            for metric, score in scores.items():
-                self.history.setdefault(name, {}).setdefault(metric, []).append(score)
+        self.history = {**self.history, **round_.added_to(self.history)}
 
     def obey(self, verdict: Verdict) -> None:
         self.stopped = verdict.stop

@@ -16,6 +16,9 @@ MAX_CLASSES = 2**16
 # limit refuses nothing: a column's rarer values count as missing.
 MAX_CATEGORIES = 2**14 - 1
 
+# A tree's tables are allocated before it grows, at about 150 bytes a node.
+MAX_LEAVES = 2**20
+
 
 def check_limit(count: int, limit: int, what: str, remedy: str) -> None:
     if count > limit:

@@ -52,6 +52,73 @@ class Device(Protocol):
     def pull_pairs(self, rows: Any, query: Array, pulls: Any) -> None:
         """Fill `ranking.Pulls` with the LambdaMART gradients of `ranking.Ranked` rows."""
 
+    def write_keys(self, block: Array, keys: Array) -> None:
+        """Fill `keys[column, row]` with the `lookup.sort_key` of `block[row, column]`."""
+
+    def sort_runs(self, keys: Array, starts: np.ndarray, weights: Array | None) -> None:
+        """Sort each run `keys[starts[i]:starts[i + 1]]`; its weights become running totals."""
+
+    def search_runs(self, values: Array, starts: Array, runs: Array, wanted: Array) -> Array:
+        """For each wanted int64, the first place in its sorted run that is not below it."""
+
+    def list_distinct(self, keys: Array, starts: Array, found: Array) -> None:
+        """Write each sorted run's first distinct keys to its row of `found`, as many as fit."""
+
+    def bin_block(self, block: Array, features: Array, edges: Array, bins: Any, first: int) -> None:
+        """Fill the byte columns of a `layout.Bins` from row `first` on."""
+
+    def bin_values(self, values: Array, indices: Array, features: Array, edges: Array) -> Array:
+        """The int32 bin of each value, in the feature that `indices` names for it."""
+
+    def fold_rows(self, hashes: Array, words: Array) -> None:
+        """Stir `words[row, :]`, which are uint32, into each row's int64 hash."""
+
+    def compute_gradients(
+        self,
+        loss: int,
+        parameter: float,
+        target: Array,
+        weight: Array,
+        scores: Array,
+        gradients: Array,
+    ) -> None:
+        """Fill `layout.Rows.gradients` for a `losses.Loss`. An empty `weight` is all ones."""
+
+    def store_gradients(
+        self, gradient: Array, hessian: Array, weight: Array, gradients: Array
+    ) -> None:
+        """As `compute_gradients`, from unweighted float64 arrays of [output, row]."""
+
+    def sample_rows(self, gradients: Array, row_numbers: Array, seed: int, share: float) -> None:
+        """Zero the gradients and hessians of the rows that are not drawn."""
+
+    def shape_work(self, n_rows: int, n_features: int) -> tuple[int, int]:
+        """Into how many shards of rows and chunks of features it likes a tree's work cut."""
+
+    def make_engine(self, bins: Any, rows: Any, books: Any) -> "Engine":
+        """An engine that works on these `layout` arrays."""
+
+
+class Engine(Protocol):
+    """A queue of the kernels that grow a tree. Nothing need have run before `wait` returns."""
+
+    def begin(self, state: np.ndarray) -> None:
+        """Set `Books.state` for a new tree."""
+
+    def run(self, stage: Any, width: int = 0) -> None:
+        """Queue a `layout.Stage`, for a batch of at most `width` builds."""
+
+    def replay(self, queue_work: Callable[[], None]) -> None:
+        """Queue what a function does, which is recorded the first time. It must never wait."""
+
+    def fetch(self, array: Array, length: int) -> np.ndarray:
+        """The head of one of the books, on the host: good after `wait`, until more is queued."""
+
+    def wait(self) -> None: ...
+
+    def close(self) -> None:
+        """Destroy the recordings. NCCL cannot let go of a communicator that one of them holds."""
+
 
 def is_on_gpu(array: object) -> bool:
     return hasattr(array, "__cuda_array_interface__")

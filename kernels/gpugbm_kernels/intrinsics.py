@@ -11,7 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def shared(function: Function) -> Function:
     """Mark a function that kernels of either device may call."""
-    return register_jitable(error_model="numpy", forceinline=True)(function)
+    return register_jitable(error_model="numpy", forceinline=True, no_cfunc_wrapper=True)(function)
 
 
 @intrinsic
@@ -32,6 +32,12 @@ def _reinterpret(source: types.Type, target: types.Type) -> Any:
 def bits_of(typing: Any, value: Any) -> Any:
     """The bits of a float64, as an int64."""
     return _reinterpret(types.float64, types.int64)
+
+
+@intrinsic
+def bits_of_single(typing: Any, value: Any) -> Any:
+    """The bits of a float32, as an int32."""
+    return _reinterpret(types.float32, types.int32)
 
 
 @intrinsic

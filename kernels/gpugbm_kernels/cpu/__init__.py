@@ -4,7 +4,16 @@ from types import ModuleType
 
 import numpy as np
 
-from gpugbm_kernels.cpu import elementwise, predict, ranking, shap
+from gpugbm_kernels.cpu import (
+    binning,
+    elementwise,
+    engine,
+    gradients,
+    predict,
+    quantiles,
+    ranking,
+    shap,
+)
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.device import to_host
 
@@ -27,3 +36,15 @@ class CpuDevice(Threads):
     sort_queries = ranking.sort_queries
     pull_pairs = ranking.pull_pairs
     add_shap_values = shap.add_shap_values
+    write_keys = staticmethod(quantiles.write_keys)
+    sort_runs = quantiles.sort_runs
+    search_runs = quantiles.search_runs
+    list_distinct = staticmethod(quantiles.list_distinct)
+    bin_block = staticmethod(binning.bin_block)
+    bin_values = staticmethod(binning.bin_values)
+    fold_rows = binning.fold_rows
+    compute_gradients = gradients.compute_gradients
+    store_gradients = gradients.store_gradients
+    sample_rows = gradients.sample_rows
+    shape_work = engine.shape_work
+    make_engine = engine.make_engine

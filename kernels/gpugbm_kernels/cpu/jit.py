@@ -1,6 +1,9 @@
 """How CPU kernels are compiled."""
 
-from numba import njit
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit, typeof, types
 
 from gpugbm_kernels.intrinsics import Function
 from gpugbm_kernels.sources import stamped
@@ -9,6 +12,28 @@ from gpugbm_kernels.sources import stamped
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and cannot allocate.
 
-    Without Numba's runtime, threads do not fight over the reference counts of the arrays they share.
+    Without Numba's runtime, threads do not fight over the reference counts of shared arrays.
     """
     return njit(nogil=True, cache=True, error_model="numpy", _nrt=False)(stamped(function, "cpu"))
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a hot loop apart from its callers, so that it has the registers to itself."""
+    return njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(
+        function
+    )
+
+
+def any_layout(compiled: Any) -> Callable[..., None]:
+    """Compile a kernel once for each dtype of its arrays, whatever their strides and flags."""
+
+    def loosen(argument: Any, first: bool) -> types.Type:
+        found = typeof(argument)
+        is_matrix = isinstance(found, types.Array) and found.ndim == 2
+        return found.copy(layout="A", readonly=first) if is_matrix else found
+
+    def call(*arguments: Any) -> None:
+        signature = tuple(loosen(value, at == 0) for at, value in enumerate(arguments))
+        compiled.compile(signature)(*arguments)
+
+    return call

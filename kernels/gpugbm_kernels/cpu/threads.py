@@ -48,7 +48,9 @@ class Threads:
                 helper.result()
         return [results[index] for index in range(len(todo))]
 
-    def map_ranges(self, function: Callable[[int, int], Result], n: int, least: int) -> list[Result]:
+    def map_ranges(
+        self, function: Callable[[int, int], Result], n: int, least: int
+    ) -> list[Result]:
         """Call `function(start, stop)` on even shares of `range(n)`, of `least` items or more."""
         n_shares = max(1, min(self.n_threads, n // least))
         bounds = [n * share // n_shares for share in range(n_shares + 1)]

@@ -1,13 +1,34 @@
 """The CUDA device. Every allocation goes through CuPy, and every launch to its current stream."""
 
+import threading
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Self
 
 import cupy as cp
 
-from gpugbm_kernels.cuda import elementwise, predict, ranking, shap
+from gpugbm_kernels.cuda import (
+    binning,
+    elementwise,
+    engine,
+    gradients,
+    predict,
+    quantiles,
+    ranking,
+    shap,
+)
 from gpugbm_kernels.device import Item, Result
+
+_per_thread = threading.local()
+
+
+def _stream_of_thread() -> cp.cuda.Stream:
+    """CuPy's pool keeps freed memory by stream, so a new stream for each call would strand it."""
+    streams = vars(_per_thread)
+    name = f"stream_{cp.cuda.runtime.getDevice()}"
+    if name not in streams:
+        streams[name] = cp.cuda.Stream(non_blocking=True)
+    return streams[name]
 
 
 class CudaDevice:
@@ -21,10 +42,17 @@ class CudaDevice:
         self.name = f"cuda ({properties['name'].decode()})"
 
     def __enter__(self) -> Self:
+        """Move to a stream that graphs can be captured on, behind the work already queued."""
+        self._outer = cp.cuda.get_current_stream()
+        self._stream = _stream_of_thread()
+        self._stream.wait_event(self._outer.record())
+        self._stream.use()
         return self
 
     def __exit__(self, *error: object) -> None:
-        pass
+        self._outer.use()
+        if self._outer is not self._stream and error[0] is None:
+            self._outer.wait_event(self._stream.record())
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return [function(item) for item in items]
@@ -37,3 +65,15 @@ class CudaDevice:
     sort_queries = staticmethod(ranking.sort_queries)
     pull_pairs = staticmethod(ranking.pull_pairs)
     add_shap_values = staticmethod(shap.add_shap_values)
+    write_keys = staticmethod(quantiles.write_keys)
+    sort_runs = staticmethod(quantiles.sort_runs)
+    search_runs = staticmethod(quantiles.search_runs)
+    list_distinct = staticmethod(quantiles.list_distinct)
+    bin_block = staticmethod(binning.bin_block)
+    bin_values = staticmethod(binning.bin_values)
+    fold_rows = staticmethod(binning.fold_rows)
+    compute_gradients = staticmethod(gradients.compute_gradients)
+    store_gradients = staticmethod(gradients.store_gradients)
+    sample_rows = staticmethod(gradients.sample_rows)
+    shape_work = staticmethod(engine.shape_work)
+    make_engine = staticmethod(engine.make_engine)

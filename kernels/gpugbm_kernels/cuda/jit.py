@@ -7,14 +7,15 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+from gpugbm_kernels.intrinsics import Function
 from gpugbm_kernels.sources import stamped
 
 # Numba-CUDA 0.30 still refers to this name, which NumPy 2.5 dropped.
 vars(np).setdefault("row_stack", np.vstack)
 
-from numba import cuda
+from numba import cuda  # noqa: E402
 
-__all__ = ["BLOCK", "blocks_for", "cuda", "kernel", "launch", "view"]
+__all__ = ["BLOCK", "blocks_for", "cuda", "device_function", "kernel", "launch", "view"]
 
 BLOCK = 256
 
@@ -26,6 +27,10 @@ def kernel(function: Callable[..., None]) -> Any:
     return cuda.jit(cache=True)(stamped(function, "cuda"))
 
 
+def device_function(function: Function) -> Function:
+    return cuda.jit(device=True, forceinline=True)(function)
+
+
 def blocks_for(n_threads: int) -> int:
     return max(1, -(-n_threads // BLOCK))
 
@@ -33,7 +38,9 @@ def blocks_for(n_threads: int) -> int:
 def view(argument: Any) -> Any:
     """A kernel argument as Numba takes it, without a copy or a wait."""
     if isinstance(argument, cp.ndarray):
-        return cuda.as_cuda_array(argument, sync=False)
+        # Numba would read a record's type as plain bytes from the interface's own description.
+        interface = {**argument.__cuda_array_interface__, "typestr": argument.dtype, "stream": None}
+        return cuda.from_cuda_array_interface(interface, owner=argument)
     if isinstance(argument, tuple) and hasattr(argument, "_fields"):
         return type(argument)(*map(view, argument))
     return argument

@@ -1,0 +1,151 @@
+"""A rank's rows as bins, in the layout that the kernels grow trees on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugbm.data.cuts import Cuts
+from gpugbm.data.schema import Schema
+from gpugbm.data.shard import Shard
+from gpugbm.data.tables import Table
+from gpugbm_kernels.device import Array, Device
+from gpugbm_kernels.layout import BYTE_BINS, COLUMN, FEATURE, GROUP_WIDTH, NONE, Bins
+
+# An entry costs about as much time as this many bytes do, so rarer values are stored as entries;
+# but only if there are enough such columns to save a whole group.
+_ENTRY_COST = 32
+_BLOCK_CELLS = {"cpu": 1 << 19, "cuda": 1 << 22}
+_ALIGNMENT = 64  # a cache line, so that no row of a group straddles two
+
+
+@dataclass(frozen=True)
+class Binning:
+    """Which bins each feature has, and where they lie in a histogram. The same on every rank."""
+
+    features: np.ndarray  # FEATURE
+    columns: np.ndarray  # COLUMN [group, column in group]
+    n_columns: int  # without the padding
+    edges: np.ndarray  # float64, laid out as a histogram: the lowest value of each bin
+
+    @property
+    def n_bins(self) -> int:
+        return len(self.edges)
+
+
+def lay_out(cuts: Cuts, schema: Schema, n_global_rows: int) -> Binning:
+    features = np.zeros(schema.n_features, FEATURE)
+    features["n_bins"] = cuts.counts + 1
+    for index, categories in schema.categories.items():
+        features["n_bins"][index], features["categorical"][index] = len(categories), True
+    features["size"] = sizes = features["n_bins"] + cuts.has_missing
+    is_rare = cuts.n_nonzero * _ENTRY_COST < n_global_rows
+    has_entries = (sizes > BYTE_BINS) | (is_rare & (is_rare.sum() >= GROUP_WIDTH))
+    in_bytes = np.flatnonzero(~has_entries)
+    features["column"] = NONE
+    features["column"][in_bytes] = np.arange(len(in_bytes))
+
+    # The root's totals come from the first byte column, so there is one even with no feature.
+    n_columns, n_spare_bins = max(len(in_bytes), 1), int(len(in_bytes) == 0)
+    order = np.argsort(has_entries, kind="stable")
+    ends = n_spare_bins + np.cumsum(sizes[order], dtype=np.int64)
+    features["offset"][order] = ends - sizes[order]
+    width = min(GROUP_WIDTH, max(4, 1 << (n_columns - 1).bit_length()))
+    columns = np.zeros(-(-n_columns // width) * width, COLUMN)
+    columns["feature"], columns["size"][0] = NONE, n_spare_bins
+    used = columns[: len(in_bytes)]
+    used["feature"], used["offset"] = in_bytes, features["offset"][in_bytes]
+    used["size"] = sizes[in_bytes]
+
+    edges = np.full(ends[-1], -np.inf)
+    owners = np.repeat(np.arange(schema.n_features), cuts.counts)
+    bins = np.arange(len(owners)) - (np.cumsum(cuts.counts) - cuts.counts)[owners] + 1
+    numeric = features["categorical"][owners] == 0
+    edges[(features["offset"][owners] + bins)[numeric]] = cuts.values[numeric]
+    not_above_zero = owners[numeric & (cuts.values <= 0)]
+    features["zero_bin"] = np.bincount(not_above_zero, minlength=schema.n_features)
+    for index, categories in schema.categories.items():
+        edges[features["offset"][index] :][: len(categories)] = np.arange(len(categories))
+    return Binning(features, columns.reshape(-1, width), n_columns, edges)
+
+
+def bin_rows(shard: Shard, binning: Binning, device: Device) -> Bins:
+    """Bin the tables where they lie, a block at a time."""
+    binner = _Binner(binning, shard.n_rows, device)
+    firsts = np.cumsum([0, *(table.n_rows for table in shard.tables)]).tolist()
+    blocks = [
+        (table, rows, first + rows.start)
+        for table, first in zip(shard.tables, firsts, strict=False)
+        for rows in table.row_blocks(_BLOCK_CELLS[device.kind])
+    ]
+    entries = device.map(lambda block: binner.add(*block), blocks)
+    bins, xp = binner.bins, device.xp
+    if not len(bins.entry_starts):
+        return bins
+    return bins._replace(
+        entry_starts=xp.cumsum(bins.entry_starts), entries=xp.concatenate([bins.entries, *entries])
+    )
+
+
+class _Binner:
+    """Fills in the byte columns, and counts each row's entries in `entry_starts`."""
+
+    def __init__(self, binning: Binning, n_rows: int, device: Device) -> None:
+        xp, features = device.xp, binning.features
+        self._device, self._xp = device, xp
+        self._features, self._edges = device.asarray(features), device.asarray(binning.edges)
+        self._offset, self._column, self._zero_bin = (
+            device.asarray(features[name].copy()) for name in ("offset", "column", "zero_bin")
+        )
+        self._with_entries = xp.flatnonzero(self._column == NONE).astype(np.int32)
+        owners = binning.columns["feature"].ravel()
+        zeros = np.where(owners == NONE, 0, features["zero_bin"][owners]).astype(np.uint8)
+        self._zero_row = device.asarray(zeros)
+        n_groups, width = binning.columns.shape
+        self.bins = Bins(
+            by_row=_aligned_bytes((n_groups, n_rows, width), device),
+            by_column=xp.zeros((binning.n_columns, n_rows), np.uint8),
+            columns=device.asarray(binning.columns.ravel()),
+            entry_starts=xp.zeros(n_rows + 1 if len(self._with_entries) else 0, np.int64),
+            entries=xp.empty(0, np.uint32),
+        )
+
+    def add(self, table: Table, rows: slice, first: int) -> Array | None:
+        """Bin a block, whose first row is the rank's row `first`. Returns its entries."""
+        xp, n_rows = self._xp, rows.stop - rows.start
+        if table.is_sparse:
+            starts, features, values = map(self._device.asarray, table.csr(rows))
+            at = xp.searchsorted(starts, xp.arange(len(values)), "right") - 1
+        else:
+            block = self._device.asarray(table.dense(rows, slice(None)))
+            self._device.bin_block(block, self._features, self._edges, self.bins, first)
+            if not len(self._with_entries):
+                return None
+            block = block[:, self._with_entries]
+            at, places = xp.nonzero(block.view(f"i{block.itemsize}"))  # a GPU may flush denormals
+            features, values = self._with_entries[places], block[at, places]
+        bins = self._device.bin_values(values, features, self._features, self._edges)
+        columns = self._column[features]
+        if table.is_sparse:
+            in_bytes = columns != NONE
+            self._write_bytes(first, n_rows, at[in_bytes], columns[in_bytes], bins[in_bytes])
+        if not len(self._with_entries):
+            return None
+        kept = (columns == NONE) & (bins != self._zero_bin[features])
+        counts = xp.diff(xp.searchsorted(at[kept], xp.arange(n_rows + 1)))
+        self.bins.entry_starts[first + 1 : first + 1 + n_rows] = counts
+        return (self._offset[features] + bins)[kept].astype(np.uint32)
+
+    def _write_bytes(self, first: int, n_rows: int, at: Array, columns: Array, bins: Array) -> None:
+        by_row = self.bins.by_row[:, first : first + n_rows]
+        by_column = self.bins.by_column[:, first : first + n_rows]
+        width = by_row.shape[2]
+        by_row[...] = self._zero_row.reshape(-1, 1, width)
+        by_column[...] = self._zero_row[: len(by_column), None]
+        by_row[columns // width, at, columns % width] = by_column[columns, at] = bins
+
+
+def _aligned_bytes(shape: tuple[int, int, int], device: Device) -> Array:
+    size = shape[0] * shape[1] * shape[2]
+    memory = device.xp.zeros(size + _ALIGNMENT, np.uint8)
+    skipped = -memory.ctypes.data % _ALIGNMENT if isinstance(memory, np.ndarray) else 0
+    return memory[skipped : skipped + size].reshape(shape)

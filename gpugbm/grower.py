@@ -1,0 +1,168 @@
+"""Grows one tree, a batch of nodes at a time, on either device and any number of ranks.
+
+The device keeps the tree's books and decides what each step does. The host only queues the steps,
+always the same ones, so it can record them once and need not wait inside a tree.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gpugbm.assembly import assemble
+from gpugbm.collective import Collective
+from gpugbm.data.binned import Binning
+from gpugbm.limits import MAX_LEAVES
+from gpugbm.tree import Tree
+from gpugbm.workspace import Capacity
+from gpugbm_kernels.device import Array, Device
+from gpugbm_kernels.layout import STATE, Bins, Books, Rows, Stage
+
+# Steps between two looks at whether a tree of unknown shape is done. An idle one costs little.
+_STEPS_PER_LOOK = {"cpu": 16, "cuda": 4}
+
+
+class Grower:
+    """Grows trees from `rows.gradients`. Each ends up in `rows.scores`, or in `rows.leaves`."""
+
+    def __init__(
+        self,
+        binning: Binning,
+        bins: Bins,
+        rows: Rows,
+        books: Books,
+        capacity: Capacity,
+        device: Device,
+        collective: Collective,
+    ) -> None:
+        self._binning, self._books, self._capacity = binning, books, capacity
+        self._collective = collective
+        self._engine = device.make_engine(bins, rows, books)
+        self._by_host = collective.size > 1 and not collective.on_stream
+        self._steps_per_look = 1 if self._by_host else _STEPS_PER_LOOK[device.kind]
+        self._traffic: dict[str, tuple[int, int]] = {}  # the calls and bytes of each recording
+        self._device, self._rows = device, rows
+        self._numbers = np.empty(0, np.int64)  # in the books, of each node of the last tree
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def grow(self, output: int, seed: int, learning_rate: float) -> Tree:
+        state = np.zeros(1, STATE)
+        state["output"], state["seed"], state["learning_rate"] = output, seed, learning_rate
+        self._engine.begin(state)
+        if self._capacity.is_fixed:
+            self._replay(self._whole_tree)
+            return self._read_tree(self._capacity.n_nodes)
+        self._replay(self._top_levels)
+        while self._look()["n_builds"]:
+            self._replay(self._more_steps)
+        self._replay(self._leaves)
+        n_nodes = self._look()["n_nodes"]
+        self._sum(self._books.counts[:n_nodes])
+        return self._read_tree(n_nodes)
+
+    def find_leaves(self) -> Array:
+        """Each row's node in the last tree, if `rows.leaves` is in use."""
+        places = np.zeros(self._numbers.max() + 1, np.int32)
+        places[self._numbers] = np.arange(len(self._numbers))
+        return self._device.asarray(places)[self._rows.leaves]
+
+    def _whole_tree(self) -> None:
+        self._top_levels()
+        self._leaves()
+        self._sum(self._books.counts)
+
+    def _top_levels(self) -> None:
+        """The root, then a level a step for as long as the levels are sure to fit a batch."""
+        capacity = self._capacity
+        self._engine.run(Stage.COUNT_EXPONENTS)
+        self._sum(self._books.exponents)
+        self._engine.run(Stage.START_TREE)
+        self._build(1)
+        self._engine.run(Stage.TOTAL_ROOT)
+        self._search(1)
+        n_steps = capacity.max_depth - 1
+        for depth in range(
+            n_steps if capacity.is_fixed else min(n_steps, capacity.n_builds.bit_length())
+        ):
+            self._step(min(1 << depth, capacity.n_builds))
+
+    def _more_steps(self) -> None:
+        for _ in range(self._steps_per_look):
+            self._step(self._capacity.n_builds)
+
+    def _step(self, width: int) -> None:
+        self._engine.run(Stage.CHOOSE_NODES, width)
+        self._engine.run(Stage.PARTITION, width)
+        self._engine.run(Stage.PLAN_BUILDS, width)
+        self._build(width)
+        self._search(width)
+
+    def _build(self, width: int) -> None:
+        self._engine.run(Stage.BUILD_HISTOGRAMS, width)
+        if self._by_host:
+            width = self._look()["n_builds"]
+        if width:
+            self._sum(self._books.histograms[:width])
+
+    def _search(self, width: int) -> None:
+        self._engine.run(Stage.SEARCH_NUMBERS, width)
+        if len(self._books.categorical):
+            self._engine.run(Stage.SEARCH_CATEGORIES, width)
+        self._engine.run(Stage.PICK_SPLITS, width)
+
+    def _leaves(self) -> None:
+        self._engine.run(Stage.CHOOSE_NODES, 0)  # the last splits need no histograms
+        self._engine.run(Stage.REACH_LEAVES)
+
+    def _sum(self, array: Array) -> None:
+        if self._by_host:
+            self._engine.wait()
+        self._collective.allreduce(array)
+
+    def _replay(self, queue_work: Callable[[], None]) -> None:
+        """Queue work, from a recording if it has no waits. Its traffic is counted either way."""
+        if self._by_host:
+            queue_work()
+            return
+        collective, name = self._collective, queue_work.__name__
+        calls, sent = collective.calls, collective.bytes
+        if name in self._traffic:
+            self._engine.replay(queue_work)
+            more_calls, more_sent = self._traffic[name]
+            collective.calls, collective.bytes = calls + more_calls, sent + more_sent
+        else:
+            queue_work()  # kernels compile and connections open now, which a recording forbids
+            self._traffic[name] = collective.calls - calls, collective.bytes - sent
+
+    def _wait(self) -> None:
+        if self._collective.on_stream:
+            self._collective.wait()
+        else:
+            self._engine.wait()
+
+    def _look(self) -> np.void:
+        state = self._engine.fetch(self._books.state, 1)
+        self._wait()
+        return state[0]
+
+    def _read_tree(self, n_nodes: int) -> Tree:
+        books, fetch = self._books, self._engine.fetch
+        states = fetch(books.state, 1)
+        nodes, counts, sets = (
+            fetch(table, n_nodes) for table in (books.nodes, books.counts, books.category_sets)
+        )
+        self._wait()
+        state = states[0]
+        if state["overflowed"]:
+            raise ValueError(
+                f"{state['overflowed']:,} gradients or hessians are NaN, or too large for a "
+                "float32. Check the objective, or scale the target or the weights down."
+            )
+        tree, self._numbers = assemble(state, nodes, counts, sets, self._binning)
+        if len(tree.feature) >= 2 * MAX_LEAVES - 1:
+            raise ValueError(
+                f"A tree reached the limit of {MAX_LEAVES:,} leaves. "
+                "Lower max_depth or max_leaves, or raise min_child_weight."
+            )
+        return tree

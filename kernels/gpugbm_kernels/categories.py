@@ -1,0 +1,102 @@
+"""Splits on sets of categories.
+
+With many categories, some set always fits the noise. So each category's effect is first shrunk
+towards the node's mean, the more the fewer rows it has and the less the categories differ beyond
+chance. The shrunk effects are sorted into buckets, which are then scanned like a number's bins.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.gains import Split, Terms, scan_bins
+from gpugbm_kernels.intrinsics import fma, shared
+from gpugbm_kernels.layout import N_BUCKETS
+
+
+class Ladder(NamedTuple):
+    """Maps a category's sums to its bucket."""
+
+    mean: float
+    prior: float  # a hessian, of imagined rows at the mean
+    lowest: float
+    steps: float  # buckets per unit of effect; 0 if the categories do not differ
+
+
+@shared
+def _effect(bins: Array, category: int, mean: float, prior: float) -> float:
+    hessian = float(bins[category, 1])
+    if hessian <= 0.0:
+        return 0.0
+    return fma(-hessian, mean, float(bins[category, 0])) / (hessian + prior)
+
+
+@shared
+def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
+    mean = float(terms.gradient) / float(terms.hessian)
+    spread, n_present = 0.0, 0
+    for category in range(len(bins)):
+        if bins[category, 1] > 0:
+            effect = _effect(bins, category, mean, 0.0)
+            spread = fma(effect * effect, float(bins[category, 1]), spread)
+            n_present += 1
+    chance = noise * max(0, n_present - 2)
+    excess = max(fma(-noise, float(max(0, n_present - 2)), spread), spread / 16.0)
+    if not excess > 0.0:
+        return Ladder(mean, 0.0, 0.0, 0.0)
+    prior = chance / excess * float(terms.hessian) / n_present
+    lowest = highest = 0.0
+    for category in range(len(bins)):
+        effect = _effect(bins, category, mean, prior)
+        lowest, highest = min(lowest, effect), max(highest, effect)
+    return Ladder(mean, prior, lowest, N_BUCKETS / (highest - lowest) if highest > lowest else 0.0)
+
+
+@shared
+def _bucket(ladder: Ladder, effect: float) -> int:
+    return int(min((effect - ladder.lowest) * ladder.steps, N_BUCKETS - 1.0))
+
+
+@shared
+def scan_categories(
+    terms: Terms, bins: Array, noise: float, feature: int, buckets: Array, best: Split
+) -> Split:
+    """The better of `best` and this feature's sets. `buckets` is scratch, int64 [N_BUCKETS, 2]."""
+    ladder = _ladder(terms, bins, noise)
+    if ladder.steps == 0.0:
+        return best
+    for bucket in range(N_BUCKETS):
+        buckets[bucket, 0] = buckets[bucket, 1] = 0
+    for category in range(len(bins)):
+        hessian = bins[category, 1]
+        if hessian > 0:
+            effect = _effect(bins, category, ladder.mean, ladder.prior)
+            bucket = _bucket(ladder, effect)
+            buckets[bucket, 0] += int((ladder.mean + effect) * hessian)
+            buckets[bucket, 1] += hessian
+    return scan_bins(terms, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
+
+
+@shared
+def list_categories(
+    terms: Terms, bins: Array, noise: float, split: Split, n_categories: int, words: Array
+) -> Split:
+    """Write the set that `split` stands for as bits, and give the split its true sums.
+
+    Categories that the node has not seen go where an average one would.
+    """
+    ladder = _ladder(terms, bins, noise)
+    for word in range(len(words)):
+        words[word] = 0
+    gradient = hessian = 0
+    missing_left = _bucket(ladder, 0.0) < split.bin
+    for category in range(len(bins)):
+        goes_left = _bucket(ladder, _effect(bins, category, ladder.mean, ladder.prior)) < split.bin
+        if category == n_categories:
+            missing_left = goes_left
+        if goes_left:
+            words[category >> 5] |= np.uint32(1 << (category & 31))
+            gradient += bins[category, 0]
+            hessian += bins[category, 1]
+    return Split(split.score, gradient, hessian, split.feature, 0, 1 if missing_left else 0)

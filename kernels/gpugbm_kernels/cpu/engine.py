@@ -1,0 +1,191 @@
+"""Runs a tree's stages as a GPU's stream would: queued, then all at once, without the interpreter.
+
+Waking threads from Python for each stage would take longer than a small tree does. So every thread
+enters one kernel with the whole queue, and claims tasks from a shared board until none is left. A
+thread that is late, or has no core, holds nobody up unless it has claimed a task.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gpugbm_kernels import nodes, search
+from gpugbm_kernels.cpu import histogram, partition, split
+from gpugbm_kernels.cpu.histogram import Tables
+from gpugbm_kernels.cpu.jit import kernel
+from gpugbm_kernels.cpu.machine import fetch_add, load, pointer, yield_core
+from gpugbm_kernels.cpu.threads import Threads
+from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.layout import N_BUCKETS, Bins, Books, Rows, Stage
+
+# A line of the board, which has a cache line for each stage.
+_STAGE, _WIDTH, _OPENED, _CLAIMED, _DONE = range(5)  # `_OPENED` is 0, then the tasks plus one
+_LINE = 8
+_SPINS = 2000  # about a microsecond, after which a waiting thread offers its core
+_SHARD_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share of the cache
+_LEAST_SHARD_ROWS = 1 << 10
+_CHUNK_FEATURES = 32
+_NODES_PER_TASK = 32
+
+
+@shared
+def _count_tasks(stage: int, bins: Bins, rows: Rows, books: Books, n_threads: int) -> int:
+    n_builds, n_chunks = books.state[0].n_builds, books.settings[0].n_chunks
+    n_shards = len(rows.segments)
+    if stage == Stage.COUNT_EXPONENTS or stage == Stage.PARTITION or stage == Stage.REACH_LEAVES:
+        return n_shards
+    if stage == Stage.BUILD_HISTOGRAMS:
+        return n_builds * (len(bins.by_row) * n_shards + n_threads * (len(bins.entry_starts) > 0))
+    if stage == Stage.SEARCH_NUMBERS:
+        return n_builds * n_chunks
+    if stage == Stage.SEARCH_CATEGORIES:
+        return 2 * n_builds * (books.candidates.shape[1] - n_chunks)
+    if stage == Stage.PICK_SPLITS:
+        return 2 * n_builds if len(books.categorical) else -(-2 * n_builds // _NODES_PER_TASK)
+    return 1
+
+
+@shared
+def _do_task(
+    line: np.ndarray,
+    task: int,
+    bins: Bins,
+    rows: Rows,
+    books: Books,
+    tables: Tables,
+    buckets: np.ndarray,
+    turns: np.ndarray,
+    n_threads: int,
+) -> None:
+    stage, n_tasks, state = line[_STAGE], line[_OPENED] - 1, books.state[0]
+    n_rows = rows.scores.shape[1]
+    if stage == Stage.COUNT_EXPONENTS:
+        pairs = rows.gradients[state.output]
+        shard = pairs[n_rows * task // n_tasks : n_rows * (task + 1) // n_tasks]
+        histogram.count_exponents(shard, tables, books.exponents)
+    elif stage == Stage.START_TREE:
+        nodes.start_tree(books, rows.segments, n_rows)
+    elif stage == Stage.BUILD_HISTOGRAMS:
+        build, share = divmod(task, n_tasks // state.n_builds)
+        part, group = divmod(share, len(bins.by_row))
+        if part < len(rows.segments):
+            turn = pointer(turns[build, group])
+            histogram.add_group(bins, rows, books, build, group, part, tables, turn)
+        else:
+            part = share - len(bins.by_row) * len(rows.segments)
+            histogram.add_entries(bins, rows, books, build, part, n_threads)
+    elif stage == Stage.TOTAL_ROOT:
+        nodes.total_root(books, bins.columns)
+    elif stage == Stage.SEARCH_NUMBERS:
+        build, chunk = divmod(task, n_tasks // state.n_builds)
+        split.search_numbers(books, build, chunk)
+    elif stage == Stage.SEARCH_CATEGORIES:
+        child, chunk = divmod(task, n_tasks // (2 * state.n_builds))
+        search.search_categories(books, child, chunk, buckets)
+    elif stage == Stage.PICK_SPLITS:
+        for child in range(task, 2 * state.n_builds, n_tasks):
+            search.pick_split(books, child)
+    elif stage == Stage.CHOOSE_NODES:
+        nodes.choose_nodes(books, line[_WIDTH])
+        for index in range(state.n_splits):
+            nodes.open_children(books, index)
+    elif stage == Stage.PARTITION:
+        partition.partition(bins, rows, books, task)
+    elif stage == Stage.PLAN_BUILDS:
+        for index in range(state.n_splits):
+            nodes.plan_builds(books, rows.segments, index)
+    else:
+        partition.reach_leaves(bins, rows, books, task)
+
+
+@kernel
+def _work(
+    board: np.ndarray,
+    bins: Bins,
+    rows: Rows,
+    books: Books,
+    tables: Tables,
+    buckets: np.ndarray,
+    turns: np.ndarray,
+    n_threads: int,
+) -> None:
+    """Whoever finishes a stage's last task opens the next stage, as only then is its size known."""
+    opens = fetch_add(pointer(board[-1]), _CLAIMED, 1) == 0
+    for line in board[:-1]:
+        counters = pointer(line)
+        if opens:
+            n_tasks = _count_tasks(line[_STAGE], bins, rows, books, n_threads)
+            fetch_add(counters, _OPENED, n_tasks + 1)
+            opens = n_tasks == 0
+        spins = 0
+        while load(counters, _OPENED) == 0:
+            spins += 1
+            if spins > _SPINS:
+                yield_core()
+        n_tasks = line[_OPENED] - 1
+        while True:
+            task = fetch_add(counters, _CLAIMED, 1)
+            if task >= n_tasks:
+                break
+            _do_task(line, task, bins, rows, books, tables, buckets, turns, n_threads)
+            opens = fetch_add(counters, _DONE, 1) == n_tasks - 1
+
+
+class CpuEngine:
+    """Implements `gpugbm_kernels.device.Engine`."""
+
+    def __init__(self, threads: Threads, bins: Bins, rows: Rows, books: Books) -> None:
+        self._threads = threads
+        self._arrays = bins, rows, books
+        self._books = books
+        self._queue: list[tuple[int, int]] = []
+        self._recordings: dict[Callable[[], None], list[tuple[int, int]]] = {}
+        self._turns = np.zeros((len(books.builds), len(bins.by_row), 2), np.int64)
+        self._scratch = [
+            (histogram.make_tables(), np.empty((N_BUCKETS, 2), np.int64))
+            for _ in range(threads.n_threads)
+        ]
+
+    def begin(self, state: np.ndarray) -> None:
+        self._books.state[:] = state
+        self._books.exponents.fill(0)
+
+    def run(self, stage: Stage, width: int = 0) -> None:
+        self._queue.append((int(stage), width))
+
+    def replay(self, queue_work: Callable[[], None]) -> None:
+        if queue_work in self._recordings:
+            self._queue += self._recordings[queue_work]
+        else:
+            before = len(self._queue)
+            queue_work()
+            self._recordings[queue_work] = self._queue[before:]
+
+    def fetch(self, array: np.ndarray, length: int) -> np.ndarray:
+        return array[:length]
+
+    def wait(self) -> None:
+        if not self._queue:
+            return
+        board = np.zeros((len(self._queue) + 1, _LINE), np.int64)
+        board[:-1, :_OPENED] = self._queue
+        self._queue.clear()
+
+        def work(scratch: tuple[Tables, np.ndarray]) -> None:
+            _work(board, *self._arrays, *scratch, self._turns, len(self._scratch))
+
+        self._threads.map(work, self._scratch)
+
+    def close(self) -> None:
+        self._recordings.clear()
+
+
+def shape_work(threads: Threads, n_rows: int, n_features: int) -> tuple[int, int]:
+    n_threads = threads.n_threads
+    n_shards = n_threads * -(-n_rows // (n_threads * _SHARD_ROWS))
+    n_chunks = max(n_threads, min(n_features // _CHUNK_FEATURES, 16 * n_threads))
+    return max(1, min(n_shards, n_rows // _LEAST_SHARD_ROWS)), min(n_chunks, n_features)
+
+
+def make_engine(threads: Threads, bins: Bins, rows: Rows, books: Books) -> CpuEngine:
+    return CpuEngine(threads, bins, rows, books)

@@ -1,0 +1,80 @@
+"""CPU instructions that Python cannot spell."""
+
+import sys
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+@intrinsic
+def pointer(typing: Any, array: Any) -> Any:
+    """A contiguous array's memory. Indexing it skips Numba's test for negative indices."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def advance(typing: Any, memory: Any, index: Any) -> Any:
+    return memory(memory, types.int64), lambda _, builder, __, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def prefetch(typing: Any, memory: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t)
+        to_read, to_keep, of_data = _INT32(0), _INT32(3), _INT32(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, to_read, to_keep, of_data)
+
+    return types.void(memory, types.int64), emit
+
+
+@intrinsic
+def nearest_integer(typing: Any, value: Any) -> Any:
+    """A float32 rounded to int64, ties to even, as CUDA's `__float2ll_rn` does."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "llvm.llrint.i64.f32", _INT64, args[0])
+
+    return types.int64(types.float32), emit
+
+
+@intrinsic
+def fetch_add(typing: Any, memory: Any, index: Any, amount: Any) -> Any:
+    """Add to an int64 atomically, and return what it was. Earlier writes become visible with it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(args[0], args[1:2]), args[2], "acq_rel")
+
+    return types.int64(memory, types.int64, types.int64), emit
+
+
+@intrinsic
+def load(typing: Any, memory: Any, index: Any) -> Any:
+    """Read an int64 that another thread may be adding to."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.gep(args[0], args[1:]), "acquire", 8, typ=_INT64)
+
+    return types.int64(memory, types.int64), emit
+
+
+@intrinsic
+def yield_core(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _call(builder, _YIELD, _INT32)
+
+    return types.void(), emit

@@ -1,0 +1,57 @@
+"""Sorted runs of keys, from which cuts and leaf quantiles are read."""
+
+import numpy as np
+
+from gpugbm_kernels import lookup
+from gpugbm_kernels.cpu.jit import any_layout, kernel
+from gpugbm_kernels.cpu.threads import Threads
+
+_TILE = 128  # rows, whose cache lines last until the next column needs them
+_LEAST_SEARCHES = 1 << 13
+
+
+@any_layout
+@kernel
+def write_keys(block: np.ndarray, keys: np.ndarray) -> None:
+    for start in range(0, len(block), _TILE):
+        for column in range(block.shape[1]):
+            for row in range(np.uint32(start), np.uint32(min(start + _TILE, len(block)))):
+                keys[column, row] = lookup.sort_key(block[row, column], keys.itemsize)
+
+
+def sort_runs(
+    threads: Threads, keys: np.ndarray, starts: np.ndarray, weights: np.ndarray | None
+) -> None:
+    def sort(first: int, last: int) -> None:
+        for run in map(slice, starts[first:last], starts[first + 1 : last + 1]):
+            if weights is not None:
+                np.cumsum(weights[run][keys[run].argsort()], out=weights[run])
+            keys[run].sort()
+
+    threads.map_ranges(sort, len(starts) - 1, 1)
+
+
+@kernel
+def _search(
+    values: np.ndarray, starts: np.ndarray, runs: np.ndarray, wanted: np.ndarray, places: np.ndarray
+) -> None:
+    for index, run in enumerate(runs):
+        places[index] = lookup.lower_bound(values, starts[run], starts[run + 1], wanted[index])
+
+
+def search_runs(
+    threads: Threads, values: np.ndarray, starts: np.ndarray, runs: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    places = np.empty(len(runs), np.int64)
+
+    def search(start: int, stop: int) -> None:
+        _search(values, starts, runs[start:stop], wanted[start:stop], places[start:stop])
+
+    threads.map_ranges(search, len(runs), _LEAST_SEARCHES)
+    return places
+
+
+@kernel
+def list_distinct(keys: np.ndarray, starts: np.ndarray, found: np.ndarray) -> None:
+    for run in range(len(found)):
+        lookup.list_distinct(keys, starts[run], starts[run + 1], found[run])

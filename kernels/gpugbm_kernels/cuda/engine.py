@@ -1,0 +1,104 @@
+"""Launches a tree's stages on the current stream, and records them as CUDA graphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy as cp
+import cupyx
+import numpy as np
+
+from gpugbm_kernels.cuda import nodes, partition, split
+from gpugbm_kernels.cuda.histogram import Histograms
+from gpugbm_kernels.cuda.jit import BLOCK, launch, view
+from gpugbm_kernels.cuda.shapes import SHAPES, WARP, blocks_to_fill
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.layout import Bins, Books, Rows, Stage
+
+# Few threads to a block, as these kernels need many registers and have little work to spread.
+_SEARCH_BLOCK = 128
+
+
+class CudaEngine:
+    """Implements `gpugbm_kernels.device.Engine`."""
+
+    def __init__(self, bins: Bins, rows: Rows, books: Books) -> None:
+        self._stream = cp.cuda.get_current_stream()
+        self._state, self._host_state = books.state, cupyx.empty_pinned(1, books.state.dtype)
+        self._spans = cp.zeros((len(books.nodes) + len(books.builds) + 1, 2), np.int64)
+        self._views = view(bins), view(rows), view(books), view(self._spans)
+        self._histograms = Histograms(bins, rows, books)
+        self._n_chunks = shape_work(0, len(books.features))[1]
+        self._n_categorical_chunks = books.candidates.shape[1] - self._n_chunks
+        self._row_blocks = blocks_to_fill(SHAPES.row_blocks_per_sm)
+        per_lane = rows.scores.shape[1] // (self._row_blocks * BLOCK)
+        self._strip = WARP * min(max(per_lane, 1), SHAPES.rows_per_lane)
+        self._graphs: dict[Callable[[], None], Any] = {}
+        self._pinned: dict[int, np.ndarray] = {}
+
+    def begin(self, state: np.ndarray) -> None:
+        self._host_state[:] = state
+        self._state.set(self._host_state, self._stream)
+
+    def run(self, stage: Stage, width: int = 0) -> None:
+        bins, rows, books, spans = self._views
+        match stage:
+            case Stage.COUNT_EXPONENTS:
+                self._histograms.count_exponents()
+            case Stage.START_TREE:
+                launch(nodes.start_tree, 1, WARP, rows, books, spans)
+            case Stage.BUILD_HISTOGRAMS:
+                self._histograms.build(self._spans, width)
+            case Stage.TOTAL_ROOT:
+                launch(nodes.total_root, 1, 1, books, bins.columns)
+            case Stage.SEARCH_NUMBERS:
+                self._spread(split.search_numbers, width * self._n_chunks * WARP)
+            case Stage.SEARCH_CATEGORIES:
+                self._spread(split.search_categories, 2 * width * self._n_categorical_chunks)
+            case Stage.PICK_SPLITS:
+                self._spread(split.pick_splits, 2 * width)
+            case Stage.CHOOSE_NODES:
+                launch(nodes.choose_nodes, 1, WARP, rows, books, spans, width, self._strip)
+            case Stage.PARTITION:
+                launch(partition.partition, self._row_blocks, BLOCK, *self._views, self._strip)
+            case Stage.PLAN_BUILDS:
+                launch(nodes.plan_builds, 1, WARP, rows, books, spans, width)
+            case Stage.REACH_LEAVES:
+                launch(nodes.lay_out_leaves, 1, WARP, rows, books, spans, self._strip)
+                launch(partition.reach_leaves, self._row_blocks, BLOCK, *self._views, self._strip)
+
+    def _spread(self, kernel: Any, n_threads: int) -> None:
+        launch(kernel, -(-n_threads // _SEARCH_BLOCK), _SEARCH_BLOCK, self._views[2])
+
+    def replay(self, queue_work: Callable[[], None]) -> None:
+        if queue_work not in self._graphs:
+            self._stream.begin_capture()
+            try:
+                queue_work()
+            except BaseException:
+                self._stream.end_capture()
+                raise
+            self._graphs[queue_work] = self._stream.end_capture()
+        self._graphs[queue_work].launch(self._stream)
+
+    def fetch(self, array: Array, length: int) -> np.ndarray:
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
+        host = self._pinned.get(array.data.ptr)
+        if host is None or len(host) < length:
+            shape = (min(2 * length, len(array)), *array.shape[1:])
+            host = self._pinned[array.data.ptr] = cupyx.empty_pinned(shape, array.dtype)
+        return array[:length].get(self._stream, out=host[:length], blocking=False)
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+    def close(self) -> None:
+        self._graphs.clear()
+
+
+def shape_work(n_rows: int, n_features: int) -> tuple[int, int]:
+    return 1, min(n_features, SHAPES.search_chunks)
+
+
+def make_engine(bins: Bins, rows: Rows, books: Books) -> CudaEngine:
+    return CudaEngine(bins, rows, books)

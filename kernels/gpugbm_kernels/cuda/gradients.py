@@ -1,0 +1,73 @@
+"""Each row's gradient and hessian."""
+
+import math
+
+from gpugbm_kernels import losses
+from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.formulas import exp
+from gpugbm_kernels.sampling import is_row_sampled
+
+
+@kernel
+def _derive(
+    loss: int, parameter: float, target: Array, weight: Array, scores: Array, gradients: Array
+) -> None:
+    row = cuda.grid(1)
+    if row < scores.shape[1]:
+        for output in range(len(scores)):
+            at = output, row
+            gradient, hessian = losses.derivatives(loss, parameter, target[at], scores[at])
+            losses.store(gradients[output], row, gradient, hessian, losses.weight_of(weight, row))
+
+
+@kernel
+def _softmax(labels: Array, weight: Array, scores: Array, gradients: Array) -> None:
+    row = cuda.grid(1)
+    if row >= len(labels):
+        return
+    top, total = -math.inf, 0.0
+    for output in range(len(scores)):
+        top = max(top, scores[output, row])
+    for output in range(len(scores)):
+        total += exp(scores[output, row] - top)
+    for output in range(len(scores)):
+        probability = exp(scores[output, row] - top) / total
+        gradient, hessian = losses.softmax_derivatives(labels[row] == output, probability)
+        losses.store(gradients[output], row, gradient, hessian, losses.weight_of(weight, row))
+
+
+def compute_gradients(
+    loss: int, parameter: float, target: Array, weight: Array, scores: Array, gradients: Array
+) -> None:
+    blocks = blocks_for(scores.shape[1])
+    if loss == losses.Loss.SOFTMAX:
+        launch(_softmax, blocks, BLOCK, target[0], weight, scores, gradients)
+    else:
+        launch(_derive, blocks, BLOCK, int(loss), parameter, target, weight, scores, gradients)
+
+
+@kernel
+def _store(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> None:
+    row = cuda.grid(1)
+    if row < gradients.shape[1]:
+        for output in range(len(gradients)):
+            at, scale = (output, row), losses.weight_of(weight, row)
+            losses.store(gradients[output], row, gradient[at], hessian[at], scale)
+
+
+def store_gradients(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> None:
+    launch(_store, blocks_for(gradients.shape[1]), BLOCK, gradient, hessian, weight, gradients)
+
+
+@kernel
+def _sample(gradients: Array, row_numbers: Array, seed: int, share: float) -> None:
+    row = cuda.grid(1)
+    if row < len(row_numbers) and not is_row_sampled(seed, row_numbers[row], share):
+        for output in range(len(gradients)):
+            gradients[output, row, 0] *= 0.0
+            gradients[output, row, 1] *= 0.0
+
+
+def sample_rows(gradients: Array, row_numbers: Array, seed: int, share: float) -> None:
+    launch(_sample, blocks_for(len(row_numbers)), BLOCK, gradients, row_numbers, seed, share)

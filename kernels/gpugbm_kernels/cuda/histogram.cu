@@ -1,0 +1,184 @@
+// Sums of gradients and hessians by bin. histogram.py defines the constants in capitals.
+//
+// A step's rows are described by `spans`: build b's are order[spans[b].first ...], and
+// spans[b].before counts those of all earlier builds. Blocks take equal shares of that total, so
+// the grid is as busy on a thousand uneven nodes as on the root.
+
+typedef long long int64;
+typedef unsigned long long uint64;
+struct Span { int64 first, before; };
+struct Column { int64 feature, offset, size; };  // layout.COLUMN
+
+constexpr int BANKS = 32;
+constexpr int LINE = 2 * BANKS;  // words for one bin: a gradient in each bank, then a hessian
+constexpr int TABLE = BYTE_BINS * LINE;
+constexpr int AHEAD = 4;  // rows whose loads a thread has in flight
+// A cell below SPILL cannot overflow while it takes in TILE more values of the usual size.
+constexpr int SPILL = 1 << 30;
+constexpr int TILE = SPILL >> USUAL_BITS;
+
+// In fixed point once rounded. A positive hessian never becomes zero.
+__device__ __forceinline__ float2 scaled(float2 pair, float2 scales) {
+  float hessian = pair.y * scales.y;
+  return make_float2(pair.x * scales.x, pair.y > 0.f ? fmaxf(hessian, 1.f) : hessian);
+}
+
+__device__ __forceinline__ void add_wide(uint64* bin, int64 gradient, int64 hessian) {
+  if (gradient) atomicAdd(bin, (uint64)gradient);
+  if (hessian) atomicAdd(bin + 1, (uint64)hessian);
+}
+
+// The last build that starts at or before this row of the step.
+__device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 row) {
+  int low = 0, high = n_builds;
+  while (high - low > 1) {
+    int middle = (low + high) / 2;
+    if (spans[middle].before <= row) low = middle; else high = middle;
+  }
+  return low;
+}
+
+// Moves to the histogram the cells that are at least `least` in size. A thread keeps to one bank.
+__device__ __forceinline__ void flush(int* table, Column column, uint64* histogram, int least) {
+  __syncthreads();
+  for (int bin = threadIdx.x / BANKS; bin < column.size; bin += blockDim.x / BANKS) {
+    int* cell = table + bin * LINE + threadIdx.x % BANKS;
+    int gradient = cell[0], hessian = cell[BANKS];
+    if (max(abs(gradient), abs(hessian)) >= least) {
+      add_wide(histogram + 2 * (column.offset + bin), gradient, hessian);
+      cell[0] = cell[BANKS] = 0;
+    }
+  }
+  __syncthreads();
+}
+
+// Byte columns. A lane loads four bins of a row as one word, and adds to 32-bit cells in shared
+// memory, where that is a single instruction. Bank k holds column k % width, and the lanes of a
+// warp take their bytes in rotated orders, so that no two ever meet in a bank:
+//
+//   lane         0  1 ...  7 |  8  9 ... 15 | 16 ... | 24 ... 31
+//   first bank   0  4 ... 28 |  1  5 ... 29 |  2 ... |  3 ... 31
+//   second bank  1  5 ... 29 |  2  6 ... 30 |  3 ... |  0 ... 28
+extern "C" __global__ void __launch_bounds__(THREADS) add_bytes(
+    const unsigned* __restrict__ bins, const Column* __restrict__ columns,
+    const unsigned* __restrict__ order, const float2* __restrict__ gradients,
+    const Span* __restrict__ spans, const int64* __restrict__ output,
+    const float2* __restrict__ scale_pair, uint64* histograms,
+    int64 n_rows, int64 n_bins, int n_groups, int n_builds, int least_rows) {
+  extern __shared__ int table[];
+  constexpr int WORDS = WIDTH / 4, ROWS_AT_ONCE = THREADS / WORDS;
+  const int64 total = spans[n_builds].before;
+  const int64 share = max((int64)least_rows, (total * n_groups + gridDim.x - 1) / gridDim.x);
+  int64 at = blockIdx.x * share;
+  const int64 end = min(at + share, total * n_groups);
+  if (at >= end) return;
+
+  for (int cell = threadIdx.x; cell < TABLE; cell += THREADS) table[cell] = 0;
+  __syncthreads();
+  const float2* pairs = gradients + *output * n_rows;
+  const float2 scales = *scale_pair;
+  const int lane = threadIdx.x % BANKS, word = lane % WORDS;
+  // A cell's byte offset is bin * 256 + bank * 4, which one byte permutation puts together.
+  unsigned banks[4], picks[4];
+#pragma unroll
+  for (int turn = 0; turn < 4; turn++) {
+    int byte = (turn + lane / 8) % 4;
+    banks[turn] = (lane % 8 * 4 + byte) * 4;
+    picks[turn] = 0x5504 | byte << 4;
+  }
+
+  while (at < end) {
+    const int group = at / total, build = build_at(spans, n_builds, at % total);
+    const int64 skipped = at % total - spans[build].before;
+    const int n = min(end - at, spans[build + 1].before - spans[build].before - skipped);
+    const unsigned* rows = order + spans[build].first + skipped;
+    const unsigned* words = bins + group * n_rows * WORDS + word;
+    const Column* group_columns = columns + group * WIDTH;
+    uint64* histogram = histograms + 2 * build * n_bins;
+
+    for (int left = n; left > 0; left -= TILE, rows += TILE) {
+      const int size = min(left, TILE);
+      for (int first = threadIdx.x / WORDS; first < size; first += AHEAD * ROWS_AT_ONCE) {
+        float2 pair[AHEAD];
+        unsigned four[AHEAD];
+#pragma unroll
+        for (int k = 0; k < AHEAD; k++) {
+          unsigned row = rows[min(first + k * ROWS_AT_ONCE, size - 1)];
+          pair[k] = pairs[row];
+          four[k] = words[(uint64)row * WORDS];
+        }
+#pragma unroll
+        for (int k = 0; k < AHEAD; k++) {
+          if (first + k * ROWS_AT_ONCE >= size) break;
+          const float2 value = scaled(pair[k], scales);
+          if (fmaxf(fabsf(value.x), fabsf(value.y)) <= 1 << USUAL_BITS) {
+            const int gradient = __float2int_rn(value.x), hessian = __float2int_rn(value.y);
+#pragma unroll
+            for (int turn = 0; turn < 4; turn++) {
+              int* cell = (int*)((char*)table + __byte_perm(four[k], banks[turn], picks[turn]));
+              atomicAdd(cell, gradient);
+              atomicAdd(cell + BANKS, hessian);
+            }
+          } else {
+#pragma unroll 1
+            for (int byte = 0; byte < 4; byte++) {
+              const Column column = group_columns[4 * word + byte];
+              if (!column.size) break;
+              add_wide(histogram + 2 * (column.offset + (four[k] >> 8 * byte & 0xFF)),
+                       __float2ll_rn(value.x), __float2ll_rn(value.y));
+            }
+          }
+        }
+      }
+      // Padding is never flushed. It is only in the last group, so no real column inherits it.
+      flush(table, group_columns[lane % WIDTH], histogram, left > TILE ? SPILL : 1);
+    }
+    at += n;
+  }
+}
+
+// Entries: too many bins for shared memory, and too few rows in each to collide. `lanes` threads
+// share a row.
+extern "C" __global__ void add_entries(
+    const int64* __restrict__ starts, const unsigned* __restrict__ entries,
+    const unsigned* __restrict__ order, const float2* __restrict__ gradients,
+    const Span* __restrict__ spans, const int64* __restrict__ output,
+    const float2* __restrict__ scale_pair, uint64* histograms,
+    int64 n_rows, int64 n_bins, int n_builds, int lanes) {
+  const int64 thread = (int64)blockIdx.x * blockDim.x + threadIdx.x;
+  const int64 total = spans[n_builds].before, stride = (int64)gridDim.x * blockDim.x / lanes;
+  for (int64 at = thread / lanes; at < total; at += stride) {
+    const int build = build_at(spans, n_builds, at);
+    const unsigned row = order[spans[build].first + at - spans[build].before];
+    const float2 value = scaled(gradients[*output * n_rows + row], *scale_pair);
+    for (int64 entry = starts[row] + thread % lanes; entry < starts[row + 1]; entry += lanes)
+      add_wide(histograms + 2 * (build * n_bins + entries[entry]),
+               __float2ll_rn(value.x), __float2ll_rn(value.y));
+  }
+}
+
+// Most lanes of a warp see the same exponent, so one of them counts for all that agree with it.
+extern "C" __global__ void count_exponents(
+    const uint2* __restrict__ gradients, const int64* __restrict__ output, uint64* exponents,
+    int64 n_rows) {
+  __shared__ int counts[2 * N_EXPONENTS];
+  for (int at = threadIdx.x; at < 2 * N_EXPONENTS; at += blockDim.x) counts[at] = 0;
+  __syncthreads();
+  const uint2* pairs = gradients + *output * n_rows;
+  const int lane = threadIdx.x % BANKS;
+  const int64 stride = (int64)gridDim.x * blockDim.x;
+  for (int64 row = (int64)blockIdx.x * blockDim.x + threadIdx.x; row - lane < n_rows; row += stride) {
+    const unsigned active = __ballot_sync(~0u, row < n_rows);
+    if (row >= n_rows) continue;
+    const uint2 bits = pairs[row];
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      const int exponent = (side ? bits.y : bits.x) >> 23 & 0xFF;
+      const unsigned alike = __match_any_sync(active, exponent);
+      if (lane == __ffs(alike) - 1) atomicAdd(counts + side * N_EXPONENTS + exponent, __popc(alike));
+    }
+  }
+  __syncthreads();
+  for (int at = threadIdx.x; at < 2 * N_EXPONENTS; at += blockDim.x)
+    if (counts[at]) atomicAdd(exponents + at, (uint64)counts[at]);
+}

@@ -1,0 +1,82 @@
+"""Rows into their nodes' children. A warp takes a strip of one node's rows at a time."""
+
+from gpugbm_kernels.cuda import warp
+from gpugbm_kernels.cuda.jit import cuda, device_function, kernel
+from gpugbm_kernels.cuda.nodes import BEFORE
+from gpugbm_kernels.cuda.shapes import ALL_LANES, WARP
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.layout import NONE, Bins, Books, Rows
+from gpugbm_kernels.lookup import lower_bound
+from gpugbm_kernels.routing import goes_left, leaf_above, line_of, rule_of
+
+
+@device_function
+def _find_strip(spans: Array, n_lines: int, number: int) -> tuple[int, int]:
+    """The line of `spans` that a strip belongs to, and its number within that line."""
+    line = lower_bound(spans[:, BEFORE], 0, n_lines, number + 1) - 1
+    return line, number - spans[line, BEFORE]
+
+
+@kernel
+def partition(bins: Bins, rows: Rows, books: Books, spans: Array, strip: int) -> None:
+    """Left rows fill the segment from its start, and right ones from its end.
+
+    Strips take their places in whatever order they come. Only integers are summed over rows, so
+    their order never shows.
+    """
+    n_splits, segments = books.state[0].n_splits, rows.segments[0]
+    for number in range(cuda.grid(1) >> 5, spans[n_splits, BEFORE], cuda.gridsize(1) >> 5):
+        split, nth = _find_strip(spans, n_splits, number)
+        index = books.splits[split]
+        left, rule = books.nodes[index].left, rule_of(books, index)
+        start = segments[index, 0] + nth * strip
+        size = min(strip, segments[index, 1] - start)
+        source = rows.order[line_of(books.nodes[index])][start:]
+        target = rows.order[line_of(books.nodes[left])]
+
+        sides = 0  # a bit for each of this lane's rows
+        for at in range(cuda.laneid, size, WARP):
+            sides |= goes_left(bins, rule, source[at]) << (at >> 5)
+        n_left = warp.scan(cuda.popc(sides))[1]
+        to_left = to_right = 0
+        if cuda.laneid == 0:
+            to_left = cuda.atomic.add(segments, (left, 1), n_left)
+            to_right = cuda.atomic.add(segments, (left + 1, 0), n_left - size) + n_left - size
+        to_left = cuda.shfl_sync(ALL_LANES, to_left, 0)
+        to_right = cuda.shfl_sync(ALL_LANES, to_right, 0)
+
+        for base in range(0, size, WARP):
+            is_left = (sides >> (base >> 5)) & 1 == 1
+            lower, n_left = warp.count(is_left)
+            if base + cuda.laneid < size:
+                place = to_left + lower if is_left else to_right + cuda.laneid - lower
+                target[place] = source[base + cuda.laneid]
+            to_left += n_left
+            to_right += WARP - n_left
+
+
+@kernel
+def reach_leaves(bins: Bins, rows: Rows, books: Books, spans: Array, strip: int) -> None:
+    state, nodes, segments = books.state[0], books.nodes, rows.segments[0]
+    scores = rows.scores[state.output]
+    for number in range(cuda.grid(1) >> 5, spans[state.n_nodes, BEFORE], cuda.gridsize(1) >> 5):
+        index, nth = _find_strip(spans, state.n_nodes, number)
+        left = right = leaf_above(books, index)
+        if left == NONE:
+            left, right = nodes[index].left + 0, nodes[index].left + 1
+        rule, values = rule_of(books, index), (nodes[left].value, nodes[right].value)
+        start = segments[index, 0] + nth * strip
+        size = min(strip, segments[index, 1] - start)
+        source, n_left = rows.order[line_of(nodes[index])][start:], 0
+        for at in range(cuda.laneid, size, WARP):
+            row = source[at]
+            went_left = left == right or goes_left(bins, rule, row)
+            if len(rows.leaves):
+                rows.leaves[row] = left if went_left else right
+            else:  # nobody else adds to this row: the atomic only saves waiting for a load
+                cuda.atomic.add(scores, row, values[0] if went_left else values[1])
+            n_left += went_left
+        n_left = warp.scan(n_left)[1]
+        if cuda.laneid == 0:
+            cuda.atomic.add(books.counts, left, n_left)
+            cuda.atomic.add(books.counts, right, size - n_left)

@@ -1,0 +1,68 @@
+"""Sorted runs of keys, from which cuts and leaf quantiles are read."""
+
+import cupy as cp
+import numpy as np
+
+from gpugbm_kernels import lookup
+from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.device import Array
+
+_LONG_RUN = 1 << 16  # keys, from which one sort for each run beats one sort of them all
+
+
+@kernel
+def _write_keys(block: Array, keys: Array) -> None:
+    column, row = divmod(cuda.grid(1), len(block))
+    if column < len(keys):
+        keys[column, row] = lookup.sort_key(block[row, column], keys.itemsize)
+
+
+def write_keys(block: Array, keys: Array) -> None:
+    if block.size:
+        launch(_write_keys, blocks_for(block.size), BLOCK, block, keys)
+
+
+def sort_runs(keys: Array, starts: np.ndarray, weights: Array | None) -> None:
+    if not len(keys):
+        return
+    if len(keys) >= _LONG_RUN * (len(starts) - 1):
+        for run in map(slice, starts[:-1], starts[1:]):
+            if weights is not None:
+                weights[run] = cp.cumsum(weights[run][keys[run].argsort()])
+            keys[run].sort()
+        return
+    bounds = cp.asarray(starts)
+    runs = cp.searchsorted(bounds, cp.arange(len(keys)), "right") - 1
+    order = keys.argsort()
+    order = order[runs[order].argsort()]  # CuPy's sorts are stable
+    keys[...] = keys[order]
+    if weights is not None:
+        # The running total may wrap around; its differences are right all the same.
+        sorted_weights = weights[order]
+        totals = cp.cumsum(sorted_weights)
+        weights[...] = totals - (totals - sorted_weights)[bounds[runs]]
+
+
+@kernel
+def _search(values: Array, starts: Array, runs: Array, wanted: Array, places: Array) -> None:
+    index = cuda.grid(1)
+    if index < len(runs):
+        run = runs[index]
+        places[index] = lookup.lower_bound(values, starts[run], starts[run + 1], wanted[index])
+
+
+def search_runs(values: Array, starts: Array, runs: Array, wanted: Array) -> Array:
+    places = cp.empty(len(runs), np.int64)
+    launch(_search, blocks_for(len(runs)), BLOCK, values, starts, runs, wanted, places)
+    return places
+
+
+@kernel
+def _list_distinct(keys: Array, starts: Array, found: Array) -> None:
+    run = cuda.grid(1)
+    if run < len(found):
+        lookup.list_distinct(keys, starts[run], starts[run + 1], found[run])
+
+
+def list_distinct(keys: Array, starts: Array, found: Array) -> None:
+    launch(_list_distinct, blocks_for(len(found)), BLOCK, keys, starts, found)

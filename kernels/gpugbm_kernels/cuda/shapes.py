@@ -1,0 +1,31 @@
+"""The launch shapes that only hardware can choose. None of them changes a result."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import cupy as cp
+
+WARP = 32
+ALL_LANES = 0xFFFFFFFF
+
+
+@dataclass
+class Shapes:
+    histogram_threads: int = 512  # a multiple of 32
+    histogram_blocks_per_sm: int = 3  # each has 64 KB of shared memory
+    histogram_least_rows: int = 1024  # for a block; fewer do not pay for flushing its table
+    row_blocks_per_sm: int = 8  # of the kernels that stride over rows
+    rows_per_lane: int = 16  # in a warp's strip of a partition; at most 32
+    search_chunks: int = 256  # warps that share one node's features
+
+
+SHAPES = Shapes()
+
+
+@cache
+def _count_sms(device: int) -> int:
+    return cp.cuda.Device(device).attributes["MultiProcessorCount"]
+
+
+def blocks_to_fill(blocks_per_sm: int) -> int:
+    return blocks_per_sm * _count_sms(cp.cuda.runtime.getDevice())

@@ -1,0 +1,144 @@
+"""What a leaf should add and what a split is worth, from integer sums."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.intrinsics import fma, shared
+from gpugbm_kernels.layout import NONE
+
+# Far wider than the rounding of the quick bound in `_might_beat`.
+_SLACK = 1.0 - 2.0**-40
+# A gain below this share of the node's own score is rounding.
+_ROUNDING = 2.0**-44
+
+
+class Terms(NamedTuple):
+    """All that scoring needs to know of a node, held in registers."""
+
+    gradient: int
+    hessian: int
+    lower: float
+    upper: float
+    reg_lambda: float
+    reg_alpha: float
+    min_hessian: int
+
+
+class Split(NamedTuple):
+    score: float
+    left_gradient: int
+    left_hessian: int
+    feature: int
+    bin: int  # the first that goes right
+    missing_left: int
+
+
+@shared
+def terms_of(state: np.record, node: np.record) -> Terms:
+    return Terms(
+        node.gradient,
+        node.hessian,
+        node.lower,
+        node.upper,
+        state.reg_lambda,
+        state.reg_alpha,
+        state.min_hessian,
+    )
+
+
+@shared
+def leaf(terms: Terms, gradient: int, hessian: int) -> tuple[float, float]:
+    """The best weight within the bounds, and twice the loss that it saves."""
+    if hessian <= 0:
+        return 0.0, 0.0
+    pull = max(abs(float(gradient)) - terms.reg_alpha, 0.0)
+    pull = 0.0 - pull if gradient > 0 else pull
+    curvature = float(hessian) + terms.reg_lambda
+    free = pull / curvature
+    weight = min(max(free, terms.lower), terms.upper)
+    if weight == free:
+        return weight, pull * pull / curvature
+    linear = fma(float(gradient), weight, terms.reg_alpha * abs(weight))
+    return weight, -fma(curvature * weight, weight, 2.0 * linear)
+
+
+@shared
+def no_split(terms: Terms, min_gain: float) -> Split:
+    """What a split has to beat."""
+    _, score = leaf(terms, terms.gradient, terms.hessian)
+    return Split(score + max(min_gain, abs(score) * _ROUNDING), 0, 0, NONE, 0, 0)
+
+
+@shared
+def outranks(score: float, feature: int, bin_: int, best: Split) -> bool:
+    """Ties go to the lower feature, then the lower bin."""
+    if score != best.score:
+        return score > best.score
+    return feature < best.feature or (feature == best.feature and bin_ < best.bin)
+
+
+@shared
+def _might_beat(terms: Terms, gradient: int, hessian: int, score: float) -> bool:
+    """A bound without a division: `reg_alpha` and the node's bounds only ever lower a score."""
+    left, right = float(gradient), float(terms.gradient - gradient)
+    left_curvature = float(hessian) + terms.reg_lambda
+    right_curvature = float(terms.hessian - hessian) + terms.reg_lambda
+    above = fma(left * left, right_curvature, right * right * left_curvature)
+    return above > left_curvature * right_curvature * (score * _SLACK)
+
+
+@shared
+def _score(terms: Terms, gradient: int, hessian: int, monotone: int) -> float:
+    if min(hessian, terms.hessian - hessian) < terms.min_hessian:
+        return -np.inf
+    left_weight, left = leaf(terms, gradient, hessian)
+    right_weight, right = leaf(terms, terms.gradient - gradient, terms.hessian - hessian)
+    return -np.inf if monotone * (right_weight - left_weight) < 0.0 else left + right
+
+
+@shared
+def scan_bins(
+    terms: Terms,
+    bins: Array,
+    start: int,
+    stop: int,
+    before: tuple[int, int],
+    missing: tuple[int, int],
+    feature: int,
+    monotone: int,
+    best: Split,
+) -> Split:
+    """The better of `best` and the cuts just below each of `bins[start:stop]`.
+
+    `before` sums the bins below `start`. Where the node has no missing values, any that come at
+    prediction follow the heavier child.
+    """
+    gradient, hessian = before
+    has_missing = missing[0] != 0 or missing[1] != 0
+    for unsigned in range(np.uint32(start), np.uint32(stop)):
+        bin_ = np.int64(unsigned)
+        if _might_beat(terms, gradient, hessian, best.score):
+            score = _score(terms, gradient, hessian, monotone)
+            if score > best.score:
+                heavier = not has_missing and hessian > terms.hessian - hessian
+                best = Split(score, gradient, hessian, feature, bin_, 1 if heavier else 0)
+        if has_missing:
+            with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
+            if _might_beat(terms, with_gradient, with_hessian, best.score):
+                score = _score(terms, with_gradient, with_hessian, monotone)
+                if score > best.score:
+                    best = Split(score, with_gradient, with_hessian, feature, bin_, 1)
+        gradient += bins[unsigned, 0]
+        hessian += bins[unsigned, 1]
+    return best
+
+
+@shared
+def sum_bins(bins: Array, start: int, stop: int) -> tuple[int, int]:
+    gradient = hessian = 0
+    for bin_ in range(np.uint32(start), np.uint32(stop)):
+        gradient += bins[bin_, 0]
+        hessian += bins[bin_, 1]
+    return gradient, hessian

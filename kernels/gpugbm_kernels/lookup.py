@@ -1,0 +1,53 @@
+"""Finding values in sorted runs: for cuts, bins and entries."""
+
+import numpy as np
+
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.intrinsics import bits_of, bits_of_single, shared
+
+
+@shared
+def lower_bound(values: Array, start: int, stop: int, wanted: int) -> int:
+    """The first place in `values[start:stop]` that is not below `wanted`."""
+    while start < stop:
+        middle = (start + stop) >> 1
+        if values[middle] < wanted:
+            start = middle + 1
+        else:
+            stop = middle
+    return start
+
+
+@shared
+def list_distinct(keys: Array, start: int, stop: int, found: Array) -> None:
+    """Write the first distinct keys of a sorted run to `found`, as many as fit."""
+    for index in range(len(found)):
+        if start == stop:
+            break
+        found[index] = keys[start]
+        if keys[start] == keys[stop - 1]:  # also keeps the largest key from overflowing below
+            break
+        start = lower_bound(keys, start, stop, keys[start] + 1)
+
+
+@shared
+def sort_key(value: float, key_bytes: int) -> int:
+    """An integer that sorts as the value does. Both zeros are 0, and NaN is the largest key."""
+    if key_bytes == 4:
+        bits, largest = np.int64(bits_of_single(np.float32(value))), 2**31 - 1
+    else:
+        bits, largest = bits_of(np.float64(value)), 2**63 - 1
+    return largest if value != value else -(bits & largest) if bits < 0 else bits
+
+
+@shared
+def bin_of(feature: np.record, edges: Array, value: float) -> int:
+    """`edges` holds the lowest value of each bin, laid out as a histogram is."""
+    if value != value:
+        return feature.n_bins
+    bin_, n_left = feature.offset, np.int64(feature.n_bins)
+    while n_left > 1:
+        half = n_left >> 1
+        bin_ += half if edges[bin_ + half] <= value else 0
+        n_left -= half
+    return bin_ - feature.offset

@@ -1,0 +1,68 @@
+"""Each loss's derivatives, and how they are stored."""
+
+from enum import IntEnum
+
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.formulas import exp, sigmoid
+from gpugbm_kernels.intrinsics import fma, shared
+
+# GPUs may treat a smaller float32 as zero, so none is stored.
+_LEAST_NORMAL = 2.0**-126
+# Poisson's hessian is taken this far up the curve, which keeps a Newton step from overshooting.
+_POISSON_DAMPING = 2.0
+
+
+class Loss(IntEnum):
+    SQUARED = 0
+    LOGISTIC = 1
+    SOFTMAX = 2
+    QUANTILE = 3
+    HUBER = 4
+    POISSON = 5
+    TWEEDIE = 6  # with a power of 2 it is the gamma loss
+
+
+@shared
+def derivatives(loss: int, parameter: float, target: float, score: float) -> tuple[float, float]:
+    """Gradient and hessian of any loss that looks at one score."""
+    if loss == Loss.SQUARED:
+        return score - target, 1.0
+    if loss == Loss.LOGISTIC:
+        probability = sigmoid(score)
+        return probability - target, _variance(probability)
+    if loss == Loss.QUANTILE:
+        return (1.0 - parameter if score > target else -parameter if score < target else 0.0), 1.0
+    if loss == Loss.HUBER:
+        # The hessian of the parabola that touches the loss from above: the true one is 0 far out.
+        error = score - target
+        return max(-parameter, min(parameter, error)), parameter / max(parameter, abs(error))
+    if loss == Loss.POISSON:
+        mean = exp(score)
+        return mean - target, mean * _POISSON_DAMPING
+    pull, push = exp((1.0 - parameter) * score), exp((2.0 - parameter) * score)
+    return fma(-target, pull, push), fma((parameter - 1.0) * target, pull, (2.0 - parameter) * push)
+
+
+@shared
+def softmax_derivatives(is_target: bool, probability: float) -> tuple[float, float]:
+    """The hessian is doubled, as in XGBoost: its diagonal alone would overshoot."""
+    return probability - (1.0 if is_target else 0.0), 2.0 * _variance(probability)
+
+
+@shared
+def _variance(probability: float) -> float:
+    return max(probability * (1.0 - probability), 1e-16)
+
+
+@shared
+def weight_of(weight: Array, row: int) -> float:
+    return weight[row] if len(weight) else 1.0
+
+
+@shared
+def store(pairs: Array, row: int, gradient: float, hessian: float, weight: float) -> None:
+    """Write a row's weighted derivatives to `pairs`, float32 [row, 2]."""
+    gradient, hessian = gradient * weight, hessian * weight
+    pairs[row, 0] = 0.0 if abs(gradient) < _LEAST_NORMAL else gradient
+    least = _LEAST_NORMAL if hessian > 0.0 else 0.0
+    pairs[row, 1] = least if abs(hessian) < _LEAST_NORMAL else hessian

@@ -1,0 +1,89 @@
+"""Where a node's rows are, and which way each of them goes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.layout import NONE, Bins, Books
+from gpugbm_kernels.lookup import lower_bound
+
+
+class Rule(NamedTuple):
+    """A node's split and its feature's storage, held in registers."""
+
+    column: int
+    first_right: int
+    also_left: int  # the bin of missing values if they go left, else NONE
+    is_categorical: bool
+    categories: Array
+    offset: int
+    size: int
+    zero_bin: int
+
+
+@shared
+def line_of(node: np.record) -> int:
+    """The line of `Rows.order` that holds its rows."""
+    return 0 if node.depth == 0 else 2 - (node.depth & 1)
+
+
+@shared
+def rule_of(books: Books, index: int) -> Rule:
+    node = books.nodes[index]
+    feature = books.features[node.feature]
+    return Rule(
+        np.int64(feature.column),
+        np.int64(node.bin),
+        np.int64(feature.n_bins) if node.missing_left else NONE,
+        feature.categorical != 0,
+        books.category_sets[index],
+        feature.offset,
+        np.int64(feature.size),
+        np.int64(feature.zero_bin),
+    )
+
+
+@shared
+def is_plain(rule: Rule) -> bool:
+    """Whether it splits a number in a byte column, so that `is_low` decides."""
+    return rule.column != NONE and not rule.is_categorical
+
+
+@shared
+def is_low(rule: Rule, bin_: int) -> bool:
+    return (bin_ < rule.first_right) | (bin_ == rule.also_left)
+
+
+@shared
+def goes_left(bins: Bins, rule: Rule, row: int) -> bool:
+    if rule.column != NONE:
+        bin_ = np.int64(bins.by_column[rule.column, row])
+    else:
+        stop = bins.entry_starts[row + 1]
+        at = lower_bound(bins.entries, bins.entry_starts[row], stop, rule.offset)
+        bin_ = np.int64(bins.entries[at]) - rule.offset if at < stop else rule.size
+        if bin_ >= rule.size:
+            bin_ = rule.zero_bin
+    if rule.is_categorical:
+        return (np.int64(rule.categories[bin_ >> 5]) >> (bin_ & 31)) & 1 == 1
+    return is_low(rule, bin_)
+
+
+@shared
+def holds_rows(nodes: Array, index: int) -> bool:
+    """Whether rows stopped here. The last split on their way is not worth a partition."""
+    node = nodes[index]
+    return node.build == NONE and (index == 0 or nodes[node.parent].build != NONE)
+
+
+@shared
+def leaf_above(books: Books, index: int) -> int:
+    """The leaf of the rows that a node holds, or NONE if its own split still divides them."""
+    nodes, last_pass = books.nodes, books.state[0].n_passes
+    if nodes[index].kept_in == last_pass:
+        return NONE
+    while index != 0 and nodes[nodes[index].parent].kept_in != last_pass:
+        index = nodes[index].parent
+    return index

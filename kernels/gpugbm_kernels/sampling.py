@@ -1,0 +1,71 @@
+"""Randomness as a hash of what is being decided, so that it is the same wherever that happens."""
+
+import numpy as np
+
+from gpugbm_kernels.device import Array
+from gpugbm_kernels.intrinsics import shared
+
+_ODD = 0x2545F4914F6CDD1D
+_SALT = 0x1E3779B97F4A7C15
+_LOW_HALF = 0xFFFFFFFF
+_FEISTEL_ROUNDS = 6
+
+
+@shared
+def mix(key: int, value: int) -> int:
+    """A well-stirred int64 from two."""
+    state = (key ^ value) * _ODD + _SALT
+    state = (state ^ ((state >> 32) & _LOW_HALF)) * _ODD + key
+    state = (state ^ ((state >> 29) & 0x7FFFFFFFF)) * _ODD
+    return state ^ ((state >> 32) & _LOW_HALF)
+
+
+@shared
+def is_row_sampled(seed: int, row_number: int, share: float) -> bool:
+    return (mix(seed, row_number) & _LOW_HALF) < share * 2.0**32
+
+
+@shared
+def _shuffled(key: int, index: int, n: int) -> int:
+    """Where a shuffle of `range(n)` puts `index`: a Feistel cipher, run until it lands inside."""
+    half = 2
+    while 1 << 2 * half < n:
+        half += 1
+    mask = (1 << half) - 1
+    while True:
+        high, low = index >> half, index & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            high, low = low, high ^ (mix(key + turn, low) & mask)
+        index = high << half | low
+        if index < n:
+            return index
+
+
+@shared
+def is_feature_sampled(
+    settings: np.record, seed: int, node: np.record, feature: int, n_features: int
+) -> bool:
+    """Whether a feature is in the tree's sample, the level's part of that, and the node's."""
+    if settings.n_in_node == n_features:
+        return True
+    place, n = feature, n_features
+    for stage in range(3):
+        if stage == 0:
+            name, n_kept = 0, settings.n_in_tree
+        elif stage == 1:
+            name, n_kept = node.depth + 1, settings.n_in_level
+        else:
+            name, n_kept = node.path, settings.n_in_node
+        if n_kept < n:
+            place, n = _shuffled(mix(seed + stage, name), place, n), n_kept
+            if place >= n_kept:
+                return False
+    return True
+
+
+@shared
+def fold(key: int, words: Array) -> int:
+    """A hash that has taken in some more words."""
+    for index in range(len(words)):
+        key = mix(key, np.int64(words[index]))
+    return key
