@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpugbm.booster import Booster as Booster
-    from gpugbm.dask import DaskGBMClassifier as DaskGBMClassifier
-    from gpugbm.dask import DaskGBMRanker as DaskGBMRanker
-    from gpugbm.dask import DaskGBMRegressor as DaskGBMRegressor
-    from gpugbm.dask import check_cluster as check_cluster
+    from gpugbm.dask.check import check_cluster as check_cluster
+    from gpugbm.dask.estimators import DaskGBMClassifier as DaskGBMClassifier
+    from gpugbm.dask.estimators import DaskGBMRanker as DaskGBMRanker
+    from gpugbm.dask.estimators import DaskGBMRegressor as DaskGBMRegressor
     from gpugbm.errors import WorkerLostError as WorkerLostError
     from gpugbm.estimators import GBMClassifier as GBMClassifier
     from gpugbm.estimators import GBMRanker as GBMRanker
@@ -30,9 +30,9 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Booster": "booster",
-    "DaskGBMClassifier": "dask",
-    "DaskGBMRanker": "dask",
-    "DaskGBMRegressor": "dask",
+    "DaskGBMClassifier": "dask.estimators",
+    "DaskGBMRanker": "dask.estimators",
+    "DaskGBMRegressor": "dask.estimators",
     "EvalSet": "estimators.eval_set",
     "GBMClassifier": "estimators",
     "GBMRanker": "estimators",
@@ -42,7 +42,7 @@ _HOMES = {
     "Quantile": "objectives",
     "Tweedie": "objectives",
     "WorkerLostError": "errors",
-    "check_cluster": "dask",
+    "check_cluster": "dask.check",
     "plot_importances": "plots",
     "plot_learning_curves": "plots",
     "plot_tree": "plots",

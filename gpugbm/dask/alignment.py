@@ -1,0 +1,176 @@
+"""Cuts y, the weights and the other per-row values where X is cut.
+
+    X   |0 1 2|3 4|       partition 0 takes y's block 0 whole, and row 0 of its block 1
+    y   |0 1|2 3 4|       partition 1 takes rows 1 to 2 of block 1
+
+Rows are matched by position, as in a local fit. X's blocks are used as they are, never copied.
+"""
+
+import uuid
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import isnan
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.typing import Key
+
+from gpugbm.data.part import Part
+
+FIELDS = ("X", "y", "sample_weight", "base_margin", "qid")
+# The keys of a collection's blocks and their numbers of rows, in order.
+Layout = Sequence[tuple[Key, int]]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some rows of one block."""
+
+    key: Key
+    n_block_rows: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to put one partition together from blocks."""
+
+    index: int
+    n_rows: int
+    spans: Mapping[str, Sequence[Span]]  # by field of `Part`
+
+    @property
+    def keys(self) -> list[Key]:
+        """X's block comes first."""
+        return list(dict.fromkeys(span.key for spans in self.spans.values() for span in spans))
+
+    def assemble(self, blocks: Mapping[Key, Any]) -> Part:
+        fields = {
+            name: self.join(name, [blocks[span.key] for span in spans])
+            for name, spans in self.spans.items()
+        }
+        return Part(**({"y": None} | fields), index=self.index)
+
+    def join(self, name: str, blocks: Sequence[Any]) -> Any:
+        """One field of the partition, from a block for each of its spans."""
+        pairs = zip(self.spans[name], blocks, strict=True)
+        return _concatenate([self._take(name, span, block) for span, block in pairs])
+
+    def _take(self, name: str, span: Span, block: Any) -> Any:
+        if count_rows(block) != span.n_block_rows:
+            raise ValueError(
+                f"partition {self.index}: a block of {name} has {count_rows(block):,} rows, "
+                f"but its collection declares {span.n_block_rows:,}"
+            )
+        if span.stop - span.start == span.n_block_rows:
+            return block
+        return getattr(block, "iloc", block)[span.start : span.stop]
+
+
+def plan(layouts: Mapping[str, Layout], owner: str = "") -> list[Recipe]:
+    """A recipe for each of X's blocks. `owner` starts the message if the totals differ."""
+    lengths = [n_rows for _, n_rows in layouts["X"]]
+    check_totals({name: [n for _, n in layout] for name, layout in layouts.items()}, owner)
+    spans = {name: _cut(layout, lengths) for name, layout in layouts.items()}
+    return [
+        Recipe(index, n_rows, {name: cuts[index] for name, cuts in spans.items()})
+        for index, n_rows in enumerate(lengths)
+    ]
+
+
+def check_totals(lengths: Mapping[str, Sequence[int] | None], owner: str = "") -> None:
+    """Compare the numbers of rows that are known."""
+    totals = {name: sum(known) for name, known in lengths.items() if known is not None}
+    for name, total in totals.items():
+        if total != totals.get("X", total):
+            raise ValueError(
+                f"{owner}X has {totals['X']} rows, but {name} has {total}. "
+                "Was one of them filtered without the other?"
+            )
+
+
+def _cut(layout: Layout, lengths: Sequence[int]) -> list[list[Span]]:
+    if [n_rows for _, n_rows in layout] == lengths:
+        return [[Span(key, n_rows, 0, n_rows)] for key, n_rows in layout]
+    starts = [0, *accumulate(n_rows for _, n_rows in layout)][:-1]
+    cuts = []
+    for start, stop in pairwise([0, *accumulate(lengths)]):
+        spans: list[Span] = []
+        while start < stop or not spans:  # even a partition of no rows needs their type
+            block = bisect_right(starts, start) - 1
+            (key, n_rows), first = layout[block], starts[block]
+            spans.append(Span(key, n_rows, start - first, min(stop - first, n_rows)))
+            start = first + n_rows
+        cuts.append(spans)
+    return cuts
+
+
+def _concatenate(pieces: list[Any]) -> Any:
+    if len(pieces) == 1:
+        return pieces[0]
+    if hasattr(pieces[0], "iloc"):
+        from dask.dataframe.dispatch import concat  # unites categories
+
+        return concat(pieces)
+    return np.concatenate(pieces)
+
+
+def count_rows(block: Any) -> int:
+    return block.shape[0] if hasattr(block, "shape") else len(block)
+
+
+def is_frame(collection: Any) -> bool:
+    """Whether it is a Dask frame or series. Importing `dask.dataframe` would need PyArrow."""
+    return hasattr(collection, "map_partitions")
+
+
+def whole_rows(array: da.Array) -> da.Array:
+    """Join a Dask array's chunks along every axis but the first."""
+    return array.rechunk(dict.fromkeys(range(1, array.ndim), -1), method="tasks")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One of the user's arguments, as a collection with whole rows in each block."""
+
+    collection: Any
+    lengths: Sequence[int] | None  # of the blocks, if known without computing them
+
+    @staticmethod
+    def of(name: str, given: Any) -> "Source":
+        if is_frame(given):
+            return Source(given, None)
+        if isinstance(given, da.Array) and given.ndim:
+            lengths = given.chunks[0]
+            return Source(whole_rows(given), None if any(map(isnan, lengths)) else lengths)
+        if dask.is_dask_collection(given) or not hasattr(given, "__len__") or np.isscalar(given):
+            raise TypeError(
+                f"{name} must be a Dask array, frame or series, or data in memory, with a value "
+                f"for each row; got {type(given).__name__}"
+            )
+        one_block = dask.delayed(given, name=f"{name}-{uuid.uuid4().hex}", traverse=False)
+        return Source(one_block, [count_rows(given)])
+
+
+def sources_of(part: Part) -> dict[str, Source]:
+    given = {name: getattr(part, name) for name in FIELDS}
+    return {n: Source.of(n, value) for n, value in given.items() if value is not None or n == "X"}
+
+
+def persist_together(collections: Sequence[Any], persist: Any) -> list[Any]:
+    """Compute what the collections share only once, so that even a random graph keeps rows paired.
+
+    In one call with arrays, Dask would optimise each frame on its own, and so copy their source.
+    """
+    persisted = list(collections)
+    for frames in (True, False):
+        places = [i for i, collection in enumerate(collections) if is_frame(collection) == frames]
+        if places:
+            for i, done in zip(places, persist([collections[i] for i in places]), strict=True):
+                persisted[i] = done
+    return persisted

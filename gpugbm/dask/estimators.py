@@ -1,0 +1,156 @@
+"""The estimators for Dask collections."""
+
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from typing import Any, ClassVar
+
+import dask
+import numpy as np
+from distributed import Client
+
+from gpugbm.checks import check_choice, check_number
+from gpugbm.dask import scoring
+from gpugbm.dask.alignment import is_frame
+from gpugbm.dask.dataset import Dataset
+from gpugbm.dask.prediction import map_rows
+from gpugbm.dask.recovery import ACTIONS, Policy, train_through_losses
+from gpugbm.dask.session import Session, borrow_client
+from gpugbm.dask.team import DaskTeam
+from gpugbm.data.part import Part
+from gpugbm.data.tables import read_table
+from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
+from gpugbm.job import Job
+from gpugbm.monitor import Monitor
+from gpugbm.report import Report
+
+
+@estimator
+class DaskGBM(GBM):
+    """Moves an estimator's work to a cluster.
+
+    Parameters
+    ----------
+    client : distributed.Client or None, default=None
+        The cluster to train on; None is the current client. Pickling leaves it out.
+    timeout : float, default=60.0
+        The seconds for which a worker may be silent before it counts as lost. It does not limit how
+        long a worker that is alive may work.
+    on_worker_loss : {"resume", "raise", "drop"} or callable, default="resume"
+        "resume" computes the lost partitions again and ends with the same model, "raise" raises
+        `WorkerLostError`, and "drop" goes on without the lost worker's rows. A callable is given an
+        event with `worker`, `cause`, `rows` and `round`, and returns one of the three.
+    """
+
+    _local: ClassVar[type[GBM]]
+
+    client: Client | None = None
+    timeout: float = 60.0
+    on_worker_loss: Policy = "resume"
+
+    def to_local(self) -> Any:
+        """The same estimator for data in memory, fitted if this one is."""
+        state = copy(vars(self))
+        del state["client"], state["timeout"], state["on_worker_loss"]
+        local: Any = self._local()
+        vars(local).update(state)
+        return local
+
+    def _train(self, job: Job, data: Part, eval_data: list[Part], monitor: Monitor) -> Report:
+        timeout = check_number("timeout", self.timeout, positive=True)
+        if not callable(self.on_worker_loss):
+            check_choice("on_worker_loss", self.on_worker_loss, ACTIONS)
+        owners = ["", *(f"eval set {name!r}: " for name in job.eval_names)]
+        with borrow_client(self.client) as client:
+            session = Session(client, timeout)
+            dataset = Dataset(session, dict(zip(owners, [data, *eval_data], strict=True)))
+            with session, dataset:
+                team = DaskTeam(session, dataset, self.device, self.n_jobs)
+                return train_through_losses(team, job, monitor, self.on_worker_loss)
+
+    def _map_rows(
+        self,
+        function: Callable[..., Any],
+        X: Any,
+        *per_row: Any,
+        shape: tuple[int, ...],
+        dtype: Any,
+    ) -> Any:
+        if not dask.is_dask_collection(X):
+            return super()._map_rows(function, X, *per_row, shape=shape, dtype=dtype)
+        self._check_columns(X)
+        function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
+        return map_rows(function, X, per_row, shape, dtype, self.client)
+
+    def _score(self, score: Callable[..., float], data: Part) -> float:
+        self._check_columns(data.X)
+        local = self._local(device=self.device, n_jobs=self._n_jobs_per_partition)
+        local.booster_ = self._booster
+        return score(local.predict, data, self.client)
+
+    @property
+    def _n_jobs_per_partition(self) -> int:
+        """A worker already predicts a partition on each of its threads."""
+        return 1 if self.n_jobs is None else self.n_jobs
+
+    def _check_columns(self, X: Any) -> None:
+        """Fail now, not when the lazy result is computed."""
+        schema = self._booster._schema
+        if is_frame(X):
+            read_table(X._meta, schema)
+        elif isinstance(X, dask.array.Array):
+            widths = [schema.n_features if np.isnan(n) else n for n in X.shape[1:]]
+            read_table(np.empty((0, *widths)), schema)
+        elif dask.is_dask_collection(X):
+            raise TypeError(f"X must be a Dask array or frame, not {type(X).__name__}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"client": None}
+
+    def __sklearn_clone__(self) -> Any:
+        """A client is a connection, so clones share it."""
+        return GBM.__sklearn_clone__(copy(self)).set_params(client=self.client)
+
+
+@estimator
+class DaskGBMRegressor(DaskGBM, GBMRegressor):
+    """`GBMRegressor` on a Dask cluster. It gives the same model, bit for bit.
+
+    Its methods take Dask arrays and frames, and its predictions are lazy.
+    """
+
+    _local = GBMRegressor
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R², of the predictions for `X`."""
+        return self._score(scoring.r2, Part(X, y, sample_weight))
+
+
+@estimator
+class DaskGBMClassifier(DaskGBM, GBMClassifier):
+    """`GBMClassifier` on a Dask cluster. It gives the same model, bit for bit.
+
+    Its methods take Dask arrays and frames, and its predictions are lazy.
+    """
+
+    _local = GBMClassifier
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose label is predicted correctly."""
+        return self._score(scoring.accuracy, Part(X, y, sample_weight))
+
+
+@estimator
+class DaskGBMRanker(DaskGBM, GBMRanker):
+    """`GBMRanker` on a Dask cluster. It gives the same model, however the queries are partitioned.
+
+    Its methods take Dask arrays and frames, and its predictions are lazy.
+    """
+
+    _local = GBMRanker
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None) -> float:
+        """The mean NDCG of the queries, as by ``eval_metric="ndcg"``."""
+        if qid is None:
+            raise ValueError("score needs each row's query: pass qid=...")
+        return self._score(scoring.ndcg, Part(X, y, sample_weight, qid=qid))

@@ -1,0 +1,106 @@
+"""The task that a worker runs for one attempt at a fit."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from dask.typing import Key
+from distributed import Worker, get_worker, secede
+from distributed.core import error_message
+
+from gpugbm import boosting
+from gpugbm.backend import select_device
+from gpugbm.dask.alignment import Recipe
+from gpugbm.dask.courier import Courier, RemoteObserver
+from gpugbm.dask.gpus import returning_memory, rmm_allocator
+from gpugbm.dask.letters import CutOff, Done, Failed, Letter, Seat
+from gpugbm.dask.transport import connect
+from gpugbm.dask.vigil import TICK_SECONDS, Dismissed, LinkBroken
+from gpugbm.job import Job, RankSummary
+from gpugbm_kernels.device import Device
+
+Blocks = Mapping[Key, Any]
+Work = Callable[[Courier, Blocks], Any]
+
+_occupied: WeakKeyDictionary[Worker, threading.Lock] = WeakKeyDictionary()
+_catching_warnings = threading.Lock()  # workers may be threads of one process
+
+
+def run_rank(seat: Seat, work: Work, keys: Sequence[Key], blocks: Sequence[Any]) -> None:
+    """Do the work, and tell the client how it ended."""
+    worker = get_worker()
+    # The worker's thread stays free for other tasks, and adaptive scaling spares the worker.
+    secede()
+    with suppress(Dismissed), Courier(seat, worker) as courier:
+        with _after_predecessor(courier), returning_memory():
+            outcome = _outcome_of(work, courier, dict(zip(keys, blocks, strict=True)))
+        courier.send_last(outcome)
+
+
+def _outcome_of(work: Work, courier: Courier, blocks: Blocks) -> Letter:
+    """No exception gets out, so that no traceback keeps the rank's memory alive."""
+    rank = courier.seat.rank
+    try:
+        return Done(rank, work(courier, blocks))
+    except (Dismissed, LinkBroken) as error:
+        return CutOff(rank, str(error))
+    except BaseException as error:
+        return Failed(rank, error_message(error)["exception"].data)
+
+
+@contextmanager
+def _after_predecessor(courier: Courier) -> Iterator[None]:
+    """A dismissed rank may be deep in a kernel. Give it the timeout to free its memory."""
+    lock = _occupied.setdefault(courier.worker, threading.Lock())
+    deadline = monotonic() + courier.seat.timeout
+    while not lock.acquire(timeout=TICK_SECONDS):
+        courier.vigil.check()
+        if monotonic() > deadline:
+            lock = _occupied[courier.worker] = threading.Lock()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Device, list[str]]:
+    """The worker's device, and the warnings that the client should repeat."""
+    with _catching_warnings, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
+    ours = [str(warning.message) for warning in caught if "gpugbm" in str(warning.message)]
+    return device, [f"On {worker.address}, {text}" for text in ours]
+
+
+@dataclass(frozen=True)
+class Trained:
+    summary: RankSummary
+    transport: str
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Training:
+    """One rank's share of a fit, as its `Work`."""
+
+    job: Job
+    device: str
+    n_jobs: int | None
+    recipes: Sequence[Sequence[Recipe]]  # of the training set, then of each eval set
+
+    def __call__(self, courier: Courier, blocks: Blocks) -> Trained:
+        device, warned = choose_device(courier.worker, self.device, self.n_jobs)
+        is_first = courier.seat.rank == 0
+        observer = RemoteObserver(courier, steered=self.job.steered) if is_first else None
+        joining = connect(courier, device, may_fall_back=self.device == "auto")
+        with rmm_allocator(), device, joining as (collective, fallback):
+            parts, *eval_parts = (
+                [recipe.assemble(blocks) for recipe in recipes] for recipes in self.recipes
+            )
+            summary = boosting.train(self.job, parts, eval_parts, device, collective, observer)
+        return Trained(summary, collective.transport, [*warned, fallback] if fallback else warned)

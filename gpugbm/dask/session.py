@@ -1,0 +1,249 @@
+"""The client's side of one fit: it waits for its turn, starts ranks, and supervises them."""
+
+import operator
+import pickle
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from time import monotonic, sleep
+from typing import Any, Self
+
+import cloudpickle
+from dask.task_spec import Task
+from dask.typing import Key
+from distributed import Client, Future, get_client, get_worker, worker_client
+
+from gpugbm.dask import board
+from gpugbm.dask.letters import Call, CutOff, Done, Failed, Letter, Ready, Seat, Stalled
+from gpugbm.dask.liveness import Liveness
+from gpugbm.dask.rank import Work, run_rank
+from gpugbm.dask.recovery import WorkerLoss, WorkersLost
+from gpugbm.job import Observer
+
+_SURVEY_SECONDS = 0.25
+_LEAST_SCHEDULER_SECONDS = 60.0  # a large graph keeps even a healthy scheduler busy
+_FAREWELL_SECONDS = 5.0
+_SETTLE_SECONDS = 0.1  # a machine's workers go nearly, but not quite, at once
+_PRIORITY = 1000  # while one rank waits for a thread, all others do
+
+
+@contextmanager
+def borrow_client(given: Client | None) -> Iterator[Client]:
+    """The client to use. Inside a task, the task's thread is given back to its worker meanwhile."""
+    try:
+        get_worker()
+    except ValueError:
+        pass
+    else:
+        with worker_client() as client:
+            yield given or client
+        return
+    try:
+        client = given or get_client()
+    except ValueError:
+        raise ValueError(
+            "No Dask client is running. Start one with `client = dask.distributed.Client()`, or on "
+            "GPUs with `Client(dask_cuda.LocalCUDACluster())`, or pass one as `client=`"
+        ) from None
+    if not isinstance(client, Client):
+        raise TypeError(f"client must be a dask.distributed.Client, not {type(client).__name__}")
+    if client.asynchronous or client.status != "running":
+        raise ValueError(f"client must be running, and not asynchronous; got {client!r}")
+    yield client
+
+
+class Session:
+    """While entered, no other fit runs on the cluster."""
+
+    def __init__(self, client: Client, timeout: float, *, evicts: bool = True) -> None:
+        self.client = client
+        self.timeout = timeout
+        self.liveness = Liveness(timeout)
+        self._evicts = evicts
+        self._ticket = uuid.uuid4().hex
+        self._attempt = 0
+
+    def __enter__(self) -> Self:
+        try:
+            joining = partial(
+                self.client.run_on_scheduler, board.join, self._ticket, self.client.id
+            )
+            has_turn = self._await(joining)
+            while not has_turn:
+                has_turn = self._ask("await_turn", 1.0)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        # If this fails, the board drops the fit when the client's connection closes.
+        with suppress(Exception):
+            self._call("leave", seconds=_FAREWELL_SECONDS)
+
+    def survey(
+        self, watched: Collection[str], keys: Sequence[Key] = (), *, wait: bool = False
+    ) -> board.Survey:
+        """Look at the cluster, if asked after waiting a moment for the keys and for a worker.
+
+        Raises `WorkersLost` if a watched worker has left or is frozen.
+        """
+        survey = self._ask("survey", keys, _SURVEY_SECONDS if wait else 0)
+        causes = self.liveness.departed(survey, watched)
+        for address, cause in self.liveness.frozen(survey, watched).items():
+            causes[address] = cause
+            if self._evicts:
+                self._call("evict", address)
+        if not causes:
+            return survey
+        sleep(_SETTLE_SECONDS)
+        causes = self.liveness.departed(self._ask("survey", (), 0), watched) | causes
+        raise WorkersLost([WorkerLoss(address, cause) for address, cause in causes.items()])
+
+    def run(
+        self,
+        work: Mapping[str, Work],
+        blocks: Mapping[str, Sequence[Future]] | None = None,
+        suppliers: Collection[str] = (),
+        observer: Observer | None = None,
+    ) -> dict[str, Any]:
+        """One attempt: a rank on each worker, and its result. `suppliers` hold the blocks."""
+        addresses = tuple(work)
+        tasks: list[Future] = []
+        try:
+            for rank, address in enumerate(addresses):
+                seat = Seat(self._ticket, self._attempt, addresses, rank, self.timeout)
+                tasks.append(self._submit(seat, work[address], blocks[address] if blocks else ()))
+            return _Attempt(self, addresses, tasks, suppliers, observer).supervise()
+        finally:
+            with suppress(Exception):
+                self._attempt = self._call("adjourn", seconds=_FAREWELL_SECONDS)
+            for task in tasks:
+                task.release()
+
+    def _submit(self, seat: Seat, work: Work, blocks: Sequence[Future]) -> Future:
+        # Unpickled by the task itself: on the worker's loop, the imports would stop its heartbeat.
+        rank = cloudpickle.dumps(partial(run_rank, seat, work, [block.key for block in blocks]))
+        return self.client.submit(
+            operator.call,
+            Task(None, pickle.loads, rank),
+            list(blocks),
+            key=("gpugbm-" + seat.ticket, seat.attempt, seat.rank),
+            workers=[seat.addresses[seat.rank]],
+            priority=_PRIORITY,
+        )
+
+    def collect(self, cursor: int) -> list[Letter]:
+        letters = self._ask("collect", self._attempt, board.CLIENT, cursor, _SURVEY_SECONDS)
+        return [pickle.loads(letter) for letter in letters]
+
+    def answer(self, ranks: Collection[int], answer: Any) -> None:
+        letter = cloudpickle.dumps(answer)
+        self._call("post", self._attempt, [(rank, letter) for rank in ranks])
+
+    def _ask(self, verb: str, *arguments: Any) -> Any:
+        answer = self._call(verb, *arguments)
+        if answer is None:
+            raise ConnectionError("the scheduler lost touch with this client, and ended its fit")
+        return answer
+
+    def _call(self, verb: str, *arguments: Any, seconds: float | None = None) -> Any:
+        if self.client.scheduler is None:
+            raise ConnectionError("the Dask client was closed, or has lost its scheduler")
+        call = partial(board.call, self.client.scheduler, self._ticket, verb, *arguments)
+        return self._await(call, seconds)
+
+    def _await(self, call: Any, seconds: float | None = None) -> Any:
+        """Run a coroutine function on the client's loop, where the client's methods are such."""
+        seconds = seconds or max(self.timeout, _LEAST_SCHEDULER_SECONDS)
+        try:
+            return self.client.sync(call, callback_timeout=seconds)
+        except TimeoutError:
+            raise TimeoutError(f"the Dask scheduler did not answer for {seconds:g} s") from None
+
+
+class _Attempt:
+    """What the client knows of one set of ranks."""
+
+    def __init__(
+        self,
+        session: Session,
+        addresses: Sequence[str],
+        tasks: Sequence[Future],
+        suppliers: Collection[str],
+        observer: Observer | None,
+    ) -> None:
+        self._session = session
+        self._addresses = addresses
+        self._tasks = dict(zip(addresses, tasks, strict=True))
+        self._suppliers = set(suppliers)
+        self._observer = observer
+        self._unready = set(addresses)
+        self._stalled: set[str] = set()
+        self._results: dict[str, Any] = {}
+        self._suspicion: tuple[float, Exception] | None = None  # raised then, if nothing else is
+
+    def supervise(self) -> dict[str, Any]:
+        cursor, surveyed = 0, monotonic()
+        while len(self._results) < len(self._addresses):
+            letters = self._session.collect(cursor)
+            cursor += len(letters)
+            for letter in letters:
+                self._read(letter, self._addresses[letter.rank])
+            if not letters or monotonic() - surveyed > _SURVEY_SECONDS:
+                self._check()
+                surveyed = monotonic()
+        return {address: self._results[address] for address in self._addresses}
+
+    def _read(self, letter: Letter, address: str) -> None:
+        match letter:
+            case Ready():
+                self._unready.discard(address)
+                if not self._unready and len(self._addresses) > 1:
+                    self._session.answer(range(len(self._addresses)), None)
+            case Call():
+                answer = getattr(self._observer, letter.method)(*letter.arguments)
+                if letter.wants_answer:
+                    self._session.answer([letter.rank], answer)
+            case Stalled():
+                (self._stalled.add if letter.is_stalled else self._stalled.discard)(address)
+            case Done():
+                self._results[address] = letter.result
+            case Failed():
+                raise _noted(pickle.loads(letter.error), address)
+            case CutOff():
+                self._suspect(ConnectionError(f"{address} had to stop, as {letter.message}"))
+
+    def _check(self) -> None:
+        timeout = self._session.timeout
+        working = {address for address in self._addresses if address not in self._results}
+        # Read before the survey, which then shows any death that made a task fail.
+        statuses = {address: self._tasks[address].status for address in working}
+        survey = self._session.survey(working | (self._suppliers if self._unready else set()))
+        self._session.liveness.check_can_start(survey, self._unready & working)
+        for address, status in statuses.items():
+            if status == "error":
+                raise _noted(self._tasks[address].exception(timeout), address)
+            if status == "cancelled":
+                raise RuntimeError(f"the fit's task on {address} was cancelled")
+            if status == "finished":  # its last letter may still be on its way
+                self._suspect(ConnectionError(f"{address} lost touch with the scheduler"))
+        # A worker that froze just now must be named as such.
+        are_alive = all(survey.workers[at].silence < 2 * survey.heartbeat for at in working)
+        if working and self._stalled >= working and are_alive:
+            raise TimeoutError(
+                f"all workers are alive, but have waited for each other for over {timeout:g} s; "
+                "check the network between them with gpugbm.check_cluster"
+            )
+        if self._suspicion and monotonic() > self._suspicion[0] and are_alive:
+            raise self._suspicion[1]
+
+    def _suspect(self, error: Exception) -> None:
+        """Hold back an error that is likely to be the echo of a cause still to be heard of."""
+        self._suspicion = self._suspicion or (monotonic() + self._session.timeout, error)
+
+
+def _noted(error: BaseException, address: str) -> BaseException:
+    error.add_note(f"Raised on the Dask worker {address}")
+    return error

@@ -1,0 +1,59 @@
+"""Clusters for tests, and data to put on them."""
+
+import threading
+import time
+
+import dask.array as da
+import numpy as np
+from distributed import LocalCluster
+
+LOCAL_ONLY = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
+SMALL = {"n_estimators": 6, "max_depth": 4, "device": "cpu"}
+
+
+def local_cluster(n_workers, **options):
+    return LocalCluster(n_workers=n_workers, **({"threads_per_worker": 1} | LOCAL_ONLY | options))
+
+
+def make_rows(n_rows=3000, n_features=6):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, n_features))
+    y = X[:, 0] * X[:, 1] + np.sin(3 * X[:, 2]) + rng.normal(0, 0.1, n_rows)
+    X[rng.random(X.shape) < 0.05] = np.nan
+    return X, y
+
+
+def chunked(rows, *arrays):
+    return [da.from_array(array, chunks=(rows, *array.shape[1:])) for array in arrays]
+
+
+def fingerprint(model):
+    return model.booster_.fingerprint
+
+
+def local_twin(model, *data, **more):
+    """A local fit on the CPU with the same parameters."""
+    return model.to_local().set_params(device="cpu", callbacks=None).fit(*data, **more)
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def leftovers(client):
+    """Every task, handler, plugin or thread of a fit that is still on the cluster."""
+
+    def on_scheduler(dask_scheduler):
+        names = [*dask_scheduler.tasks, *dask_scheduler.handlers, *dask_scheduler.plugins]
+        return [name for name in names if "gpugbm" in str(name)]
+
+    def on_worker(dask_worker):
+        threads = [thread.name for thread in threading.enumerate()]
+        names = [*dask_worker.state.tasks, *dask_worker.handlers, *threads]
+        return [name for name in names if "gpugbm" in str(name)]
+
+    found = client.run(on_worker).values()
+    return client.run_on_scheduler(on_scheduler) + [name for names in found for name in names]

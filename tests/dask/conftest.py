@@ -1,0 +1,20 @@
+import pytest
+from distributed import Client
+
+from tests.dask.clusters import eventually, leftovers, local_cluster
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    """Three one-thread processes. Their nannies replace those that a test kills."""
+    with local_cluster(3) as started:
+        yield started
+
+
+@pytest.fixture
+def client(cluster):
+    """Whatever a test does with it, no fit may leave anything behind."""
+    with Client(cluster) as connected:
+        connected.wait_for_workers(3, timeout=120)
+        yield connected
+        eventually(lambda: not leftovers(connected))

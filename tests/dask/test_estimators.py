@@ -1,0 +1,267 @@
+import inspect
+import pickle
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from distributed import Client, wait
+from sklearn.base import clone
+
+import gpugbm
+from gpugbm import DaskGBMClassifier, DaskGBMRanker, DaskGBMRegressor, EvalSet
+from tests.dask.clusters import SMALL, chunked, fingerprint, local_cluster, local_twin, make_rows
+
+X, y = make_rows()
+WEIGHT = np.random.default_rng(1).integers(0, 4, len(y)).astype(float)
+LABELS = np.array(["low", "middle", "high"])[np.digitize(y, [-0.5, 0.5])]
+FRAME = pd.DataFrame(X, columns=list("abcdef"), index=np.arange(len(y)) * 3).assign(y=y, w=WEIGHT)
+FEATURES = list("abcdef")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return fingerprint(gpugbm.GBMRegressor(**SMALL).fit(X, y, WEIGHT))
+
+
+def forget_lengths(array):
+    return array[da.ones(len(array), bool, chunks=array.chunks[0])]
+
+
+def in_frames(n_partitions):
+    return dd.from_pandas(FRAME, npartitions=n_partitions)
+
+
+LAYOUTS = {
+    "uneven chunks": lambda: chunked((1, 0, 1999, 700, 300), X, y, WEIGHT),
+    "fewer chunks than workers": lambda: chunked(2000, X, y, WEIGHT),
+    "other chunks": lambda: [*chunked(500, X), *chunked(501, y), *chunked(3000, WEIGHT)],
+    "column chunks": lambda: [da.from_array(X, (700, 4)), *chunked(900, y, WEIGHT)],
+    "unknown sizes": lambda: map(forget_lengths, [*chunked(400, X), *chunked(650, y, WEIGHT)]),
+    "frames": lambda: [in_frames(5)[FEATURES], in_frames(5)["y"], in_frames(3)["w"]],
+    "mixed": lambda: [in_frames(4)[FEATURES], *chunked(650, y), WEIGHT.tolist()],
+    "sparse": lambda: [
+        chunked(700, X)[0].map_blocks(scipy.sparse.csr_array),
+        *chunked(700, y, WEIGHT),
+    ],
+    "in memory": lambda: [X, y, WEIGHT],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_local_model(client, expected, layout):
+    model = DaskGBMRegressor(**SMALL).fit(*LAYOUTS[layout]())
+    assert fingerprint(model) == expected
+    assert model.report_.rows == np.count_nonzero(WEIGHT)
+
+
+def test_a_filtered_frame_from_parquet(client, tmp_path):
+    in_frames(7).to_parquet(tmp_path)
+    frame = dd.read_parquet(tmp_path)
+    frame, rows = frame[frame["a"] > 0], FRAME[FRAME["a"] > 0]
+    model = DaskGBMRegressor(**SMALL).fit(frame[FEATURES], frame["y"])
+    assert fingerprint(model) == fingerprint(local_twin(model, rows[FEATURES], rows["y"]))
+    assert model.feature_names_in_.tolist() == FEATURES
+
+
+def test_totals_that_differ_are_both_named(client):
+    frame = in_frames(4)
+    n_kept = (FRAME["a"] > 0).sum()
+    with pytest.raises(ValueError, match=f"X has {n_kept} rows, but y has 3000"):
+        DaskGBMRegressor(**SMALL).fit(frame[frame["a"] > 0][FEATURES], frame["y"])
+    with pytest.raises(ValueError, match="'validation_0': X has 3000 rows, but y has 2999"):
+        DaskGBMRegressor(**SMALL).fit(*chunked(500, X, y), eval_set=[chunked(500, X, y[1:])])
+
+
+@pytest.mark.parametrize("kind", ["array", "frame"])
+def test_a_random_graph_is_computed_once_for_X_and_y(client, kind):
+    def draw(block):
+        return np.random.default_rng().integers(0, 2, (300, 1)).repeat(2, axis=1).astype(float)
+
+    if kind == "array":
+        both = da.zeros((900, 2), chunks=(300, 2)).map_blocks(draw)
+        data = both[:, :1], both[:, 1]
+    else:
+        both = dd.from_map(lambda i: pd.DataFrame(draw(i), columns=["x", "y"]), range(3))
+        data = both[["x"]], both["y"]
+    model = DaskGBMRegressor(n_estimators=1, learning_rate=1, reg_lambda=0).fit(*data)
+    assert model.booster_.predict(np.array([[0.0], [1.0]])) == pytest.approx([0, 1], abs=1e-4)
+
+
+def test_partitions_of_a_single_class(client):
+    order = np.argsort(LABELS, kind="stable")
+    lengths = tuple(np.unique(LABELS, return_counts=True)[1].tolist())
+    model = DaskGBMClassifier(**SMALL).fit(*chunked(lengths, X[order], LABELS[order]))
+    assert fingerprint(model) == fingerprint(local_twin(model, X, LABELS))
+    assert model.classes_.tolist() == ["high", "low", "middle"]
+
+
+def test_fewer_rows_than_workers(client):
+    model = DaskGBMRegressor(**SMALL).fit(*chunked(1, X[:2], y[:2]))
+    assert fingerprint(model) == fingerprint(local_twin(model, X[:2], y[:2]))
+    assert "only 2 of 3 workers" in model.report_.notes[0]
+
+
+def test_data_on_one_worker_is_spread(client, expected):
+    data = client.persist(chunked(500, X, y, WEIGHT), workers=min(client.nthreads()))
+    wait(data)
+    model = DaskGBMRegressor(**SMALL).fit(*data)
+    assert fingerprint(model) == expected
+    assert {worker.address for worker in model.report_.workers} == set(client.nthreads())
+    assert {worker.device for worker in model.report_.workers} == {"cpu (1 thread)"}
+    assert model.report_.transport == "host"
+    assert np.array_equal(data[1].compute(), y)
+
+
+def test_eval_sets_margins_sampling_and_a_custom_objective(client):
+    model = DaskGBMRegressor(
+        **SMALL, subsample=0.8, objective=lambda y, raw: (raw - y, np.ones_like(y))
+    )
+    model.set_params(eval_metric="mean_absolute_error")
+    held = [X[:500], y[:500], WEIGHT[:500]]
+    lazy = chunked(500, *held)
+    model.fit(
+        *chunked(700, X, y),
+        base_margin=chunked(1100, y / 2)[0],
+        eval_set=[EvalSet(*lazy[:2], sample_weight=lazy[2]), (X, y)],
+    )
+    eval_set = [EvalSet(*held[:2], sample_weight=held[2]), (X, y)]
+    local = local_twin(model, X, y, base_margin=y / 2, eval_set=eval_set)
+    assert fingerprint(model) == fingerprint(local)
+    assert model.evals_result_ == local.evals_result_
+
+
+def test_queries_may_straddle_partitions(client):
+    relevance, qid = np.digitize(y, [0, 1]), np.arange(len(y)) // 23
+    model = DaskGBMRanker(**SMALL).fit(*chunked(700, X, relevance), qid=chunked(450, qid)[0])
+    assert fingerprint(model) == fingerprint(local_twin(model, X, relevance, qid=qid))
+    score = model.score(*chunked(700, X, relevance), qid=chunked(450, qid)[0])
+    assert score == model.to_local().score(X, relevance, qid=qid)
+
+
+def test_a_callback_steers_all_workers(client):
+    def steer(event):
+        event.learning_rate = 0.5
+        return event.round == 2
+
+    model = DaskGBMRegressor(**SMALL, callbacks=[steer]).fit(*chunked(700, X, y))
+    assert model.booster_.n_rounds == 3
+    assert fingerprint(model) == fingerprint(model.to_local().fit(X, y))
+
+
+METHODS = ["predict", "predict_proba", "decision_function", "apply", "predict_contributions"]
+
+
+@pytest.fixture(scope="module")
+def classifier(cluster):
+    with Client(cluster) as client:
+        model = DaskGBMClassifier(**SMALL, client=client)
+        return pickle.loads(pickle.dumps(model.fit(in_frames(3)[FEATURES], *chunked(900, LABELS))))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_lazy_predictions_equal_local_ones_with_no_cluster(classifier, method):
+    assert classifier.client is None
+    expected = getattr(classifier.to_local(), method)(X)
+    lazy = getattr(classifier, method)(da.from_array(X, ((900, 0, 2100), 4)))
+    assert (lazy.shape, lazy.chunks[0]) == (expected.shape, (900, 0, 2100))
+    assert lazy.dtype == expected.dtype
+    assert np.array_equal(lazy.compute(), expected)
+
+    frame = in_frames(4)
+    lazy = getattr(classifier, method)(frame[FEATURES[::-1]])
+    assert np.array_equal(lazy.compute(), expected)
+    if expected.ndim < 3:
+        assert lazy.divisions == frame.divisions
+        assert lazy.compute().index.equals(FRAME.index)
+
+
+def test_predictions_join_a_frame_of_unknown_divisions(classifier):
+    frame = in_frames(4).reset_index(drop=True)
+    joined = frame.assign(label=classifier.predict(frame[FEATURES])).compute()
+    assert joined["label"].tolist() == classifier.predict(X).tolist()
+
+
+def test_the_model_is_in_the_graph_once(classifier):
+    def graph_bytes(rows):
+        return len(dask.base.pickle.dumps(dict(classifier.predict(*chunked(rows, X)).dask)))
+
+    model_bytes = len(pickle.dumps(classifier.booster_))
+    assert graph_bytes(300) - graph_bytes(3000) < model_bytes
+
+
+def test_margins_are_aligned_at_predict(client):
+    model = DaskGBMRegressor(**SMALL).fit(*chunked(1000, X, y))
+    expected = model.to_local().predict(X, base_margin=y)
+    frame = in_frames(4)
+    for features, margin in [
+        (chunked(700, X)[0], chunked(450, y)[0]),
+        (forget_lengths(*chunked(700, X)), y),
+        (frame[FEATURES], frame["y"]),
+        (frame[FEATURES], chunked(450, y)[0]),
+    ]:
+        lazy = model.predict(features, base_margin=margin)
+        assert np.array_equal(lazy.compute(), expected)
+    assert lazy.divisions == frame.divisions
+
+
+def test_wrong_columns_fail_before_anything_is_computed(classifier):
+    with pytest.raises(ValueError, match="5"):
+        classifier.predict(*chunked(700, X[:, :5]))
+    with pytest.raises(ValueError, match="'f'"):
+        classifier.predict(in_frames(2)[FEATURES[:5]])
+
+
+def test_scores_equal_local_ones(client, classifier):
+    lazy = [in_frames(4)[FEATURES], *chunked(700, LABELS, WEIGHT)]
+    assert classifier.score(*lazy) == pytest.approx(classifier.to_local().score(X, LABELS, WEIGHT))
+    model = DaskGBMRegressor(**SMALL).fit(*chunked(1000, X, y + 1e9))
+    lazy = chunked((0, 1, 2999), X, y + 1e9, WEIGHT)
+    assert model.score(*lazy) == pytest.approx(model.to_local().score(X, y + 1e9, WEIGHT))
+
+
+@pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "GBMRanker"])
+def test_signatures_match_the_local_ones(name):
+    local, lazy = getattr(gpugbm, name), getattr(gpugbm, f"Dask{name}")
+    added = {"client": None, "timeout": 60.0, "on_worker_loss": "resume"}
+    assert lazy().get_params() == local().get_params() | added
+    for method in {"fit", "score", *METHODS} & set(dir(local)):
+        assert inspect.signature(getattr(lazy, method)) == inspect.signature(getattr(local, method))
+    assert type(lazy(max_bin=7).to_local()) is local
+    assert lazy(max_bin=7).to_local().get_params() == local(max_bin=7).get_params()
+
+
+def test_clones_share_the_client(client):
+    assert clone(DaskGBMRegressor(client=client)).client is client
+
+
+def test_without_a_client_the_error_says_how_to_start_one():
+    with pytest.raises(ValueError, match=r"Client\(\)"):
+        DaskGBMRegressor().fit(*chunked(700, X, y))
+
+
+@pytest.mark.parametrize("bad", [{"timeout": 0}, {"on_worker_loss": "retry"}])
+def test_bad_parameters_are_named(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        DaskGBMRegressor(**bad).fit(*chunked(700, X, y))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"protocol": "inproc://", "host": None}, {"protocol": "tls://", "security": True}],
+    ids=["inproc", "tls"],
+)
+def test_other_protocols(expected, options):
+    with (
+        local_cluster(3, processes=False, threads_per_worker=2, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        model = DaskGBMRegressor(**SMALL, client=client).fit(*chunked(500, X, y, WEIGHT))
+    assert fingerprint(model) == expected
+    assert [worker.address.split("//")[0] + "//" for worker in model.report_.workers] == [
+        options["protocol"]
+    ] * 3
+    assert model.report_.workers[0].device == "cpu (2 threads)"
