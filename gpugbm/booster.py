@@ -73,7 +73,7 @@ class Booster(Model):
             On the GPU if `X` is. With two classes, the probability of the second.
         """
         link = "identity" if check_flag("raw", raw) else self._link
-        table, trees = read_table(X, self._schema), self._select_trees(iteration_range)
+        table, trees = read_table(X, self._schema), self._tree_range(iteration_range)
         start = self._start(base_margin, X, table)
         with _choose_device(device, n_jobs, table, trees.stop - trees.start) as chosen:
             packed = self._forest(trees, table.is_sparse, chosen)
@@ -109,7 +109,7 @@ class Booster(Model):
         float64 array of shape (n_rows, n_features + 1) or (n_rows, n_outputs, n_features + 1)
             Columns are in the training data's order, and the bias comes last.
         """
-        table, trees = read_table(X, self._schema), self._select_trees(iteration_range)
+        table, trees = read_table(X, self._schema), self._tree_range(iteration_range)
         start = self._start(base_margin, X, table)
         shape = (self.n_outputs, self._schema.n_features + 1)
         n_nodes = sum(len(tree.feature) for tree in self._trees[trees])  # each costs about a walk
@@ -151,7 +151,7 @@ class Booster(Model):
         int32 array of shape (n_rows, n_trees)
             Nodes as `trees_to_dataframe` numbers them. Trees go round by round, one per output.
         """
-        table, trees = read_table(X, self._schema), self._select_trees(iteration_range)
+        table, trees = read_table(X, self._schema), self._tree_range(iteration_range)
         n_trees = trees.stop - trees.start
         with _choose_device(device, n_jobs, table, n_trees) as chosen:
             packed = self._forest(trees, table.is_sparse, chosen)
@@ -237,7 +237,7 @@ class Booster(Model):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def _select_trees(self, iteration_range: Any) -> slice:
+    def _tree_range(self, iteration_range: Any) -> slice:
         if iteration_range is None:
             return slice(0, len(self._used_trees))
         try:
