@@ -11,6 +11,7 @@ from gpugbm.data.columns.base import Factors
 from gpugbm.data.floats import module_of, on_one_device
 from gpugbm.data.per_row import PerRow
 from gpugbm.limits import MAX_CLASSES, check_limit
+from gpugbm.sums import fixed_point
 from gpugbm_kernels.device import Array, to_host
 
 
@@ -86,8 +87,6 @@ def balanced(weight: Array | None, codes: Array, n_classes: int, collective: Col
     if weight is None:
         amounts = np.ones(len(codes), np.int64)
     else:
-        from gpugbm.sums import fixed_point
-
         weight, codes = on_one_device([weight, codes])
         amounts = to_host(fixed_point(weight, collective)[0])
     xp, codes = module_of(codes), codes.astype(np.int64)

@@ -121,7 +121,8 @@ def check_same_order(X: Any, name: str, values: Any) -> None:
     ours, theirs = X.index, values.index
     if ours.equals(theirs) or ours.nlevels != theirs.nlevels:
         return
-    if theirs.isin(ours).all() and ours.isin(theirs).all() and not (ours == theirs).all():
+    same_labels = theirs.isin(ours).all() and ours.isin(theirs).all()
+    if same_labels and (ours.to_numpy() != theirs.to_numpy()).any():
         raise ValueError(
             f"The index of {name} has the labels of X's index in another order. Pass "
             f"{name}.loc[X.index] to pair rows by label, or {name}.to_numpy() to pair them by "

@@ -1,6 +1,6 @@
 """One partition, checked as far as it can be without asking the others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +77,7 @@ class Piece:
         arguments = {}
         for name in ARGUMENTS:
             values = getattr(part, name)
-            if values is not None and (n_rows or len(values)):
+            if values is not None and (n_rows or not isinstance(values, Sized) or len(values)):
                 arguments[name] = PerRow(name, values, n_rows)
                 check_same_order(part.X, name, values)
         return arguments

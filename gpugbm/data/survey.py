@@ -1,7 +1,6 @@
 """The schema of the training data, agreed over all partitions."""
 
-from collections.abc import Iterator, Sequence
-from numbers import Integral
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,9 +163,9 @@ def _chosen_columns(choice: Any, blank: Schema) -> frozenset[int] | None:
         return None
     if choice is None:
         return frozenset()
-    if isinstance(choice, str | Integral):
-        choice = [choice]
-    entries = list(choice)
+    entries = (
+        list(choice) if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
+    )
     if entries and all(isinstance(entry, bool | np.bool_) for entry in entries):
         if len(entries) != blank.n_features:
             raise ValueError(

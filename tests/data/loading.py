@@ -1,12 +1,17 @@
 """Short ways to load and read data in tests."""
 
+import copy
+
 import numpy as np
 
+from gpugbm import boosting
 from gpugbm.collective import Solo
 from gpugbm.data.part import Part
 from gpugbm.data.shard import load_shards
 from gpugbm.data.tables import read_table
+from gpugbm.job import Job, Verdict
 from gpugbm.params import Params
+from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import to_host
 from tests.ranks import on_ranks
 
@@ -36,6 +41,28 @@ def load_on_ranks(parts_by_rank, **params):
     return on_ranks(
         len(parts_by_rank), lambda link: load_parts(parts_by_rank[link.rank], link, **params)
     )
+
+
+class Recorder:
+    def begin(self, blank, digest):
+        self.progress = copy.deepcopy(blank)
+        return blank
+
+    def observe(self, round_):
+        self.progress.add(round_)
+        return Verdict()
+
+
+def train_on_ranks(parts_by_rank, **params):
+    job, recorder = Job(Params(**params)), Recorder()
+
+    def train(link):
+        observer = recorder if link.rank == 0 else None
+        with CpuDevice(1) as device:
+            boosting.train(job, parts_by_rank[link.rank], [], device, link, observer)
+
+    on_ranks(len(parts_by_rank), train)
+    return recorder.progress.booster
 
 
 def part(X, index):

@@ -1,4 +1,5 @@
 import datetime as dt
+import uuid
 from decimal import Decimal
 
 import numpy as np
@@ -102,6 +103,13 @@ def test_categories_of_integers():
         assert_column(frame, [30, NAN, 10, 30], categorical_features=[])
     for frame in one_column(pa.array(numbers)):
         assert_column(frame, [1, NAN, 0, 1], (10, 30), categorical_features=["a"])
+
+
+def test_uuids_are_text():
+    ids = [uuid.UUID(int=2), None, uuid.UUID(int=1)]
+    arrow = pa.array([one and one.bytes for one in ids], pa.uuid())
+    for frame in (pd.DataFrame({"a": ids}), pa.table({"a": arrow})):
+        assert_column(frame, [1, NAN, 0], (str(ids[2]), str(ids[0])))
 
 
 def test_other_pandas_dtypes():
@@ -237,3 +245,12 @@ def test_a_frame_of_one_dtype_is_read_in_place():
     table = read_table(pd.DataFrame(array, copy=False), Schema.numeric(5))
     for rows, columns in [(slice(2, 4), ALL), (ALL, slice(1, 3))]:
         assert np.shares_memory(table.dense(rows, columns), array)
+
+
+@pytest.mark.parametrize("column", [["b", "a"], [Decimal(1), Decimal(0)], [1, None], [True, None]])
+def test_names_that_polars_could_take_for_patterns(column):
+    names = ["", "*", "^a.*$", "ab", "column_0"]
+    table = pa.table({name: (column[::-1] if name == "ab" else column) * 600 for name in names})
+    expected = load(table)
+    frame = pl.DataFrame({name: table[name].to_pylist() for name in names[::-1]})
+    assert_reads_as(read_table(frame, expected.schema), values(expected))

@@ -277,6 +277,8 @@ def test_an_index_in_another_order_is_ambiguous():
         load(frame, y, y.sort_index() + 1)
     for unambiguous in (y, y.set_axis([10, 11, 12, 13]), y.set_axis(list("abcd"))):
         assert load(frame, unambiguous).target.tolist() == [Y.tolist()]
+    labels = pd.CategoricalIndex(list("abcd"))
+    load(frame.set_axis(labels), y.set_axis(labels.add_categories("e")))
 
 
 @pytest.mark.parametrize(

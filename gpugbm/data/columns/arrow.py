@@ -68,6 +68,11 @@ def _converted_column(values: Any, fetch: Fetch) -> Column:
         fetch = _casting(fetch, values)
     if values in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return FactorColumn("text", lambda rows: _factorize(fetch(rows)))
+    if (
+        pa.types.is_fixed_size_binary(values)
+        or getattr(values, "extension_name", "") == "arrow.uuid"
+    ):
+        return FactorColumn("text", lambda rows: factorize_text(fetch(rows).to_pylist()))
     if pa.types.is_decimal(values):
         # A direct cast can miss the nearest float. Parsing the digits does not.
         parsed = _casting(_casting(fetch, pa.string()), pa.float64())

@@ -33,6 +33,7 @@ FEW_ROWS = 1024
 
 
 def series_column(series: Series) -> Column:
+    series = series.alias("values")  # Polars takes a name such as "^a.*$" for a pattern
     family = type(series.dtype)
     if family in NUMBER_DTYPES:
         return ValueColumn(NUMBER_DTYPES[family], lambda rows: _numbers(series[rows]))

@@ -146,9 +146,11 @@ class FrameSource(Source):
     """Polars, and whatever else narwhals reads eagerly."""
 
     def __init__(self, frame: nw.DataFrame[Any]) -> None:
-        self._frame = frame
         self.n_rows, self.n_columns = frame.shape
         self.names = _names(frame.columns)
+        if "" in frame.columns:  # Polars would name it on selection, perhaps as another column
+            frame = frame.rename({"": nw.generate_temporary_column_name(8, frame.columns)})
+        self._frame = frame
         self.float_sizes = _float_sizes([PLAIN.get(type(one)) for one in frame.schema.dtypes()])
 
     def column(self, position: int) -> Column:
