@@ -64,7 +64,7 @@ def train(
         digest = None
         if job.wants_digest:
             digest = digest_data(shard, eval_shards, binning, bins, device, collective)
-        progress = _from_rank_0(observer and observer.begin(blank, digest), collective)
+        progress = _from_rank_0(observer.begin(blank, digest) if observer else None, collective)
         booster = progress.booster
         eval_sets = EvalSets(
             job.eval_names, eval_shards, params, objective, booster, device, collective
@@ -84,7 +84,7 @@ def train(
                     best = best_round(round_.added_to(progress.history), params, objective)
                     round_ = replace(round_, best_iteration=best)
             progress.add(round_)
-            verdict = observer and observer.observe(round_)
+            verdict = observer.observe(round_) if observer else None
             if job.steered:
                 progress.obey(_from_rank_0(verdict, collective))
     return RankSummary(

@@ -131,7 +131,7 @@ def _make_settings(
         "n_in_node": max(1, int(params.colsample_bynode * n_in_level)),
         "n_chunks": n_chunks,
     }
-    return np.array([tuple(map(values.pop, layout.SETTINGS.fields))], layout.SETTINGS)
+    return np.array([tuple(values[name] for name in layout.SETTINGS.names or ())], layout.SETTINGS)
 
 
 def _weight_spread(weight: Array | None, collective: Collective) -> int:

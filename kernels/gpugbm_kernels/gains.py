@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import fma, shared
+from gpugbm_kernels.intrinsics import fma, int64, shared
 from gpugbm_kernels.layout import NONE
 
 # Far wider than the rounding of the quick bound in `_might_beat`.
@@ -118,7 +118,7 @@ def scan_bins(
     gradient, hessian = before
     has_missing = missing[0] != 0 or missing[1] != 0
     for unsigned in range(np.uint32(start), np.uint32(stop)):
-        bin_ = np.int64(unsigned)
+        bin_ = int64(unsigned)
         if _might_beat(terms, gradient, hessian, best.score):
             score = _score(terms, gradient, hessian, monotone)
             if score > best.score:

@@ -8,6 +8,9 @@ from numba.extending import intrinsic, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Widens any integer. Numba gives `int` the type of its argument.
+int64: Callable[[Any], int] = types.int64
+
 
 def shared(function: Function) -> Function:
     """Mark a function that kernels of either device may call."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import bits_of, bits_of_single, shared
+from gpugbm_kernels.intrinsics import bits_of, bits_of_single, int64, shared
 
 
 @shared
@@ -34,7 +34,7 @@ def list_distinct(keys: Array, start: int, stop: int, found: Array) -> None:
 def sort_key(value: float, key_bytes: int) -> int:
     """An integer that sorts as the value does. Both zeros are 0, and NaN is the largest key."""
     if key_bytes == 4:
-        bits, largest = np.int64(bits_of_single(np.float32(value))), 2**31 - 1
+        bits, largest = int64(bits_of_single(np.float32(value))), 2**31 - 1
     else:
         bits, largest = bits_of(np.float64(value)), 2**63 - 1
     return largest if value != value else -(bits & largest) if bits < 0 else bits
@@ -45,7 +45,7 @@ def bin_of(feature: np.record, edges: Array, value: float) -> int:
     """`edges` holds the lowest value of each bin, laid out as a histogram is."""
     if value != value:
         return feature.n_bins
-    bin_, n_left = feature.offset, np.int64(feature.n_bins)
+    bin_, n_left = feature.offset, int64(feature.n_bins)
     while n_left > 1:
         half = n_left >> 1
         bin_ += half if edges[bin_ + half] <= value else 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import NONE, Bins, Books
 from gpugbm_kernels.lookup import lower_bound
 
@@ -34,14 +34,14 @@ def rule_of(books: Books, index: int) -> Rule:
     node = books.nodes[index]
     feature = books.features[node.feature]
     return Rule(
-        np.int64(feature.column),
-        np.int64(node.bin),
-        np.int64(feature.n_bins) if node.missing_left else NONE,
+        int64(feature.column),
+        int64(node.bin),
+        int64(feature.n_bins) if node.missing_left else NONE,
         feature.categorical != 0,
         books.category_sets[index],
         feature.offset,
-        np.int64(feature.size),
-        np.int64(feature.zero_bin),
+        int64(feature.size),
+        int64(feature.zero_bin),
     )
 
 
@@ -59,15 +59,15 @@ def is_low(rule: Rule, bin_: int) -> bool:
 @shared
 def goes_left(bins: Bins, rule: Rule, row: int) -> bool:
     if rule.column != NONE:
-        bin_ = np.int64(bins.by_column[rule.column, row])
+        bin_ = int64(bins.by_column[rule.column, row])
     else:
         stop = bins.entry_starts[row + 1]
         at = lower_bound(bins.entries, bins.entry_starts[row], stop, rule.offset)
-        bin_ = np.int64(bins.entries[at]) - rule.offset if at < stop else rule.size
+        bin_ = int64(bins.entries[at]) - rule.offset if at < stop else rule.size
         if bin_ >= rule.size:
             bin_ = rule.zero_bin
     if rule.is_categorical:
-        return (np.int64(rule.categories[bin_ >> 5]) >> (bin_ & 31)) & 1 == 1
+        return (int64(rule.categories[bin_ >> 5]) >> (bin_ & 31)) & 1 == 1
     return is_low(rule, bin_)
 
 

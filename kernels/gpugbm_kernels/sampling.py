@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import int64, shared
 
 _ODD = 0x2545F4914F6CDD1D
 _SALT = 0x1E3779B97F4A7C15
@@ -67,5 +67,5 @@ def is_feature_sampled(
 def fold(key: int, words: Array) -> int:
     """A hash that has taken in some more words."""
     for index in range(len(words)):
-        key = mix(key, np.int64(words[index]))
+        key = mix(key, int64(words[index]))
     return key

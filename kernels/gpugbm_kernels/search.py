@@ -9,7 +9,7 @@ import numpy as np
 from gpugbm_kernels.categories import list_categories, scan_categories
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, leaf, no_split, outranks, terms_of
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import NONE, Books
 from gpugbm_kernels.sampling import is_feature_sampled
 
@@ -19,10 +19,10 @@ def find_child(books: Books, child: int) -> tuple[int, int]:
     """Its node (or NONE), and where its histogram is."""
     build = books.builds[child >> 1]
     if child & 1 == 0:
-        return np.int64(build.node), child >> 1
+        return int64(build.node), child >> 1
     if build.sibling == NONE:
         return NONE, NONE
-    return np.int64(build.sibling), np.int64(books.nodes[build.sibling].slot)
+    return int64(build.sibling), int64(books.nodes[build.sibling].slot)
 
 
 @shared
@@ -88,7 +88,7 @@ def search_categories(books: Books, child: int, chunk: int, buckets: Array) -> N
     best = no_split(terms, state.min_gain)
     if node.hessian // 2 >= state.min_hessian:
         for at in range(chunk, len(books.categorical), books.candidates.shape[1] - n_chunks):
-            feature = np.int64(books.categorical[at])
+            feature = int64(books.categorical[at])
             if may_use(books, node, feature):
                 bins = books.histograms[place][bins_of(books.features[feature])]
                 best = scan_categories(terms, bins, state.noise, feature, buckets, best)
@@ -111,9 +111,9 @@ def pick_split(books: Books, child: int) -> None:
                 offered.score,
                 offered.left_gradient,
                 offered.left_hessian,
-                np.int64(offered.feature),
-                np.int64(offered.bin),
-                np.int64(offered.missing_left),
+                int64(offered.feature),
+                int64(offered.bin),
+                int64(offered.missing_left),
             )
     if best.feature == NONE:
         return

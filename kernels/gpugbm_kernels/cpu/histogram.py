@@ -19,7 +19,7 @@ from gpugbm_kernels.cpu.machine import (
     prefetch,
     yield_core,
 )
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import (
     BYTE_BINS,
     GROUP_WIDTH,
@@ -57,7 +57,7 @@ def count_exponents(pairs: np.ndarray, tables: Tables, exponents: np.ndarray) ->
     """Runs of one exponent are the rule, so neighbouring rows count in separate copies."""
     words, copies = pointer(pairs.view(np.uint32)), pointer(tables.narrow)
     for at in range(2 * len(pairs)):
-        copies[(at & 7) * STRIDE + ((np.int64(words[at]) >> 23) & 0xFF)] += 1
+        copies[(at & 7) * STRIDE + ((int64(words[at]) >> 23) & 0xFF)] += 1
     for side in range(2):
         for exponent in range(N_EXPONENTS):
             count = 0
@@ -80,7 +80,7 @@ def _integers(pairs: Any, row: int, scales: tuple[np.float32, np.float32]) -> tu
 def _drain(narrow: Any, n_bins: int, wide: Any, keep: int) -> None:
     """Move packed sums to pairs of int64, whose old values are masked with `keep`."""
     for bin_ in range(n_bins):
-        hessian = np.int64(np.int32(narrow[bin_]))
+        hessian = int64(np.int32(narrow[bin_]))
         wide[2 * bin_] = (wide[2 * bin_] & keep) + ((narrow[bin_] - hessian) >> 32)
         wide[2 * bin_ + 1] = (wide[2 * bin_ + 1] & keep) + hessian
         narrow[bin_] = 0
@@ -100,10 +100,10 @@ def _add_rows(
     cells, width, rows, floats = pointer(group), group.shape[1], pointer(order), pointer(pairs)
     narrow, wide, spilled = pointer(tables.narrow), pointer(tables.wide), False
     for at in range(len(order)):
-        coming = np.int64(rows[at + LOOKAHEAD])
+        coming = int64(rows[at + LOOKAHEAD])
         prefetch(cells, coming * width)
         prefetch(floats, 2 * coming)
-        row = np.int64(rows[at])
+        row = int64(rows[at])
         bins = advance(cells, row * width)
         gradient, hessian = _integers(floats, row, scales)
         size = abs(gradient) | abs(hessian)
@@ -171,7 +171,7 @@ def add_group(
     columns = bins.columns[group * width : min((group + 1) * width, len(bins.by_column))]
     line, pairs = rows.order[line_of(books.nodes[index])], rows.gradients[state.output]
     scales = state.gradient_scale, state.hessian_scale
-    filled, spilled = np.int64(0), False
+    filled, spilled = int64(0), False
     for shard in range(part, n_shards, n_parts):
         order = line[rows.segments[shard, index, 0] : rows.segments[shard, index, 1]]
         filled, wide = _add_rows(
@@ -199,14 +199,14 @@ def _add_entries(
 ) -> None:
     places, sums, rows = pointer(entries), pointer(histogram), pointer(order)
     for at in range(len(order)):
-        prefetch(pointer(starts), np.int64(rows[at + LOOKAHEAD]))
+        prefetch(pointer(starts), int64(rows[at + LOOKAHEAD]))
         prefetch(places, starts[rows[at + 4]])
-        row = np.int64(rows[at])
+        row = int64(rows[at])
         gradient, hessian = _integers(pointer(pairs), row, scales)
         for entry in range(
             lower_bound(places, starts[row], starts[row + 1], first_bin), starts[row + 1]
         ):
-            place = np.int64(places[entry])
+            place = int64(places[entry])
             if place >= last_bin:
                 break
             sums[2 * place] += gradient

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.cpu.machine import fetch_add, pointer, prefetch
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import LOOKAHEAD, NONE, Bins, Books, Rows
 from gpugbm_kernels.routing import (
     Rule,
@@ -31,15 +31,15 @@ def _divide(bins: Bins, rule: Rule, source: np.ndarray, target: np.ndarray) -> i
     if is_plain(rule):
         column = pointer(bins.by_column[rule.column])
         for at in range(len(source)):
-            prefetch(column, np.int64(rows[at + LOOKAHEAD]))
+            prefetch(column, int64(rows[at + LOOKAHEAD]))
             row = rows[at]
             out[n_left] = out[len(source) - 1 - at + n_left] = row
-            n_left += is_low(rule, np.int64(column[row]))
+            n_left += is_low(rule, int64(column[row]))
     else:
         for at in range(len(source)):
             row = rows[at]
             out[n_left] = out[len(source) - 1 - at + n_left] = row
-            n_left += goes_left(bins, rule, np.int64(row))
+            n_left += goes_left(bins, rule, int64(row))
     return n_left
 
 
@@ -76,14 +76,14 @@ def _settle(
     if left != right and is_plain(rule) and not len(leaves):
         column = pointer(bins.by_column[rule.column])
         for at in range(len(order)):
-            prefetch(column, np.int64(rows[at + LOOKAHEAD]))
-            prefetch(totals, np.int64(rows[at + LOOKAHEAD]))
-            went_left = is_low(rule, np.int64(column[rows[at]]))
+            prefetch(column, int64(rows[at + LOOKAHEAD]))
+            prefetch(totals, int64(rows[at + LOOKAHEAD]))
+            went_left = is_low(rule, int64(column[rows[at]]))
             totals[rows[at]] += nodes[np.uint32(right - went_left)].value
             n_left += went_left
         return n_left
     for at in range(len(order)):
-        row = np.int64(rows[at])
+        row = int64(rows[at])
         went_left = left == right or goes_left(bins, rule, row)
         if len(leaves):
             leaves[row] = left if went_left else right

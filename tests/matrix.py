@@ -1,0 +1,104 @@
+"""The rows of the fingerprint matrix. A new feature adds one; the tests try it on every layout."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpugbm import Huber, Quantile, Tweedie
+from tests.training import awkward_columns, signal_of
+
+N_ROWS = 2400
+
+TARGETS = {
+    "number": lambda signal: signal,
+    "two numbers": lambda signal: np.column_stack([signal, np.abs(signal)]),
+    "amount": lambda signal: np.rint(np.exp(signal / 4)),
+    "positive": lambda signal: np.exp(signal / 4),
+    "binary": lambda signal: signal > 1,
+    "classes": lambda signal: np.digitize(signal, [0, 3]),
+    "relevance": lambda signal: np.digitize(signal, [0, 2, 4]),
+}
+TASKS = {"binary": "classification", "classes": "classification", "relevance": "ranking"}
+OBJECTIVES = {"regression": "squared_error", "classification": "log_loss", "ranking": "ndcg"}
+
+
+def lopsided(y, raw):
+    weight = 1.0 + 3.0 * (raw < y)
+    return weight * (raw - y), weight
+
+
+@dataclass
+class Feature:
+    target: str = "number"
+    params: dict = field(default_factory=dict)
+    weights: bool = True
+    margin: bool = False
+    more_columns: str | None = None
+
+    @property
+    def task(self):
+        return TASKS.get(self.target, "regression")
+
+    @property
+    def depends_on_row_order(self):
+        return "subsample" in self.params or self.task == "ranking"
+
+    def all_params(self):
+        return {
+            "n_estimators": 3,
+            "max_depth": 4,
+            "objective": OBJECTIVES[self.task],
+            **self.params,
+        }
+
+    def data(self):
+        """The arguments of `fit`."""
+        rng = np.random.default_rng(0)
+        X = awkward_columns(rng, N_ROWS)
+        signal = signal_of(X, rng)
+        if self.more_columns == "categories":
+            codes = rng.integers(0, 400, N_ROWS)
+            X, signal = (
+                np.column_stack([X, np.where(codes, codes, np.nan)]),
+                signal + 3 * (codes % 2),
+            )
+        if self.more_columns == "rare":
+            rare = rng.normal(size=(N_ROWS, 40)) * (rng.random((N_ROWS, 40)) < 0.02)
+            X, signal = np.column_stack([X, rare]), signal + 20 * rare[:, :4].sum(axis=1)
+        data = {"X": X.astype(np.float32), "y": TARGETS[self.target](signal)}
+        if self.weights:
+            data["sample_weight"] = rng.lognormal(size=N_ROWS) * (rng.random(N_ROWS) > 0.05)
+        if self.margin:
+            data["base_margin"] = rng.normal(size=N_ROWS) / 3
+        if self.task == "ranking":
+            data["qid"] = np.arange(N_ROWS) // 37
+        return data
+
+
+FEATURES = {
+    "regression": Feature(),
+    "unweighted": Feature(weights=False),
+    "binary": Feature("binary"),
+    "multiclass": Feature("classes"),
+    "class weights": Feature("classes", {"class_weight": "balanced"}),
+    "regularised": Feature(params={"reg_alpha": 3, "min_split_loss": 2, "max_delta_step": 1.5}),
+    "custom objective": Feature(params={"objective": lopsided}),
+    "two targets": Feature("two numbers"),
+    "absolute error": Feature(params={"objective": "absolute_error"}, weights=False),
+    "quantile": Feature(params={"objective": Quantile(0.9), "monotone_constraints": {1: 1}}),
+    "huber": Feature(params={"objective": Huber(0.7)}),
+    "poisson with exposure": Feature("amount", {"objective": "poisson"}, margin=True),
+    "gamma": Feature("positive", {"objective": "gamma"}),
+    "tweedie": Feature("amount", {"objective": Tweedie(1.3)}),
+    "ranking": Feature("relevance", weights=False),
+    "row sampling": Feature("binary", {"subsample": 0.8, "random_state": 5}),
+    "column sampling": Feature(
+        params={"colsample_bytree": 0.9, "colsample_bylevel": 0.9, "colsample_bynode": 0.6}
+    ),
+    "best first": Feature(params={"grow_policy": "lossguide", "max_leaves": 40, "max_depth": None}),
+    "any depth": Feature(params={"max_depth": None, "min_child_weight": 60}),
+    "monotone": Feature(params={"monotone_constraints": {0: 1, 1: 1, 4: -1}}),
+    "interactions": Feature(params={"interaction_constraints": [[0, 2], [1, 3, 4]]}),
+    "categories": Feature(params={"categorical_features": [2, 7]}, more_columns="categories"),
+    "rare values": Feature(more_columns="rare"),
+}

@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+import scipy.sparse
+
+from gpugbm.tree import LEAF
+from tests.reference import ReferenceGrower
+from tests.training import awkward_columns, deal, fit, fit_on_ranks, signal_of
+
+SETTINGS = {
+    "plain": {},
+    "stump": {"max_depth": 1},
+    "two bins": {"max_bin": 2},
+    "no limit": {"max_depth": None, "min_child_weight": 40},
+    "min_child_weight": {"min_child_weight": 90},
+    "min_split_loss": {"min_split_loss": 20_000},
+    "no lambda": {"reg_lambda": 0},
+    "alpha": {"reg_lambda": 30, "reg_alpha": 2000},
+    "max_delta_step": {"max_delta_step": 150, "max_depth": 3},
+    "max_leaves": {"max_leaves": 11, "max_depth": None},
+    "best first": {"max_leaves": 23, "max_depth": None, "grow_policy": "lossguide"},
+    "best first, shallow": {"max_leaves": 12, "grow_policy": "lossguide"},
+    "monotone": {"monotone_constraints": [1, 1, 0, -1, -1, 0, 0]},
+    "interactions": {"interaction_constraints": [[0, 2], [1, 2, 4]]},
+}
+
+
+def whole_derivatives(rng, n_rows):
+    X = awkward_columns(rng, n_rows)
+    return X, np.rint(-200 * signal_of(X, rng)).astype(int), rng.integers(1, 4, n_rows)
+
+
+def grow_one(X, gradient, hessian, kind, **settings):
+    def objective(rows, raw):
+        xp = (
+            raw.__array_namespace__()
+            if isinstance(raw, np.ndarray)
+            else pytest.importorskip("cupy")
+        )
+        return xp.asarray(gradient)[rows.astype(int)], xp.asarray(hessian)[rows.astype(int)]
+
+    data = {"X": X, "y": np.arange(X.shape[0])}
+    return fit(
+        data, kind, 2, objective=objective, n_estimators=1, learning_rate=1, **settings
+    )._trees[0]
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_tree_equals_the_reference(device, name):
+    X, gradient, hessian = whole_derivatives(np.random.default_rng(len(name)), 500)
+    settings = {"max_bin": 12, "max_depth": 4, **SETTINGS[name]}
+    tree = grow_one(X, gradient, hessian, device.kind, **settings)
+    nodes = ReferenceGrower(X, gradient, hessian, **settings).grow()
+    splits = [node.split if node.children else (0, LEAF, 0, False) for node in nodes]
+    gain, feature, threshold, missing_left = zip(*splits, strict=True)
+    assert len(nodes) >= 3
+    np.testing.assert_array_equal(tree.feature, feature)
+    np.testing.assert_array_equal(tree.threshold, threshold)
+    np.testing.assert_array_equal(tree.missing_left, missing_left)
+    np.testing.assert_array_equal(tree.count, [len(node.rows) for node in nodes])
+    np.testing.assert_array_equal(tree.cover, [hessian[node.rows].sum() for node in nodes])
+    # The reference works in exact fractions; a gain is the difference of three rounded scores.
+    np.testing.assert_allclose(tree.value, [float(node.weight) for node in nodes], rtol=1e-14)
+    np.testing.assert_allclose(tree.gain, np.array(gain, float), rtol=1e-9)
+
+
+@pytest.mark.parametrize("n_columns", [1, 4, 5, 13, 28, 33, 70])
+def test_sums_are_exact_at_any_width_and_with_outliers(device, n_columns):
+    """Large values of one sign overflow 32 bits many times over, and a few never fit them."""
+    rng = np.random.default_rng(n_columns)
+    n_rows = 40_000 if n_columns == 4 else 3000
+    X = rng.integers(0, 2, (n_rows, n_columns)).astype(np.float32)
+    gradient = rng.integers(2**17, 2**18, n_rows) * np.where(X[:, -1], 1, -1)
+    X[:4], gradient[:4] = X[0], np.array([3, -1, -1, -1]) * 2**38
+    hessian = rng.integers(2**17, 2**18, n_rows)
+    tree = grow_one(X, gradient, hessian, device.kind, max_depth=1, reg_lambda=0)
+    assert tree.feature[0] == n_columns - 1
+    for node, rows in ((1, X[:, -1] == 0), (2, X[:, -1] == 1)):
+        assert tree.cover[node] == hessian[rows].sum()
+        assert tree.value[node] == -gradient[rows].sum() / hessian[rows].sum()
+
+
+@pytest.mark.parametrize("policy", ["depthwise", "lossguide"])
+@pytest.mark.parametrize("n_slots", [1, 3])
+def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_slots):
+    rng = np.random.default_rng(0)
+    X = awkward_columns(rng, 2000)
+    data = {"X": X, "y": signal_of(X, rng)}
+    params = {
+        "n_estimators": 3,
+        "max_depth": 7,
+        "max_leaves": 50,
+        "grow_policy": policy,
+        "max_bin": 8,
+    }
+    expected = fit(data, **params).fingerprint
+    for name in ("_POOL_BYTES", "_BATCH_BYTES", "_CACHED_BATCH_BYTES"):
+        monkeypatch.setattr(f"gpugbm.workspace.{name}", n_slots * 50 * 16)
+    assert fit(data, device.kind, **params).fingerprint == expected
+    assert fit_on_ranks(deal(data, [700, 1300], 2), **params).fingerprint == expected
+
+
+def test_entries_give_the_trees_of_byte_columns(device, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 60)) * (rng.random((3000, 60)) < 0.02)
+    X[rng.random(X.shape) < 0.003] = np.nan
+    y = np.nan_to_num(X, nan=1) @ rng.normal(size=60)
+    for features in (X, np.column_stack([y + rng.normal(size=3000), X])):
+        with monkeypatch.context() as patch:
+            patch.setattr("gpugbm.data.binned._ENTRY_COST", 10**6)
+            expected = fit({"X": features, "y": y}, n_estimators=2).fingerprint
+        for held in (features, scipy.sparse.csr_array(features)):
+            assert fit({"X": held, "y": y}, device.kind, 2, n_estimators=2).fingerprint == expected
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_laws_of_a_tree(seed):
+    rng = np.random.default_rng(seed)
+    X = awkward_columns(rng, int(rng.integers(2, 6000)))
+    params = {
+        "max_depth": [1, 3, 9, None][rng.integers(4)],
+        "max_leaves": [2, 30, None][rng.integers(3)],
+        "grow_policy": str(rng.choice(["depthwise", "lossguide"])),
+        "min_child_weight": rng.choice([0, 1, 20]),
+        "max_bin": rng.integers(2, 257),
+        "categorical_features": [2],
+    }
+    booster = fit({"X": X, "y": signal_of(X, rng)}, "cpu", 2, n_estimators=3, **params)
+    for tree, leaves in zip(booster._trees, booster.apply(X).T, strict=True):
+        is_leaf = tree.feature == LEAF
+        left = tree.left[~is_leaf]
+        assert tree.count[0] == len(X)
+        assert is_leaf.sum() <= (params["max_leaves"] or len(X))
+        np.testing.assert_array_equal(
+            np.bincount(leaves, minlength=len(is_leaf)), tree.count * is_leaf
+        )
+        np.testing.assert_array_equal(tree.cover, tree.count)
+        np.testing.assert_array_equal(tree.count[left] + tree.count[left + 1], tree.count[~is_leaf])
+        assert (tree.cover[1:] >= max(params["min_child_weight"], 1)).all()
+        assert (tree.gain[~is_leaf] > 0).all()
+
+
+def test_a_positive_hessian_never_rounds_to_zero(device):
+    X = np.repeat([[0.0], [1.0]], [999, 1], axis=0)
+    hessian = np.where(X[:, 0], 1e-60, 1.0)
+    tree = grow_one(X, 1 - 2 * X[:, 0], hessian, device.kind, min_child_weight=0)
+    assert tree.count.tolist() == [1000, 999, 1]
+    assert tree.cover[2] > 0
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e60])
+def test_gradients_that_are_not_finite_are_an_error(device, bad):
+    gradient = np.array([1.0, bad, -1.0])
+    with pytest.raises(ValueError, match="1 gradients or hessians are NaN, or too large"):
+        grow_one(np.eye(3), gradient, np.ones(3), device.kind)

@@ -1,0 +1,68 @@
+"""Data with awkward columns, and fits on in-process ranks."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from gpugbm import boosting
+from gpugbm.backend import select_device
+from gpugbm.data.part import Part
+from gpugbm.job import Job
+from gpugbm.monitor import Monitor
+from gpugbm.params import Params
+from tests.ranks import on_ranks
+
+
+def awkward_columns(rng, n_rows):
+    """Smooth, skewed, few-valued, mostly zero, partly missing, infinite and constant."""
+    X = np.column_stack(
+        [
+            rng.normal(size=n_rows),
+            rng.lognormal(sigma=2, size=n_rows),
+            rng.integers(-2, 3, n_rows),
+            np.where(rng.random(n_rows) < 0.9, 0, rng.normal(size=n_rows)),
+            np.where(rng.random(n_rows) < 0.3, np.nan, rng.normal(size=n_rows)),
+            rng.choice([-np.inf, -0.0, 0.0, 1e-40, 1.5, np.inf, np.nan], n_rows),
+            np.ones(n_rows),
+        ]
+    )
+    return X.astype(np.float32)
+
+
+def signal_of(X, rng):
+    tame = np.nan_to_num(X[:, :6].astype(np.float64), nan=1.0).clip(-3, 3)
+    noise = rng.normal(size=len(X))
+    return (
+        tame[:, 0] * tame[:, 2] + tame[:, 1] + 2 * tame[:, 3] - tame[:, 4] + tame[:, 5] / 2 + noise
+    )
+
+
+def deal(data, sizes, n_ranks):
+    """Cut the fields of a `Part` into partitions of these sizes, and deal them out in turn."""
+    ends = np.cumsum([0, *sizes])
+    assert ends[-1] == len(data["y"])
+    parts = [
+        Part(**{name: rows[start:stop] for name, rows in data.items()}, index=index)
+        for index, (start, stop) in enumerate(pairwise(ends))
+    ]
+    return [parts[rank::n_ranks] for rank in range(n_ranks)]
+
+
+def fit_on_ranks(parts_by_rank, devices="cpu", n_jobs=1, **params):
+    """The booster. `devices` is one kind for all ranks, or a list."""
+    job = Job(Params(**params))
+    kinds = [devices] * len(parts_by_rank) if isinstance(devices, str) else devices
+    monitor = Monitor(job.params.n_estimators)
+
+    def run(collective):
+        observer = monitor if collective.rank == 0 else None
+        with select_device(kinds[collective.rank], n_jobs) as device:
+            boosting.train(job, parts_by_rank[collective.rank], [], device, collective, observer)
+
+    with monitor:
+        on_ranks(len(parts_by_rank), run)
+    return monitor.progress.booster
+
+
+def fit(data, device="cpu", n_jobs=1, **params):
+    return fit_on_ranks([[Part(**data)]], device, n_jobs, **params)
