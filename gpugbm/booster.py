@@ -15,6 +15,7 @@ from gpugbm.checks import check_choice, check_flag
 from gpugbm.data.floats import array_module
 from gpugbm.data.per_row import PerRow, check_same_order
 from gpugbm.data.tables import Table, read_table
+from gpugbm.data.tables.base import ALL
 from gpugbm.export.dataframe import trees_to_dataframe
 from gpugbm.export.xgboost import to_xgboost
 from gpugbm.links import to_target_scale
@@ -124,7 +125,7 @@ class Booster(Model):
                 credits = chosen.xp.zeros((*shape, rows.stop - rows.start))
                 credits[:, -1] = chosen.asarray(start(rows)) + chosen.asarray(mean)
                 if packed:
-                    block = chosen.asarray(table.dense(rows, slice(None)))
+                    block = chosen.asarray(table.dense(rows, ALL))
                     chosen.add_shap_values(packed.nodes, paths, stack_shape, block, credits)
                 return credits
 
@@ -195,15 +196,21 @@ class Booster(Model):
         """
         return trees_to_dataframe(self)
 
-    def to_xgboost(self) -> "xgboost.Booster":
+    def to_xgboost(self, *, category_codes: bool = False) -> "xgboost.Booster":
         """The rounds up to `best_iteration` as an XGBoost model, for tools that read those.
+
+        Parameters
+        ----------
+        category_codes : bool, default=False
+            Leave out the table by which XGBoost matches a frame's categories, which Treelite
+            refuses. The model then takes only codes: positions in `attr("categories")`.
 
         Warns
         -----
         UserWarning
-            If XGBoost's float32 thresholds are too coarse for a column, or it refuses a name.
+            For what XGBoost cannot hold, such as thresholds that are too fine for float32.
         """
-        return to_xgboost(self)
+        return to_xgboost(self, check_flag("category_codes", category_codes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a JSON file, atomically and exact to the bit."""

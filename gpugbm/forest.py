@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from gpugbm.data.tables import Table
+from gpugbm.data.tables.base import ALL, spans
 from gpugbm.limits import check_limit
 from gpugbm.tree import LEAF, Tree
 from gpugbm_kernels import predict
@@ -14,8 +15,10 @@ from gpugbm_kernels.predict import Forest, Nodes, SparseRows
 
 Arrays = TypeVar("Arrays", bound=tuple)
 
-# The most cells, read or written, that a block of rows holds. A GPU needs many rows to be busy.
-_BLOCK_CELLS = {"cpu": 1 << 20, "cuda": 1 << 24}
+# The most cells, read or written, that a block of rows holds. A GPU needs many rows to be busy,
+# but rows that stream to it from the host wait for the bus in any case, and may be short of room.
+_BLOCK_CELLS = {"cpu": 1 << 20, "cuda": 1 << 22}
+_RESIDENT_BLOCK_CELLS = 1 << 24
 # Rows step in lockstep until only this share of them is still above a leaf.
 _STRAGGLERS = 0.15
 
@@ -108,19 +111,24 @@ def moved(arrays: Arrays, device: Device) -> Arrays:
 def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
     if table.is_sparse:
         return moved(SparseRows(*table.csr(rows)), device)
-    return device.asarray(table.dense(rows, slice(None)))
+    return device.asarray(table.dense(rows, ALL))
 
 
 def map_blocks(function: Callable[[slice], None], table: Table, width: int, device: Device) -> None:
     """Call `function(rows)` on blocks that are small both as read and at `width` results a row."""
-    cells = _BLOCK_CELLS[device.kind]
-    most_rows = max(1, cells // max(width, 1))
+    resident = table.on_gpu and device.kind == "cuda"
+    cells = _RESIDENT_BLOCK_CELLS if resident else _BLOCK_CELLS[device.kind]
+    most_rows = cells // max(width, 1)
     blocks = [
-        slice(start, min(start + most_rows, block.stop))
+        rows
         for block in table.row_blocks(cells)
-        for start in range(block.start, block.stop, most_rows)
+        for rows in spans(block.start, block.stop, most_rows)
     ]
-    device.map(function, blocks)
+    if table.on_gpu:  # only this thread is on the caller's GPU and stream
+        for rows in blocks:
+            function(rows)
+    else:
+        device.map(function, blocks)
 
 
 def add_scores(

@@ -94,6 +94,7 @@ def plot_importances(
     ax.set_yticks(places, [_column_name(booster._schema, column) for column in shown], **_PLAIN)
     ax.set_ylim(len(shown) - 0.4, -0.6)
     ax.set_xlim(0, 1.12 * shares.max() or 1)
+    ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     left_out = f" (top {len(shown)} of {len(shares):,} columns)" * (len(shown) < len(shares))
     ax.set_xlabel(f"share of {kind}{left_out}")
     ax.spines[["top", "right"]].set_visible(False)

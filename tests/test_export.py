@@ -1,6 +1,9 @@
+import json
+
 import numpy as np
 import pytest
 
+import gpugbm
 from gpugbm.data.schema import Schema
 from gpugbm.tree import LEAF
 from tests.forests import coded_schema, finish_tree, random_booster, random_rows
@@ -81,6 +84,47 @@ def test_xgboost_matches_a_frames_categories_by_value():
         np.testing.assert_allclose(
             model.inplace_predict(frame), booster.predict(frame), **FLOAT32_SUMS
         )
+
+
+def test_categories_can_be_left_as_codes():
+    booster = random_booster(schema=Schema(2, None, {0: (0.5, 2), 1: ("a", "b")}))
+    with pytest.warns(UserWarning, match=r"cannot store the categories of the columns \[0\]"):
+        booster.to_xgboost()
+    exported = booster.to_xgboost(category_codes=True)
+    assert exported.get_categories().empty()
+    assert json.loads(exported.attr("categories")) == {"0": [0.5, 2], "1": ["a", "b"]}
+    expected = booster.predict(pd.DataFrame([[0.5, "b"], [2, "a"]]))
+    np.testing.assert_allclose(exported.inplace_predict([[0, 1], [1, 0]]), expected, **FLOAT32_SUMS)
+
+
+def test_categories_beyond_ascii_match_in_polars_and_are_reported():
+    pl = pytest.importorskip("polars")
+    cities = ("Bern", "Zug", "Zürich", "Åre")
+    booster = random_booster(schema=Schema(1, ("city",), {0: cities}), rounds=10)
+    with pytest.warns(UserWarning, match="beyond ASCII"):
+        exported = booster.to_xgboost()
+    frame = pl.DataFrame({"city": pl.Series(cities, dtype=pl.Enum(cities[::-1]))})
+    np.testing.assert_allclose(
+        exported.inplace_predict(frame), booster.predict(frame), **FLOAT32_SUMS
+    )
+
+
+def test_a_trained_model_routes_its_own_rows_alike():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(1000, 2)).round(1), columns=["a", "b"])
+    X["city"] = pd.Categorical(rng.choice(list("pqrst"), 1000))
+    X.loc[::7, "b"] = np.nan
+    y = X["a"] + X["b"].isna() + X["city"].isin(["p", "s"]) + rng.normal(size=1000)
+    booster = gpugbm.GBMRegressor(n_estimators=10, device="cpu").fit(X, y).booster_
+    exported = booster.to_xgboost()
+    np.testing.assert_array_equal(exported.predict(matrix(X), pred_leaf=True), booster.apply(X))
+    theirs = exported.predict(matrix(X), pred_contribs=True)
+    np.testing.assert_allclose(theirs, booster.predict_contributions(X), **FLOAT32_SUMS)
+
+
+def test_a_base_score_that_xgboost_would_clip_is_reported():
+    with pytest.warns(UserWarning, match="base_margin=-15"):
+        random_booster(link="logistic", base_score=[-15]).to_xgboost()
 
 
 def test_names_that_xgboost_refuses_are_reported():

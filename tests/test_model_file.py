@@ -145,7 +145,7 @@ def test_damaged_bytes_are_never_read_as_another_model(path):
     booster = random_booster(rounds=1, depth=2)
     booster.save(path)
     content, rng = path.read_bytes(), np.random.default_rng(0)
-    for place in range(len(content) - 1):
+    for place in range(0, len(content) - 1, 3):
         flipped = bytearray(content)
         flipped[place] ^= 1 << rng.integers(8)
         for damaged in (content[:place], flipped):

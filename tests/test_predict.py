@@ -209,6 +209,20 @@ def test_results_lie_where_the_rows_do(requested):
             np.testing.assert_array_equal(result.get(), expected)
 
 
+@pytest.mark.gpu
+def test_host_rows_stream_through_a_small_gpu(monkeypatch):
+    import cupy
+
+    booster = random_booster(schema=Schema.numeric(50), rounds=1)
+    X = random_rows(booster._schema, 10_000)
+    monkeypatch.setitem(forest._BLOCK_CELLS, "cuda", X.size // 20)
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        predicted = booster.predict(X, device="cuda")
+    assert 0 < pool.total_bytes() < X.nbytes / 5
+    np.testing.assert_array_equal(predicted, booster.predict(X, device="cpu"))
+
+
 @pytest.mark.parametrize("has_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_serving_loads_nothing_heavy(tmp_path, has_gpu):
     random_booster().save(tmp_path / "model.json")

@@ -1,64 +1,84 @@
-"""A model in XGBoost's JSON format, with every node under its own number."""
+"""Hands a model to XGBoost, and says what XGBoost cannot hold."""
 
 import json
+import re
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpugbm.data.schema import Schema
-from gpugbm.links import to_target_scale
+from gpugbm.export.xgboost_document import (
+    FORMAT_VERSION,
+    encode_categories,
+    to_document,
+    to_float32,
+)
 from gpugbm.model import Model
 from gpugbm.tree import LEAF, Tree
-from gpugbm_kernels.cpu import CpuDevice
 
 if TYPE_CHECKING:
     import xgboost
 
-_FORMAT_VERSION = [3, 1, 0]  # the first with a base score per output, and with stored categories
-_NO_PARENT = 2**31 - 1
-_INT64_CATEGORIES = 15  # XGBoost's code for the type
-_LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_DENSE_INTEGER = 2**24  # above it, float32 skips whole numbers
-# A model does not record its objective's parameter, and to a prediction only the link matters. So
-# an objective that has a parameter goes by its link.
-_BY_NAME = {
-    "absolute_error": "reg:absoluteerror",
-    "gamma": "reg:gamma",
-    "lambdarank": "rank:ndcg",
-}
-_BY_LINK = {
-    "identity": "reg:squarederror",
-    "logistic": "binary:logistic",
-    "softmax": "multi:softprob",
-    "exp": "count:poisson",
-}
+# XGBoost clips a probability at 1e-6, and float32 blurs the log-odds of one above 0.9999.
+_LEAST_LOG_ODDS, _MOST_LOG_ODDS = -13.8, 9.2
+_REFUSED_IN_NAMES = re.compile(r"[][<\0\ud800-\udfff]")
 
 
-def to_xgboost(model: Model) -> "xgboost.Booster":
+def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
     import xgboost
 
-    if list(map(int, xgboost.__version__.split(".")[:2])) < _FORMAT_VERSION[:2]:
+    if list(map(int, xgboost.__version__.split(".")[:2])) < FORMAT_VERSION[:2]:
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
-    schema = model._schema
-    if coarse := _coarse_columns(model._used_trees):
-        warnings.warn(
-            f"XGBoost rounds values and thresholds to float32, which is too coarse for the columns "
-            f"{[schema.names[column] if schema.names else column for column in coarse]}: rows just "
-            "below a threshold will go the other way. Shift or rescale them before training.",
-            stacklevel=3,
-        )
-    exported = xgboost.Booster(model_file=bytearray(json.dumps(_document(model)).encode()))
-    if refused := [name for name in schema.names or () if set(name) & set("[]<\0")]:
-        warnings.warn(
-            f"XGBoost refuses the column names {refused}, so the exported model has no names. Give "
-            "it an array with the columns in their training order.",
-            stacklevel=3,
-        )
-    elif schema.names:
-        exported.feature_names = list(schema.names)
+    for caveat in _caveats(model, category_codes):
+        warnings.warn(caveat, stacklevel=3)
+    categories, names = model._schema.categories, model._schema.names
+    by_value = not category_codes and all(map(encode_categories, categories.values()))
+    exported = xgboost.Booster(
+        model_file=bytearray(json.dumps(to_document(model, by_value)).encode())
+    )
+    if names and not any(map(_REFUSED_IN_NAMES.search, names)):
+        exported.feature_names = list(names)
+    if categories:
+        exported.set_attr(categories=json.dumps(categories))
     return exported
+
+
+def _caveats(model: Model, category_codes: bool) -> Iterator[str]:
+    schema = model._schema
+    names = schema.names or range(schema.n_features)
+    if coarse := [names[column] for column in _coarse_columns(model._used_trees)]:
+        yield (
+            "XGBoost rounds values and thresholds to float32, which is too coarse for the columns "
+            f"{coarse}: rows just below a threshold can go the other way. Shift or rescale these "
+            "columns before training."
+        )
+    if model._link == "logistic" and not _LEAST_LOG_ODDS < model._base_score[0] < _MOST_LOG_ODDS:
+        yield (
+            "XGBoost holds the base score as a float32 probability, and this one is too near 0 or "
+            f"1: its raw scores will be off unless you give it base_margin={model._base_score[0]}."
+        )
+    if refused := list(filter(_REFUSED_IN_NAMES.search, schema.names or ())):
+        yield (
+            f"XGBoost refuses the column names {refused}, so the exported model has no names. Give "
+            "it an array with the columns in their training order."
+        )
+    if category_codes:
+        return
+    categories = {names[column]: values for column, values in schema.categories.items()}
+    if strange := [name for name, values in categories.items() if not encode_categories(values)]:
+        yield (
+            f"XGBoost cannot store the categories of the columns {strange}, so the exported model "
+            "reads every categorical column as codes, as with category_codes=True."
+        )
+    elif accented := [
+        name for name, values in categories.items() if not "".join(map(str, values)).isascii()
+    ]:
+        yield (
+            f"The columns {accented} have categories beyond ASCII, which XGBoost misreads in a "
+            "pandas frame. Give it a Polars frame, or codes."
+        )
 
 
 def _coarse_columns(trees: Sequence[Tree]) -> list[int]:
@@ -74,110 +94,5 @@ def _coarse_columns(trees: Sequence[Tree]) -> list[int]:
         column
         for column, values in sorted(thresholds.items())
         if max(map(abs, values)) > _LARGEST_DENSE_INTEGER
-        or len(set(_float32(list(values)))) < len(values)
+        or len(set(to_float32(list(values)))) < len(values)
     ]
-
-
-def _float32(values: Any) -> list[float]:
-    """To the nearest, as XGBoost rounds its input: a row on a threshold then stays on it."""
-    return np.clip(values, -_LARGEST, _LARGEST).astype(np.float32).tolist()
-
-
-def _document(model: Model) -> dict[str, Any]:
-    schema, trees, n_outputs = model._schema, model._used_trees, model.n_outputs
-    n_classes = n_outputs if model._link == "softmax" else 0
-    # XGBoost stores the base score on the target's scale, unless the link is softmax.
-    link = "identity" if n_classes else model._link
-    base_score = to_target_scale(link, model._base_score[:, None], CpuDevice(1))[:, 0]
-    types = ["c" if column in schema.categories else "float" for column in range(schema.n_features)]
-    return {
-        "version": _FORMAT_VERSION,
-        "learner": {
-            "attributes": {},
-            "feature_names": [],
-            "feature_types": types if schema.categories else [],
-            "learner_model_param": {
-                "base_score": json.dumps(_float32(base_score), separators=(",", ":")),
-                "boost_from_average": "0",
-                "num_class": str(n_classes),
-                "num_feature": str(schema.n_features),
-                "num_target": str(1 if n_classes else n_outputs),
-            },
-            "objective": {
-                "name": _BY_NAME.get(model._objective, _BY_LINK[model._link]),
-                # Each objective reads its own entry.
-                "reg_loss_param": {"scale_pos_weight": "1"},
-                "poisson_regression_param": {"max_delta_step": "0.7"},
-                "softmax_multiclass_param": {"num_class": str(n_classes)},
-            },
-            "gradient_booster": {
-                "name": "gbtree",
-                "model": {
-                    "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(trees))},
-                    "iteration_indptr": list(range(0, len(trees) + 1, n_outputs)),
-                    "tree_info": [index % n_outputs for index in range(len(trees))],
-                    "trees": [_tree(index, tree, schema) for index, tree in enumerate(trees)],
-                    "cats": _categories(schema),
-                },
-            },
-        },
-    }
-
-
-def _tree(index: int, tree: Tree, schema: Schema) -> dict[str, Any]:
-    splits = tree.feature != LEAF
-    categorical = sorted(map(int, tree.categories))
-    # XGBoost lists the categories that go right. A spare code keeps the list from being empty.
-    go_right = [
-        np.setdiff1d(range(len(schema.categories[tree.feature[node]]) + 1), tree.categories[node])
-        for node in categorical
-    ]
-    sizes = np.array([len(codes) for codes in go_right], np.int64)
-    return {
-        "id": index,
-        "tree_param": {
-            "num_deleted": "0",
-            "num_feature": str(schema.n_features),
-            "num_nodes": str(len(splits)),
-            "size_leaf_vector": "1",
-        },
-        "parents": [_NO_PARENT, *np.flatnonzero(splits).repeat(2).tolist()],
-        "left_children": tree.left.tolist(),
-        "right_children": (tree.left + splits).tolist(),
-        "split_indices": (tree.feature * splits).tolist(),
-        "split_conditions": _float32(np.where(splits, tree.threshold, tree.value)),
-        "split_type": np.isin(range(len(splits)), categorical).astype(int).tolist(),
-        "default_left": tree.missing_left.astype(int).tolist(),
-        "base_weights": _float32(tree.value),
-        "loss_changes": _float32(tree.gain),
-        "sum_hessian": _float32(tree.cover),
-        "categories": [code for codes in go_right for code in codes.tolist()],
-        "categories_nodes": categorical,
-        "categories_segments": (np.cumsum(sizes) - sizes).tolist(),
-        "categories_sizes": sizes.tolist(),
-    }
-
-
-def _categories(schema: Schema) -> dict[str, Any]:
-    """What lets XGBoost match a frame's categories by value. It knows only text and integers."""
-    columns = [schema.categories.get(column, ()) for column in range(schema.n_features)]
-    encoded = list(map(_encode_categories, columns))
-    if not schema.categories or None in encoded:
-        return {"enc": [], "feature_segments": [], "sorted_idx": []}
-    return {
-        "enc": encoded,
-        "feature_segments": np.cumsum([0, *map(len, columns)]).tolist(),
-        "sorted_idx": [code for values in columns for code in range(len(values))],
-    }
-
-
-def _encode_categories(values: tuple[Any, ...]) -> dict[str, Any] | None:
-    if all(isinstance(value, str) for value in values):
-        texts = [value.encode(errors="surrogatepass") for value in values]
-        return {
-            "offsets": np.cumsum([0, *map(len, texts)]).tolist() if texts else [],
-            "values": np.frombuffer(b"".join(texts), np.int8).tolist(),
-        }
-    if all(isinstance(value, int) and -(2**63) <= value < 2**63 for value in values):
-        return {"type": _INT64_CATEGORIES, "values": list(values)}
-    return None
