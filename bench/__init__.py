@@ -1,0 +1,1 @@
+"""Times gpugbm beside XGBoost and LightGBM. Run ``python -m bench --help`` in a checkout."""

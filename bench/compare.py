@@ -1,0 +1,82 @@
+"""The main study: every library on every workload, in this process."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+
+from bench import libraries, memory, workloads
+from bench.clock import median_seconds
+from bench.libraries import FITS, Model
+from bench.options import Options
+from bench.stages import seconds_per_stage
+from bench.trial import Record, explain, loss_of, take_turns
+from bench.workloads import Data, Problem, Workload
+
+_ROW_CALLS = 200
+
+
+def compare(options: Options) -> Iterator[Record]:
+    """Each workload has an equal share of what is left of the time budget."""
+    end = perf_counter() + (options.budget or np.inf)
+    problems = workloads.choose(options, workloads.USUAL)
+    for n_done, problem in enumerate(problems):
+        share = (end - perf_counter()) / (len(problems) - n_done)
+        yield measure(problem, options, perf_counter() + share)
+
+
+def measure(problem: Problem, options: Options, deadline: float = np.inf) -> Record:
+    workload, data = problem.workload, problem.load().on(options.device)
+    results = {name: _warm_up(name, problem, data, options) for name in libraries.choose(options)}
+    fits = {
+        name: partial(FITS[name], workload, data, options)
+        for name, result in results.items()
+        if "error" not in result
+    }
+    for name, trial in take_turns(fits, options.device, options.repeats, deadline).items():
+        result = results[name]
+        result |= trial.summarise(workload)
+        if "error" in result:
+            continue
+        try:
+            result |= try_out(trial.models[-1], workload, data, options)
+            if name == "gpugbm" and options.kernels:
+                result["kernel_seconds"] = seconds_per_stage(fits[name], options.device)
+        except Exception as error:
+            result["error"] = explain(error)
+    return describe(problem) | {"libraries": results}
+
+
+def describe(problem: Problem) -> Record:
+    workload = problem.workload
+    return asdict(workload) | {"n_trees": workload.n_trees, "n_test_rows": problem.n_test_rows}
+
+
+def _warm_up(name: str, problem: Problem, data: Data, options: Options) -> Record:
+    """On a GPU, two rounds on all rows are cheap, and show the memory that a fit takes."""
+    try:
+        warm_up(name, problem, options)
+        if options.device == "cpu":
+            return {}
+        brief = replace(problem.workload, n_rounds=2)
+        return {"device_bytes": memory.device_peak(partial(FITS[name], brief, data, options))}
+    except Exception as error:
+        return {"error": explain(error)}
+
+
+def warm_up(name: str, problem: Problem, options: Options) -> None:
+    small = problem.miniature()
+    data = small.load().on(options.device)
+    FITS[name](small.workload, data, options).predict(data.X_test)
+
+
+def try_out(model: Model, workload: Workload, data: Data, options: Options) -> Record:
+    """The loss on the test rows, and the time to predict all of them, or one on the CPU."""
+    batch, row = partial(model.predict, data.X_test), partial(model.predict, data.X_test[:1])
+    return {
+        "loss": loss_of(batch(), data.y_test, workload.n_classes),
+        "predict_seconds": median_seconds(batch, options.device, options.repeats),
+        "row_seconds": median_seconds(row, "cpu", _ROW_CALLS) if options.device == "cpu" else None,
+    }

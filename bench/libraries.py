@@ -1,0 +1,118 @@
+"""Fits each library by its fastest usual path: float32 arrays straight into its own bins."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import gpugbm
+from bench import settings
+from bench.clock import timed
+from bench.options import Options
+from bench.workloads import Data, Workload
+from gpugbm.report import Report
+
+OnRound = Callable[[], None] | None
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a fit leaves. `predict(X, n_rounds=0)` uses the first rounds, or all of them."""
+
+    predict: Callable[..., Any]
+    phases: dict[str, float] = field(default_factory=dict)  # in seconds
+    booster: gpugbm.Booster | None = None
+    report: Report | None = None
+
+
+def fit_gpugbm(workload: Workload, data: Data, options: Options, on_round: OnRound = None) -> Model:
+    kind = gpugbm.GBMClassifier if workload.n_classes else gpugbm.GBMRegressor
+    estimator = kind(
+        **settings.for_gpugbm(workload, options.device, options.threads),
+        callbacks=[lambda _: on_round()] if on_round else None,
+    )
+    return fit_estimator(estimator, workload, data, options)
+
+
+def fit_estimator(estimator: Any, workload: Workload, data: Data, options: Options) -> Model:
+    eval_set = [(data.X_test, data.y_test)] if workload.evaluates else None
+    estimator.fit(data.X, data.y, eval_set=eval_set)
+    booster, report = estimator.booster_, estimator.report_
+
+    def predict(X: Any, n_rounds: int = 0) -> Any:
+        rounds = (0, n_rounds) if n_rounds else None
+        return booster.predict(
+            X, iteration_range=rounds, device=options.device, n_jobs=options.threads
+        )
+
+    return Model(predict, report.seconds, booster, report)
+
+
+def fit_xgboost(
+    workload: Workload, data: Data, options: Options, on_round: OnRound = None
+) -> Model:
+    import xgboost
+
+    class Watch(xgboost.callback.TrainingCallback):
+        def after_iteration(self, *_: Any, **__: Any) -> bool:
+            return bool(on_round and on_round())
+
+    params = settings.for_xgboost(workload, options.device, options.threads)
+    to_bins = partial(xgboost.QuantileDMatrix, max_bin=params["max_bin"], nthread=options.threads)
+
+    def bin_all() -> tuple[Any, list[Any]]:
+        rows = to_bins(data.X, data.y)
+        if not workload.evaluates:
+            return rows, []
+        return rows, [(to_bins(data.X_test, data.y_test, ref=rows), "test")]
+
+    (rows, evals), binning = timed(bin_all, options.device)
+    train = partial(xgboost.train, evals=evals, verbose_eval=False, callbacks=[Watch()])
+    booster, growing = timed(partial(train, params, rows, workload.n_rounds), options.device)
+    return Model(xgboost_predictor(booster, options), {"bin": binning, "trees": growing})
+
+
+def xgboost_predictor(booster: Any, options: Options) -> Callable[..., Any]:
+    used = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
+    if not used.startswith(options.device):  # XGBoost only warns, and carries on
+        raise RuntimeError(f"XGBoost ran on {used}, not on {options.device}")
+    return lambda X, n_rounds=0: booster.inplace_predict(X, iteration_range=(0, n_rounds))
+
+
+def fit_lightgbm(
+    workload: Workload, data: Data, options: Options, on_round: OnRound = None
+) -> Model:
+    import lightgbm
+
+    params = settings.for_lightgbm(workload, options.threads)
+
+    def bin_all() -> tuple[Any, list[Any]]:
+        rows = lightgbm.Dataset(data.X, data.y, params=params).construct()
+        if not workload.evaluates:
+            return rows, []
+        return rows, [rows.create_valid(data.X_test, data.y_test, params=params).construct()]
+
+    (rows, evals), binning = timed(bin_all, options.device)
+    callbacks = [lambda _: on_round()] if on_round else None
+    train = partial(lightgbm.train, valid_sets=evals, callbacks=callbacks)
+    booster, growing = timed(partial(train, params, rows, workload.n_rounds), options.device)
+    return Model(lightgbm_predictor(booster, options), {"bin": binning, "trees": growing})
+
+
+def lightgbm_predictor(booster: Any, options: Options) -> Callable[..., Any]:
+    return lambda X, n_rounds=0: booster.predict(
+        X, num_iteration=n_rounds, num_threads=options.threads
+    )
+
+
+FITS = {"gpugbm": fit_gpugbm, "xgboost": fit_xgboost, "lightgbm": fit_lightgbm}
+
+
+def choose(options: Options) -> list[str]:
+    """Those asked for, or all that are installed. LightGBM's wheels have no CUDA build."""
+    if options.libraries:
+        return list(options.libraries)
+    names = [name for name in FITS if find_spec(name)]
+    return [name for name in names if name != "lightgbm" or options.device == "cpu"]

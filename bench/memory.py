@@ -1,0 +1,52 @@
+"""Peak memory beyond what was held before, whichever library allocates it."""
+
+import ctypes
+import gc
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+_POLL_SECONDS = 0.001
+
+
+def reset_host_peak() -> int | None:
+    """The bytes that are resident now; None where Linux's high-water mark cannot be reset."""
+    gc.collect()
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or a fit would reuse what the last one freed, unseen
+        Path("/proc/self/clear_refs").write_text("5")
+    except (AttributeError, OSError, TypeError):
+        return None
+    return _read_status("VmRSS")
+
+
+def host_peak_since(resident: int | None) -> int | None:
+    return None if resident is None else _read_status("VmHWM") - resident
+
+
+def _read_status(name: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition(f"\n{name}:")[2].split()[0])
+
+
+def device_peak(function: Callable[[], object]) -> int:
+    """The most GPU memory in use during a call. It polls the driver, so do not time the call."""
+    import cupy
+
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    gpu, done = cupy.cuda.Device(), threading.Event()
+    free = [gpu.mem_info[0]]
+
+    def poll() -> None:
+        while not done.wait(_POLL_SECONDS):
+            free.append(gpu.mem_info[0])
+
+    poller = threading.Thread(target=poll)
+    poller.start()
+    try:
+        function()
+    finally:
+        done.set()
+        poller.join()
+    return free[0] - min(*free, gpu.mem_info[0])

@@ -1,0 +1,78 @@
+"""One workload's settings in each library's words.
+
+All get the same bins, depth, leaves, learning rate, L2 penalty and least hessian sum, and none has
+a least row count. What still differs:
+
+- Cuts. gpugbm's are exact quantiles, XGBoost's come from a sketch, and LightGBM's from a sample of
+  200,000 rows, which is less work.
+- LightGBM always grows leaf by leaf. Given 2^depth leaves it ends with the depth-wise tree.
+- With over two classes, each library puts its own factor on the hessians, so equal learning rates
+  take steps of different lengths and the losses after a few rounds differ.
+- XGBoost reads an absent entry of a sparse matrix as missing, and the others as zero.
+- XGBoost predicts in float32, and the others in float64.
+"""
+
+from typing import Any
+
+from bench.workloads import Workload
+
+_MAX_BIN = 256
+_LEARNING_RATE = 0.1
+_L2 = 1.0
+_LEAST_HESSIAN = 1.0
+
+
+def for_gpugbm(workload: Workload, device: str, threads: int | None) -> dict[str, Any]:
+    return _shared(workload, device) | {
+        "n_estimators": workload.n_rounds,
+        "max_depth": workload.max_depth,
+        "max_leaves": workload.max_leaves,
+        "n_jobs": threads,
+        "verbose": False,
+    }
+
+
+def for_xgboost(workload: Workload, device: str, threads: int | None) -> dict[str, Any]:
+    return {
+        **_shared(workload, device),
+        **_objective(workload, "reg:squarederror", "binary:logistic", "multi:softprob"),
+        "tree_method": "hist",
+        "max_depth": workload.max_depth or 0,
+        "max_leaves": workload.max_leaves or 0,
+        "nthread": threads or 0,
+    }
+
+
+def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:
+    depth = workload.max_depth
+    return {
+        **_objective(workload, "regression", "binary", "multiclass"),
+        "learning_rate": _LEARNING_RATE,
+        "max_bin": _MAX_BIN,
+        "max_depth": depth or -1,
+        "num_leaves": 1 << depth if depth else workload.max_leaves,
+        "reg_lambda": _L2,
+        "min_child_weight": _LEAST_HESSIAN,
+        "min_child_samples": 0,
+        "min_data_in_bin": 1,
+        "n_jobs": threads,
+        "verbosity": -1,
+    }
+
+
+def _shared(workload: Workload, device: str) -> dict[str, Any]:
+    """What gpugbm and XGBoost call by the same names."""
+    return {
+        "device": device,
+        "grow_policy": "lossguide" if workload.max_leaves else "depthwise",
+        "learning_rate": _LEARNING_RATE,
+        "max_bin": _MAX_BIN,
+        "min_child_weight": _LEAST_HESSIAN,
+        "reg_lambda": _L2,
+    }
+
+
+def _objective(workload: Workload, regression: str, binary: str, several: str) -> dict[str, Any]:
+    if workload.n_classes > 2:
+        return {"objective": several, "num_class": workload.n_classes}
+    return {"objective": binary if workload.n_classes else regression}
