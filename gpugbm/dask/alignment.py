@@ -51,15 +51,10 @@ class Recipe:
 
     def assemble(self, blocks: Mapping[Key, Any]) -> Part:
         fields = {
-            name: self.join(name, [blocks[span.key] for span in spans])
+            name: _concatenate([self._take(name, span, blocks[span.key]) for span in spans])
             for name, spans in self.spans.items()
         }
         return Part(**({"y": None} | fields), index=self.index)
-
-    def join(self, name: str, blocks: Sequence[Any]) -> Any:
-        """One field of the partition, from a block for each of its spans."""
-        pairs = zip(self.spans[name], blocks, strict=True)
-        return _concatenate([self._take(name, span, block) for span, block in pairs])
 
     def _take(self, name: str, span: Span, block: Any) -> Any:
         if count_rows(block) != span.n_block_rows:
@@ -126,7 +121,7 @@ def count_rows(block: Any) -> int:
 
 def is_frame(collection: Any) -> bool:
     """Whether it is a Dask frame or series. Importing `dask.dataframe` would need PyArrow."""
-    return hasattr(collection, "map_partitions")
+    return hasattr(type(collection), "map_partitions")
 
 
 def whole_rows(array: da.Array) -> da.Array:

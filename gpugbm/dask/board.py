@@ -156,8 +156,12 @@ class Board(SchedulerPlugin):
         )
 
     async def evict(self, fit: _Fit, address: str) -> None:
-        """Dask would wait minutes for a frozen worker before it recomputes what that one held."""
-        await self.scheduler.remove_worker(address, stimulus_id=f"gpugbm-evict-{time()}")
+        """Dask would wait minutes for a frozen worker before it recomputes what that one held.
+
+        If the worker wakes, it finds itself unknown and its nanny restarts it. Were it told to
+        close, it would take its nanny along.
+        """
+        await self.scheduler.remove_worker(address, close=False, stimulus_id=f"gpugbm-{time()}")
 
     async def leave(self, fit: _Fit) -> None:
         self._dismiss([fit])

@@ -1,6 +1,6 @@
 """Judges the scheduler's surveys: which workers are lost, and which waits are hopeless."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from time import monotonic
 
 from gpugbm.dask.board import Pulse, Survey
@@ -10,13 +10,15 @@ _MISSED_HEARTBEATS = 3  # the least silence that counts, however short the timeo
 # A scheduler that was busy has heartbeats to catch up on, so silence must outlast a second look.
 _SECOND_LOOK_SECONDS = 0.4
 _NEARLY_FULL = 0.8
+_RESTART_SECONDS = 15.0  # what a nanny is given to replace the last worker
 
 
 class Liveness:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._last: dict[str, Pulse] = {}
-        self._since: dict[str, dict[Hashable, float]] = {}  # by condition and subject
+        self._has_lost_one = False
+        self._since: dict[str, dict[str, float]] = {}  # by condition and subject
 
     def departed(self, survey: Survey, watched: Collection[str]) -> dict[str, str]:
         """The watched workers that have left the cluster, and the likely cause for each."""
@@ -26,6 +28,7 @@ class Liveness:
             if address in watched
         }
         self._last = survey.workers
+        self._has_lost_one |= bool(survey.departed)
         return causes
 
     def frozen(self, survey: Survey, watched: Collection[str]) -> dict[str, str]:
@@ -49,8 +52,9 @@ class Liveness:
                 f"{survey.workers[address].memory_share:.0%} of its memory limit; "
                 "add workers, raise their memory_limit, or release other data"
             )
-        if self._lasting("empty", [] if statuses else ["cluster"], self._timeout):
-            raise Unrecoverable(f"the cluster has had no worker for {self._timeout:g} s")
+        patience = max(self._timeout, _RESTART_SECONDS * self._has_lost_one)
+        if self._lasting("empty", [] if statuses else ["cluster"], patience):
+            raise Unrecoverable(f"the cluster has had no worker for {patience:g} s")
         if self._lasting("stranded", ["task"] if survey.stranded else [], self._timeout):
             raise Unrecoverable(
                 f"for {self._timeout:g} s no worker has met the restrictions (workers= or "

@@ -1,27 +1,17 @@
-"""Lazy predictions, a task for each partition. They run on any of Dask's schedulers."""
+"""Lazy predictions, a task for each partition."""
 
-import pickle
-import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import cloudpickle
-import dask
 import dask.array as da
 import numpy as np
-from dask.delayed import Delayed
 
-from gpugbm.dask.alignment import is_frame, persist_together, plan, sources_of, whole_rows
+from gpugbm.dask.alignment import is_frame, whole_rows
 from gpugbm.dask.gpus import rmm_allocator
+from gpugbm.dask.graphs import map_parts, ship
 from gpugbm.data.part import Part
 from gpugbm_kernels.device import Array, is_on_gpu
-
-
-def ship(function: Callable[..., Any]) -> Delayed:
-    """One task that all partitions depend on, so that the model reaches each worker once."""
-    key = f"gpugbm-model-{uuid.uuid4().hex}"
-    return dask.delayed(pickle.loads)(cloudpickle.dumps(function), dask_key_name=key)
 
 
 def map_rows(
@@ -55,8 +45,8 @@ def map_rows(
             block, model, margin, meta=template, enforce_metadata=False, token="gpugbm-predict"
         )
 
-    parts, lengths = delayed_parts(Part(X, None, base_margin=margin), scheduler)
-    results = [dask.delayed(block)(part["X"], model, part.get("base_margin")) for part in parts]
+    data = Part(X, None, base_margin=margin)
+    results, lengths = map_parts(partial(_predict_part, block), model, data, scheduler)
     if hasattr(template, "iloc"):
         import dask.dataframe as dd
 
@@ -67,48 +57,6 @@ def map_rows(
         for result, n_rows in zip(results, lengths, strict=True)
     ]
     return da.concatenate(arrays)
-
-
-def delayed_parts(data: Part, scheduler: Any) -> tuple[list[dict[str, Any]], list[float]]:
-    """Each partition's fields, cut alike, and its number of rows (NaN if that is not known).
-
-    If that takes lengths which are not known, the collections are persisted now to learn them.
-    """
-    sources = sources_of(data)
-    collections = [source.collection for source in sources.values()]
-    lengths: Any = [source.lengths for source in sources.values()]
-    if len(sources) > 1 and None in lengths:
-        collections = persist_together(collections, lambda c: dask.persist(*c, scheduler=scheduler))
-    blocks = [_delayed_blocks(collection) for collection in collections]
-    if len(sources) == 1:
-        return [{"X": x} for x in blocks[0]], list(lengths[0] or [np.nan] * len(blocks[0]))
-
-    unknown = [
-        known or [dask.delayed(np.shape)(block)[0] for block in field]
-        for known, field in zip(lengths, blocks, strict=True)
-    ]
-    lengths = dask.compute(*unknown, scheduler=scheduler)
-    layouts = {
-        name: [(block.key, n_rows) for block, n_rows in zip(field, known, strict=True)]
-        for name, field, known in zip(sources, blocks, lengths, strict=True)
-    }
-    by_key = {block.key: block for field in blocks for block in field}
-    parts = [
-        {
-            name: dask.delayed(partial(recipe.join, name))([by_key[span.key] for span in spans])
-            for name, spans in recipe.spans.items()
-        }
-        for recipe in plan(layouts)
-    ]
-    return parts, list(lengths[0])
-
-
-def _delayed_blocks(collection: Any) -> list[Delayed]:
-    if isinstance(collection, Delayed):
-        return [collection]
-    if is_frame(collection):
-        return collection.to_delayed()
-    return list(collection.to_delayed(optimize_graph=False).ravel())
 
 
 def _are_paired(X: Any, margin: Any) -> bool:
@@ -125,6 +73,10 @@ def _predict_block(
     with rmm_allocator():
         values = function(X, *[margin][:n_margins])
     return _like_frame(X, values) if as_frame else values
+
+
+def _predict_part(block: Callable[..., Any], function: Callable[..., Array], part: Part) -> Any:
+    return block(part.X, function, part.base_margin)
 
 
 def _template(X: Any, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -1,14 +1,14 @@
 """`score` over a cluster. The client gets a few sums, never rows."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import dask
 import numpy as np
 from sklearn.metrics import accuracy_score
 
 from gpugbm.dask.gpus import rmm_allocator
-from gpugbm.dask.prediction import delayed_parts, ship
+from gpugbm.dask.graphs import add_layer, map_parts, references, ship
 from gpugbm.data.part import Part
 from gpugbm.estimators.base import _to_numpy as to_numpy
 from gpugbm.metrics.ranks import mean_ndcg
@@ -69,26 +69,20 @@ def _ndcg_of_rows(*columns: Sequence[np.ndarray]) -> float:
 def _score(
     summarise: Summarise, combine: Combine, predict: Predict, data: Part, scheduler: Any
 ) -> float:
-    model, task = ship(predict), dask.delayed(_summarise_part)
-    summaries = [task(summarise, model, **part) for part in delayed_parts(data, scheduler)[0]]
-    return float(dask.delayed(_combine)(combine, summaries).compute(scheduler=scheduler))
+    summaries, _ = map_parts(partial(_summarise_part, summarise), ship(predict), data, scheduler)
+    keys = [summary.key for summary in summaries]
+    (score,) = add_layer([(_combine, combine, references(keys))], summaries[:1])
+    return float(score.compute(scheduler=scheduler))
 
 
-def _summarise_part(
-    summarise: Summarise,
-    predict: Predict,
-    X: Any,
-    y: Any,
-    sample_weight: Any = None,
-    qid: Any = None,
-) -> tuple[Any, ...] | None:
-    y = to_numpy(y)
-    weight = np.ones(len(y)) if sample_weight is None else to_numpy(sample_weight).astype(float)
+def _summarise_part(summarise: Summarise, predict: Predict, part: Part) -> tuple[Any, ...] | None:
+    y, weight = to_numpy(part.y), part.sample_weight
+    weight = np.ones(len(y)) if weight is None else to_numpy(weight).astype(float)
     if not weight.any():
         return None
     with rmm_allocator():
-        predicted = to_numpy(predict(X))
-    return summarise(y, predicted, weight, *([] if qid is None else [to_numpy(qid)]))
+        predicted = to_numpy(predict(part.X))
+    return summarise(y, predicted, weight, *([] if part.qid is None else [to_numpy(part.qid)]))
 
 
 def _combine(combine: Combine, summaries: list[tuple[Any, ...] | None]) -> float:

@@ -1,5 +1,6 @@
 """Clusters for tests, and data to put on them."""
 
+import importlib
 import threading
 import time
 
@@ -7,7 +8,13 @@ import dask.array as da
 import numpy as np
 from distributed import LocalCluster
 
-LOCAL_ONLY = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
+LOCAL_ONLY = {
+    "host": "127.0.0.1",
+    # Dask serves HTTP even with no dashboard, by default on a fixed port and every interface.
+    "dashboard_address": "127.0.0.1:0",
+    "worker_dashboard_address": "127.0.0.1:0",
+    "scheduler_kwargs": {"dashboard": False},
+}
 SMALL = {"n_estimators": 6, "max_depth": 4, "device": "cpu"}
 
 
@@ -34,6 +41,24 @@ def fingerprint(model):
 def local_twin(model, *data, **more):
     """A local fit on the CPU with the same parameters."""
     return model.to_local().set_params(device="cpu", callbacks=None).fit(*data, **more)
+
+
+def squared_error(y, raw):
+    return raw - y, np.ones_like(y)
+
+
+def first_time(path):
+    """True for one caller, in whichever process."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def warm_up():
+    """On a worker's loop, these imports could outlast the short timeouts of some tests."""
+    importlib.import_module("gpugbm.dask.rank")
 
 
 def eventually(condition, seconds=30):

@@ -1,13 +1,15 @@
+import dask
 import pytest
 from distributed import Client
 
-from tests.dask.clusters import eventually, leftovers, local_cluster
+from tests.dask.clusters import eventually, leftovers, local_cluster, warm_up
 
 
 @pytest.fixture(scope="package")
 def cluster():
     """Three one-thread processes. Their nannies replace those that a test kills."""
-    with local_cluster(3) as started:
+    patient = {"distributed.deploy.lost-worker-timeout": "10m"}  # with a nanny that is restarting
+    with dask.config.set(patient), local_cluster(3) as started:
         yield started
 
 
@@ -16,5 +18,6 @@ def client(cluster):
     """Whatever a test does with it, no fit may leave anything behind."""
     with Client(cluster) as connected:
         connected.wait_for_workers(3, timeout=120)
+        connected.run(warm_up)
         yield connected
         eventually(lambda: not leftovers(connected))

@@ -1,7 +1,7 @@
 import inspect
 import pickle
 
-import dask
+import cloudpickle
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -28,7 +28,8 @@ def expected():
 
 
 def forget_lengths(array):
-    return array[da.ones(len(array), bool, chunks=array.chunks[0])]
+    chunks = ((np.nan,) * array.numblocks[0], *array.chunks[1:])
+    return array.map_blocks(np.asarray, chunks=chunks)
 
 
 def in_frames(n_partitions):
@@ -187,7 +188,7 @@ def test_predictions_join_a_frame_of_unknown_divisions(classifier):
 
 def test_the_model_is_in_the_graph_once(classifier):
     def graph_bytes(rows):
-        return len(dask.base.pickle.dumps(dict(classifier.predict(*chunked(rows, X)).dask)))
+        return len(cloudpickle.dumps(dict(classifier.predict(*chunked(rows, X)).dask)))
 
     model_bytes = len(pickle.dumps(classifier.booster_))
     assert graph_bytes(300) - graph_bytes(3000) < model_bytes

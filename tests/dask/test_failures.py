@@ -23,9 +23,11 @@ from tests.dask.clusters import (
     chunked,
     eventually,
     fingerprint,
+    first_time,
     leftovers,
     local_cluster,
     make_rows,
+    squared_error,
 )
 
 X, y = make_rows()
@@ -49,19 +51,6 @@ class Saboteur:
             address = busy[self.rank_by_round[event.round]]
             self.victims |= self.client.run(os.getpid, workers=[address])
             os.kill(self.victims[address], self.signal)
-
-
-def squared_error(y, raw):
-    return raw - y, np.ones_like(y)
-
-
-def first_time(path):
-    """True for one caller, in whichever process."""
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
 
 
 def test_killing_rank_zero_and_then_another_keeps_the_model(client, expected):
@@ -92,7 +81,7 @@ def test_a_worker_that_is_killed_while_binning(client, expected, tmp_path):
     assert fingerprint(model) == expected
 
 
-def test_a_frozen_worker_is_evicted(client, expected):
+def test_a_frozen_worker_is_evicted_and_restarts_when_it_wakes(client, expected):
     saboteur = Saboteur(client, {2: 1}, signal.SIGSTOP)
     try:
         with pytest.warns(UserWarning, match="silent"):
@@ -100,9 +89,10 @@ def test_a_frozen_worker_is_evicted(client, expected):
             model.fit(*chunked(500, X, y))
     finally:
         for process in saboteur.victims.values():
-            os.kill(process, signal.SIGKILL)
+            os.kill(process, signal.SIGCONT)
     assert fingerprint(model) == expected
     assert [each.worker for each in model.report_.recoveries] == list(saboteur.victims)
+    client.wait_for_workers(3, timeout=120)
 
 
 def test_a_worker_that_freezes_while_partitions_are_computed(client, expected, tmp_path):

@@ -1,0 +1,88 @@
+"""Builds graphs that apply a model to each partition. They run on any of Dask's schedulers.
+
+The layers are written out, as `dask.delayed` would cull the graph once for each of its arguments,
+and forget the futures of persisted blocks as it does.
+"""
+
+import pickle
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import dask
+import numpy as np
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+
+from gpugbm.dask.alignment import Recipe, is_frame, persist_together, plan, sources_of
+from gpugbm.data.part import Part
+
+
+def ship(model: Callable[..., Any]) -> Delayed:
+    """One task that all partitions depend on, so that the model reaches each worker once."""
+    key = f"gpugbm-model-{uuid.uuid4().hex}"
+    return dask.delayed(pickle.loads)(cloudpickle.dumps(model), dask_key_name=key)
+
+
+def map_parts(
+    function: Callable[[Any, Part], Any], model: Delayed, data: Part, scheduler: Any
+) -> tuple[list[Delayed], list[float]]:
+    """`function(model, part)` for each of X's partitions, and its rows (NaN if not known).
+
+    If aligning takes lengths that are not known, the collections are persisted now to learn them.
+    """
+    sources = sources_of(data)
+    collections = [source.collection for source in sources.values()]
+    lengths: list[Any] = [source.lengths for source in sources.values()]
+    if len(sources) == 1:
+        blocks = _blocks_of(collections[0])
+        calls = [(_apply_to_X, function, TaskRef(model.key), TaskRef(x.key)) for x in blocks]
+        return add_layer(calls, [model, blocks[0]]), lengths[0] or [np.nan] * len(blocks)
+
+    if None in lengths:
+        collections = persist_together(collections, lambda c: dask.persist(*c, scheduler=scheduler))
+    fields = [_blocks_of(collection) for collection in collections]
+    layouts = {}
+    for name, blocks, known in zip(sources, fields, lengths, strict=True):
+        if known is None:
+            shapes = add_layer([(np.shape, TaskRef(block.key)) for block in blocks], blocks[:1])
+            known = [shape[0] for shape in dask.compute(*shapes, scheduler=scheduler)]
+        layouts[name] = [(block.key, n_rows) for block, n_rows in zip(blocks, known, strict=True)]
+    recipes = plan(layouts)
+    steps = [
+        (_apply, function, TaskRef(model.key), each, references(each.keys)) for each in recipes
+    ]
+    results = add_layer(steps, [model, *(blocks[0] for blocks in fields)])
+    return results, [recipe.n_rows for recipe in recipes]
+
+
+def add_layer(calls: Sequence[tuple[Any, ...]], below: Sequence[Delayed]) -> list[Delayed]:
+    """A task for each function and its arguments, which may refer to the graphs of `below`."""
+    name = f"gpugbm-predict-{uuid.uuid4().hex}"
+    layer = {(name, i): Task((name, i), *call) for i, call in enumerate(calls)}
+    graph = HighLevelGraph.from_collections(name, layer, dependencies=below)
+    return [Delayed(key, graph, layer=name) for key in layer]
+
+
+def references(keys: Sequence[Key]) -> List:
+    return List(*map(TaskRef, keys))
+
+
+def _blocks_of(collection: Any) -> list[Delayed]:
+    """All of them share one graph."""
+    if isinstance(collection, Delayed):
+        return [collection]
+    if is_frame(collection):
+        return collection.to_delayed()
+    return list(collection.to_delayed(optimize_graph=False).ravel())
+
+
+def _apply(function: Callable[..., Any], model: Any, recipe: Recipe, blocks: list[Any]) -> Any:
+    return function(model, recipe.assemble(dict(zip(recipe.keys, blocks, strict=True))))
+
+
+def _apply_to_X(function: Callable[..., Any], model: Any, X: Any) -> Any:
+    return function(model, Part(X, None))
