@@ -191,6 +191,13 @@ class RankingObjective(Objective):
     def default_metric(self) -> str:
         return "ndcg"
 
+    def check_target(self, target: Array) -> None:
+        if target.size and not 0 <= float(target.min()) <= float(target.max()) <= 31:
+            raise ValueError(
+                "Relevance must be from 0 to 31, as a row's gain is 2 ** y - 1; y holds values "
+                f"from {float(target.min()):g} to {float(target.max()):g}."
+            )
+
     def base_score(self, shard: Shard, device: Device, collective: Collective) -> np.ndarray:
         return np.zeros(1)
 
