@@ -52,7 +52,8 @@ def name_of(metric: Metric) -> str:
 
 def call_on_one_rank(metric: Metric, sample: Sample) -> Scorer:
     """The others take rank 0's word, so they agree even if the function is not reproducible."""
-    y_true, weight = _as_users_hold(sample.whole_target), sample.whole_weight
+    target, weight = sample.gather_truth()
+    y_true = _as_users_hold(target)
     if sample.shard.classes is not None:
         y_true = sample.shard.classes[y_true.astype(np.intp)]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.backend import select_device
 from gpugbm.collective import Solo
 from gpugbm.metrics.sample import Sample, Scorer
-from gpugbm.queries import Queries, exponential_gain
+from gpugbm.queries import Queries, exponential_gain, row_numbers
 from gpugbm.sums import exact_sum, fixed_point
-from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Array, Device, to_host
 
 # Of the total weights of the positive and of the negative rows down to each distinct score, from 0.
@@ -20,7 +20,7 @@ Area = Callable[[Array, Array], float]
 
 def area_under(area: Area, sample: Sample) -> Scorer:
     """Every rank holds the whole eval set. Several classes average each one's against the rest."""
-    xp, labels, weight = sample.device.xp, sample.whole_target[0], sample.whole_weight
+    xp, ((labels,), weight) = sample.device.xp, sample.gather_truth()
     present = np.unique(to_host(labels)).astype(int).tolist()
     if len(present) < 2:
         raise ValueError(
@@ -72,18 +72,19 @@ class Ndcg:
         ones = np.ones_like(relevance)
         weights = ones if weight is None else to_host(queries.spread(weight))
         sizes = queries.totals(ones)
-        # A rank answers for its own rows of a query that straddles ranks.
-        weights = queries.totals(weights) / sizes * to_host(queries.sources < queries.n_rows)
+        weights = queries.totals(weights) / sizes
         shares = queries.shares_of_ideal(exponential_gain(relevance) if exp else relevance, top)
-        self._shares = device.asarray(shares * weights)
-        self._total_weight = exact_sum(device.asarray(weights / sizes), collective)
+        # Each rank adds the terms of its own rows, also where a query straddles ranks.
+        own = to_host(queries.places(device.xp.arange(len(relevance))))
+        self._shares = device.asarray((shares * weights)[own])
+        self._total_weight = exact_sum((weights / sizes)[own], collective)
         self._discounts_above = device.asarray(np.append(0.0, queries.discounts(top)).cumsum())
 
     def __call__(self, predicted: Array) -> float:
         queries = self._queries
         scores = queries.spread(predicted[0])
         order = queries.rank(scores)
-        terms = self._shares[order] * self._discounts(scores[order], queries.device)
+        terms = self._shares * self._discounts(scores[order], queries.device)[queries.places(order)]
         return exact_sum(terms, queries.collective) / self._total_weight
 
     def _discounts(self, scores: Array, device: Device) -> Array:
@@ -100,7 +101,8 @@ class Ndcg:
 
 
 def ndcg(top: int | None, exp: bool, sample: Sample) -> Scorer:
-    return Ndcg(sample.queries, sample.target[0], sample.weight, top, exp)
+    queries = Queries(sample.shard.qid, row_numbers(sample.shard), sample.device, sample.collective)
+    return Ndcg(queries, sample.target[0], sample.weight, top, exp)
 
 
 def mean_ndcg(scores: np.ndarray, y: Any, qid: Any, weight: Any = None) -> float:
@@ -110,7 +112,7 @@ def mean_ndcg(scores: np.ndarray, y: Any, qid: Any, weight: Any = None) -> float
         raise ValueError("X, y, qid and sample_weight must have the same number of rows")
     present = np.flatnonzero(weight)
     codes = np.unique(qid, return_inverse=True)[1].reshape(-1)
-    queries = Queries(codes[present], present, CpuDevice(1), Solo())
+    queries = Queries(codes[present], present, select_device("cpu", 1), Solo())
     relevance = np.asarray(y, np.float64).reshape(-1)[present]
     return Ndcg(queries, relevance, weight[present], None, False)(scores[None, present])
 

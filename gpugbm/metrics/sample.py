@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.shard import Shard
-from gpugbm.queries import Queries, row_numbers
 from gpugbm.sums import exact_sum
 from gpugbm_kernels.device import Array, Device
 
@@ -20,6 +19,9 @@ class Sample:
         self.name, self.shard, self.device, self.collective = name, shard, device, collective
         self.target = device.asarray(shard.target)
         self.weight = None if shard.weight is None else device.asarray(shard.weight)
+        self._total_weight = (
+            shard.n_global_rows if self.weight is None else exact_sum(self.weight, collective)
+        )
 
     def mean(self, values: Array) -> float:
         """The weighted mean of float64 [n_targets, n_rows] over all ranks."""
@@ -39,23 +41,10 @@ class Sample:
         self.collective.allreduce(whole.view(np.int64))  # bits plus zeros are those bits
         return whole
 
-    @cached_property
-    def whole_target(self) -> Array:
-        return self.gather(self.target)
-
-    @cached_property
-    def whole_weight(self) -> Array | None:
-        return None if self.weight is None else self.gather(self.weight[None])[0]
-
-    @cached_property
-    def queries(self) -> Queries:
-        return Queries(self.shard.qid, row_numbers(self.shard), self.device, self.collective)
-
-    @cached_property
-    def _total_weight(self) -> float:
-        if self.weight is None:
-            return self.shard.n_global_rows
-        return exact_sum(self.weight, self.collective)
+    def gather_truth(self) -> tuple[Array, Array | None]:
+        """The targets and the weights of all rows."""
+        weight = None if self.weight is None else self.gather(self.weight[None])[0]
+        return self.gather(self.target), weight
 
 
 # Takes predictions on the target's scale, float64 [n_outputs, n_rows]. A collective call.
