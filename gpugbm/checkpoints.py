@@ -7,11 +7,11 @@ progress.
 import hashlib
 import json
 import os
-import time
 import uuid
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from time import monotonic
 
 import fsspec
 
@@ -53,7 +53,7 @@ class Checkpoints:
         }
         self.steered = False
         self._saved: tuple[str, int] | None = None  # the path, and the rounds in it
-        self._due = time.monotonic() + _LEAST_WAIT_SECONDS
+        self._due = monotonic() + _LEAST_WAIT_SECONDS
 
     def load(self, data_digest: str) -> tuple[Progress, str] | None:
         """The progress of an earlier run of this call, and its file."""
@@ -75,20 +75,20 @@ class Checkpoints:
         return None
 
     def is_due(self) -> bool:
-        return time.monotonic() >= self._due
+        return monotonic() >= self._due
 
     def save(self, data_digest: str, progress: Progress) -> None:
         """A save that fails is a warning: it is no reason to lose the fit too."""
         path, n_rounds = self._path(data_digest, self.steered), progress.booster.n_rounds
         if n_rounds == 0 or self._saved == (path, n_rounds):
             return
-        started = time.monotonic()
+        started = monotonic()
         try:
             self._write(path, encode(progress))
             self._saved = path, n_rounds
         except Exception as error:  # each remote store has errors of its own
             warnings.warn(f"Could not save the checkpoint {path}: {error!r}", stacklevel=2)
-        ended = time.monotonic()
+        ended = monotonic()
         self._due = ended + max(_LEAST_WAIT_SECONDS, _WAIT_PER_COST * (ended - started))
 
     def _path(self, data_digest: str, steered: bool) -> str:

@@ -1,0 +1,80 @@
+import warnings
+from types import SimpleNamespace
+
+import joblib
+import pytest
+
+from gpugbm import backend
+from gpugbm.backend import count_threads, select_device
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretends that the machine has this NVIDIA driver, and no CUDA packages."""
+
+    def install(*, status=0, n_gpus=1, version=13000, driver=True):
+        def answer(value):
+            return lambda pointer: setattr(pointer._obj, "value", value) or 0
+
+        def load(name):
+            if not driver:
+                raise OSError(name)
+            return SimpleNamespace(
+                cuInit=lambda flags: status,
+                cuDeviceGetCount=answer(n_gpus),
+                cuDriverGetVersion=answer(version),
+            )
+
+        def import_module(name):
+            raise ModuleNotFoundError("No module named 'cupy'")
+
+        ctypes = SimpleNamespace(**vars(backend.ctypes) | {"CDLL": load})
+        monkeypatch.setattr(backend, "ctypes", ctypes)
+        monkeypatch.setattr(backend, "import_module", import_module)
+        monkeypatch.setattr(backend, "find_obstacle", backend.find_obstacle.__wrapped__)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [({"driver": False}, "no NVIDIA driver"), ({"status": 100}, "CUDA_VISIBLE_DEVICES")],
+)
+def test_without_a_gpu_auto_is_quiet_and_cuda_says_why(machine, facts, reason):
+    machine(**facts)
+    with warnings.catch_warnings(action="error"):
+        assert select_device("auto", None).kind == "cpu"
+    with pytest.raises(ValueError, match=reason):
+        select_device("cuda", None)
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [
+        ({"version": 13010}, r"cupy.*\[cu13\]"),
+        ({"version": 12080}, r"cupy.*\[cu12\]"),
+        ({"status": 803}, "CUDA error 803"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_never_passed_over_in_silence(machine, facts, reason):
+    machine(**facts)
+    with pytest.warns(UserWarning, match=reason):
+        assert select_device("auto", None).kind == "cpu"
+    with pytest.raises(ValueError, match=reason):
+        select_device("cuda", None)
+    with warnings.catch_warnings(action="error"):
+        assert select_device("cpu", None).kind == "cpu"
+
+
+@pytest.mark.gpu
+def test_auto_takes_the_gpu():
+    assert select_device("auto", None).kind == "cuda"
+
+
+@pytest.mark.parametrize("n_jobs", [1, 5, -1, -2, -1000])
+def test_threads_are_counted_as_in_joblib(n_jobs):
+    assert count_threads(n_jobs) == joblib.effective_n_jobs(n_jobs)
+
+
+def test_the_default_is_all_cores():
+    assert count_threads(None) == joblib.cpu_count()

@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+
+from gpugbm.description import digest_of
+
+
+def defined(source):
+    namespace = {"np": np, "partial": partial}
+    exec(source, namespace)
+    return namespace["f"]
+
+
+TEMPLATES = [
+    "def f(y, raw): return raw - y, np.full_like(y, {})",
+    "def f(y, raw, scale={}): return scale * raw",
+    "def f(y, raw, *, scale={}): return scale * raw",
+    "scale = {}\ndef f(y, raw): return [scale * each for each in raw]",
+    "def helper(x): return x * {}\ndef f(y, raw): return helper(raw)",
+    "f = (lambda scale: lambda y, raw: scale * raw)({})",
+    "f = partial(np.multiply, {})",
+    "table = np.array([0, {}])\ndef f(y, raw): return table[y]",
+    "table = dict(a=[set('abcdef'), {}])\ndef f(y, raw): return table[y], f",
+    "class Loss:\n def __call__(self, y, raw): return {}\nf = Loss()",
+    "class Loss:\n def of(self, y, raw): return self.scale\nf = Loss()\nf.scale = {}\nf = f.of",
+    "import numba\n@numba.njit\ndef f(y, raw): return {}",
+]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_functions_digest_follows_what_it_computes(template):
+    first, moved, other = (
+        digest_of(defined(source))
+        for source in (template.format(1), "\n\n" + template.format(1), template.format(2))
+    )
+    assert first == moved != other
+
+
+def test_digests_are_the_same_in_another_process():
+    script = (
+        "from tests.test_description import *\n"
+        "print(digest_of([defined(template.format(1)) for template in TEMPLATES]))"
+    )
+    environment = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.strip() == digest_of([defined(template.format(1)) for template in TEMPLATES])
+
+
+def test_without_state_a_growing_log_does_not_count_but_a_setting_does():
+    def recorder(log, every):
+        return lambda event: event.round % every or log.append(event)
+
+    def digest(*arguments):
+        return digest_of(recorder(*arguments), with_state=False)
+
+    assert digest([], 5) == digest([1, 2], 5) != digest([], 6)

@@ -1,0 +1,112 @@
+"""The manual's examples run, and its reference says what the signatures say."""
+
+import doctest
+import inspect
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpugbm
+from gpugbm.estimators.foreign import ADVISED, RENAMED
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+# A block that cannot run here says what it needs on the line before: <!-- needs: a GPU -->
+EXAMPLE = re.compile(r"^(<!-- needs: .+ -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
+ESTIMATORS = [name for name in gpugbm.__all__ if "GBM" in name]
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def run(arguments, folder):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MPLBACKEND": "agg"}
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(read(page))], ids=lambda page: page.name
+)
+def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path):
+    blocks = EXAMPLE.findall(read(page))
+    for _, code in blocks:
+        compile(code, page.name, "exec")
+    if script := "\n".join(code for needs, code in blocks if not needs):
+        run(["-c", script], tmp_path)  # as at a prompt, where a cluster needs no main guard
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", read(page))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", [name for name in gpugbm.__all__ if "ask" not in name])
+def test_a_docstrings_examples_are_true(name):
+    runner = doctest.DocTestRunner()
+    examples = doctest.DocTestParser().get_doctest(getattr(gpugbm, name).__doc__, {}, name, None, 0)
+    assert runner.run(examples).failed == 0
+
+
+def test_the_demo_finds_matching_fingerprints(device, tmp_path):
+    printed = run([ROOT / "examples" / "demo.py", "--rows", "2000", "--trees", "3"], tmp_path)
+    assert len(re.findall(rf"^tcp://\S+ +{device.kind}", printed, re.MULTILINE)) >= 1
+    on_cluster, local = re.findall(r"^Fingerprint.* (\w+)$", printed, re.MULTILINE)
+    assert on_cluster == local
+
+
+def spelled(value):
+    return repr(value).replace("'", '"')
+
+
+def test_the_reference_lists_each_parameter_with_its_defaults():
+    defaults = {}
+    for name in ESTIMATORS:
+        for parameter in inspect.signature(getattr(gpugbm, name)).parameters.values():
+            defaults.setdefault(parameter.name, set()).add(spelled(parameter.default))
+    tables = read("docs/parameters.md").partition("## Methods")[0]
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", tables, re.MULTILINE)
+    assert {name: set(re.findall("`(.*?)`", cell)) for name, cell in rows} == defaults
+
+
+def plain_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
+
+
+def own_methods(cls):
+    """Those that scikit-learn documents aside."""
+    for name, member in inspect.getmembers(cls, inspect.isroutine):
+        if not re.fullmatch(r"_.*|[gs]et_.*", name):
+            yield name, member
+
+
+@pytest.mark.parametrize("name", gpugbm.__all__)
+def test_the_reference_has_each_public_name_and_signature(name):
+    page, public = read("docs/parameters.md"), getattr(gpugbm, name)
+    if name in ("WorkerLostError", "Booster", *ESTIMATORS):
+        callables = [] if issubclass(public, Exception) else own_methods(public)
+        assert f"`{name}`" in page
+    else:
+        callables = [(name, public)]
+    expected = [f"{method}{plain_signature(function)}`" for method, function in callables]
+    assert [signature for signature in expected if signature not in page] == []
+
+
+def test_the_migration_page_agrees_with_the_errors_advice():
+    advised = set(" ".join(ADVISED.values()).split())
+    section = read("docs/migrating.md").partition("## Renamed")[2].partition("\n## ")[0]
+    rows = [line.split("|")[1:3] for line in section.splitlines() if line.startswith("| `")]
+    assert rows
+    for theirs, ours in rows:
+        renamed = RENAMED.get(ours.strip(" `"), "").split()
+        assert set(re.findall(r"`(\w+)`", theirs)) <= {*renamed, *advised}

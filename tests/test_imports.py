@@ -1,0 +1,102 @@
+"""Imports go one way, and nobody pays for a library that they do not use."""
+
+import ast
+import os
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+import gpugbm
+
+ROOT = Path(__file__).parents[1]
+# From the top down. Nothing reaches a line above its own, not even by way of a module unlisted here.
+LAYERS = [
+    ["gpugbm.dask"],
+    ["gpugbm.estimators"],
+    ["gpugbm.boosting", "gpugbm.monitor"],
+    ["gpugbm.grower", "gpugbm.evaluation", "gpugbm.callbacks", "gpugbm.checkpoints"],
+    ["gpugbm.booster", "gpugbm.export"],
+    ["gpugbm.data", "gpugbm.objectives", "gpugbm.metrics"],
+    ["gpugbm.params", "gpugbm.collective", "gpugbm.backend"],
+    ["gpugbm_kernels"],
+]
+SOURCES = {
+    ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in (ROOT / "gpugbm", ROOT / "kernels" / "gpugbm_kernels")
+    for path in package.rglob("*.py")
+}
+
+
+def imported_by(path):
+    """Inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            for alias in node.names:
+                module = f"{node.module}.{alias.name}"
+                yield module if module in SOURCES else node.module
+
+
+# The top package only names what is public.
+IMPORTS = {name: set(imported_by(path)) for name, path in SOURCES.items() if name != "gpugbm"}
+
+
+def within(module, *packages):
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+def importers_of(*packages):
+    return {name for name in IMPORTS if any(within(each, *packages) for each in IMPORTS[name])}
+
+
+def test_imports_go_one_way():
+    reached = {}
+    for module in TopologicalSorter(IMPORTS).static_order():  # raises on a cycle
+        direct = IMPORTS.get(module, set())
+        reached[module] = direct.union(*(reached[each] for each in direct))
+    for depth, layer in enumerate(LAYERS):
+        above = [package for higher in LAYERS[:depth] for package in higher]
+        modules = [module for module in IMPORTS if within(module, *layer)]
+        assert modules, f"{layer} does not exist"
+        assert not [(low, high) for low in modules for high in reached[low] if within(high, *above)]
+
+
+def test_kernels_know_nothing_of_the_library():
+    assert not [name for name in importers_of("gpugbm") if within(name, "gpugbm_kernels")]
+
+
+def test_only_the_dask_layer_knows_dask():
+    importers = importers_of("dask", "distributed", "dask_cuda")
+    assert importers and all(within(name, "gpugbm.dask") for name in importers)
+
+
+def test_cuda_kernels_are_reached_only_through_the_device_that_the_backend_picks():
+    importers = importers_of("gpugbm_kernels.cuda")
+    assert importers and all(within(name, "gpugbm_kernels.cuda") for name in importers)
+
+
+@pytest.mark.parametrize(
+    ("script", "unused"),
+    [
+        ("import gpugbm", "numba sklearn"),
+        ("from gpugbm import Booster", "sklearn pandas"),
+        ("from gpugbm import GBMRegressor as M; M(device='cpu').fit([[0], [1]], [0, 1])", ""),
+    ],
+)
+def test_only_what_is_used_is_loaded(script, unused):
+    never = "dask distributed cupy numba.cuda cuda matplotlib xgboost polars"
+    command = [sys.executable, "-c", f"{script}; import sys; print(*sys.modules)"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    loaded = subprocess.check_output(command, env=environment, text=True).split()
+    assert "gpugbm" in loaded
+    assert not set(loaded) & set(f"{never} {unused}".split())
+
+
+def test_each_public_name_loads_and_is_documented():
+    assert all(getattr(gpugbm, name).__doc__ for name in gpugbm.__all__)
+    assert not hasattr(gpugbm, "XGBRegressor")
