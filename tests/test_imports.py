@@ -12,7 +12,7 @@ import pytest
 import gpugbm
 
 ROOT = Path(__file__).parents[1]
-# From the top down. Nothing reaches a line above its own, not even by way of a module unlisted here.
+# From the top down. Nothing reaches a line above its own, even by way of an unlisted module.
 LAYERS = [
     ["gpugbm.dask"],
     ["gpugbm.estimators"],
