@@ -23,16 +23,15 @@ def digest_data(
     device: Device,
     collective: Collective,
 ) -> str:
-    """Covers what decides the model, and not how the rows are partitioned or held.
-
-    Of the eval sets it covers all but the features.
-    """
+    """Covers what decides the model and its scores, and not how the rows are partitioned."""
     hashes = [_hash_rows(one, device) for one in (shard, *eval_shards)]
     if shard.n_rows:
         for group in bins.by_row:
             device.fold_rows(hashes[0], group.view(np.uint32))
     totals = np.array([int(one.sum()) for one in hashes])
     totals[:1] += _hash_entries(hashes[0], bins, device)
+    for place, one in enumerate(eval_shards, 1):
+        totals[place : place + 1] += _hash_features(hashes[place], one, device)
     digest = hashlib.sha256(collective.allreduce(totals).tobytes())
     digest.update(binning.edges.tobytes())
     classes = None if shard.classes is None else shard.classes.tolist()
@@ -47,6 +46,27 @@ def _hash_rows(shard: Shard, device: Device) -> Array:
             for line in device.asarray(values).reshape(-1, shard.n_rows):
                 device.fold_rows(hashes, line.view(np.uint32).reshape(-1, 2))
     return hashes
+
+
+def _hash_features(row_hashes: Array, shard: Shard, device: Device) -> np.ndarray:
+    """An eval set has no bins, so its values count: a dense row whole, a sparse one by entries."""
+    xp, total, first = device.xp, np.zeros(1, np.int64), 0
+    for table in shard.tables:
+        for rows in table.row_blocks(_BLOCK_ENTRIES):
+            hashes = row_hashes[first + rows.start : first + rows.stop].copy()
+            if table.is_sparse:
+                starts, columns, values = map(device.asarray, table.csr(rows))
+                hashes = hashes[xp.searchsorted(starts, xp.arange(len(values)), "right") - 1]
+                block = xp.stack([columns.astype(np.float64), values.astype(np.float64)], axis=1)
+            else:
+                block = device.asarray(table.dense(rows, slice(None)))
+            cells = xp.empty(block.shape)
+            cells[...] = block
+            xp.copyto(cells.view(np.int64), -1, where=xp.isnan(cells))  # NaNs' bits vary
+            device.fold_rows(hashes, cells.view(np.uint32))
+            total += int(hashes.sum())
+        first += table.n_rows
+    return total
 
 
 def _hash_entries(row_hashes: Array, bins: Bins, device: Device) -> np.ndarray:
