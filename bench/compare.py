@@ -1,7 +1,7 @@
-"""The main study: every library on every workload, in this process."""
+"""Every library on every workload, in this process."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
@@ -16,15 +16,27 @@ from bench.trial import Record, explain, loss_of, take_turns
 from bench.workloads import Data, Problem, Workload
 
 _ROW_CALLS = 200
+_BUDGET_SECONDS = {"cpu": np.inf, "cuda": 200.0}
+_ROW_FACTORS = 1, 3, 10
 
 
 def compare(options: Options) -> Iterator[Record]:
     """Each workload has an equal share of what is left of the time budget."""
-    end = perf_counter() + (options.budget or np.inf)
+    end = perf_counter() + (options.budget or _BUDGET_SECONDS[options.device])
     problems = workloads.choose(options, workloads.USUAL)
     for n_done, problem in enumerate(problems):
         share = (end - perf_counter()) / (len(problems) - n_done)
         yield measure(problem, options, perf_counter() + share)
+
+
+def scale_rows(options: Options) -> Iterator[Record]:
+    """Time and memory at up to ten times the rows."""
+    options = replace(options, kernels=False)
+    for problem in workloads.choose(options):
+        if problem.workload.is_real:
+            raise ValueError(f"{problem.workload.origin} cannot be made ten times as long")
+        for factor in _ROW_FACTORS:
+            yield measure(problem.resized(n_rows=factor * problem.workload.n_rows), options)
 
 
 def measure(problem: Problem, options: Options, deadline: float = np.inf) -> Record:
@@ -46,12 +58,7 @@ def measure(problem: Problem, options: Options, deadline: float = np.inf) -> Rec
                 result["kernel_seconds"] = seconds_per_stage(fits[name], options.device)
         except Exception as error:
             result["error"] = explain(error)
-    return describe(problem) | {"libraries": results}
-
-
-def describe(problem: Problem) -> Record:
-    workload = problem.workload
-    return asdict(workload) | {"n_trees": workload.n_trees, "n_test_rows": problem.n_test_rows}
+    return problem.describe() | {"libraries": results}
 
 
 def _warm_up(name: str, problem: Problem, data: Data, options: Options) -> Record:

@@ -26,6 +26,10 @@ class Model:
     booster: gpugbm.Booster | None = None
     report: Report | None = None
 
+    @property
+    def fingerprint(self) -> str | None:
+        return self.booster.fingerprint if self.booster else None
+
 
 def fit_gpugbm(workload: Workload, data: Data, options: Options, on_round: OnRound = None) -> Model:
     kind = gpugbm.GBMClassifier if workload.n_classes else gpugbm.GBMRegressor
@@ -71,13 +75,13 @@ def fit_xgboost(
     (rows, evals), binning = timed(bin_all, options.device)
     train = partial(xgboost.train, evals=evals, verbose_eval=False, callbacks=[Watch()])
     booster, growing = timed(partial(train, params, rows, workload.n_rounds), options.device)
-    return Model(xgboost_predictor(booster, options), {"bin": binning, "trees": growing})
+    return Model(xgboost_predictor(booster, options.device), {"bin": binning, "trees": growing})
 
 
-def xgboost_predictor(booster: Any, options: Options) -> Callable[..., Any]:
+def xgboost_predictor(booster: Any, device: str) -> Callable[..., Any]:
     used = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
-    if not used.startswith(options.device):  # XGBoost only warns, and carries on
-        raise RuntimeError(f"XGBoost ran on {used}, not on {options.device}")
+    if not used.startswith(device):  # XGBoost only warns, and carries on
+        raise RuntimeError(f"XGBoost ran on {used}, not on {device}")
     return lambda X, n_rounds=0: booster.inplace_predict(X, iteration_range=(0, n_rounds))
 
 

@@ -4,9 +4,15 @@ import ctypes
 import gc
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 _POLL_SECONDS = 0.001
+
+
+def watch_host() -> Callable[[], int | None]:
+    """Start watching this process. The function that is returned gives its peak so far."""
+    return partial(host_peak_since, reset_host_peak())
 
 
 def reset_host_peak() -> int | None:

@@ -1,10 +1,11 @@
 """What a run of the benchmark may vary."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import joblib
 
-QUICK = {"scale": 0.005, "rounds": 5, "repeats": 1}
+QUICK: dict[str, Any] = {"scale": 0.005, "rounds": 4, "repeats": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,3 +26,7 @@ class Options:
     scheduler: str | None = None
     parquet: str | None = None
     target: str | None = None
+
+    @property
+    def is_distributed(self) -> bool:
+        return bool(self.workers or self.scheduler)

@@ -1,10 +1,12 @@
 """Time per kernel, from a fit of its own that waits after each stage.
 
-The waits and the lack of recordings cost a little per stage, so the sum exceeds an ordinary fit's.
+Each stage is recorded alone, so that on a GPU its time holds one graph launch and not Python's.
+The waits cost a little per stage, so the sum exceeds an ordinary fit's.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from time import perf_counter
 from typing import Any
@@ -18,13 +20,14 @@ def seconds_per_stage(fit: Callable[[], object], device: str) -> dict[str, float
     owner = getattr(import_module(f"gpugbm_kernels.{device}"), f"{device.title()}Device")
     engines = import_module(f"gpugbm_kernels.{device}.engine")
     engine = getattr(engines, f"{device.title()}Engine")
-    run, differentiate = engine.run, vars(owner)["compute_gradients"]
+    run, replay, differentiate = engine.run, engine.replay, vars(owner)["compute_gradients"]
+    recordable = cache(partial)  # an engine knows a recording by its function
     seconds: dict[str, float] = defaultdict(float)
 
     def run_alone(self: Any, stage: Any, *arguments: Any) -> None:
         self.wait()
         start = perf_counter()
-        run(self, stage, *arguments)
+        replay(self, recordable(run, self, stage, *arguments))
         self.wait()
         seconds[stage.name.lower()] += perf_counter() - start
 

@@ -1,6 +1,8 @@
 """Results as text."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
 from statistics import geometric_mean
 
 from bench.trial import Record
@@ -15,6 +17,7 @@ _COLUMNS = (
     ("host MB", "host_bytes", 1e-6, ".0f"),
     ("GPU MB", "device_bytes", 1e-6, ".0f"),
     ("loss", "loss", 1, ".5g"),
+    ("x local", "over_local", 1, ".2f"),
 )
 
 
@@ -44,7 +47,19 @@ def title(record: Record) -> str:
     leaves = record["max_leaves"]
     shape = f"{leaves} leaves" if leaves else f"depth {record['max_depth']}"
     size = f"{record['n_rows']:,} x {record['n_features']:,}"
-    return f"{record['name']}: {size} ({record['origin']}), {shape}, {record['n_trees']} trees"
+    text = f"{record['name']}: {size} ({record['origin']}), {shape}, {record['n_trees']} trees"
+    return f"{text}; {layout(record)}" if "threads" in record else text
+
+
+def layout(record: Record) -> str:
+    workers, threads = record["workers"], record["threads"]
+    if not workers:
+        return f"local, {_count(threads, 'thread')}"
+    return f"{_count(workers, 'worker')} of {_count(threads // workers, 'thread')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def comparison(record: Record) -> str:
@@ -58,12 +73,15 @@ def comparison(record: Record) -> str:
     lines = [title(record), align(rows)]
     if "gpugbm" in results:
         lines += _details(results["gpugbm"], record)
-    return "\n".join([*lines, *failures(record)])
+    return "\n".join(lines)
 
 
 def failures(record: Record) -> list[str]:
     results = record.get("libraries", {}).items()
-    return [f"  {name} FAILED: {result['error']}" for name, result in results if "error" in result]
+    lines = [f"  {name} FAILED: {result['error']}" for name, result in results if "error" in result]
+    if not record.get("same_model", True):
+        lines.append("  FAILED: the fit that lost a worker gave another model")
+    return lines
 
 
 def _cell(value: float | None, factor: float, form: str) -> str:
@@ -71,6 +89,8 @@ def _cell(value: float | None, factor: float, form: str) -> str:
 
 
 def _ratio(record: Record, key: str) -> str:
+    if key == "over_local":
+        return ""
     return _cell(lead(record, key), 1, ".3f" if key == "loss" else ".2f")
 
 
@@ -81,6 +101,11 @@ def _details(ours: Record, record: Record) -> list[str]:
         per_tree = {name: 1e3 * spent / record["n_trees"] for name, spent in kernels.items()}
         ranked = sorted(per_tree, key=per_tree.__getitem__, reverse=True)
         lines.append("  kernels, ms a tree: " + ", ".join(f"{k} {per_tree[k]:.2f}" for k in ranked))
+    if "transport" in ours:
+        lines.append(
+            f"  {ours['transport']} transport, a tree: {ours['tree_collectives']:.1f} collectives, "
+            f"{ours['tree_bytes'] / 1e6:.2f} MB (the cuts' included)"
+        )
     if peak := ours.get("device_bytes") or ours.get("host_bytes"):
         per_row, entries = peak / record["n_rows"], record["row_entries"]
         per_cell = f"{per_row / (entries or record['n_features']):.2f}"
@@ -88,7 +113,7 @@ def _details(ours: Record, record: Record) -> list[str]:
         lines.append(f"  peak beyond the input: {per_cell} bytes a {unit}, or {per_row:.0f} a row")
     return [
         *lines,
-        f"  fingerprint {ours['fingerprint'][:16]}, {len(ours['all_fit_seconds'])} fits",
+        f"  fingerprint {ours['fingerprint'][:16]}, {_count(len(ours['all_fit_seconds']), 'fit')}",
     ]
 
 
@@ -99,7 +124,7 @@ def mean_lead(records: Sequence[Record], key: str, peer: str | None = None) -> R
     return {"lead": geometric_mean(known.values()) if known else None, "over": list(known)}
 
 
-def summary(records: Sequence[Record]) -> str:
+def leads(records: Sequence[Record]) -> str:
     columns = {
         "fit / best peer": ("fit_seconds", None),
         "fit / XGBoost": ("fit_seconds", "xgboost"),
@@ -116,3 +141,81 @@ def summary(records: Sequence[Record]) -> str:
     means = (mean_lead(records, *column)["lead"] for column in columns.values())
     rows.append(["geometric mean", *(_cell(mean, 1, ".2f") for mean in means)])
     return f"{align(rows)}\n  The mean is over {', '.join(over)}."
+
+
+def growth(records: Sequence[Record]) -> str:
+    """Each workload's largest size over its smallest."""
+    rows = [["growth", "rows", "time", "memory"]]
+    for _, group in groupby(records, itemgetter("name")):
+        first, *_, last = group
+        for name, before in finished(first).items():
+            after = finished(last).get(name, {})
+            peak = "device_bytes" if "device_bytes" in before else "host_bytes"
+            factors = [_over(last, first, "n_rows")]
+            factors += [_over(after, before, key) for key in ("fit_seconds", peak)]
+            rows.append([f"{first['name']}, {name}", *(_cell(f, 1, ".1f") for f in factors)])
+    return align(rows)
+
+
+def _over(above: Record, below: Record, key: str) -> float | None:
+    return above[key] / below[key] if above.get(key) and below.get(key) else None
+
+
+def curve(record: Record) -> str:
+    rows = [["", "first round, s", "last round, s", "loss"]]
+    for name, result in finished(record).items():
+        seconds = result["seconds"]
+        rows.append(
+            [name, f"{seconds[0]:.2f}", f"{seconds[-1]:.2f}", f"{result['losses'][-1]:.5g}"]
+        )
+    return f"{title(record)}\n{align(rows)}"
+
+
+def startup(record: Record) -> str:
+    steps = "import", "first_fit", "second_fit", "first_predict"
+    times = (f"{step.replace('_', ' ')} {record[f'{step}_seconds']:.2f} s" for step in steps)
+    return f"{record['process']}: {', '.join(times)}"
+
+
+def drift(record: Record) -> str:
+    """Moves are from the same library's local predictions."""
+    keys = {"loss": ".5g", "mean_move": ".2g", "largest_move": ".2g"}
+    rows = [["", *(key.replace("_", " ") for key in keys)]]
+    for name, result in finished(record).items():
+        rows.append([name, *(_cell(result.get(key), 1, form) for key, form in keys.items())])
+    return f"{title(record)}\n{align(rows)}"
+
+
+def recovery(record: Record) -> str:
+    rows = [
+        ["undisturbed", "fit s", "x raise"],
+        *_relative_times(record, "raise", "fit_seconds", 1),
+    ]
+    outcome = "the same model" if record["same_model"] else "another model"
+    return (
+        f"{title(record)}; {record['workers']} workers\n{align(rows)}\n"
+        f"  killed after round {record['killed_after_round']}: {outcome} "
+        f"in {record['killed_round_seconds'][-1]:.2f} s, "
+        f"against {record['calm_round_seconds'][-1]:.2f} s\n"
+        f"  stalled {record['stall_seconds']:.2f} s: "
+        f"{record['recompute_seconds']:.2f} recomputing, "
+        f"{record['rebin_seconds']:.2f} rebinning, {record['beyond_seconds']:.2f} beyond these"
+    )
+
+
+def shapes(record: Record) -> str:
+    usual = str(record["usual"])
+    times = _relative_times(record, usual, "tree_seconds", 1e3)
+    return f"{title(record)}\n{align([[record['shape'], 'tree ms', f'x at {usual}'], *times])}"
+
+
+def _relative_times(record: Record, base: str, key: str, factor: float) -> list[list[str]]:
+    results = finished(record)
+    return [
+        [
+            name,
+            _cell(result[key], factor, ".3f"),
+            _cell(_over(result, results.get(base, {}), key), 1, ".3f"),
+        ]
+        for name, result in results.items()
+    ]

@@ -16,6 +16,7 @@ from bench.workloads import Workload
 from gpugbm_kernels.device import to_host
 
 Record = dict[str, Any]  # as it goes into the JSON file
+Watch = Callable[[], Callable[[], int | None]]
 _GROWING = ("trees", "evaluate")
 
 
@@ -34,21 +35,25 @@ class Trial:
         models = self.models
         phases = {name: median(m.phases[name] for m in models) for name in models[0].phases}
         growing = sum(phases.get(name, 0) for name in _GROWING)
-        fingerprints = {model.booster.fingerprint for model in models if model.booster}
+        fingerprints = {model.fingerprint for model in models}
         if len(fingerprints) > 1:
-            return {"error": f"equal fits gave different models: {sorted(fingerprints)}"}
+            return {"error": f"equal fits gave different models: {fingerprints}"}
         return {
             "fit_seconds": median(self.seconds),
             "all_fit_seconds": self.seconds,
             "tree_seconds": growing / workload.n_trees if phases else None,
             "phase_seconds": phases,
             "host_bytes": median(self.peaks) if self.peaks else None,
-            "fingerprint": next(iter(fingerprints), None),
+            "fingerprint": fingerprints.pop(),
         }
 
 
 def take_turns(
-    fits: Mapping[str, Callable[[], Model]], device: str, repeats: int, deadline: float = np.inf
+    fits: Mapping[str, Callable[[], Model]],
+    device: str,
+    repeats: int,
+    deadline: float = np.inf,
+    watch: Watch = memory.watch_host,
 ) -> dict[str, Trial]:
     """Repeats end early if the next would pass the deadline. A fit that fails ends only its own."""
     trials = {name: Trial() for name in fits}
@@ -56,20 +61,20 @@ def take_turns(
         start = perf_counter()
         for name, trial in trials.items():
             if trial.error is None:
-                _add_fit(trial, fits[name], device)
+                _add_fit(trial, fits[name], device, watch)
         if 2 * perf_counter() - start > deadline:
             break
     return trials
 
 
-def _add_fit(trial: Trial, fit: Callable[[], Model], device: str) -> None:
-    resident = memory.reset_host_peak()
+def _add_fit(trial: Trial, fit: Callable[[], Model], device: str, watch: Watch) -> None:
+    read_peak = watch()
     try:
         model, seconds = timed(fit, device)
     except Exception as error:
         trial.error = explain(error)
         return
-    if (peak := memory.host_peak_since(resident)) is not None:
+    if (peak := read_peak()) is not None:
         trial.peaks.append(peak)
     trial.seconds.append(seconds)
     trial.models.append(model)

@@ -1,7 +1,7 @@
 """The problems that are timed, and their sizes on each device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -29,6 +29,10 @@ class Workload:
     n_nearly_zero: int = 0
     row_entries: int | None = None  # set for a sparse matrix
     origin: str = "generated"
+
+    @property
+    def is_real(self) -> bool:
+        return not self.origin.startswith("generated")
 
     @property
     def n_trees(self) -> int:
@@ -62,6 +66,10 @@ class Problem:
 
     def test_rows(self) -> tuple[Any, np.ndarray]:
         return self.source.rows(self.workload.n_rows, self.workload.n_rows + self.n_test_rows)
+
+    def describe(self) -> dict[str, Any]:
+        counts = {"n_trees": self.workload.n_trees, "n_test_rows": self.n_test_rows}
+        return asdict(self.workload) | counts
 
     def resized(self, **sizes: Any) -> Self:
         return replace(self, workload=replace(self.workload, **sizes))
@@ -143,7 +151,7 @@ def _scaled(n_rows: int, scale: float) -> int:
 
 
 def to_gpu(array: Any) -> Any:
-    """A sparse matrix stays on the host, as XGBoost takes no other."""
+    """A sparse matrix stays on the host, as XGBoost takes none from a GPU."""
     import cupy
 
     return array if sparse.issparse(array) else cupy.asarray(array)

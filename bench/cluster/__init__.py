@@ -1,0 +1,1 @@
+"""The studies on Dask. Nothing else in the benchmark needs Dask installed."""

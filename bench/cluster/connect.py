@@ -1,0 +1,112 @@
+"""Clusters, and data that lies on them before any clock starts."""
+
+import logging
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask import delayed
+from distributed import Client, LocalCluster, wait
+from scipy import sparse
+
+from bench import memory
+from bench.generators import Source
+from bench.options import Options
+from bench.workloads import Data, Problem, to_gpu
+
+_LOOPBACK = {
+    "host": "127.0.0.1",
+    "scheduler_port": 0,
+    "dashboard_address": None,
+    "silence_logs": logging.ERROR,
+}
+_PARTITIONS_PER_WORKER = 4
+
+
+@contextmanager
+def connect(options: Options, n_workers: int) -> Iterator[Client]:
+    """The scheduler that the options name, or local workers that share the threads."""
+    if options.scheduler:
+        with Client(options.scheduler) as client:
+            _upload_benchmark(client)
+            yield client
+    else:
+        with _start_cluster(options, n_workers) as cluster, Client(cluster) as client:
+            client.wait_for_workers(n_workers, timeout=120)
+            yield client
+
+
+def _start_cluster(options: Options, n_workers: int) -> LocalCluster:
+    if options.device == "cuda":
+        from dask_cuda import LocalCUDACluster
+
+        return LocalCUDACluster(n_workers=n_workers, **_LOOPBACK)
+    n_threads = max(1, options.threads // n_workers)
+    return LocalCluster(n_workers=n_workers, threads_per_worker=n_threads, **_LOOPBACK)
+
+
+def _upload_benchmark(client: Client) -> None:
+    """The workers draw their own rows, and have gpugbm installed but not this package."""
+    package = Path(__file__).parents[1]
+    with TemporaryDirectory() as folder:
+        archive = Path(folder, "bench.zip")
+        with zipfile.ZipFile(archive, "w") as files:
+            for path in package.rglob("*.py"):
+                files.write(path, path.relative_to(package.parent))
+        client.upload_file(str(archive))
+
+
+def persist(client: Client, problem: Problem, device: str) -> Data:
+    """An equal stretch of rows on each worker. Dask can draw a lost partition again."""
+    workload = problem.workload
+    rows = _persist_rows(client, problem, 0, workload.n_rows, device)
+    if not workload.evaluates:
+        return Data(*rows, None, None)
+    stop = workload.n_rows + problem.n_test_rows
+    return Data(*rows, *_persist_rows(client, problem, workload.n_rows, stop, device))
+
+
+def _persist_rows(
+    client: Client, problem: Problem, start: int, stop: int, device: str
+) -> tuple[da.Array, da.Array]:
+    workers, workload = sorted(client.nthreads()), problem.workload
+    bounds = np.linspace(start, stop, len(workers) * _PARTITIONS_PER_WORKER + 1).astype(int)
+    source = delayed(problem.source, traverse=False)
+    empty = np.empty((0, 0), np.float32)
+    meta = sparse.csr_matrix(empty) if workload.row_entries else empty
+    partitions = []
+    for index, (first, last) in enumerate(pairwise(bounds.tolist())):
+        X, y = delayed(_draw, nout=2)(source, first, last, device)
+        arrays = [
+            da.from_delayed(X, (last - first, workload.n_features), meta=meta),
+            da.from_delayed(y, (last - first,), np.float32),
+        ]
+        home = workers[index // _PARTITIONS_PER_WORKER]
+        partitions.append(client.persist(arrays, workers=[home], allow_other_workers=True))
+    X, y = client.persist([da.concatenate(arrays) for arrays in zip(*partitions, strict=True)])
+    wait([X, y])
+    return X, y
+
+
+def _draw(source: Source, start: int, stop: int, device: str) -> tuple[Any, ...]:
+    arrays = source.rows(start, stop)
+    return tuple(map(to_gpu, arrays)) if device == "cuda" else arrays
+
+
+def watch_workers(client: Client) -> Callable[[], int | None]:
+    """As `memory.watch_host`, summed over the workers."""
+    before = client.run(memory.reset_host_peak)
+
+    def read_peak() -> int | None:
+        if None in before.values():
+            return None
+        peaks = (client.run(memory.host_peak_since, before[at], workers=[at]) for at in before)
+        return sum(peak for answer in peaks for peak in answer.values())
+
+    return read_peak
