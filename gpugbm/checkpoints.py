@@ -13,8 +13,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
-import fsspec
-
 from gpugbm.booster import Booster
 from gpugbm.callbacks import Callback
 from gpugbm.description import digest_of
@@ -44,6 +42,8 @@ class Checkpoints:
     ) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise TypeError(f"checkpoint_dir must be a path or a URL, not {folder!r}")
+        import fsspec  # only a fit with checkpoints needs it
+
         self._files, self._folder = fsspec.url_to_fs(os.fspath(folder))
         self._files.makedirs(self._folder, exist_ok=True)
         call = digest_of((vars(params), context))
