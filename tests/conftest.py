@@ -1,3 +1,4 @@
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -22,6 +23,17 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and item.config.getoption("forbid_skips") and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"skips are forbidden: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A file that skips as a whole would take its GPU tests with it, unseen."""
+    report = yield
+    if report.skipped and collector.config.getoption("forbid_skips"):
+        source = collector.path.read_text(encoding="utf-8")
+        if re.search(r"mark\.gpu|def test_\w+\([^)]*\bdevice\b", source):
+            report.outcome, report.longrepr = "failed", f"GPU tests skip: {report.longrepr[-1]}"
     return report
 
 

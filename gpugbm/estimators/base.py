@@ -25,7 +25,7 @@ from gpugbm.estimators.eval_set import check_parts, name_eval_sets
 from gpugbm.estimators.foreign import explain_unknown, explains_keywords
 from gpugbm.estimators.parameters import Parameters
 from gpugbm.estimators.warm_start import Ending, WarmStart
-from gpugbm.job import Job
+from gpugbm.job import History, Job
 from gpugbm.metrics import resolve_metrics
 from gpugbm.monitor import Monitor
 from gpugbm.objectives import resolve_objective
@@ -127,12 +127,10 @@ class GBM(Parameters, BaseEstimator):
             report = self._train(job, data, list(eval_data.values()), monitor)
         progress = monitor.progress
         assert progress is not None
-        vars(self).update(
-            booster_=progress.booster,
-            evals_result_=progress.history,
-            report_=replace(report, notes=(*monitor.notes, *report.notes)),
-            _ending=Ending(params.learning_rate, progress.learning_rate, monitor.digest),
-        )
+        self.report_ = replace(report, notes=(*monitor.notes, *report.notes))
+        self.booster_: Booster = progress.booster
+        self.evals_result_: History = progress.history
+        self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
 
     def _plan(self, params: Params, eval_names: tuple[str, ...]) -> tuple[Job, Monitor]:
