@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from functools import partial
+from logging import Logger
 from os import PathLike
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -16,14 +17,16 @@ from typing import Any
 import numpy as np
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, range, PathLike)
-# Deeper than this lie a library's internals, not a user's settings.
-_MAX_DEPTH = 12
+# Deeper than this lie a library's internals, not a user's settings. Going into an object's
+# attributes counts as several steps, or a client or a connection would lead through the whole heap.
+_MAX_DEPTH, _STEPS_INTO_OBJECT = 16, 4
 
 
 def digest_of(value: Any, *, with_state: bool = True) -> str:
     """A hex digest of a value. That of a function covers its code and what the code refers to.
 
-    Without state, objects that may change (lists, dicts, arrays, instances) count only by type.
+    Loggers and lazy collections count only by type. Without state, so does everything that may
+    change: lists, dicts, arrays and instances.
     """
     return hashlib.sha256(repr(_describe(value, with_state, ())).encode()).hexdigest()
 
@@ -54,12 +57,12 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
             return [value.__qualname__, *(inner(method.__code__) for method in methods)]
         case _ if inspect.isfunction(getattr(value, "__wrapped__", None)):  # Numba's, for one
             return inner(value.__wrapped__)
-        case _ if not with_state:
+        case _ if not with_state or isinstance(value, Logger) or hasattr(value, "__dask_graph__"):
             return inner(type(value))
         case list():
             return list(map(inner, value))
         case Mapping():
-            return sorted(map(repr, map(inner, value.items())))
+            return sorted(map(repr, map(inner, list(value.items()))))
         case Set():
             return sorted(map(repr, map(inner, value)))
         case _ if hasattr(value, "__array__") and not hasattr(value, "__cuda_array_interface__"):
@@ -67,7 +70,8 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
             if array.dtype.hasobject:
                 return inner(array.tolist())
             return [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
-    return [inner(type(value)), inner(object.__getstate__(value))]
+    within = enclosing + (id(value),) * _STEPS_INTO_OBJECT
+    return [inner(type(value)), _describe(object.__getstate__(value), with_state, within)]
 
 
 def _captured_by(function: FunctionType) -> Iterator[Any]:

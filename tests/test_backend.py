@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -78,3 +81,14 @@ def test_threads_are_counted_as_in_joblib(n_jobs):
 
 def test_the_default_is_all_cores():
     assert count_threads(None) == joblib.cpu_count()
+
+
+@pytest.mark.cuda_packages
+def test_with_the_cuda_packages_but_no_gpu_auto_loads_none_of_them():
+    script = (
+        "import sys; from gpugbm.backend import select_device\n"
+        "assert select_device('auto', None).kind == 'cpu'\n"
+        "assert not {'cupy', 'numba.cuda', 'cuda'} & set(sys.modules)"
+    )
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.call([sys.executable, "-c", script], env=environment) == 0

@@ -1,6 +1,8 @@
+import logging
 import os
 import subprocess
 import sys
+import threading
 from functools import partial
 
 import numpy as np
@@ -27,6 +29,7 @@ TEMPLATES = [
     "table = dict(a=[set('abcdef'), {}])\ndef f(y, raw): return table[y], f",
     "class Loss:\n def __call__(self, y, raw): return {}\nf = Loss()",
     "class Loss:\n def of(self, y, raw): return self.scale\nf = Loss()\nf.scale = {}\nf = f.of",
+    "class A: pass\nf = A()\nf.inner = A()\nf.inner.scales = [{}]",
     "import numba\n@numba.njit\ndef f(y, raw): return {}",
 ]
 
@@ -58,3 +61,16 @@ def test_without_state_a_growing_log_does_not_count_but_a_setting_does():
         return digest_of(recorder(*arguments), with_state=False)
 
     assert digest([], 5) == digest([1, 2], 5) != digest([], 6)
+
+
+def test_what_a_function_merely_holds_is_neither_computed_nor_explored():
+    import dask.array as da
+
+    def digest(*held):
+        return digest_of(lambda: held)
+
+    lazy = da.ones(3).map_blocks(lambda block: 1 / 0, meta=np.ones(0))
+    logger = logging.getLogger("a user's")
+    before = digest(lazy, logger, threading.Lock())
+    logging.getLogger("another")
+    assert digest(lazy, logger, threading.Lock()) == before
