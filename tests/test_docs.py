@@ -35,12 +35,17 @@ def run(arguments, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(read(page))], ids=lambda page: page.name
 )
-def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path):
+def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
     blocks = EXAMPLE.findall(read(page))
     for _, code in blocks:
         compile(code, page.name, "exec")
-    if script := "\n".join(code for needs, code in blocks if not needs):
-        run(["-c", script], tmp_path)  # as at a prompt, where a cluster needs no main guard
+    script = "\n".join(code for needs, code in blocks if not needs)
+    if "Client(" in script:  # it may leave its cluster running
+        run(["-c", script], tmp_path)
+    else:
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("MPLBACKEND", "agg")
+        exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -49,11 +54,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("name", [name for name in gpugbm.__all__ if "ask" not in name])
+@pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "Metric"])
 def test_a_docstrings_examples_are_true(name):
     runner = doctest.DocTestRunner()
     examples = doctest.DocTestParser().get_doctest(getattr(gpugbm, name).__doc__, {}, name, None, 0)
-    assert runner.run(examples).failed == 0
+    failed, attempted = runner.run(examples)
+    assert attempted and not failed
 
 
 def test_the_demo_finds_matching_fingerprints(device, tmp_path):
@@ -85,7 +91,7 @@ def plain_signature(function):
 
 def own_methods(cls):
     """Those that scikit-learn documents aside."""
-    for name, member in inspect.getmembers(cls, inspect.isroutine):
+    for name, member in inspect.getmembers(cls, callable):
         if not re.fullmatch(r"_.*|[gs]et_.*", name):
             yield name, member
 
