@@ -27,7 +27,7 @@ def reset_host_peak() -> int | None:
 
 
 def host_peak_since(resident: int | None) -> int | None:
-    return None if resident is None else _read_status("VmHWM") - resident
+    return None if resident is None else max(0, _read_status("VmHWM") - resident)
 
 
 def _read_status(name: str) -> int:

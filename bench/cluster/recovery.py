@@ -16,6 +16,7 @@ from bench import workloads
 from bench.clock import timed
 from bench.cluster.connect import connect, persist
 from bench.cluster.libraries import fit_gpugbm
+from bench.compare import warm_up
 from bench.libraries import Model
 from bench.options import Options
 from bench.trial import Record, take_turns
@@ -32,6 +33,7 @@ def kill_a_worker(options: Options) -> Iterator[Record]:
     for problem in workloads.choose(options):
         if problem.workload.n_rounds < 4:
             raise ValueError("a fit needs 4 rounds or more to lose a worker halfway")
+        warm_up("gpugbm", problem, options)  # or every worker would compile the same kernels
         with connect(options, n_workers) as client:
             yield problem.describe() | {"workers": n_workers} | _measure(client, problem, options)
 
