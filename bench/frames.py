@@ -31,7 +31,7 @@ def read_parquet(path: str, target: str | None, seed: int) -> Stored:
     import pandas as pd
 
     frame = pd.read_parquet(path)
-    if target not in frame.columns:
+    if target is None or target not in frame.columns:
         raise ValueError(f"--target must name one of the columns {list(frame.columns)}")
     return _store(frame, target, seed)
 
