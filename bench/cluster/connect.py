@@ -24,6 +24,7 @@ _LOOPBACK = {
     "host": "127.0.0.1",
     "scheduler_port": 0,
     "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},  # it serves HTTP even so
     "silence_logs": logging.ERROR,
 }
 _PARTITIONS_PER_WORKER = 4
