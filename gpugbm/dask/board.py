@@ -21,6 +21,8 @@ CLIENT = -1  # its mailbox; a rank's has the rank's number
 _NAME = "gpugbm"  # of the plugin and of its handler
 # A client whose machine is cut off closes no connection. It forfeits its turn after this long.
 _CLIENT_SILENCE_SECONDS = 120.0
+_EVICTION = "gpugbm-worker-silent"
+_KILL_SECONDS = 1.0
 _POLL_SECONDS = 0.002  # sooner than the scheduler's batched reports would tell the client
 
 
@@ -156,12 +158,17 @@ class Board(SchedulerPlugin):
         )
 
     async def evict(self, fit: _Fit, address: str) -> None:
-        """Dask would wait minutes for a frozen worker before it recomputes what that one held.
-
-        If the worker wakes, it finds itself unknown and its nanny restarts it. Were it told to
-        close, it would take its nanny along.
-        """
-        await self.scheduler.remove_worker(address, close=False, stimulus_id=f"gpugbm-{time()}")
+        """Do now what Dask does to a frozen worker after minutes: have its nanny replace it."""
+        worker = self.scheduler.workers.get(address)
+        if worker is None:
+            return
+        # A worker that is told to close would, if it woke, take its nanny along.
+        await self.scheduler.remove_worker(address, close=not worker.nanny, stimulus_id=_EVICTION)
+        if worker.nanny:
+            with suppress(Exception):  # the whole machine may be frozen
+                async with asyncio.timeout(2 * _KILL_SECONDS):
+                    nanny = self.scheduler.rpc(worker.nanny)
+                    await nanny.kill(reason=_EVICTION, timeout=_KILL_SECONDS)
 
     async def leave(self, fit: _Fit) -> None:
         self._dismiss([fit])

@@ -59,10 +59,10 @@ def map_parts(
     return results, [recipe.n_rows for recipe in recipes]
 
 
-def add_layer(calls: Sequence[tuple[Any, ...]], below: Sequence[Delayed]) -> list[Delayed]:
+def add_layer(calls: Sequence[tuple[Any, ...]], below: Sequence[Any]) -> list[Delayed]:
     """A task for each function and its arguments, which may refer to the graphs of `below`."""
     name = f"gpugbm-predict-{uuid.uuid4().hex}"
-    layer = {(name, i): Task((name, i), *call) for i, call in enumerate(calls)}
+    layer: dict[Key, Task] = {(name, i): Task((name, i), *call) for i, call in enumerate(calls)}
     graph = HighLevelGraph.from_collections(name, layer, dependencies=below)
     return [Delayed(key, graph, layer=name) for key in layer]
 

@@ -15,6 +15,7 @@ LOCAL_ONLY = {
     "worker_dashboard_address": "127.0.0.1:0",
     "scheduler_kwargs": {"dashboard": False},
 }
+PATIENT = {"distributed.deploy.lost-worker-timeout": "10m"}  # with a nanny that is restarting
 SMALL = {"n_estimators": 6, "max_depth": 4, "device": "cpu"}
 
 

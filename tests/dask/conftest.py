@@ -2,14 +2,13 @@ import dask
 import pytest
 from distributed import Client
 
-from tests.dask.clusters import eventually, leftovers, local_cluster, warm_up
+from tests.dask.clusters import PATIENT, eventually, leftovers, local_cluster, warm_up
 
 
 @pytest.fixture(scope="package")
 def cluster():
     """Three one-thread processes. Their nannies replace those that a test kills."""
-    patient = {"distributed.deploy.lost-worker-timeout": "10m"}  # with a nanny that is restarting
-    with dask.config.set(patient), local_cluster(3) as started:
+    with dask.config.set(PATIENT), local_cluster(3) as started:
         yield started
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import dask.array as da
@@ -53,6 +54,11 @@ class Saboteur:
             os.kill(self.victims[address], self.signal)
 
 
+def wake(process):
+    with suppress(ProcessLookupError):
+        os.kill(process, signal.SIGCONT)
+
+
 def test_killing_rank_zero_and_then_another_keeps_the_model(client, expected):
     saboteur = Saboteur(client, {1: 0, 3: -1})
     with pytest.warns(UserWarning, match="lost tcp://") as warned:
@@ -81,7 +87,7 @@ def test_a_worker_that_is_killed_while_binning(client, expected, tmp_path):
     assert fingerprint(model) == expected
 
 
-def test_a_frozen_worker_is_evicted_and_restarts_when_it_wakes(client, expected):
+def test_a_frozen_worker_is_evicted_and_replaced(client, expected):
     saboteur = Saboteur(client, {2: 1}, signal.SIGSTOP)
     try:
         with pytest.warns(UserWarning, match="silent"):
@@ -89,7 +95,7 @@ def test_a_frozen_worker_is_evicted_and_restarts_when_it_wakes(client, expected)
             model.fit(*chunked(500, X, y))
     finally:
         for process in saboteur.victims.values():
-            os.kill(process, signal.SIGCONT)
+            wake(process)
     assert fingerprint(model) == expected
     assert [each.worker for each in model.report_.recoveries] == list(saboteur.victims)
     client.wait_for_workers(3, timeout=120)
@@ -108,7 +114,7 @@ def test_a_worker_that_freezes_while_partitions_are_computed(client, expected, t
         with pytest.warns(UserWarning, match="at round 0 .*silent"):
             model = DaskGBMRegressor(**SMALL, timeout=3).fit(features, target)
     finally:
-        os.kill(int((tmp_path / "frozen").read_text()), signal.SIGKILL)
+        wake(int((tmp_path / "frozen").read_text()))
     assert fingerprint(model) == expected
 
 

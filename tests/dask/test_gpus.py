@@ -5,6 +5,7 @@ import signal
 import sys
 from types import SimpleNamespace
 
+import dask
 import numpy as np
 import pytest
 from distributed import Client, Nanny, get_worker
@@ -15,6 +16,7 @@ from gpugbm.dask.session import Session
 from gpugbm.dask.transport import connect
 from tests.dask.clusters import (
     LOCAL_ONLY,
+    PATIENT,
     chunked,
     eventually,
     fingerprint,
@@ -42,7 +44,7 @@ def two_gpus():
 
     if utils.get_n_gpus() < 2:
         pytest.skip("needs two GPUs")
-    with LocalCUDACluster(n_workers=2, **LOCAL_ONLY) as cluster:
+    with dask.config.set(PATIENT), LocalCUDACluster(n_workers=2, **LOCAL_ONLY) as cluster:
         yield cluster
 
 
@@ -161,6 +163,7 @@ def test_a_killed_worker_does_not_hang_nccl(client):
 
     with pytest.warns(UserWarning, match=victim):
         model = DaskGBMRegressor(**TINY, callbacks=[kill]).fit(*chunked(300, X, y))
+    client.wait_for_workers(2, timeout=120)
     assert fingerprint(model) == fingerprint(local_twin(model, X, y))
 
 
@@ -177,14 +180,14 @@ def test_a_shared_gpu_and_then_a_cpu_beside_it():
 
         nanny = client.sync(start_cpu_worker)
         try:
-            client.wait_for_workers(3)
-            model.fit(*client.persist(chunked(200, X, y), workers=nanny.worker_address))
+            cpu = nanny.worker_address
+            model.fit(*client.persist(chunked(200, X, y), workers=cpu))
             problems = "\n".join(check_cluster(client, timeout=120).problems)
         finally:
             client.sync(nanny.close)
     assert (fingerprint(model), model.report_.transport) == (expected, "host")
     assert sorted(worker.device[:4] for worker in model.report_.workers) == ["cpu ", "cuda", "cuda"]
-    assert "share a GPU" in problems and f"no GPU is usable on {nanny.worker_address}" in problems
+    assert "share a GPU" in problems and f"no GPU is usable on {cpu}" in problems
 
 
 @pytest.mark.hardware
