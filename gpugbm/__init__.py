@@ -53,7 +53,12 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'gpugbm' has no attribute {name!r}")
-    return getattr(import_module(f"gpugbm.{_HOMES[name]}"), name)
+    try:
+        return getattr(import_module(f"gpugbm.{_HOMES[name]}"), name)
+    except ImportError as error:
+        if _HOMES[name].startswith("dask."):
+            error.add_note(f"{name} needs gpugbm's dask extra: pip install '.[dask]' in its source")
+        raise
 
 
 def __dir__() -> list[str]:

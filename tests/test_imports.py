@@ -100,3 +100,10 @@ def test_only_what_is_used_is_loaded(script, unused):
 def test_each_public_name_loads_and_is_documented():
     assert all(getattr(gpugbm, name).__doc__ for name in gpugbm.__all__)
     assert not hasattr(gpugbm, "XGBRegressor")
+
+
+def test_without_dask_its_estimators_say_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    monkeypatch.delitem(sys.modules, "gpugbm.dask.estimators", raising=False)
+    with pytest.raises(ImportError, match="dask extra"):
+        _ = gpugbm.DaskGBMRegressor
