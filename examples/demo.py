@@ -32,7 +32,12 @@ def read_flights(n_rows: int | None) -> pd.DataFrame:
 
 
 def start_cluster() -> LocalCluster:
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
+    options = {
+        "host": "127.0.0.1",
+        "scheduler_kwargs": {"dashboard": False},
+        "dashboard_address": "127.0.0.1:0",  # Dask serves HTTP anyway, by default on a fixed port
+        "silence_logs": logging.ERROR,
+    }
     if find_spec("dask_cuda") and find_spec("cupy"):
         import cupy
         from dask_cuda import LocalCUDACluster
