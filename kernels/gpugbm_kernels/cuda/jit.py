@@ -1,6 +1,5 @@
 """How Numba-CUDA kernels are compiled and launched: the one file that imports Numba-CUDA."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ __all__ = ["BLOCK", "blocks_for", "cuda", "device_function", "kernel", "launch",
 BLOCK = 256
 
 # Kernels that keep a tree's books are one block by design.
-warnings.filterwarnings("ignore", ".*Grid size .* will likely result in GPU under-utilization")
+cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
 
 
 def kernel(function: Callable[..., None]) -> Any:
