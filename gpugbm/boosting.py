@@ -21,7 +21,6 @@ from gpugbm.grower import Grower
 from gpugbm.job import Job, Observer, Progress, RankSummary, Round
 from gpugbm.objectives import Objective, count_outputs, resolve_objective
 from gpugbm.params import Params
-from gpugbm.queries import row_numbers
 from gpugbm.refit import QuantileLeaves
 from gpugbm.tree import Tree
 from gpugbm.workspace import make_books, make_rows, plan_capacity
@@ -53,6 +52,7 @@ def train(
         )
         objective = resolve_objective(params, None if shard.classes is None else len(shard.classes))
         objective.check_target(shard.target)
+        params = replace(params, max_delta_step=params.max_delta_step or objective.max_delta_step)
         shard = _moved(shard, device)
     with clock("cuts"):
         cuts = find_cuts(shard, params.max_bin, device, collective)
@@ -108,7 +108,7 @@ class _Rounds:
     ) -> None:
         self._params, self._device = params, device
         self._differentiate = objective.bind(shard, device, collective)
-        self._row_numbers = device.asarray(row_numbers(shard)) if params.subsample < 1 else None
+        self._row_numbers = device.asarray(shard.row_numbers()) if params.subsample < 1 else None
         level, self._leaves = objective.leaf_quantile, None
         if level is not None:
             self._leaves = QuantileLeaves(level, params, shard, device, collective)

@@ -1,7 +1,6 @@
 """Monotone and interaction constraints, from what users write to what the kernels read."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -55,9 +54,7 @@ def _as_list(items: Any, expected: str) -> list[Any]:
 
 
 def _find_column(column: Any, schema: Schema, parameter: str) -> int:
-    if isinstance(column, Integral) and not isinstance(column, bool):
-        if 0 <= int(column) < schema.n_features:
-            return int(column)
-    elif schema.names is not None and column in schema.names:
-        return schema.names.index(column)
-    raise ValueError(f"{parameter} names {column!r}, which is not a column of X.")
+    try:
+        return schema.position(column)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In {parameter}: {error}") from None

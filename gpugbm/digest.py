@@ -8,7 +8,6 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.binned import Binning
 from gpugbm.data.shard import Shard
-from gpugbm.queries import row_numbers
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import Bins
 
@@ -40,7 +39,7 @@ def digest_data(
 
 
 def _hash_rows(shard: Shard, device: Device) -> Array:
-    hashes = device.asarray(row_numbers(shard))
+    hashes = device.asarray(shard.row_numbers())
     for values in (shard.target, shard.weight, shard.base_margin, shard.qid):
         if values is not None and shard.n_rows:
             for line in device.asarray(values).reshape(-1, shard.n_rows):

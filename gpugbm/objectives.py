@@ -22,6 +22,9 @@ from gpugbm_kernels.losses import Loss
 Differentiate = Callable[[Array, Array], None]
 
 _LEAST_MEAN = 1e-300  # keeps the logarithm of an all-zero target finite
+# Under a log link a Newton step grows with the ratio of target to prediction, not with its log.
+_MOST_LOG_STEP = 3.0
+_LEAST_TARGET = 1e-25  # gradients are float32, whose range ends 13 decades below
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,11 @@ class Objective:
         return "rmse" if self.name == "squared_error" else self.name
 
     @property
+    def max_delta_step(self) -> float | None:
+        """The default for that parameter."""
+        return _MOST_LOG_STEP if self.link == "exp" else None
+
+    @property
     def leaf_quantile(self) -> float | None:
         """Which quantile of their rows' residuals the leaves take, in place of a Newton step."""
         return self.parameter if self.loss == Loss.QUANTILE else None
@@ -122,6 +130,8 @@ class Objective:
             shard.n_global_rows if shard.weight is None else exact_sum(shard.weight, collective)
         )
         means = np.array([total(line) for line in shard.target]) / weight
+        if self.link == "identity" and 0 < total(abs(shard.target[0])) / weight < _LEAST_TARGET:
+            raise ValueError(f"The targets are below {_LEAST_TARGET} in size. Scale them up.")
         return log(means) if self.link == "exp" else means
 
     def _quantiles(self, shard: Shard, device: Device, collective: Collective) -> np.ndarray:

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.shard import Shard
 from gpugbm_kernels.cpu.elementwise import exp, log
 from gpugbm_kernels.device import Array, Device, to_host
 
@@ -87,13 +86,6 @@ class Queries:
     def totals(self, values: np.ndarray) -> np.ndarray:
         """For each member, the sum over its query, added one by one in the members' order."""
         return np.bincount(self._host_query, values)[self._host_query].astype(np.float64)
-
-
-def row_numbers(shard: Shard) -> np.ndarray:
-    """The place of each of a shard's rows among all ranks' rows."""
-    sizes = np.array([table.n_rows for table in shard.tables], np.int64)
-    shifts = np.array(shard.first_rows, np.int64) - (sizes.cumsum() - sizes)
-    return np.arange(shard.n_rows) + np.repeat(shifts, sizes)
 
 
 def exponential_gain(relevance: np.ndarray) -> np.ndarray:

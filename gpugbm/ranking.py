@@ -2,7 +2,7 @@
 
 from gpugbm.collective import Collective
 from gpugbm.data.shard import Shard
-from gpugbm.queries import Queries, exponential_gain, row_numbers
+from gpugbm.queries import Queries, exponential_gain
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.ranking import TOP, Pulls, Ranked
 
@@ -11,7 +11,7 @@ class LambdaMart:
     """One rank's gradients. Making it and calling it are collective calls."""
 
     def __init__(self, shard: Shard, device: Device, collective: Collective) -> None:
-        self._queries = queries = Queries(shard.qid, row_numbers(shard), device, collective)
+        self._queries = queries = Queries(shard.qid, shard.row_numbers(), device, collective)
         gains = exponential_gain(to_host(queries.spread(shard.target[0])))
         self._gains = device.asarray(queries.shares_of_ideal(gains, TOP))
         self._discounts = device.asarray(queries.discounts(None))

@@ -90,7 +90,9 @@ def make_books(
     n_words = -(-int(features["size"][categorical].max(initial=0)) // 32)
     all_chunks = n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
     return Books(
-        settings=device.asarray(_make_settings(params, shard, capacity, n_chunks, collective)),
+        settings=device.asarray(
+            _make_settings(params, shard, features, capacity, n_chunks, collective)
+        ),
         state=xp.zeros(1, layout.STATE),
         features=device.asarray(features),
         categorical=device.asarray(categorical),
@@ -110,7 +112,12 @@ def make_books(
 
 
 def _make_settings(
-    params: Params, shard: Shard, capacity: Capacity, n_chunks: int, collective: Collective
+    params: Params,
+    shard: Shard,
+    features: np.ndarray,
+    capacity: Capacity,
+    n_chunks: int,
+    collective: Collective,
 ) -> np.ndarray:
     n_in_tree = max(1, int(params.colsample_bytree * shard.schema.n_features))
     n_in_level = max(1, int(params.colsample_bylevel * n_in_tree))
@@ -129,6 +136,7 @@ def _make_settings(
         "n_in_tree": n_in_tree,
         "n_in_level": n_in_level,
         "n_in_node": max(1, int(params.colsample_bynode * n_in_level)),
+        "finest_feature": np.argmax(features["n_bins"] * (features["categorical"] == 0)),
         "n_chunks": n_chunks,
     }
     return np.array([tuple(values[name] for name in layout.SETTINGS.names or ())], layout.SETTINGS)

@@ -38,6 +38,12 @@ class Shard:
     base_margin: Array | None  # float64 [n_outputs, n_rows]
     qid: Array | None  # int64 [n_rows]; one query has one number on all ranks
 
+    def row_numbers(self) -> np.ndarray:
+        """The place of each row among all ranks' rows."""
+        sizes = np.array([table.n_rows for table in self.tables], np.int64)
+        shifts = np.array(self.first_rows, np.int64) - (sizes.cumsum() - sizes)
+        return np.arange(self.n_rows) + np.repeat(shifts, sizes)
+
 
 def load_shards(
     params: Params,

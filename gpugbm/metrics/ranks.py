@@ -10,7 +10,7 @@ import numpy as np
 from gpugbm.backend import select_device
 from gpugbm.collective import Solo
 from gpugbm.metrics.sample import Sample, Scorer
-from gpugbm.queries import Queries, exponential_gain, row_numbers
+from gpugbm.queries import Queries, exponential_gain
 from gpugbm.sums import exact_sum, fixed_point
 from gpugbm_kernels.device import Array, Device, to_host
 
@@ -101,7 +101,9 @@ class Ndcg:
 
 
 def ndcg(top: int | None, exp: bool, sample: Sample) -> Scorer:
-    queries = Queries(sample.shard.qid, row_numbers(sample.shard), sample.device, sample.collective)
+    queries = Queries(
+        sample.shard.qid, sample.shard.row_numbers(), sample.device, sample.collective
+    )
     return Ndcg(queries, sample.target[0], sample.weight, top, exp)
 
 

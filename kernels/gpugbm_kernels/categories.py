@@ -5,6 +5,7 @@ towards the node's mean, the more the fewer rows it has and the less the categor
 chance. The shrunk effects are sorted into buckets, which are then scanned like a number's bins.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,12 @@ from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, scan_bins
 from gpugbm_kernels.intrinsics import fma, shared
 from gpugbm_kernels.layout import N_BUCKETS
+
+_FREE_CATEGORIES = 8.0  # a choice among so few fits noise no better than a number's cuts do
+_DOUBT = 2.0  # standard errors by which the spread must exceed chance
+_MARGIN = 1.3  # on the noise, as earlier splits on the same rows have flattered the estimate
+_LEAST_NOISE_BINS = 24  # in coarser bins, neighbours differ by more than noise
+_OVERALL_TERMS = 8.0  # how many pairs of bins the tree's overall noise counts for
 
 
 class Ladder(NamedTuple):
@@ -33,19 +40,46 @@ def _effect(bins: Array, category: int, mean: float, prior: float) -> float:
 
 
 @shared
+def estimate_noise(bins: Array, n_bins: int, overall: float) -> float:
+    """A node's own gradient variance, from how much a number's neighbouring bins differ.
+
+    Where the target is noisier than elsewhere, the tree's `overall` figure would pass noise off as
+    signal.
+    """
+    total, n_terms = 0.0, 0
+    last_mean = last_hessian = 0.0
+    for bin_ in range(n_bins if n_bins >= _LEAST_NOISE_BINS else 0):
+        hessian = float(bins[bin_, 1])
+        if hessian > 0.0:
+            mean = float(bins[bin_, 0]) / hessian
+            if last_hessian > 0.0:
+                step = mean - last_mean
+                total = fma(step * step, hessian * last_hessian / (hessian + last_hessian), total)
+                n_terms += 1
+            last_mean, last_hessian = mean, hessian
+    return _MARGIN * fma(overall, _OVERALL_TERMS, total) / (n_terms + _OVERALL_TERMS)
+
+
+@shared
 def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
+    """Empirical Bayes: the prior follows from how far the categories' spread exceeds chance."""
     mean = float(terms.gradient) / float(terms.hessian)
-    spread, n_present = 0.0, 0
+    spread = squares = n_present = 0.0
     for category in range(len(bins)):
         if bins[category, 1] > 0:
-            effect = _effect(bins, category, mean, 0.0)
-            spread = fma(effect * effect, float(bins[category, 1]), spread)
-            n_present += 1
-    chance = noise * max(0, n_present - 2)
-    excess = max(fma(-noise, float(max(0, n_present - 2)), spread), spread / 16.0)
-    if not excess > 0.0:
+            effect, hessian = _effect(bins, category, mean, 0.0), float(bins[category, 1])
+            term = effect * effect * hessian
+            spread, squares = fma(effect * effect, hessian, spread), fma(term, term, squares)
+            n_present += 1.0
+    if not spread > 0.0:
         return Ladder(mean, 0.0, 0.0, 0.0)
-    prior = chance / excess * float(terms.hessian) / n_present
+    n_free = max(0.0, n_present - _FREE_CATEGORIES)
+    # The spread's own standard error: heavy tails make it larger than a chi-square's, but a few
+    # strong effects must not pass for it.
+    error = min(math.sqrt(squares), 3.0 * noise * math.sqrt(2.0 * n_free))
+    excess = fma(-_DOUBT, error, fma(-noise, n_free, spread))
+    excess = max(excess, spread * _FREE_CATEGORIES / n_present)
+    prior = noise * n_free / excess * float(terms.hessian) / n_present
     lowest = highest = 0.0
     for category in range(len(bins)):
         effect = _effect(bins, category, mean, prior)

@@ -41,14 +41,12 @@ def _scale(counts: Array, extra_bits: int, most_bits: int) -> float:
 
 
 @shared
-def _noise(exponents: Array) -> float:
-    """Roughly the sum of squared gradients over the sum of hessians."""
-    squares = hessians = 0.0
+def _bound_sum(counts: Array, power: int) -> float:
+    """The sum of the values' sizes, or of their squares, if each were at the top of its binade."""
+    total = 0.0
     for exponent in range(1, _NOT_FINITE):
-        size = power_of_two(exponent - _BIAS)
-        squares = fma(float(exponents[0, exponent]), size * size, squares)
-        hessians = fma(float(exponents[1, exponent]), size, hessians)
-    return squares / hessians if hessians > 0.0 else 0.0
+        total = fma(float(counts[exponent]), power_of_two(power * (exponent - _BIAS)), total)
+    return total
 
 
 @shared
@@ -65,5 +63,7 @@ def choose_scales(books: Books) -> None:
     least = min(settings.min_child_weight * hessian_scale, 2.0**62)
     state.min_hessian = max(1, int(math.ceil(least)))  # noqa: RUF046 (a float on CUDA)
     state.min_gain = settings.min_split_loss * gain_scale
-    state.noise = _noise(exponents) * gain_scale
+    gradients, hessians = _bound_sum(exponents[0], 1), _bound_sum(exponents[1], 1)
+    state.noise = _bound_sum(exponents[0], 2) / hessians * gain_scale if hessians > 0.0 else 0.0
+    state.total_size = max(gradients * gradient_scale, hessians * hessian_scale)
     state.overflowed = exponents[0, _NOT_FINITE] + exponents[1, _NOT_FINITE]

@@ -14,7 +14,7 @@ _LN2_LOW = float.fromhex("0x1.a39ef35793c76p-33")
 _LOG2_E = float.fromhex("0x1.71547652b82fep+0")
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 # Adding this rounds a small float to an integer, which then stands in the sum's lowest bits.
-_ROUNDER = 1.5 * 2.0**52
+ROUNDER = 1.5 * 2.0**52
 _EXP_LIMIT = 708.0
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
 _ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
@@ -29,15 +29,14 @@ def power_of_two(exponent: int) -> float:
 @shared
 def exp(x: float) -> float:
     """e ** x within 2 ulp. It saturates at |x| = 708, so it is always finite and positive."""
-    x = _EXP_LIMIT if x > _EXP_LIMIT else x
-    x = -_EXP_LIMIT if x < -_EXP_LIMIT else x
-    rounded = fma(x, _LOG2_E, _ROUNDER)
-    twos = rounded - _ROUNDER
+    x = min(max(x, -_EXP_LIMIT), _EXP_LIMIT)
+    rounded = fma(x, _LOG2_E, ROUNDER)
+    twos = rounded - ROUNDER
     rest = fma(twos, -_LN2_LOW, fma(twos, -_LN2_HIGH, x))
     series = 0.0
     for index in range(len(_EXP_SERIES)):
         series = fma(series, rest, _EXP_SERIES[index])
-    return series * power_of_two(bits_of(rounded) - bits_of(_ROUNDER))
+    return series * power_of_two(bits_of(rounded) - bits_of(ROUNDER))
 
 
 @shared

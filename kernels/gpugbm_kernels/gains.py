@@ -8,10 +8,12 @@ from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import fma, int64, shared
 from gpugbm_kernels.layout import NONE
 
-# Far wider than the rounding of the quick bound in `_might_beat`.
+# Far wider than the rounding of the quick bound in `might_beat`.
 _SLACK = 1.0 - 2.0**-40
 # A gain below this share of the node's own score is rounding.
 _ROUNDING = 2.0**-44
+
+Pair = tuple[float, float]  # gradient and hessian
 
 
 class Terms(NamedTuple):
@@ -80,13 +82,17 @@ def outranks(score: float, feature: int, bin_: int, best: Split) -> bool:
 
 
 @shared
-def _might_beat(terms: Terms, gradient: int, hessian: int, score: float) -> bool:
+def might_beat(left: Pair, right: Pair, reg_lambda: float, score: float) -> bool:
     """A bound without a division: `reg_alpha` and the node's bounds only ever lower a score."""
-    left, right = float(gradient), float(terms.gradient - gradient)
-    left_curvature = float(hessian) + terms.reg_lambda
-    right_curvature = float(terms.hessian - hessian) + terms.reg_lambda
-    above = fma(left * left, right_curvature, right * right * left_curvature)
+    left_curvature, right_curvature = left[1] + reg_lambda, right[1] + reg_lambda
+    above = fma(left[0] * left[0], right_curvature, right[0] * right[0] * left_curvature)
     return above > left_curvature * right_curvature * (score * _SLACK)
+
+
+@shared
+def _is_promising(terms: Terms, gradient: int, hessian: int, score: float) -> bool:
+    right = float(terms.gradient - gradient), float(terms.hessian - hessian)
+    return might_beat((float(gradient), float(hessian)), right, terms.reg_lambda, score)
 
 
 @shared
@@ -119,14 +125,14 @@ def scan_bins(
     has_missing = missing[0] != 0 or missing[1] != 0
     for unsigned in range(np.uint32(start), np.uint32(stop)):
         bin_ = int64(unsigned)
-        if _might_beat(terms, gradient, hessian, best.score):
+        if _is_promising(terms, gradient, hessian, best.score):
             score = _score(terms, gradient, hessian, monotone)
             if score > best.score:
                 heavier = not has_missing and hessian > terms.hessian - hessian
                 best = Split(score, gradient, hessian, feature, bin_, 1 if heavier else 0)
         if has_missing:
             with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
-            if _might_beat(terms, with_gradient, with_hessian, best.score):
+            if _is_promising(terms, with_gradient, with_hessian, best.score):
                 score = _score(terms, with_gradient, with_hessian, monotone)
                 if score > best.score:
                     best = Split(score, with_gradient, with_hessian, feature, bin_, 1)

@@ -75,6 +75,7 @@ SETTINGS = _record(
     n_in_tree="i8",  # features sampled
     n_in_level="i8",
     n_in_node="i8",
+    finest_feature="i8",  # the number with the most bins
     n_chunks="i8",  # shares of the features that are searched side by side
 )
 STATE = _record(
@@ -90,6 +91,7 @@ STATE = _record(
     min_hessian="i8",
     min_gain="f8",
     noise="f8",  # the gradients' variance per unit of hessian
+    total_size="f8",  # no sum of either is larger, rounding aside
     overflowed="i8",
     # Counters.
     n_nodes="i8",

@@ -41,13 +41,15 @@ def sort_key(value: float, key_bytes: int) -> int:
 
 
 @shared
+def narrow(edges: Array, bin_: int, step: int, value: float) -> int:
+    """One step of the search for a value's bin. `edges` holds the lowest value of each."""
+    return bin_ + (step & -int64(edges[np.uint64(bin_ + step)] <= value))
+
+
+@shared
 def bin_of(feature: np.record, edges: Array, value: float) -> int:
-    """`edges` holds the lowest value of each bin, laid out as a histogram is."""
-    if value != value:
-        return feature.n_bins
     bin_, n_left = feature.offset, int64(feature.n_bins)
     while n_left > 1:
-        half = n_left >> 1
-        bin_ += half if edges[bin_ + half] <= value else 0
-        n_left -= half
-    return bin_ - feature.offset
+        bin_ = narrow(edges, bin_, n_left >> 1, value)
+        n_left -= n_left >> 1
+    return feature.n_bins if value != value else bin_ - feature.offset

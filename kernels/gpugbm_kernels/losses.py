@@ -55,14 +55,12 @@ def _variance(probability: float) -> float:
 
 
 @shared
-def weight_of(weight: Array, row: int) -> float:
-    return weight[row] if len(weight) else 1.0
-
-
-@shared
-def store(pairs: Array, row: int, gradient: float, hessian: float, weight: float) -> None:
-    """Write a row's weighted derivatives to `pairs`, float32 [row, 2]."""
-    gradient, hessian = gradient * weight, hessian * weight
-    pairs[row, 0] = 0.0 if abs(gradient) < _LEAST_NORMAL else gradient
+def weighted(pair: tuple[float, float], weight: Array, row: int) -> tuple[float, float]:
+    """A row's gradient and hessian as they are stored. An empty `weight` is all ones."""
+    factor = weight[row] if len(weight) else 1.0
+    gradient, hessian = pair[0] * factor, pair[1] * factor
     least = _LEAST_NORMAL if hessian > 0.0 else 0.0
-    pairs[row, 1] = least if abs(hessian) < _LEAST_NORMAL else hessian
+    return (
+        0.0 if abs(gradient) < _LEAST_NORMAL else gradient,
+        least if abs(hessian) < _LEAST_NORMAL else hessian,
+    )

@@ -6,7 +6,7 @@ subtraction, in its parent's slot). Each has a candidate for every chunk of feat
 
 import numpy as np
 
-from gpugbm_kernels.categories import list_categories, scan_categories
+from gpugbm_kernels.categories import estimate_noise, list_categories, scan_categories
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, leaf, no_split, outranks, terms_of
 from gpugbm_kernels.intrinsics import int64, shared
@@ -78,6 +78,16 @@ def offer(candidate: np.record, split: Split) -> None:
 
 
 @shared
+def _noise(books: Books, place: int) -> float:
+    finest = books.features[books.settings[0].finest_feature]
+    bins, n_bins = (
+        books.histograms[place][bins_of(finest)],
+        0 if finest.categorical else finest.n_bins,
+    )
+    return estimate_noise(bins, n_bins, books.state[0].noise)
+
+
+@shared
 def search_categories(books: Books, child: int, chunk: int, buckets: Array) -> None:
     """Offer the best of one chunk of the categorical features."""
     index, place = find_child(books, child)
@@ -87,11 +97,12 @@ def search_categories(books: Books, child: int, chunk: int, buckets: Array) -> N
     terms = terms_of(state, node)
     best = no_split(terms, state.min_gain)
     if node.hessian // 2 >= state.min_hessian:
+        noise = _noise(books, place)
         for at in range(chunk, len(books.categorical), books.candidates.shape[1] - n_chunks):
             feature = int64(books.categorical[at])
             if may_use(books, node, feature):
                 bins = books.histograms[place][bins_of(books.features[feature])]
-                best = scan_categories(terms, bins, state.noise, feature, buckets, best)
+                best = scan_categories(terms, bins, noise, feature, buckets, best)
     offer(books.candidates[child, n_chunks + chunk], best)
 
 
@@ -120,7 +131,7 @@ def pick_split(books: Books, child: int) -> None:
     feature = books.features[best.feature]
     if feature.categorical:
         bins, words = books.histograms[place][bins_of(feature)], books.category_sets[index]
-        best = list_categories(terms, bins, state.noise, best, feature.n_bins, words)
+        best = list_categories(terms, bins, _noise(books, place), best, feature.n_bins, words)
     node.gain = best.score - leaf(terms, node.gradient, node.hessian)[1]
     node.left_gradient = best.left_gradient
     node.left_hessian = best.left_hessian

@@ -6,6 +6,7 @@ thread that is late, or has no core, holds nobody up unless it has claimed a tas
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from gpugbm_kernels.cpu.jit import kernel
 from gpugbm_kernels.cpu.machine import fetch_add, load, pointer, yield_core
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.intrinsics import shared
-from gpugbm_kernels.layout import N_BUCKETS, Bins, Books, Rows, Stage
+from gpugbm_kernels.layout import BYTE_BINS, Bins, Books, Rows, Stage
 
 # A line of the board, which has a cache line for each stage.
 _STAGE, _WIDTH, _OPENED, _CLAIMED, _DONE = range(5)  # `_OPENED` is 0, then the tasks plus one
@@ -26,13 +27,24 @@ _SHARD_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share 
 _LEAST_SHARD_ROWS = 1 << 10
 _CHUNK_FEATURES = 32
 _NODES_PER_TASK = 32
+_PACK_ROWS = len(Stage)  # a stage of the CPU's own, which follows START_TREE
+
+
+class Scratch(NamedTuple):
+    packed: np.ndarray  # int64 [row]: gradient and hessian in one word
+    turns: np.ndarray  # int64 [build, group, 2]
+    # A thread's own:
+    tables: Tables
+    sums: np.ndarray  # int64 [BYTE_BINS, 2]
 
 
 @shared
 def _count_tasks(stage: int, bins: Bins, rows: Rows, books: Books, n_threads: int) -> int:
     n_builds, n_chunks = books.state[0].n_builds, books.settings[0].n_chunks
     n_shards = len(rows.segments)
-    if stage == Stage.COUNT_EXPONENTS or stage == Stage.PARTITION or stage == Stage.REACH_LEAVES:
+    if stage == Stage.PARTITION or stage == Stage.REACH_LEAVES:
+        return n_shards
+    if stage == Stage.COUNT_EXPONENTS or stage == _PACK_ROWS:
         return n_shards
     if stage == Stage.BUILD_HISTOGRAMS:
         return n_builds * (len(bins.by_row) * n_shards + n_threads * (len(bins.entry_starts) > 0))
@@ -52,17 +64,17 @@ def _do_task(
     bins: Bins,
     rows: Rows,
     books: Books,
-    tables: Tables,
-    buckets: np.ndarray,
-    turns: np.ndarray,
+    scratch: Scratch,
     n_threads: int,
 ) -> None:
     stage, n_tasks, state = line[_STAGE], line[_OPENED] - 1, books.state[0]
-    n_rows = rows.scores.shape[1]
+    n_rows, (packed, turns, tables, sums) = rows.scores.shape[1], scratch
+    shard = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
-        pairs = rows.gradients[state.output]
-        shard = pairs[n_rows * task // n_tasks : n_rows * (task + 1) // n_tasks]
-        histogram.count_exponents(shard, tables, books.exponents)
+        histogram.count_exponents(rows.gradients[state.output][shard], tables, books.exponents)
+    elif stage == _PACK_ROWS:
+        scales = state.gradient_scale, state.hessian_scale
+        histogram.pack_rows(rows.gradients[state.output][shard], scales, packed[shard])
     elif stage == Stage.START_TREE:
         nodes.start_tree(books, rows.segments, n_rows)
     elif stage == Stage.BUILD_HISTOGRAMS:
@@ -70,7 +82,7 @@ def _do_task(
         part, group = divmod(share, len(bins.by_row))
         if part < len(rows.segments):
             turn = pointer(turns[build, group])
-            histogram.add_group(bins, rows, books, build, group, part, tables, turn)
+            histogram.add_group(bins, rows, books, build, group, part, packed, tables, turn)
         else:
             part = share - len(bins.by_row) * len(rows.segments)
             histogram.add_entries(bins, rows, books, build, part, n_threads)
@@ -78,10 +90,10 @@ def _do_task(
         nodes.total_root(books, bins.columns)
     elif stage == Stage.SEARCH_NUMBERS:
         build, chunk = divmod(task, n_tasks // state.n_builds)
-        split.search_numbers(books, build, chunk)
+        split.search_numbers(books, build, chunk, sums)
     elif stage == Stage.SEARCH_CATEGORIES:
         child, chunk = divmod(task, n_tasks // (2 * state.n_builds))
-        search.search_categories(books, child, chunk, buckets)
+        search.search_categories(books, child, chunk, sums)
     elif stage == Stage.PICK_SPLITS:
         for child in range(task, 2 * state.n_builds, n_tasks):
             search.pick_split(books, child)
@@ -104,9 +116,7 @@ def _work(
     bins: Bins,
     rows: Rows,
     books: Books,
-    tables: Tables,
-    buckets: np.ndarray,
-    turns: np.ndarray,
+    scratch: Scratch,
     n_threads: int,
 ) -> None:
     """Whoever finishes a stage's last task opens the next stage, as only then is its size known."""
@@ -127,7 +137,7 @@ def _work(
             task = fetch_add(counters, _CLAIMED, 1)
             if task >= n_tasks:
                 break
-            _do_task(line, task, bins, rows, books, tables, buckets, turns, n_threads)
+            _do_task(line, task, bins, rows, books, scratch, n_threads)
             opens = fetch_add(counters, _DONE, 1) == n_tasks - 1
 
 
@@ -140,9 +150,10 @@ class CpuEngine:
         self._books = books
         self._queue: list[tuple[int, int]] = []
         self._recordings: dict[Callable[[], None], list[tuple[int, int]]] = {}
-        self._turns = np.zeros((len(books.builds), len(bins.by_row), 2), np.int64)
+        packed = np.empty(rows.scores.shape[1], np.int64)
+        turns = np.zeros((len(books.builds), len(bins.by_row), 2), np.int64)
         self._scratch = [
-            (histogram.make_tables(), np.empty((N_BUCKETS, 2), np.int64))
+            Scratch(packed, turns, histogram.make_tables(), np.empty((BYTE_BINS, 2), np.int64))
             for _ in range(threads.n_threads)
         ]
 
@@ -152,6 +163,8 @@ class CpuEngine:
 
     def run(self, stage: Stage, width: int = 0) -> None:
         self._queue.append((int(stage), width))
+        if stage == Stage.START_TREE:
+            self._queue.append((_PACK_ROWS, 0))
 
     def replay(self, queue_work: Callable[[], None]) -> None:
         if queue_work in self._recordings:
@@ -171,10 +184,8 @@ class CpuEngine:
         board[:-1, :_OPENED] = self._queue
         self._queue.clear()
 
-        def work(scratch: tuple[Tables, np.ndarray]) -> None:
-            _work(board, *self._arrays, *scratch, self._turns, len(self._scratch))
-
-        self._threads.map(work, self._scratch)
+        n_threads = len(self._scratch)
+        self._threads.map(lambda own: _work(board, *self._arrays, own, n_threads), self._scratch)
 
     def close(self) -> None:
         self._recordings.clear()

@@ -7,12 +7,21 @@ import numpy as np
 
 from gpugbm_kernels import losses
 from gpugbm_kernels.cpu.jit import kernel
+from gpugbm_kernels.cpu.machine import pointer
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.formulas import exp
+from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.sampling import is_row_sampled
 
 _LEAST_VALUES = 1 << 16  # fewer take less time than waking a thread
 _TILE = 512  # rows of all classes, which stay in the cache between softmax's passes
+
+
+@shared
+def _put(pairs: np.ndarray, row: int, pair: tuple[float, float], weight: np.ndarray) -> None:
+    """Through a pointer, as only a stride that is known to be 2 lets the loop be vectorised."""
+    floats, at = pointer(pairs), 2 * int64(row)
+    floats[at], floats[at + 1] = losses.weighted(pair, weight, row)
 
 
 @cache
@@ -28,8 +37,7 @@ def _kernel_for(loss: int) -> Callable[..., None]:
         pairs: np.ndarray,
     ) -> None:
         for row in range(np.uint64(len(scores))):
-            gradient, hessian = losses.derivatives(loss, parameter, target[row], scores[row])
-            losses.store(pairs, row, gradient, hessian, losses.weight_of(weight, row))
+            _put(pairs, row, losses.derivatives(loss, parameter, target[row], scores[row]), weight)
 
     return derive
 
@@ -62,9 +70,8 @@ def _softmax(
         for output in range(len(scores)):
             pairs, out = gradients[output][first:], odds[output]
             for row in range(size):
-                is_target = tile_labels[row] == output
-                gradient, hessian = losses.softmax_derivatives(is_target, out[row] / total[row])
-                losses.store(pairs, row, gradient, hessian, losses.weight_of(tile_weight, row))
+                pair = losses.softmax_derivatives(tile_labels[row] == output, out[row] / total[row])
+                _put(pairs, row, pair, tile_weight)
 
 
 def compute_gradients(
@@ -96,7 +103,7 @@ def _store(
     gradient: np.ndarray, hessian: np.ndarray, weight: np.ndarray, pairs: np.ndarray
 ) -> None:
     for row in range(np.uint64(len(pairs))):
-        losses.store(pairs, row, gradient[row], hessian[row], losses.weight_of(weight, row))
+        _put(pairs, row, (gradient[row], hessian[row]), weight)
 
 
 def store_gradients(

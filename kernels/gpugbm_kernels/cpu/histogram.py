@@ -19,7 +19,8 @@ from gpugbm_kernels.cpu.machine import (
     prefetch,
     yield_core,
 )
-from gpugbm_kernels.intrinsics import int64, shared
+from gpugbm_kernels.fixed_point import USUAL_BITS
+from gpugbm_kernels.intrinsics import bits_of_single, int64, shared
 from gpugbm_kernels.layout import (
     BYTE_BINS,
     GROUP_WIDTH,
@@ -35,9 +36,11 @@ from gpugbm_kernels.routing import line_of
 
 # A cache line more than the bins need, or all first bins would fight over a few cache sets.
 STRIDE = BYTE_BINS + 8
-_NARROW_LIMIT = 1 << 31
-_OUTLIER = 1 << 24  # a value that would cause spills too often goes straight to the wide table
+_NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # of the usual size, whose sums fit 32 bits
+_OUTLIER = -(1 << 63)  # stands for a row that cannot be packed, and goes straight to the wide table
 _LEAST_ROWS = 4096  # for a thread's share of a node; fewer do not pay for merging its table
+
+Scales = tuple[np.float32, np.float32]
 
 
 class Tables(NamedTuple):
@@ -69,11 +72,34 @@ def count_exponents(pairs: np.ndarray, tables: Tables, exponents: np.ndarray) ->
 
 
 @shared
-def _integers(pairs: Any, row: int, scales: tuple[np.float32, np.float32]) -> tuple[int, int]:
-    """A row in fixed point. A positive hessian never becomes zero."""
-    hessian = pairs[2 * row + 1]
-    rounded = nearest_integer(hessian * scales[1])
-    return nearest_integer(pairs[2 * row] * scales[0]), rounded + ((rounded == 0) & (hessian > 0))
+def _scaled(pairs: Any, row: int, scales: Scales) -> tuple[np.float32, np.float32]:
+    """A row in fixed point, once rounded. A positive hessian never becomes zero."""
+    hessian = pairs[2 * row + 1] * scales[1]
+    is_lost = (pairs[2 * row + 1] > 0) & (hessian < 1)
+    return pairs[2 * row] * scales[0], np.float32(1) if is_lost else hessian
+
+
+@shared
+def _integers(pairs: Any, row: int, scales: Scales) -> tuple[int, int]:
+    gradient, hessian = _scaled(pairs, row, scales)
+    return nearest_integer(gradient), nearest_integer(hessian)
+
+
+@subroutine
+def pack_rows(pairs: np.ndarray, scales: Scales, packed: np.ndarray) -> None:
+    floats, out = pointer(pairs), pointer(packed)
+    for row in range(len(packed)):
+        gradient, hessian = _scaled(floats, row, scales)
+        both = (_round_small(gradient) << 32) + _round_small(hessian)
+        limit = np.float32(1 << USUAL_BITS)
+        out[row] = both if (abs(gradient) <= limit) & (abs(hessian) <= limit) else _OUTLIER
+
+
+@shared
+def _round_small(value: np.float32) -> int:
+    """`nearest_integer` below 2 ** 22, in a form that every vector unit has."""
+    rounder = np.float32(3 << 22)
+    return int64(bits_of_single(value + rounder)) - int64(bits_of_single(rounder))
 
 
 @shared
@@ -91,52 +117,69 @@ def _add_rows(
     group: np.ndarray,
     n_columns: int,
     order: np.ndarray,
-    pairs: np.ndarray,
-    scales: tuple[np.float32, np.float32],
-    tables: Tables,
-    filled: int,
-) -> tuple[int, bool]:
-    """`filled` bounds the narrow sums. Returns it anew, and whether the wide ones were used."""
-    cells, width, rows, floats = pointer(group), group.shape[1], pointer(order), pointer(pairs)
-    narrow, wide, spilled = pointer(tables.narrow), pointer(tables.wide), False
-    for at in range(len(order)):
+    packed: np.ndarray,
+    table: np.ndarray,
+    start: int,
+) -> int:
+    """Add `order[start:]` up to the first outlier, and return where that is."""
+    cells, width, rows, values = pointer(group), group.shape[1], pointer(order), pointer(packed)
+    narrow = pointer(table)
+    for at in range(start, len(order)):
         coming = int64(rows[at + LOOKAHEAD])
         prefetch(cells, coming * width)
-        prefetch(floats, 2 * coming)
-        row = int64(rows[at])
-        bins = advance(cells, row * width)
-        gradient, hessian = _integers(floats, row, scales)
-        size = abs(gradient) | abs(hessian)
-        if filled + size >= _NARROW_LIMIT:
-            spilled = True
-            if size >= _OUTLIER:
-                for column in range(n_columns):
-                    wide[2 * (column * STRIDE + bins[column])] += gradient
-                    wide[2 * (column * STRIDE + bins[column]) + 1] += hessian
-                continue
-            _drain(narrow, n_columns * STRIDE, wide, -1)
-            filled = 0
-        filled += size
-        packed = (gradient << 32) + hessian
+        prefetch(values, coming)
+        bins, value = advance(cells, int64(rows[at]) * width), values[rows[at]]
+        if value == _OUTLIER:
+            return at
         # Unrolled whole, each column's table is at a constant offset.
         for quad in range(0, GROUP_WIDTH, 4):
-            if quad + 4 > n_columns:
+            if quad >= n_columns:
                 break
-            narrow[quad * STRIDE + bins[quad]] += packed
-            narrow[(quad + 1) * STRIDE + bins[quad + 1]] += packed
-            narrow[(quad + 2) * STRIDE + bins[quad + 2]] += packed
-            narrow[(quad + 3) * STRIDE + bins[quad + 3]] += packed
-        for extra in range(3):
-            column = (n_columns & ~3) + extra
-            if column < n_columns:
-                narrow[column * STRIDE + bins[column]] += packed
-    return filled, spilled
+            narrow[quad * STRIDE + bins[quad]] += value
+            if quad + 1 == n_columns:
+                break
+            narrow[(quad + 1) * STRIDE + bins[quad + 1]] += value
+            narrow[(quad + 2) * STRIDE + bins[quad + 2]] += value
+            narrow[(quad + 3) * STRIDE + bins[quad + 3]] += value
+    return len(order)
+
+
+@subroutine
+def _add_segment(
+    group: np.ndarray,
+    n_columns: int,
+    order: np.ndarray,
+    pairs: np.ndarray,
+    scales: Scales,
+    packed: np.ndarray,
+    tables: Tables,
+    room: int,
+) -> tuple[int, bool]:
+    """The narrow table has `room` for rows. Returns it anew, and if the wide one was used."""
+    wide, spilled, at = pointer(tables.wide), False, 0
+    while at < len(order):
+        if room == 0:
+            _drain(pointer(tables.narrow), n_columns * STRIDE, wide, -1)
+            room, spilled = _NARROW_ROWS, True
+        stop = min(at + room, len(order))
+        reached = _add_rows(group, n_columns, order[:stop], packed, tables.narrow, at)
+        room, at = room - (reached - at), reached
+        if at < stop:
+            gradient, hessian = _integers(pointer(pairs), int64(order[at]), scales)
+            bins = pointer(group[order[at]])
+            for column in range(n_columns):
+                wide[2 * (column * STRIDE + bins[column])] += gradient
+                wide[2 * (column * STRIDE + bins[column]) + 1] += hessian
+            at, spilled = at + 1, True
+    return room, spilled
 
 
 @subroutine
 def _merge(
     tables: Tables, spilled: bool, columns: np.ndarray, histogram: np.ndarray, keep: int
 ) -> None:
+    for padding in range(len(columns), (len(columns) + 3) & ~3):
+        tables.narrow[padding * STRIDE] = 0
     for index in range(len(columns)):
         n_bins, sums = columns[index].size, advance(pointer(histogram), 2 * columns[index].offset)
         _drain(advance(pointer(tables.narrow), index * STRIDE), n_bins, sums, keep)
@@ -155,6 +198,7 @@ def add_group(
     build: int,
     group: int,
     part: int,
+    packed: np.ndarray,
     tables: Tables,
     turns: Any,
 ) -> None:
@@ -171,11 +215,11 @@ def add_group(
     columns = bins.columns[group * width : min((group + 1) * width, len(bins.by_column))]
     line, pairs = rows.order[line_of(books.nodes[index])], rows.gradients[state.output]
     scales = state.gradient_scale, state.hessian_scale
-    filled, spilled = int64(0), False
+    room, spilled = int64(_NARROW_ROWS), False
     for shard in range(part, n_shards, n_parts):
         order = line[rows.segments[shard, index, 0] : rows.segments[shard, index, 1]]
-        filled, wide = _add_rows(
-            bins.by_row[group], len(columns), order, pairs, scales, tables, filled
+        room, wide = _add_segment(
+            bins.by_row[group], len(columns), order, pairs, scales, packed, tables, room
         )
         spilled |= wide
     turn = fetch_add(turns, 0, 1)
@@ -192,7 +236,7 @@ def _add_entries(
     entries: np.ndarray,
     order: np.ndarray,
     pairs: np.ndarray,
-    scales: tuple[np.float32, np.float32],
+    scales: Scales,
     histogram: np.ndarray,
     first_bin: int,
     last_bin: int,

@@ -4,6 +4,7 @@ Numba's `parallel=True` can abort the process when two threads enter it, as Dask
 release the GIL, and each fit or prediction runs them on a pool of its own.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -42,7 +43,10 @@ class Threads:
                 results[index] = function(item)
 
         helpers = [self._helpers.submit(work) for _ in range(n_helpers)]
-        work()
+        try:
+            work()
+        finally:
+            deque(unclaimed, maxlen=0)  # after an error or Ctrl-C, the helpers start nothing new
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

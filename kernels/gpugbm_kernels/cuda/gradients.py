@@ -3,10 +3,15 @@
 import math
 
 from gpugbm_kernels import losses
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, device_function, kernel, launch
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.formulas import exp
 from gpugbm_kernels.sampling import is_row_sampled
+
+
+@device_function
+def _put(pairs: Array, row: int, pair: tuple[float, float], weight: Array) -> None:
+    pairs[row, 0], pairs[row, 1] = losses.weighted(pair, weight, row)
 
 
 @kernel
@@ -16,9 +21,8 @@ def _derive(
     row = cuda.grid(1)
     if row < scores.shape[1]:
         for output in range(len(scores)):
-            at = output, row
-            gradient, hessian = losses.derivatives(loss, parameter, target[at], scores[at])
-            losses.store(gradients[output], row, gradient, hessian, losses.weight_of(weight, row))
+            pair = losses.derivatives(loss, parameter, target[output, row], scores[output, row])
+            _put(gradients[output], row, pair, weight)
 
 
 @kernel
@@ -33,8 +37,8 @@ def _softmax(labels: Array, weight: Array, scores: Array, gradients: Array) -> N
         total += exp(scores[output, row] - top)
     for output in range(len(scores)):
         probability = exp(scores[output, row] - top) / total
-        gradient, hessian = losses.softmax_derivatives(labels[row] == output, probability)
-        losses.store(gradients[output], row, gradient, hessian, losses.weight_of(weight, row))
+        pair = losses.softmax_derivatives(labels[row] == output, probability)
+        _put(gradients[output], row, pair, weight)
 
 
 def compute_gradients(
@@ -52,8 +56,7 @@ def _store(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> 
     row = cuda.grid(1)
     if row < gradients.shape[1]:
         for output in range(len(gradients)):
-            at, scale = (output, row), losses.weight_of(weight, row)
-            losses.store(gradients[output], row, gradient[at], hessian[at], scale)
+            _put(gradients[output], row, (gradient[output, row], hessian[output, row]), weight)
 
 
 def store_gradients(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> None:

@@ -1,0 +1,152 @@
+"""Against XGBoost and LightGBM. Their cuts differ from ours, which moves a loss by about 1%."""
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from gpugbm import GBMClassifier, GBMRegressor, Huber, Quantile, Tweedie
+from tests import real_data
+
+SHARED = {"n_estimators": 60, "learning_rate": 0.1, "max_depth": 5, "n_jobs": 1}
+
+
+@pytest.fixture(scope="module")
+def xgboost():
+    return pytest.importorskip("xgboost")
+
+
+def test_with_equal_bins_the_trees_are_xgboosts(xgboost):
+    """With few-valued columns both cut alike; XGBoost's float32 leaves the last digits open."""
+    rng = np.random.default_rng(0)
+    X = rng.integers(0, 12, (4000, 5)).astype(float)
+    y, weights = X[:, 0] * X[:, 1] / 30 + rng.normal(size=4000), rng.uniform(0.5, 2, 4000)
+    X[rng.random(X.shape) < 0.1] = np.nan
+    settings = {
+        **SHARED,
+        "n_estimators": 5,
+        "reg_alpha": 0.5,
+        "reg_lambda": 3,
+        "min_child_weight": 20,
+    }
+    ours = GBMRegressor(**settings, min_split_loss=4).fit(X, y, weights)
+    theirs = xgboost.XGBRegressor(**settings, gamma=4).fit(X, y, sample_weight=weights)
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=1e-4)
+    for labels in (y > 1, np.digitize(y, [0, 2])):
+        ours = GBMClassifier(**settings).fit(X, labels, weights)
+        theirs = xgboost.XGBClassifier(**settings).fit(X, labels, sample_weight=weights)
+        np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["loans", "jobs"])
+def test_classification_on_real_data(xgboost, name):
+    (X, y), (X_test, y_test) = real_data.load(name)
+    X, X_test = real_data.as_codes(X), real_data.as_codes(X_test)
+    ours, theirs = (
+        metrics.log_loss(y_test, model(**SHARED).fit(X, y).predict_proba(X_test))
+        for model in (GBMClassifier, xgboost.XGBClassifier)
+    )
+    assert ours < 1.02 * theirs
+
+
+def pinball(y, predicted):
+    return metrics.mean_pinball_loss(y, predicted, alpha=0.9)
+
+
+def huber(y, predicted):
+    error = abs(y - predicted)
+    return np.where(error < 2, error**2 / 2, 2 * (error - 1)).mean()
+
+
+def tweedie(y, predicted):
+    return metrics.mean_tweedie_deviance(y, predicted, power=1.3)
+
+
+# Ours, the data, the test loss, and the same objective for XGBoost and for LightGBM.
+OBJECTIVES = [
+    ("squared_error", "diamonds", metrics.mean_squared_error, "reg:squarederror", "l2", {}),
+    ("absolute_error", "diamonds", metrics.mean_absolute_error, "reg:absoluteerror", "l1", {}),
+    (Quantile(0.9), "diamonds", pinball, "reg:quantileerror", "quantile",
+        {"quantile_alpha": 0.9, "alpha": 0.9}),
+    (Huber(2), "visits", huber, "reg:pseudohubererror", "huber", {"huber_slope": 2, "alpha": 2}),
+    ("poisson", "visits", metrics.mean_poisson_deviance, "count:poisson", "poisson", {}),
+    ("gamma", "diamonds", metrics.mean_gamma_deviance, "reg:gamma", "gamma", {}),
+    (Tweedie(1.3), "visits", tweedie, "reg:tweedie", "tweedie", {"tweedie_variance_power": 1.3}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("objective", "name", "loss", "first", "second", "more"), OBJECTIVES)
+def test_objectives_on_real_data(xgboost, objective, name, loss, first, second, more):
+    lightgbm = pytest.importorskip("lightgbm")
+    (X, y), (X_test, y_test) = real_data.load(name)
+    X, X_test = real_data.as_codes(X), real_data.as_codes(X_test)
+    for_xgboost = {key: value for key, value in more.items() if key != "alpha"}
+    alike = {"num_leaves": 32, "min_child_samples": 1, "min_child_weight": 1, "reg_lambda": 1}
+    ours, *theirs = (
+        loss(y_test, model.fit(X, y).predict(X_test))
+        for model in (
+            GBMRegressor(objective=objective, **SHARED),
+            xgboost.XGBRegressor(objective=first, **SHARED, **for_xgboost),
+            lightgbm.LGBMRegressor(objective=second, verbose=-1, **SHARED, **alike, **more),
+        )
+    )
+    assert ours < 1.02 * min(theirs)
+
+
+def smooth_problem(n_rows=20_000):
+    rng = np.random.default_rng(0)
+    X, X_test = rng.normal(size=(2, n_rows, 5))
+    truth, truth_test = (np.sin(2 * rows[:, 0]) + rows[:, 1] * rows[:, 2] for rows in (X, X_test))
+    return rng, X, truth + rng.normal(size=n_rows) / 3, X_test, truth_test
+
+
+def typical_error(model, X, truth):
+    return np.median(abs(model.predict(X) - truth))
+
+
+@pytest.mark.parametrize("min_child_weight", [1, 200])
+def test_an_outlier_costs_the_other_rows_no_more_than_with_xgboost(xgboost, min_child_weight):
+    _, X, y, X_test, truth = smooth_problem()
+    y[0] = 1e6
+    settings = {**SHARED, "n_estimators": 120, "min_child_weight": min_child_weight}
+    ours, theirs = (
+        typical_error(model(**settings).fit(X, y), X_test, truth)
+        for model in (GBMRegressor, xgboost.XGBRegressor)
+    )
+    assert ours < 1.1 * theirs  # how the outlier's bins happen to fall moves both by this much
+
+
+def test_targets_far_from_zero_are_fitted_as_well():
+    _, X, y, X_test, truth = smooth_problem()
+    near, far = (
+        typical_error(GBMRegressor(**SHARED).fit(X, y + shift), X_test, truth + shift)
+        for shift in (0, 1e9)
+    )
+    assert far == pytest.approx(near, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["twelve decades", "heavy segment", "heavy half"])
+def test_extreme_weights_cost_the_other_rows_no_more_than_with_xgboost(xgboost, kind):
+    rng, X, y, X_test, truth = smooth_problem()
+    # Few-valued columns, so that the weights decide no cut and only the precision of sums differs.
+    X, X_test = np.round(X * 8) / 8, np.round(X_test * 8) / 8
+    edge = {"twelve decades": np.inf, "heavy segment": 2.3, "heavy half": 0}[kind]
+    weights = np.where(X[:, 0] > edge, 1e6 if edge else 1e9, 1.0)
+    if kind == "twelve decades":
+        weights = 10 ** rng.uniform(-6, 6, len(y))
+    light = X_test[:, 0] <= edge
+    ours, theirs = (
+        typical_error(model(**SHARED).fit(X, y, sample_weight=weights), X_test[light], truth[light])
+        for model in (GBMRegressor, xgboost.XGBRegressor)
+    )
+    assert ours < 1.05 * theirs
+
+
+def test_a_rare_class(xgboost):
+    rng, X, _, X_test, _ = smooth_problem(60_000)
+    y, y_test = (rng.logistic(size=len(X)) + 1.5 * rows[:, 0] > 7.3 for rows in (X, X_test))
+    assert 0.001 < y.mean() < 0.003
+    ours, theirs = (
+        metrics.log_loss(y_test, model(**SHARED).fit(X, y).predict_proba(X_test))
+        for model in (GBMClassifier, xgboost.XGBClassifier)
+    )
+    assert ours < 1.02 * theirs

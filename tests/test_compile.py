@@ -1,0 +1,116 @@
+"""Every kernel compiles to machine code for Ampere, Hopper and Blackwell. This needs no GPU."""
+
+import importlib
+import pkgutil
+
+import numpy as np
+import pytest
+from numba import typeof
+
+from gpugbm_kernels import layout, predict, ranking, shap
+
+pytestmark = [pytest.mark.cuda_packages, pytest.mark.parametrize("arch", [80, 90, 120])]
+
+
+def array(dtype, ndim=1):
+    return np.empty((2,) * ndim, dtype)
+
+
+def example_arguments():
+    f8, i8, i4, u8 = map(array, ("f8", "i8", "i4", "u8"))
+    lines, block, pairs, table = array("f8", 2), array("f4", 2), array("f4", 3), array("i8", 2)
+    features, columns = array(layout.FEATURE), array(layout.COLUMN)
+    bins = layout.Bins(array("u1", 3), array("u1", 2), columns, i8, array("u4"))
+    rows = layout.Rows(pairs, lines, array("u4", 2), array("i4", 3), i4)
+    books = layout.Books(
+        settings=array(layout.SETTINGS),
+        state=array(layout.STATE),
+        features=features,
+        categorical=i4,
+        interactions=table,
+        exponents=table,
+        nodes=array(layout.NODE),
+        counts=i8,
+        category_sets=array("u4", 2),
+        splits=i4,
+        builds=array(layout.BUILD),
+        heap=i4,
+        histograms=array("i8", 3),
+        candidates=array(layout.CANDIDATE, 2),
+    )
+    nodes = predict.Nodes(f8, i8, f8, i8)
+    forest, sparse = (
+        predict.Forest(nodes, u8, i8, array(bool), i4, i4),
+        predict.SparseRows(i8, i4, f8),
+    )
+    paths = shap.Paths(u8, f8, f8, f8, u8, f8, f8, array("u8", 2))
+    stack, pulls = (
+        shap.Stack(array("u1", 2), array("f8", 3), array("f8", 3)),
+        ranking.Pulls(f8, f8, f8),
+    )
+    return {
+        "binning._bin_block": (block, features, f8, bins, 0),
+        "binning._bin_values": (f8, i4, features, f8, i4),
+        "binning._fold_rows": (i8, array("u4", 2)),
+        "elementwise._exp": (f8,),
+        "elementwise._log": (f8,),
+        "gradients._derive": (0, 0.0, lines, f8, lines, pairs),
+        "gradients._sample": (pairs, i8, 0, 0.0),
+        "gradients._softmax": (f8, f8, lines, pairs),
+        "gradients._store": (lines, lines, f8, pairs),
+        "nodes.choose_nodes": (rows, books, table, 0, 0),
+        "nodes.lay_out_leaves": (rows, books, table, 0),
+        "nodes.plan_builds": (rows, books, table, 0),
+        "nodes.start_tree": (rows, books, table),
+        "nodes.total_root": (books, columns),
+        "partition.partition": (bins, rows, books, table, 0),
+        "partition.reach_leaves": (bins, rows, books, table, 0),
+        "predict._add_dense": (forest, block, 0, lines, 0),
+        "predict._add_sparse": (forest, sparse, 0, lines, 0),
+        "predict._find_dense": (forest, block, array("i4", 2)),
+        "predict._find_sparse": (forest, sparse, array("i4", 2)),
+        "quantiles._list_distinct": (i4, i8, table),
+        "quantiles._search": (i4, i8, i8, i8, i8),
+        "quantiles._write_keys": (block, array("i4", 2)),
+        "ranking._damp": (i8, i8, pulls),
+        "ranking._pull": (ranking.Ranked(i8, f8, f8, f8, f8), i8, pulls),
+        "shap._explain": (nodes, paths, block, stack, lines),
+        "split.pick_splits": (books,),
+        "split.search_categories": (books,),
+        "split.search_numbers": (books,),
+    }
+
+
+def find_kernels():
+    package = importlib.import_module("gpugbm_kernels.cuda")
+    for module in pkgutil.iter_modules(package.__path__):
+        for name, value in vars(
+            importlib.import_module(f"{package.__name__}.{module.name}")
+        ).items():
+            if hasattr(value, "py_func") and not value.targetoptions.get("device"):
+                yield f"{module.name}.{name}", value.py_func
+
+
+def test_numba_kernels(arch):
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    from gpugbm_kernels.cuda.jit import cuda
+
+    kernels, arguments = dict(find_kernels()), example_arguments()
+    assert kernels.keys() == arguments.keys()
+    for name, function in kernels.items():
+        signature = tuple(map(typeof, arguments[name]))
+        ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(arch, 10))
+        linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=LinkerOptions(arch=f"sm_{arch}"))
+        assert linker.link("cubin").code.startswith(b"\x7fELF"), name
+
+
+@pytest.mark.parametrize("width", [4, 8, 16, 32])
+def test_histogram_kernels(arch, width):
+    from cuda.core import Program, ProgramOptions
+
+    from gpugbm_kernels.cuda import histogram, shapes
+
+    source = histogram.source(width, shapes.SHAPES.histogram_threads)
+    cubin = Program(source, "c++", ProgramOptions(arch=f"sm_{arch}")).compile("cubin").code
+    assert all(name in cubin for name in (b"add_bytes", b"add_entries", b"count_exponents"))
