@@ -11,21 +11,19 @@ import numpy as np
 
 from gpugbm.booster import Booster
 from gpugbm.collective import Collective
-from gpugbm.data.binned import Binning, bin_rows, lay_out
+from gpugbm.constraints import check_constraints
+from gpugbm.data.binned import bin_rows, lay_out
 from gpugbm.data.cuts import find_cuts
 from gpugbm.data.part import Part
 from gpugbm.data.shard import Shard, load_shards
 from gpugbm.digest import digest_data
 from gpugbm.evaluation import EvalSets, best_round, start_scores
-from gpugbm.grower import Grower
 from gpugbm.job import Job, Observer, Progress, RankSummary, Round
+from gpugbm.memory import check_memory, row_state_bytes, tree_bytes
 from gpugbm.objectives import Objective, count_outputs, resolve_objective
 from gpugbm.params import Params
-from gpugbm.refit import QuantileLeaves
-from gpugbm.tree import Tree
-from gpugbm.workspace import make_books, make_rows, plan_capacity
-from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import Bins
+from gpugbm.rounds import Rounds
+from gpugbm_kernels.device import Device
 
 Value = TypeVar("Value")
 
@@ -53,10 +51,14 @@ def train(
         objective = resolve_objective(params, None if shard.classes is None else len(shard.classes))
         objective.check_target(shard.target)
         params = replace(params, max_delta_step=params.max_delta_step or objective.max_delta_step)
+        check_constraints(params, shard.schema)
+        check_memory(row_state_bytes(params, shard, eval_shards, device), device)
         shard = _moved(shard, device)
     with clock("cuts"):
         cuts = find_cuts(shard, params.max_bin, device, collective)
         binning = lay_out(cuts, shard.schema, shard.n_global_rows)
+        needs = row_state_bytes(params, shard, eval_shards, device)
+        check_memory(needs | tree_bytes(params, shard, cuts, binning, device, collective), device)
     with clock("bin"):
         bins = bin_rows(shard, binning, device)
     with clock("start"):
@@ -70,7 +72,7 @@ def train(
             job.eval_names, eval_shards, params, objective, booster, device, collective
         )
         scores = start_scores(booster, shard, device)
-        rounds = _Rounds(params, objective, shard, binning, bins, scores, device, collective)
+        rounds = Rounds(params, objective, shard, binning, bins, scores, device, collective)
 
     with closing(rounds):
         while not _is_done(progress, params):
@@ -90,59 +92,6 @@ def train(
     return RankSummary(
         device.name, shard.n_rows, dict(clock.seconds), collective.calls, collective.bytes
     )
-
-
-class _Rounds:
-    """Grows a round's trees, one for each output, and keeps the scores up to date."""
-
-    def __init__(
-        self,
-        params: Params,
-        objective: Objective,
-        shard: Shard,
-        binning: Binning,
-        bins: Bins,
-        scores: Array,
-        device: Device,
-        collective: Collective,
-    ) -> None:
-        self._params, self._device = params, device
-        self._differentiate = objective.bind(shard, device, collective)
-        self._row_numbers = device.asarray(shard.row_numbers()) if params.subsample < 1 else None
-        level, self._leaves = objective.leaf_quantile, None
-        if level is not None:
-            self._leaves = QuantileLeaves(level, params, shard, device, collective)
-        lone_cpu = collective.size == 1 and device.kind == "cpu"
-        capacity = plan_capacity(params, shard.n_global_rows, binning.n_bins, lone_cpu)
-        n_shards, n_chunks = device.shape_work(shard.n_rows, shard.schema.n_features)
-        self._rows = make_rows(scores, capacity, n_shards, level is not None, device)
-        books = make_books(params, shard, binning, capacity, n_chunks, device, collective)
-        self._grower = Grower(binning, bins, self._rows, books, capacity, device, collective)
-
-    def close(self) -> None:
-        self._grower.close()
-
-    def grow(self, index: int, learning_rate: float) -> tuple[Tree, ...]:
-        rows, params = self._rows, self._params
-        self._differentiate(rows.scores, rows.gradients)
-        seeds = np.random.SeedSequence([params.random_state, index])
-        row_seed, *tree_seeds = seeds.generate_state(1 + len(rows.scores), np.uint64) >> 2
-        if self._row_numbers is not None:
-            self._device.sample_rows(
-                rows.gradients, self._row_numbers, int(row_seed), params.subsample
-            )
-        return tuple(
-            self._grow_tree(output, int(seed), learning_rate)
-            for output, seed in enumerate(tree_seeds)
-        )
-
-    def _grow_tree(self, output: int, seed: int, learning_rate: float) -> Tree:
-        tree = self._grower.grow(output, seed, learning_rate)
-        if self._leaves is None:
-            return tree
-        return self._leaves.refit(
-            tree, self._grower.find_leaves(), output, self._rows.scores, learning_rate
-        )
 
 
 def _moved(shard: Shard, device: Device) -> Shard:

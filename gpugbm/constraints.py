@@ -6,6 +6,12 @@ from typing import Any
 import numpy as np
 
 from gpugbm.data.schema import Schema
+from gpugbm.params import Params
+
+
+def check_constraints(params: Params, schema: Schema) -> None:
+    monotone_directions(params.monotone_constraints, schema)
+    interaction_groups(params.interaction_constraints, schema)
 
 
 def monotone_directions(constraints: Any, schema: Schema) -> np.ndarray:

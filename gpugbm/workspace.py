@@ -15,7 +15,7 @@ from gpugbm_kernels import layout
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import Books, Rows
 
-_BIN_BYTES = 16
+BIN_BYTES = 16
 # Histograms never take more than these two, whatever the depth, unless three of them already do.
 _BATCH_BYTES, _POOL_BYTES = 1 << 28, 1 << 29
 _MOST_BUILDS = 1024
@@ -41,7 +41,10 @@ class Capacity:
     is_fixed: bool
 
 
-def plan_capacity(params: Params, n_global_rows: int, n_bins: int, lone_cpu: bool) -> Capacity:
+def plan_capacity(
+    params: Params, n_global_rows: int, binning: Binning, device: Device, collective: Collective
+) -> Capacity:
+    lone_cpu = collective.size == 1 and device.kind == "cpu"
     max_leaves = min(params.max_leaves or MAX_LEAVES, MAX_LEAVES)
     max_depth = min(params.max_depth or max_leaves, max_leaves)
     full = min(1 << min(max_depth, 62), n_global_rows)  # leaves, were it not for `max_leaves`
@@ -50,7 +53,7 @@ def plan_capacity(params: Params, n_global_rows: int, n_bins: int, lone_cpu: boo
     n_leaves = 3 * max_leaves if best_first else min(full, max_leaves)
     widest = max(1, min(1 << min(max(max_depth - 2, 0), 62), n_leaves))
 
-    histogram_bytes = n_bins * _BIN_BYTES
+    histogram_bytes = binning.n_bins * BIN_BYTES
     most = min(_MOST_BUILDS, (_CACHED_BATCH_BYTES if lone_cpu else _BATCH_BYTES) // histogram_bytes)
     if best_first:
         most = min(most, _LONE_CPU_BEST_FIRST_BUILDS if lone_cpu else _BEST_FIRST_BUILDS)

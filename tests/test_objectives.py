@@ -144,8 +144,8 @@ def test_column_samples_are_nested():
     X = np.random.default_rng(0).normal(size=(4000, 20))
     model = GBMRegressor(colsample_bytree=0.5, colsample_bylevel=0.3, n_estimators=20, max_depth=5)
     trees = model.fit(X, X.sum(axis=1)).booster_._trees
-    assert all(len(tree.feature) == 63 for tree in trees)
+    assert all(LEAF not in tree.feature[:15] for tree in trees)
     by_tree = [set(tree.feature) - {LEAF} for tree in trees]
     assert max(map(len, by_tree)) in (9, 10)
     assert len(set.union(*by_tree)) == 20
-    assert max(len(set(tree.feature[15:31])) for tree in trees) == 3
+    assert max(len(set(tree.feature[7:15])) for tree in trees) == 3

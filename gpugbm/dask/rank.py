@@ -22,6 +22,7 @@ from gpugbm.dask.letters import CutOff, Done, Failed, Letter, Seat
 from gpugbm.dask.transport import connect
 from gpugbm.dask.vigil import TICK_SECONDS, Dismissed, LinkBroken
 from gpugbm.job import Job, RankSummary
+from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Device
 
 Blocks = Mapping[Key, Any]
@@ -73,6 +74,8 @@ def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Dev
     with _catching_warnings, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
+    if isinstance(device, CpuDevice):
+        device.memory_limit = worker.memory_manager.memory_limit
     ours = [str(warning.message) for warning in caught if "gpugbm" in str(warning.message)]
     return device, [f"On {worker.address}, {text}" for text in ours]
 

@@ -23,6 +23,9 @@ class Device(Protocol):
 
     def __exit__(self, *error: object) -> None: ...
 
+    def memory_if_short(self, n_bytes: int) -> int | None:
+        """None if so many bytes can be allocated; otherwise how many are free."""
+
     def asarray(self, array: Array) -> Array:
         """An array of either device, on this one. Copies only if it has to."""
 

@@ -27,6 +27,15 @@ class CpuDevice(Threads):
     def __init__(self, n_threads: int) -> None:
         super().__init__(n_threads)
         self.name = f"cpu ({n_threads} thread{'s' * (n_threads > 1)})"
+        self.memory_limit: int | None = None  # of this process, past which it would be killed
+
+    def memory_if_short(self, n_bytes: int) -> int | None:
+        import psutil
+
+        free = psutil.virtual_memory().available
+        if self.memory_limit:
+            free = min(free, max(0, self.memory_limit - psutil.Process().memory_info().rss))
+        return None if n_bytes <= free else free
 
     asarray = staticmethod(to_host)
     exp = staticmethod(elementwise.exp)

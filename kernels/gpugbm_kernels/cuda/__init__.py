@@ -54,6 +54,16 @@ class CudaDevice:
         if self._outer is not self._stream and error[0] is None:
             self._outer.wait_event(self._stream.record())
 
+    def memory_if_short(self, n_bytes: int) -> int | None:
+        """The driver counts all of a pool such as RMM's as used, so the allocator has a say."""
+        free = cp.cuda.runtime.memGetInfo()[0]
+        if n_bytes > free:
+            try:
+                cp.cuda.alloc(n_bytes)
+            except MemoryError:
+                return cp.cuda.runtime.memGetInfo()[0]
+        return None
+
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return [function(item) for item in items]
 

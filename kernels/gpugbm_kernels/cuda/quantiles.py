@@ -7,7 +7,7 @@ from gpugbm_kernels import lookup
 from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
 from gpugbm_kernels.device import Array
 
-_LONG_RUN = 1 << 16  # keys, from which one sort for each run beats one sort of them all
+_LONG_RUN = 1 << 14  # keys, from which one sort for each run beats one sort of them all
 
 
 @kernel

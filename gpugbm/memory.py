@@ -1,0 +1,77 @@
+"""What a fit will allocate on a rank's device, worked out before it does."""
+
+from collections.abc import Sequence
+
+from gpugbm.collective import Collective
+from gpugbm.data.binned import Binning
+from gpugbm.data.cuts import Cuts
+from gpugbm.data.shard import Shard
+from gpugbm.objectives import count_outputs
+from gpugbm.params import Params
+from gpugbm.workspace import BIN_BYTES, plan_capacity
+from gpugbm_kernels.device import Device
+from gpugbm_kernels.layout import NODE, NONE
+
+_REMEDIES = {
+    "bins": "add workers, or drop rows or columns",
+    "rows' state": "add workers, or use fewer rows or classes",
+    "eval sets": "use smaller eval sets",
+    "histograms": "lower max_bin or max_depth, or drop columns",
+    "nodes": "set max_depth or max_leaves",
+}
+_OUTPUT_BYTES = 16  # a row's score, gradient and hessian
+_ORDER_BYTES = 20  # its three places in `Rows.order`, and its packed gradient or its leaf
+_ENTRY_BYTES = 8  # 4, and as much again while the blocks are joined
+
+
+def row_state_bytes(
+    params: Params, shard: Shard, eval_shards: Sequence[Shard], device: Device
+) -> dict[str, int]:
+    n_outputs = count_outputs(shard)
+    per_row = n_outputs * _OUTPUT_BYTES + _ORDER_BYTES + 8 * (params.subsample < 1)
+    tables = [table for one in eval_shards for table in one.tables]
+    copied = [table for table in tables if table.on_gpu != (device.kind == "cuda")]
+    return {
+        "rows' state": shard.n_rows * per_row,
+        "eval sets": sum(table.n_entries * table.dtype.itemsize for table in copied)
+        + sum(table.n_rows * n_outputs * _OUTPUT_BYTES for table in tables),
+    }
+
+
+def tree_bytes(
+    params: Params,
+    shard: Shard,
+    cuts: Cuts,
+    binning: Binning,
+    device: Device,
+    collective: Collective,
+) -> dict[str, int]:
+    capacity = plan_capacity(params, shard.n_global_rows, binning, device, collective)
+    features = binning.features
+    entries_per_row = cuts.n_nonzero[features["column"] == NONE].sum() / shard.n_global_rows
+    per_row = binning.columns.size + binning.n_columns + entries_per_row * _ENTRY_BYTES
+    set_bytes = int((features["size"] * features["categorical"]).max()) // 8
+    return {
+        "bins": int(shard.n_rows * per_row),
+        "histograms": (capacity.n_builds + capacity.n_slots) * binning.n_bins * BIN_BYTES,
+        "nodes": capacity.n_nodes * (NODE.itemsize + 32 + set_bytes),
+    }
+
+
+def check_memory(needs: dict[str, int], device: Device) -> None:
+    total = sum(needs.values())
+    free = device.memory_if_short(total)
+    if free is None:
+        return
+    largest = sorted((part for part in needs if 20 * needs[part] >= total), key=needs.__getitem__)
+    parts = "; ".join(
+        f"{_megabytes(needs[part])} for the {part} ({_REMEDIES[part]})" for part in largest[::-1]
+    )
+    raise MemoryError(
+        f"This fit needs at least {_megabytes(total)} on {device.name}, where {_megabytes(free)} "
+        f"are free: {parts}."
+    )
+
+
+def _megabytes(n_bytes: int) -> str:
+    return f"{n_bytes / 1e6:,.0f} MB"

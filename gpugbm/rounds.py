@@ -1,0 +1,67 @@
+"""One round of boosting: gradients, then a tree for each output."""
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.binned import Binning
+from gpugbm.data.shard import Shard
+from gpugbm.grower import Grower
+from gpugbm.objectives import Objective
+from gpugbm.params import Params
+from gpugbm.refit import QuantileLeaves
+from gpugbm.tree import Tree
+from gpugbm.workspace import make_books, make_rows, plan_capacity
+from gpugbm_kernels.device import Array, Device
+from gpugbm_kernels.layout import Bins
+
+
+class Rounds:
+    """Grows a round's trees, one for each output, and keeps the scores up to date."""
+
+    def __init__(
+        self,
+        params: Params,
+        objective: Objective,
+        shard: Shard,
+        binning: Binning,
+        bins: Bins,
+        scores: Array,
+        device: Device,
+        collective: Collective,
+    ) -> None:
+        self._params, self._device = params, device
+        self._differentiate = objective.bind(shard, device, collective)
+        self._row_numbers = device.asarray(shard.row_numbers()) if params.subsample < 1 else None
+        level, self._leaves = objective.leaf_quantile, None
+        if level is not None:
+            self._leaves = QuantileLeaves(level, params, shard, device, collective)
+        capacity = plan_capacity(params, shard.n_global_rows, binning, device, collective)
+        n_shards, n_chunks = device.shape_work(shard.n_rows, shard.schema.n_features)
+        self._rows = make_rows(scores, capacity, n_shards, level is not None, device)
+        books = make_books(params, shard, binning, capacity, n_chunks, device, collective)
+        self._grower = Grower(binning, bins, self._rows, books, capacity, device, collective)
+
+    def close(self) -> None:
+        self._grower.close()
+
+    def grow(self, index: int, learning_rate: float) -> tuple[Tree, ...]:
+        rows, params = self._rows, self._params
+        self._differentiate(rows.scores, rows.gradients)
+        seeds = np.random.SeedSequence([params.random_state, index])
+        row_seed, *tree_seeds = seeds.generate_state(1 + len(rows.scores), np.uint64) >> 2
+        if self._row_numbers is not None:
+            self._device.sample_rows(
+                rows.gradients, self._row_numbers, int(row_seed), params.subsample
+            )
+        return tuple(
+            self._grow_tree(output, int(seed), learning_rate)
+            for output, seed in enumerate(tree_seeds)
+        )
+
+    def _grow_tree(self, output: int, seed: int, learning_rate: float) -> Tree:
+        tree = self._grower.grow(output, seed, learning_rate)
+        if self._leaves is None:
+            return tree
+        return self._leaves.refit(
+            tree, self._grower.find_leaves(), output, self._rows.scores, learning_rate
+        )

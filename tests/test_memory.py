@@ -1,0 +1,88 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from gpugbm import GBMClassifier, GBMRegressor, boosting, workspace
+from gpugbm.collective import Solo
+from gpugbm.data.part import Part
+from gpugbm.job import Job
+from gpugbm.params import Params
+from gpugbm_kernels.cpu import CpuDevice
+
+
+def peak_of(fit):
+    fit()  # compiles
+    tracemalloc.start()
+    try:
+        fit()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+def test_a_fit_stays_within_its_bytes_for_each_cell_and_row(dtype):
+    rng = np.random.default_rng(0)
+    X, y = (100 * rng.normal(size=(400_000, 40))).astype(dtype), rng.normal(size=400_000)
+    model = GBMRegressor(n_estimators=2, max_depth=4, device="cpu", n_jobs=1)
+    assert peak_of(lambda: model.fit(X, y)) < 2.5 * X.size + 64 * len(X)
+
+
+def test_the_estimate_is_close(monkeypatch):
+    rng, estimates = np.random.default_rng(0), []
+    X, y = rng.normal(size=(300_000, 30)).astype(np.float32), rng.integers(0, 3, 300_000)
+    monkeypatch.setattr(boosting, "check_memory", lambda needs, _: estimates.append(needs))
+    peak = peak_of(lambda: GBMClassifier(n_estimators=1, device="cpu", n_jobs=1).fit(X, y))
+    assert 0.85 * peak < sum(estimates[-1].values()) < 1.05 * peak
+
+
+def test_sparse_memory_follows_the_entries():
+    X = scipy.sparse.random_array((20_000, 20_000), density=0.001, format="csr", rng=0)
+    y = X[:, :2000].sum(axis=1)
+    model = GBMRegressor(n_estimators=1, max_depth=3, device="cpu")
+    assert peak_of(lambda: model.fit(X, y)) < 0.15 * 20_000**2
+    assert model.booster_._trees[0].count[0] == 20_000
+
+
+def test_histograms_are_bounded_at_any_depth_and_width():
+    binning = type("Binning", (), {"n_bins": 4719 * 256})
+    for lone_cpu in (True, False):
+        device = type("Device", (), {"kind": "cpu" if lone_cpu else "cuda"})
+        capacity = workspace.plan_capacity(Params(max_depth=12), 517_806, binning, device, Solo())
+        assert (capacity.n_builds + capacity.n_slots) * binning.n_bins * 16 < 0.81e9
+
+
+def test_a_fit_that_cannot_fit_is_refused_with_need_supply_and_remedy():
+    X = np.random.default_rng(0).normal(size=(100_000, 2))
+    device = CpuDevice(1)
+    device.memory_limit = 1
+    with pytest.raises(MemoryError, match=r"needs at least 4 MB .* 0 MB are free.*add workers"):
+        boosting.train(Job(Params()), [Part(X, X[:, 0])], [], device, Solo(), None)
+
+
+def test_far_too_many_classes_for_the_rows_are_refused_at_once(device):
+    X, y = np.zeros((6_000_000, 1), np.float32), np.arange(6_000_000) % 60_000
+    with pytest.raises(MemoryError, match="fewer rows or classes"):
+        GBMClassifier(device=device.kind).fit(X, y)
+
+
+@pytest.mark.gpu
+def test_a_gpu_trains_on_more_floats_than_it_could_hold(monkeypatch):
+    import cupy
+
+    # The fixed buffers shrink with the test: the pool may have 4.5 MB, and the floats take 5.1.
+    for module in ("data.cuts", "data.binned", "forest"):
+        monkeypatch.setattr(f"gpugbm.{module}._BLOCK_CELLS", {"cpu": 1 << 20, "cuda": 1 << 15})
+    monkeypatch.setattr("gpugbm.data.cuts._LEAST_BATCH_BYTES", 1)
+    X = np.random.default_rng(0).normal(size=(20_000, 64)).astype(np.float32)
+    y, params = X[:, -1], {"n_estimators": 2, "max_depth": 2, "max_bin": 16}
+    pool = cupy.cuda.MemoryPool()
+    pool.set_limit(4_500_000)
+    with cupy.cuda.using_allocator(pool.malloc):
+        predicted = GBMRegressor(device="cuda", **params).fit(X, y).predict(X)
+    assert pool.total_bytes() > 0
+    np.testing.assert_array_equal(
+        predicted, GBMRegressor(device="cpu", **params).fit(X, y).predict(X)
+    )
