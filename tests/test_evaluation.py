@@ -126,7 +126,7 @@ def test_a_callbacks_bad_rate_is_refused():
         {"early_stopping_rounds": 2},
         {"objective": "absolute_error"},
     ],
-    ids=str,
+    ids=["plain", "sampled", "scheduled", "patient", "stopped early", "absolute error"],
 )
 def test_forty_rounds_continued_to_a_hundred_are_a_hundred(settings):
     whole = GBMRegressor(max_depth=3, **settings).fit(X, y, eval_set=VALID)
