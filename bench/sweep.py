@@ -11,7 +11,7 @@ from bench.options import Options
 from bench.trial import Record, take_turns
 
 _FACTORS = 0.25, 0.5, 1, 2, 4
-_MOST = {"histogram_threads": 1024, "rows_per_lane": 32}
+_MOST = {"histogram_threads": 1024, "rows_per_lane": 12}
 _MOST_ROUNDS = 20
 
 

@@ -39,7 +39,7 @@ def digest_data(
 
 
 def _hash_rows(shard: Shard, device: Device) -> Array:
-    hashes = device.asarray(shard.row_numbers())
+    hashes = shard.row_numbers(device.xp)
     for values in (shard.target, shard.weight, shard.base_margin, shard.qid):
         if values is not None and shard.n_rows:
             for line in device.asarray(values).reshape(-1, shard.n_rows):

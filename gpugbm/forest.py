@@ -15,10 +15,6 @@ from gpugbm_kernels.predict import Forest, Nodes, SparseRows
 
 Arrays = TypeVar("Arrays", bound=tuple)
 
-# The most cells, read or written, that a block of rows holds. A GPU needs many rows to be busy,
-# but rows that stream to it from the host wait for the bus in any case, and may be short of room.
-_BLOCK_CELLS = {"cpu": 1 << 20, "cuda": 1 << 22}
-_RESIDENT_BLOCK_CELLS = 1 << 24
 # Rows step in lockstep until only this share of them is still above a leaf.
 _STRAGGLERS = 0.15
 
@@ -116,8 +112,7 @@ def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
 
 def map_blocks(function: Callable[[slice], None], table: Table, width: int, device: Device) -> None:
     """Call `function(rows)` on blocks that are small both as read and at `width` results a row."""
-    resident = table.on_gpu and device.kind == "cuda"
-    cells = _RESIDENT_BLOCK_CELLS if resident else _BLOCK_CELLS[device.kind]
+    cells = table.block_cells(device)
     most_rows = cells // max(width, 1)
     blocks = [
         rows

@@ -13,9 +13,9 @@ from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm.data.shard import Shard
 from gpugbm.params import Params
 from gpugbm.ranking import LambdaMart
-from gpugbm.sums import exact_sum, integer_weights
+from gpugbm.sums import exact_sum, integer_weights, largest_size
 from gpugbm_kernels.cpu import elementwise as host
-from gpugbm_kernels.device import Array, Device
+from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.losses import Loss
 
 # Fills the gradients, float32 [output, row, 2], from the scores, float64 [output, row].
@@ -116,23 +116,21 @@ class Objective:
         if self.loss in (Loss.QUANTILE, Loss.HUBER):
             return self._quantiles(shard, device, collective)
 
-        def total(values: Array) -> float:
-            weighted = values.astype(np.float64) if shard.weight is None else values * shard.weight
-            return exact_sum(weighted, collective)
-
-        def log(values: np.ndarray) -> np.ndarray:
-            return host.log(np.maximum(values, _LEAST_MEAN))
-
         if shard.classes is not None:
-            logs = log(np.array([total(shard.target[0] == k) for k in range(len(shard.classes))]))
-            return logs[1:] - logs[0] if self.loss == Loss.LOGISTIC else logs - logs.max()
-        weight = (
-            shard.n_global_rows if shard.weight is None else exact_sum(shard.weight, collective)
-        )
-        means = np.array([total(line) for line in shard.target]) / weight
-        if self.link == "identity" and 0 < total(abs(shard.target[0])) / weight < _LEAST_TARGET:
+            weights = integer_weights(shard.weight, collective)
+            totals = device.xp.zeros(len(shard.classes), np.uint64)
+            ones = 1 if weights is None else weights.view(np.uint64)
+            device.xp.add.at(totals, shard.target[0].astype(np.int32), ones)
+            totals = to_host(collective.allreduce(totals.view(np.int64)))
+            logs = _log(totals / totals.max())
+            return logs[1:] - logs[0] if self.loss == Loss.LOGISTIC else logs
+        if 0 < largest_size(shard.target, collective) < _LEAST_TARGET:
             raise ValueError(f"The targets are below {_LEAST_TARGET} in size. Scale them up.")
-        return log(means) if self.link == "exp" else means
+        lines, weight = shard.target, float(shard.n_global_rows)
+        if shard.weight is not None:
+            lines, weight = lines * shard.weight, exact_sum(shard.weight, collective)
+        means = np.array([exact_sum(line, collective) for line in lines]) / weight
+        return _log(means) if self.link == "exp" else means
 
     def _quantiles(self, shard: Shard, device: Device, collective: Collective) -> np.ndarray:
         groups = device.xp.zeros(shard.n_rows, np.int32)
@@ -219,6 +217,10 @@ class RankingObjective(Objective):
             device.store_gradients(gradient[None], hessian[None], weight, gradients)
 
         return differentiate
+
+
+def _log(values: np.ndarray) -> np.ndarray:
+    return host.log(np.maximum(values, _LEAST_MEAN))
 
 
 def count_outputs(shard: Shard) -> int:

@@ -31,7 +31,7 @@ class Rounds:
     ) -> None:
         self._params, self._device = params, device
         self._differentiate = objective.bind(shard, device, collective)
-        self._row_numbers = device.asarray(shard.row_numbers()) if params.subsample < 1 else None
+        self._row_numbers = shard.row_numbers(device.xp) if params.subsample < 1 else None
         level, self._leaves = objective.leaf_quantile, None
         if level is not None:
             self._leaves = QuantileLeaves(level, params, shard, device, collective)

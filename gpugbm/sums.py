@@ -27,6 +27,10 @@ def _survey(values: Array, collective: Collective) -> tuple[float, int]:
     return float(facts[0].view(np.float64).max()), int(facts[1].sum())
 
 
+def largest_size(values: Array, collective: Collective) -> float:
+    return _survey(values, collective)[0]
+
+
 def _unit(largest: float, n_values: int) -> float:
     return math.ldexp(1.0, max(-1000, math.frexp(largest)[1] - bits_per_row(n_values)))
 

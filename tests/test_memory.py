@@ -73,8 +73,7 @@ def test_a_gpu_trains_on_more_floats_than_it_could_hold(monkeypatch):
     import cupy
 
     # The fixed buffers shrink with the test: the pool may have 4.5 MB, and the floats take 5.1.
-    for module in ("data.cuts", "data.binned", "forest"):
-        monkeypatch.setattr(f"gpugbm.{module}._BLOCK_CELLS", {"cpu": 1 << 20, "cuda": 1 << 15})
+    monkeypatch.setattr("gpugbm.data.tables.base._STREAMED_CELLS", 1 << 15)
     monkeypatch.setattr("gpugbm.data.cuts._LEAST_BATCH_BYTES", 1)
     X = np.random.default_rng(0).normal(size=(20_000, 64)).astype(np.float32)
     y, params = X[:, -1], {"n_estimators": 2, "max_depth": 2, "max_bin": 16}

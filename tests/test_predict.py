@@ -10,7 +10,7 @@ import scipy.special
 
 from gpugbm import forest
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables import read_table
+from gpugbm.data.tables import Table, read_table
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import is_on_gpu, to_host
 from tests.forests import (
@@ -107,7 +107,7 @@ def test_blocks_and_threads_do_not_matter(device, monkeypatch):
         booster.apply,
     )
     whole = [method(X, device="cpu", n_jobs=1) for method in methods]
-    monkeypatch.setitem(forest._BLOCK_CELLS, device.kind, 200)
+    monkeypatch.setattr(Table, "block_cells", lambda table, device: 200)
     monkeypatch.setattr("gpugbm_kernels.cpu.predict._LEAST_WALKS_PER_THREAD", 1)
     for method, expected in zip(methods, whole, strict=True):
         for rows in (X, scipy.sparse.csr_array(X)):
@@ -215,7 +215,7 @@ def test_host_rows_stream_through_a_small_gpu(monkeypatch):
 
     booster = random_booster(schema=Schema.numeric(50), rounds=1)
     X = random_rows(booster._schema, 10_000)
-    monkeypatch.setitem(forest._BLOCK_CELLS, "cuda", X.size // 20)
+    monkeypatch.setattr("gpugbm.data.tables.base._STREAMED_CELLS", X.size // 20)
     pool = cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):
         predicted = booster.predict(X, device="cuda")

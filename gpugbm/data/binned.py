@@ -14,7 +14,6 @@ from gpugbm_kernels.layout import BYTE_BINS, COLUMN, FEATURE, GROUP_WIDTH, NONE,
 # An entry costs about as much time as this many bytes do, so rarer values are stored as entries;
 # but only if there are enough such columns to save a whole group.
 _ENTRY_COST = 32
-_BLOCK_CELLS = {"cpu": 1 << 19, "cuda": 1 << 22}
 _ALIGNMENT = 64  # a cache line, so that no row of a group straddles two
 
 
@@ -75,7 +74,7 @@ def bin_rows(shard: Shard, binning: Binning, device: Device) -> Bins:
     blocks = [
         (table, rows, first + rows.start)
         for table, first in zip(shard.tables, firsts, strict=False)
-        for rows in table.row_blocks(_BLOCK_CELLS[device.kind])
+        for rows in table.row_blocks(table.block_cells(device))
     ]
     entries = device.map(lambda block: binner.add(*block), blocks)
     bins, xp = binner.bins, device.xp

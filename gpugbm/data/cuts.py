@@ -27,7 +27,6 @@ _MANY_COLUMNS, _FULL_SHARE, _LEAST_BINS = 8192, 64, 8
 # the bins and the rows' state will need afterwards anyway; but within these bounds.
 _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 24, 1 << 29
 _MOST_BATCH_COLUMNS = 4096
-_BLOCK_CELLS = {"cpu": 1 << 20, "cuda": 1 << 22}
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def _read_columns(
     blocks = [
         (table, first, rows)
         for table, first in zip(tables, firsts.tolist(), strict=False)
-        for rows in spans(0, table.n_rows, _BLOCK_CELLS[device.kind] // width)
+        for rows in spans(0, table.n_rows, table.block_cells(device) // width)
     ]
     device.map(read, blocks)
     starts = np.arange(width + 1) * firsts[-1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 import numpy as np
 
@@ -38,11 +39,13 @@ class Shard:
     base_margin: Array | None  # float64 [n_outputs, n_rows]
     qid: Array | None  # int64 [n_rows]; one query has one number on all ranks
 
-    def row_numbers(self) -> np.ndarray:
+    def row_numbers(self, xp: ModuleType = np) -> Array:
         """The place of each row among all ranks' rows."""
-        sizes = np.array([table.n_rows for table in self.tables], np.int64)
-        shifts = np.array(self.first_rows, np.int64) - (sizes.cumsum() - sizes)
-        return np.arange(self.n_rows) + np.repeat(shifts, sizes)
+        numbers, done = xp.arange(self.n_rows, dtype=np.int64), 0
+        for table, first in zip(self.tables, self.first_rows, strict=True):
+            numbers[done : done + table.n_rows] += first - done
+            done += table.n_rows
+        return numbers
 
 
 def load_shards(

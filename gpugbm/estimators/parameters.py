@@ -36,7 +36,8 @@ class Parameters:
     reg_alpha : float, default=0.0
         The L1 penalty on leaf values.
     max_delta_step : float or None, default=None
-        The largest size of a leaf value, before the learning rate.
+        The largest size of a leaf value, before the learning rate. None is no limit, but 3 for
+        objectives with a log link.
     subsample : float, default=1.0
         The share of rows that each round draws.
     colsample_bytree : float, default=1.0

@@ -25,6 +25,8 @@ from tests.dask.clusters import (
     local_twin,
     make_rows,
 )
+from tests.dask.test_same_bits import assert_matches_a_local_fit
+from tests.matrix import FEATURES
 
 pytestmark = pytest.mark.gpu
 
@@ -209,3 +211,8 @@ def test_a_real_rmm_pool():
         model = DaskGBMRegressor(**TINY, device="cuda").fit(*chunked(300, X, y))
         assert all(client.run(n_allocations).values())
     assert fingerprint(model) == fingerprint(local_twin(model, X, y))
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_every_feature_over_nccl(client, name):
+    assert assert_matches_a_local_fit(name, device="cuda", timeout=120).report_.transport == "nccl"

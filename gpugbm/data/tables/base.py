@@ -12,6 +12,9 @@ from gpugbm_kernels.device import Array, Device, is_on_gpu
 ALL = slice(None)
 # Long enough to hide the cost of a call, short enough that a block's temporaries do not count.
 BLOCK_CELLS = 2**22
+# A CPU's block stays in its cache. On a GPU, a block must outlast its launch: one that is copied in
+# does so sooner, and takes memory too.
+_CACHED_CELLS, _STREAMED_CELLS, _RESIDENT_CELLS = 2**20, 2**21, 2**25
 # indptr (int64, from 0), indices (int32, ascending within a line) and values (never zero).
 Compressed: TypeAlias = tuple[Array, Array, Array]
 
@@ -47,6 +50,12 @@ class Table(ABC):
     def row_blocks(self, cells: int) -> Iterator[slice]:
         """Slices that cover the rows, each of about so many cells (entries, if sparse)."""
         return spans(0, self.n_rows, cells // self.n_columns)
+
+    def block_cells(self, device: Device) -> int:
+        """How many cells a device should take from it at once."""
+        if device.kind == "cpu":
+            return _CACHED_CELLS
+        return _RESIDENT_CELLS if self.on_gpu else _STREAMED_CELLS
 
     def on(self, device: Device) -> "Table":
         """The same values, converted once and kept on a device."""

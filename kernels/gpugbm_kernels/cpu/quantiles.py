@@ -7,6 +7,7 @@ from gpugbm_kernels.cpu.jit import any_layout, kernel
 from gpugbm_kernels.cpu.threads import Threads
 
 _TILE = 128  # rows, whose cache lines last until the next column needs them
+_LONG_RUN = 1 << 12
 _LEAST_SEARCHES = 1 << 13
 
 
@@ -28,7 +29,9 @@ def sort_runs(
                 np.cumsum(weights[run][keys[run].argsort()], out=weights[run])
             keys[run].sort()
 
-    threads.map_ranges(sort, len(starts) - 1, 1)
+    # Threads that sort short runs would only fight over the GIL.
+    n_runs = len(starts) - 1
+    threads.map_ranges(sort, n_runs, 1 if len(keys) > _LONG_RUN * n_runs else n_runs + 1)
 
 
 @kernel

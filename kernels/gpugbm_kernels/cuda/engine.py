@@ -10,7 +10,7 @@ import numpy as np
 from gpugbm_kernels.cuda import nodes, partition, split
 from gpugbm_kernels.cuda.histogram import Histograms
 from gpugbm_kernels.cuda.jit import BLOCK, launch, view
-from gpugbm_kernels.cuda.shapes import SHAPES, WARP, blocks_to_fill
+from gpugbm_kernels.cuda.shapes import MOST_ROWS_PER_LANE, SHAPES, WARP, blocks_to_fill
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.layout import Bins, Books, Rows, Stage
 
@@ -31,7 +31,7 @@ class CudaEngine:
         self._n_categorical_chunks = books.candidates.shape[1] - self._n_chunks
         self._row_blocks = blocks_to_fill(SHAPES.row_blocks_per_sm)
         per_lane = rows.scores.shape[1] // (self._row_blocks * BLOCK)
-        self._strip = WARP * min(max(per_lane, 1), SHAPES.rows_per_lane)
+        self._strip = WARP * min(max(per_lane, 1), SHAPES.rows_per_lane, MOST_ROWS_PER_LANE)
         self._graphs: dict[Callable[[], None], Any] = {}
         self._pinned: dict[int, np.ndarray] = {}
 

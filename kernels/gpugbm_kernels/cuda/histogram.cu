@@ -12,6 +12,8 @@ struct Column { int64 feature, offset, size; };  // layout.COLUMN
 constexpr int BANKS = 32;
 constexpr int LINE = 2 * BANKS;  // words for one bin: a gradient in each bank, then a hessian
 constexpr int TABLE = BYTE_BINS * LINE;
+constexpr int WORDS = WIDTH > 4 ? 2 : 1;  // of four bins, that a lane loads at once
+struct __align__(4 * WORDS) Load { unsigned words[WORDS]; };
 constexpr int AHEAD = 4;  // rows whose loads a thread has in flight
 // A cell below SPILL cannot overflow while it takes in TILE more values of the usual size.
 constexpr int SPILL = 1 << 30;
@@ -38,35 +40,39 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
   return low;
 }
 
-// Moves to the histogram the cells that are at least `least` in size. A thread keeps to one bank.
-__device__ __forceinline__ void flush(int* table, Column column, uint64* histogram, int least) {
+// Moves to the histogram the sums that are at least `least` in size. Neighbouring lanes take a bin's
+// gradient and hessian: they meet in a bank, but share a sector of global memory, which costs more.
+__device__ __forceinline__ void flush(int* table, const Column* columns, uint64* histogram, int least) {
+  const int bank = threadIdx.x % LINE / 2, side = threadIdx.x % 2;
+  const Column column = columns[bank % WIDTH];
+  uint64* sums = histogram + 2 * column.offset + side;
+  int* cells = table + side * BANKS + bank;
   __syncthreads();
-  for (int bin = threadIdx.x / BANKS; bin < column.size; bin += blockDim.x / BANKS) {
-    int* cell = table + bin * LINE + threadIdx.x % BANKS;
-    int gradient = cell[0], hessian = cell[BANKS];
-    if (max(abs(gradient), abs(hessian)) >= least) {
-      add_wide(histogram + 2 * (column.offset + bin), gradient, hessian);
-      cell[0] = cell[BANKS] = 0;
+  for (int bin = threadIdx.x / LINE; bin < (int)column.size; bin += THREADS / LINE) {
+    const int sum = cells[bin * LINE];
+    if (abs(sum) >= least) {
+      atomicAdd(sums + 2 * bin, (uint64)(int64)sum);
+      cells[bin * LINE] = 0;
     }
   }
   __syncthreads();
 }
 
-// Byte columns. A lane loads four bins of a row as one word, and adds to 32-bit cells in shared
-// memory, where that is a single instruction. Bank k holds column k % width, and the lanes of a
-// warp take their bytes in rotated orders, so that no two ever meet in a bank:
+// Byte columns. A lane loads eight bins of a row at once, and adds to 32-bit cells in shared memory,
+// where that is a single instruction. Bank k holds column k % WIDTH, and the lanes of a warp take
+// their bytes in different orders, so that no two ever meet in a bank, whatever the data:
 //
-//   lane         0  1 ...  7 |  8  9 ... 15 | 16 ... | 24 ... 31
-//   first bank   0  4 ... 28 |  1  5 ... 29 |  2 ... |  3 ... 31
-//   second bank  1  5 ... 29 |  2  6 ... 30 |  3 ... |  0 ... 28
-extern "C" __global__ void __launch_bounds__(THREADS) add_bytes(
-    const unsigned* __restrict__ bins, const Column* __restrict__ columns,
+//   lane         0  1  2  3 |  4  5  6  7 | ... | 28 29 30 31
+//   first bank   0  8 16 24 |  1  9 17 25 | ... |  7 15 23 31
+//   second bank  1  9 17 25 |  0  8 16 24 | ... |  6 14 22 30
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
+    const Load* __restrict__ bins, const Column* __restrict__ columns,
     const unsigned* __restrict__ order, const float2* __restrict__ gradients,
     const Span* __restrict__ spans, const int64* __restrict__ output,
     const float2* __restrict__ scale_pair, uint64* histograms,
     int64 n_rows, int64 n_bins, int n_groups, int n_builds, int least_rows) {
   extern __shared__ int table[];
-  constexpr int WORDS = WIDTH / 4, ROWS_AT_ONCE = THREADS / WORDS;
+  constexpr int BYTES = 4 * WORDS, LANES = WIDTH / BYTES, ROWS_AT_ONCE = THREADS / LANES;
   const int64 total = spans[n_builds].before;
   const int64 share = max((int64)least_rows, (total * n_groups + gridDim.x - 1) / gridDim.x);
   int64 at = blockIdx.x * share;
@@ -77,14 +83,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_bytes(
   __syncthreads();
   const float2* pairs = gradients + *output * n_rows;
   const float2 scales = *scale_pair;
-  const int lane = threadIdx.x % BANKS, word = lane % WORDS;
+  const int lane = threadIdx.x % BANKS, piece = lane % LANES, twist = lane / (BANKS / BYTES);
   // A cell's byte offset is bin * 256 + bank * 4, which one byte permutation puts together.
-  unsigned banks[4], picks[4];
+  unsigned banks[BYTES], picks[4];
 #pragma unroll
-  for (int turn = 0; turn < 4; turn++) {
-    int byte = (turn + lane / 8) % 4;
-    banks[turn] = (lane % 8 * 4 + byte) * 4;
-    picks[turn] = 0x5504 | byte << 4;
+  for (int turn = 0; turn < BYTES; turn++) {
+    banks[turn] = (lane * BYTES % BANKS + (turn ^ twist)) * 4;
+    picks[turn % 4] = 0x5504 | (turn ^ twist) % 4 << 4;
   }
 
   while (at < end) {
@@ -92,20 +97,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_bytes(
     const int64 skipped = at % total - spans[build].before;
     const int n = min(end - at, spans[build + 1].before - spans[build].before - skipped);
     const unsigned* rows = order + spans[build].first + skipped;
-    const unsigned* words = bins + group * n_rows * WORDS + word;
+    const Load* loads = bins + group * n_rows * LANES + piece;
     const Column* group_columns = columns + group * WIDTH;
     uint64* histogram = histograms + 2 * build * n_bins;
 
     for (int left = n; left > 0; left -= TILE, rows += TILE) {
       const int size = min(left, TILE);
-      for (int first = threadIdx.x / WORDS; first < size; first += AHEAD * ROWS_AT_ONCE) {
+      for (int first = threadIdx.x / LANES; first < size; first += AHEAD * ROWS_AT_ONCE) {
         float2 pair[AHEAD];
-        unsigned four[AHEAD];
+        Load load[AHEAD];
 #pragma unroll
         for (int k = 0; k < AHEAD; k++) {
           unsigned row = rows[min(first + k * ROWS_AT_ONCE, size - 1)];
           pair[k] = pairs[row];
-          four[k] = words[(uint64)row * WORDS];
+          load[k] = loads[(uint64)row * LANES];
         }
 #pragma unroll
         for (int k = 0; k < AHEAD; k++) {
@@ -114,24 +119,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_bytes(
           if (fmaxf(fabsf(value.x), fabsf(value.y)) <= 1 << USUAL_BITS) {
             const int gradient = __float2int_rn(value.x), hessian = __float2int_rn(value.y);
 #pragma unroll
-            for (int turn = 0; turn < 4; turn++) {
-              int* cell = (int*)((char*)table + __byte_perm(four[k], banks[turn], picks[turn]));
+            for (int turn = 0; turn < BYTES; turn++) {
+              const unsigned word = (turn ^ twist) & 4 ? load[k].words[WORDS - 1] : load[k].words[0];
+              int* cell = (int*)((char*)table + __byte_perm(word, banks[turn], picks[turn % 4]));
               atomicAdd(cell, gradient);
               atomicAdd(cell + BANKS, hessian);
             }
           } else {
 #pragma unroll 1
-            for (int byte = 0; byte < 4; byte++) {
-              const Column column = group_columns[4 * word + byte];
+            for (int byte = 0; byte < BYTES; byte++) {
+              const Column column = group_columns[BYTES * piece + byte];
               if (!column.size) break;
-              add_wide(histogram + 2 * (column.offset + (four[k] >> 8 * byte & 0xFF)),
+              const unsigned word = byte & 4 ? load[k].words[WORDS - 1] : load[k].words[0];
+              add_wide(histogram + 2 * (column.offset + (word >> byte % 4 * 8 & 0xFF)),
                        __float2ll_rn(value.x), __float2ll_rn(value.y));
             }
           }
         }
       }
       // Padding is never flushed. It is only in the last group, so no real column inherits it.
-      flush(table, group_columns[lane % WIDTH], histogram, left > TILE ? SPILL : 1);
+      flush(table, group_columns, histogram, left > TILE ? SPILL : 1);
     }
     at += n;
   }

@@ -1,13 +1,15 @@
 """Rows into their nodes' children. A warp takes a strip of one node's rows at a time."""
 
+import numpy as np
+
 from gpugbm_kernels.cuda import warp
 from gpugbm_kernels.cuda.jit import cuda, device_function, kernel
 from gpugbm_kernels.cuda.nodes import BEFORE
-from gpugbm_kernels.cuda.shapes import ALL_LANES, WARP
+from gpugbm_kernels.cuda.shapes import ALL_LANES, MOST_ROWS_PER_LANE, WARP
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.layout import NONE, Bins, Books, Rows
 from gpugbm_kernels.lookup import lower_bound
-from gpugbm_kernels.routing import goes_left, leaf_above, line_of, rule_of
+from gpugbm_kernels.routing import goes_left, is_low, is_plain, leaf_above, line_of, rule_of
 
 
 @device_function
@@ -25,6 +27,7 @@ def partition(bins: Bins, rows: Rows, books: Books, spans: Array, strip: int) ->
     their order never shows.
     """
     n_splits, segments = books.state[0].n_splits, rows.segments[0]
+    mine = cuda.local.array(MOST_ROWS_PER_LANE, np.uint32)
     for number in range(cuda.grid(1) >> 5, spans[n_splits, BEFORE], cuda.gridsize(1) >> 5):
         split, nth = _find_strip(spans, n_splits, number)
         index = books.splits[split]
@@ -34,9 +37,18 @@ def partition(bins: Bins, rows: Rows, books: Books, spans: Array, strip: int) ->
         source = rows.order[line_of(books.nodes[index])][start:]
         target = rows.order[line_of(books.nodes[left])]
 
-        sides = 0  # a bit for each of this lane's rows
-        for at in range(cuda.laneid, size, WARP):
-            sides |= goes_left(bins, rule, source[at]) << (at >> 5)
+        # Loops of a constant length unroll, so `mine` stays in registers and its loads overlap.
+        sides, n_mine = 0, (size - cuda.laneid + WARP - 1) >> 5  # `sides` has a bit for each row
+        for k in range(MOST_ROWS_PER_LANE):
+            mine[k] = source[np.uint32(k * WARP + cuda.laneid)] if k < n_mine else 0
+        if is_plain(rule):
+            column = bins.by_column[rule.column]
+            for k in range(MOST_ROWS_PER_LANE):
+                if k < n_mine:
+                    sides |= is_low(rule, column[mine[k]]) << k
+        else:
+            for k in range(n_mine):
+                sides |= goes_left(bins, rule, source[k * WARP + cuda.laneid]) << k
         n_left = warp.scan(cuda.popc(sides))[1]
         to_left = to_right = 0
         if cuda.laneid == 0:
@@ -45,12 +57,12 @@ def partition(bins: Bins, rows: Rows, books: Books, spans: Array, strip: int) ->
         to_left = cuda.shfl_sync(ALL_LANES, to_left, 0)
         to_right = cuda.shfl_sync(ALL_LANES, to_right, 0)
 
-        for base in range(0, size, WARP):
-            is_left = (sides >> (base >> 5)) & 1 == 1
+        for k in range(MOST_ROWS_PER_LANE):
+            is_left = (sides >> k) & 1 == 1
             lower, n_left = warp.count(is_left)
-            if base + cuda.laneid < size:
+            if k < n_mine:
                 place = to_left + lower if is_left else to_right + cuda.laneid - lower
-                target[place] = source[base + cuda.laneid]
+                target[np.uint32(place)] = mine[k]
             to_left += n_left
             to_right += WARP - n_left
 
