@@ -13,7 +13,7 @@ ESTIMATORS = {"regression": "Regressor", "classification": "Classifier", "rankin
 def assert_matches_a_local_fit(name, **options):
     feature = FEATURES[name]
     data, params = feature.data(), feature.all_params()
-    lazy = dict(zip(data, chunked((1, 700, 0, 1200, N_ROWS - 1901), *data.values()), strict=True))
+    lazy = dict(zip(data, chunked((1, 700, 0, 900, N_ROWS - 1601), *data.values()), strict=True))
     model = getattr(gpugbm, f"DaskGBM{ESTIMATORS[feature.task]}")(**params, **options).fit(**lazy)
     assert model.booster_.fingerprint == fit(data, task=feature.task, **params).fingerprint
     return model
