@@ -159,7 +159,7 @@ class Grower:
                 f"{state['overflowed']:,} gradients or hessians are NaN, or too large for a "
                 "float32. Check the objective, or scale the target or the weights down."
             )
-        tree, self._numbers = assemble(state, nodes, counts, sets, self._binning)
+        tree, self._numbers = assemble(states, nodes, counts, sets, self._binning)
         if len(tree.feature) >= 2 * MAX_LEAVES - 1:
             raise ValueError(
                 f"A tree reached the limit of {MAX_LEAVES:,} leaves. "

@@ -117,11 +117,7 @@ class Objective:
             return self._quantiles(shard, device, collective)
 
         if shard.classes is not None:
-            weights = integer_weights(shard.weight, collective)
-            totals = device.xp.zeros(len(shard.classes), np.uint64)
-            ones = 1 if weights is None else weights.view(np.uint64)
-            device.xp.add.at(totals, shard.target[0].astype(np.int32), ones)
-            totals = to_host(collective.allreduce(totals.view(np.int64)))
+            totals = _class_totals(shard, len(shard.classes), device, collective)
             logs = _log(totals / totals.max())
             return logs[1:] - logs[0] if self.loss == Loss.LOGISTIC else logs
         if 0 < largest_size(shard.target, collective) < _LEAST_TARGET:
@@ -217,6 +213,16 @@ class RankingObjective(Objective):
             device.store_gradients(gradient[None], hessian[None], weight, gradients)
 
         return differentiate
+
+
+def _class_totals(
+    shard: Shard, n_classes: int, device: Device, collective: Collective
+) -> np.ndarray:
+    xp, weights = device.xp, integer_weights(shard.weight, collective)
+    totals = xp.zeros(n_classes, np.uint64)  # CuPy has no atomic sum of int64
+    weights = xp.ones(shard.n_rows, np.int64) if weights is None else weights
+    xp.add.at(totals, shard.target[0].astype(np.intp), weights.view(np.uint64))
+    return to_host(collective.allreduce(totals.view(np.int64)))
 
 
 def _log(values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """One round of boosting: gradients, then a tree for each output."""
 
-import numpy as np
+import hashlib
 
 from gpugbm.collective import Collective
 from gpugbm.data.binned import Binning
@@ -47,16 +47,17 @@ class Rounds:
     def grow(self, index: int, learning_rate: float) -> tuple[Tree, ...]:
         rows, params = self._rows, self._params
         self._differentiate(rows.scores, rows.gradients)
-        seeds = np.random.SeedSequence([params.random_state, index])
-        row_seed, *tree_seeds = seeds.generate_state(1 + len(rows.scores), np.uint64) >> 2
         if self._row_numbers is not None:
-            self._device.sample_rows(
-                rows.gradients, self._row_numbers, int(row_seed), params.subsample
-            )
+            seed = self._seed(index, "rows")
+            self._device.sample_rows(rows.gradients, self._row_numbers, seed, params.subsample)
         return tuple(
-            self._grow_tree(output, int(seed), learning_rate)
-            for output, seed in enumerate(tree_seeds)
+            self._grow_tree(output, self._seed(index, output), learning_rate)
+            for output in range(len(rows.scores))
         )
+
+    def _seed(self, index: int, purpose: int | str) -> int:
+        name = f"{self._params.random_state} {index} {purpose}"
+        return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
 
     def _grow_tree(self, output: int, seed: int, learning_rate: float) -> Tree:
         tree = self._grower.grow(output, seed, learning_rate)

@@ -6,6 +6,7 @@ thread that is late, or has no core, holds nobody up unless it has claimed a tas
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +21,14 @@ from gpugbm_kernels.intrinsics import shared
 from gpugbm_kernels.layout import BYTE_BINS, Bins, Books, Rows, Stage
 
 # A line of the board, which has a cache line for each stage.
-_STAGE, _WIDTH, _OPENED, _CLAIMED, _DONE = range(5)  # `_OPENED` is 0, then the tasks plus one
+_STAGE, _WIDTH, _OPENED, _CLAIMED, _DONE, _ARRIVED = range(6)  # `_OPENED`: 0, then tasks + 1
 _LINE = 8
 _SPINS = 2000  # about a microsecond, after which a waiting thread offers its core
 _SHARD_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share of the cache
 _LEAST_SHARD_ROWS = 1 << 10
 _CHUNK_FEATURES = 32
 _NODES_PER_TASK = 32
-_PACK_ROWS = len(Stage)  # a stage of the CPU's own, which follows START_TREE
+_PACK_ROWS, _END = len(Stage), len(Stage) + 1  # the CPU's own stages
 
 
 class Scratch(NamedTuple):
@@ -54,7 +55,7 @@ def _count_tasks(stage: int, bins: Bins, rows: Rows, books: Books, n_threads: in
         return 2 * n_builds * (books.candidates.shape[1] - n_chunks)
     if stage == Stage.PICK_SPLITS:
         return 2 * n_builds if len(books.categorical) else -(-2 * n_builds // _NODES_PER_TASK)
-    return 1
+    return 0 if stage == _END else 1
 
 
 @shared
@@ -119,9 +120,12 @@ def _work(
     scratch: Scratch,
     n_threads: int,
 ) -> None:
-    """Whoever finishes a stage's last task opens the next stage, as only then is its size known."""
-    opens = fetch_add(pointer(board[-1]), _CLAIMED, 1) == 0
-    for line in board[:-1]:
+    """Whoever finishes a stage's last task opens the next stage, as only then is its size known.
+
+    The board's last line has no tasks: it opens when all are done.
+    """
+    opens = fetch_add(pointer(board), _ARRIVED, 1) == 0
+    for line in board:
         counters = pointer(line)
         if opens:
             n_tasks = _count_tasks(line[_STAGE], bins, rows, books, n_threads)
@@ -181,11 +185,17 @@ class CpuEngine:
         if not self._queue:
             return
         board = np.zeros((len(self._queue) + 1, _LINE), np.int64)
-        board[:-1, :_OPENED] = self._queue
+        board[:, :_OPENED] = [*self._queue, (_END, 0)]
         self._queue.clear()
 
-        n_threads = len(self._scratch)
-        self._threads.map(lambda own: _work(board, *self._arrays, own, n_threads), self._scratch)
+        own, *others = (
+            partial(_work, board, *self._arrays, scratch, len(self._scratch))
+            for scratch in self._scratch
+        )
+        # The board says when all is done, sooner than the helpers could get the GIL to say so.
+        for work in others:
+            self._threads.start(work)
+        own()
 
     def close(self) -> None:
         self._recordings.clear()

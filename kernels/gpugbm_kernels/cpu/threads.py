@@ -6,7 +6,7 @@ release the GIL, and each fit or prediction runs them on a pool of its own.
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import Self
 
@@ -28,13 +28,17 @@ class Threads:
             self._helpers.shutdown(cancel_futures=True)
             self._helpers = None
 
+    def start(self, work: Callable[[], None]) -> Future[None]:
+        """Hand some work to a helper."""
+        if self._helpers is None:
+            self._helpers = ThreadPoolExecutor(self.n_threads - 1, "gpugbm")
+        return self._helpers.submit(work)
+
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         todo = list(items)
         n_helpers = min(self.n_threads, len(todo)) - 1
         if n_helpers <= 0:
             return [function(item) for item in todo]
-        if self._helpers is None:
-            self._helpers = ThreadPoolExecutor(self.n_threads - 1, "gpugbm")
         unclaimed = enumerate(todo)
         results: dict[int, Result] = {}
 
@@ -42,7 +46,7 @@ class Threads:
             for index, item in unclaimed:
                 results[index] = function(item)
 
-        helpers = [self._helpers.submit(work) for _ in range(n_helpers)]
+        helpers = [self.start(work) for _ in range(n_helpers)]
         try:
             work()
         finally:
