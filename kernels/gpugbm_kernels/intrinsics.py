@@ -14,7 +14,9 @@ int64: Callable[[Any], int] = types.int64
 
 def shared(function: Function) -> Function:
     """Mark a function that kernels of either device may call."""
-    return register_jitable(error_model="numpy", forceinline=True, no_cfunc_wrapper=True)(function)
+    return register_jitable(
+        error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_rewrites=True
+    )(function)
 
 
 @intrinsic

@@ -14,7 +14,7 @@ import numpy as np
 from gpugbm_kernels import nodes, search
 from gpugbm_kernels.cpu import histogram, partition, split
 from gpugbm_kernels.cpu.histogram import Tables
-from gpugbm_kernels.cpu.jit import kernel
+from gpugbm_kernels.cpu.jit import kernel, spliced
 from gpugbm_kernels.cpu.machine import fetch_add, load, pointer, yield_core
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.intrinsics import shared
@@ -58,7 +58,7 @@ def _count_tasks(stage: int, bins: Bins, rows: Rows, books: Books, n_threads: in
     return 0 if stage == _END else 1
 
 
-@shared
+@spliced
 def _do_task(
     line: np.ndarray,
     task: int,

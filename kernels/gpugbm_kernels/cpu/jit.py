@@ -8,20 +8,26 @@ from numba import njit, typeof, types
 from gpugbm_kernels.intrinsics import Function
 from gpugbm_kernels.sources import stamped
 
+# Rewrites only serve array expressions, and take compile time.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
+
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and cannot allocate.
 
     Without Numba's runtime, threads do not fight over the reference counts of shared arrays.
     """
-    return njit(nogil=True, cache=True, error_model="numpy", _nrt=False)(stamped(function, "cpu"))
+    return njit(nogil=True, cache=True, **_OPTIONS)(stamped(function, "cpu"))
 
 
 def subroutine(function: Function) -> Function:
     """Compile a hot loop apart from its callers, so that it has the registers to itself."""
-    return njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(
-        function
-    )
+    return njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def spliced(function: Function) -> Function:
+    """Paste a function into its one caller, or LLVM would optimise all that it calls once more."""
+    return njit(inline="always")(function)
 
 
 def any_layout(compiled: Any) -> Callable[..., None]:
