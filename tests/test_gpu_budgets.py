@@ -10,27 +10,30 @@ from gpugbm import GBMClassifier
 
 pytestmark = pytest.mark.gpu
 DEPTH, N_COLUMNS = 8, 28
-SMALL, LARGE = 200_000, 400_000  # rows enough to fill the bins of the deepest nodes
+MIDDLE = 25  # the round that is counted
+SMALL, LARGE = 100_000, 200_000
 HOT = ("add_bytes", "count_exponents", "search_numbers", "partition", "reach_leaves", "_derive")
 
 
 @functools.cache
 def count_a_tree(n_rows, one_value=False):
-    """The host's counts, each kernel's, and the cells added, for the third tree of a fit."""
+    """The host's counts, each kernel's, and the cells added, for one tree of a fit."""
     profile = pytest.importorskip("softgpu").profile()
     X, y = Dense(N_COLUMNS, 2, seed=0).rows(0, n_rows)
     if one_value:
         X[np.random.default_rng(0).random(n_rows) < 0.9, ::2] = 0
     counted = []
 
-    def watch(round_):
-        if round_.round == 1:
+    def watch(event):
+        if event.round == MIDDLE - 1:
             counted.append(profile.__enter__())
-        elif round_.round == 2:
+        elif event.round == MIDDLE:
             profile.__exit__(None, None, None)
 
-    model = GBMClassifier(n_estimators=3, max_depth=DEPTH, device="cuda", callbacks=[watch])
-    tree = model.fit(X, y).booster_._trees[2]
+    # The CPU grows the trees before it, but for the two that warm up and record the graph.
+    model = GBMClassifier(n_estimators=MIDDLE - 2, max_depth=DEPTH, device="cpu").fit(X, y)
+    model.set_params(n_estimators=MIDDLE + 1, device="cuda", warm_start=True, callbacks=[watch])
+    tree = model.fit(X, y).booster_._trees[MIDDLE]
     depth = np.zeros(len(tree.left), int)
     built = n_rows
     for node in np.flatnonzero(tree.left >= 0):
@@ -59,6 +62,8 @@ def test_the_host_waits_once():
 
 
 def test_memory_sectors_per_row():
+    for kernel in HOT:
+        print(f"{kernel}: {growth('sectors', kernel)[0]:.2f} sectors per row")
     assert within("sectors per row", growth("sectors")[0], 16)
 
 

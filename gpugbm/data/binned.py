@@ -14,6 +14,7 @@ from gpugbm_kernels.layout import BYTE_BINS, COLUMN, FEATURE, GROUP_WIDTH, NONE,
 # An entry costs about as much time as this many bytes do, so rarer values are stored as entries;
 # but only if there are enough such columns to save a whole group.
 _ENTRY_COST = 32
+_LEAST_ROWS = 1024
 _ALIGNMENT = 64  # a cache line, so that no row of a group straddles two
 
 
@@ -74,7 +75,7 @@ def bin_rows(shard: Shard, binning: Binning, device: Device) -> Bins:
     blocks = [
         (table, rows, first + rows.start)
         for table, first in zip(shard.tables, firsts, strict=False)
-        for rows in table.row_blocks(table.block_cells(device))
+        for rows in table.row_blocks(_block_cells(table, device))
     ]
     entries = device.map(lambda block: binner.add(*block), blocks)
     bins, xp = binner.bins, device.xp
@@ -83,6 +84,12 @@ def bin_rows(shard: Shard, binning: Binning, device: Device) -> Bins:
     return bins._replace(
         entry_starts=xp.cumsum(bins.entry_starts), entries=xp.concatenate([bins.entries, *entries])
     )
+
+
+def _block_cells(table: Table, device: Device) -> int:
+    """Rows enough, however wide they are, to pay for fetching every column's edges."""
+    cells = table.block_cells(device)
+    return cells if table.is_sparse else min(max(cells, _LEAST_ROWS * table.n_columns), 8 * cells)
 
 
 class _Binner:
@@ -119,8 +126,9 @@ class _Binner:
             self._device.bin_block(block, self._features, self._edges, self.bins, first)
             if not len(self._with_entries):
                 return None
-            block = block[:, self._with_entries]
-            at, places = xp.nonzero(block.view(f"i{block.itemsize}"))  # a GPU may flush denormals
+            block = block.take(self._with_entries, axis=1)
+            is_set = block.view(f"i{block.itemsize}") != 0  # as floats, a GPU may flush denormals
+            at, places = divmod(xp.flatnonzero(is_set), block.shape[1])
             features, values = self._with_entries[places], block[at, places]
         bins = self._device.bin_values(values, features, self._features, self._edges)
         columns = self._column[features]

@@ -26,6 +26,18 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     return signature, lambda context, builder, signature, args: builder.fma(*args)
 
 
+@intrinsic
+def either(typing: Any, condition: Any, then: Any, otherwise: Any) -> Any:
+    """One of two integers, for a condition that is a coin toss. LLVM must not make it a branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
+
+
 def _reinterpret(source: types.Type, target: types.Type) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(target))

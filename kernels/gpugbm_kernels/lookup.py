@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import bits_of, bits_of_single, int64, shared
+from gpugbm_kernels.intrinsics import bits_of, bits_of_single, either, int64, shared
 
 
 @shared
@@ -37,13 +37,14 @@ def sort_key(value: float, key_bytes: int) -> int:
         bits, largest = int64(bits_of_single(np.float32(value))), 2**31 - 1
     else:
         bits, largest = bits_of(np.float64(value)), 2**63 - 1
-    return largest if value != value else -(bits & largest) if bits < 0 else bits
+    sign = bits >> 63  # a branch on it would be a coin toss
+    return largest if value != value else ((bits & largest) ^ sign) - sign
 
 
 @shared
 def narrow(edges: Array, bin_: int, step: int, value: float) -> int:
     """One step of the search for a value's bin. `edges` holds the lowest value of each."""
-    return bin_ + (step & -int64(edges[np.uint64(bin_ + step)] <= value))
+    return either(edges[np.uint64(bin_ + step)] <= value, bin_ + step, bin_)
 
 
 @shared

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpugbm_kernels.cpu.jit import any_layout, kernel
+from gpugbm_kernels.cpu.jit import any_layout, kernel, subroutine
+from gpugbm_kernels.cpu.machine import pointer, prefetch
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.intrinsics import int64
 from gpugbm_kernels.layout import NONE, Bins
@@ -10,7 +11,25 @@ from gpugbm_kernels.lookup import bin_of, narrow
 from gpugbm_kernels.sampling import fold
 
 _TILE = 128  # rows, whose cache lines last until the next column needs them
+_AHEAD = 12
 _LEAST_ROWS = 1 << 15
+
+
+@subroutine
+def _search(
+    lows: np.ndarray, n_bins: int, values: np.ndarray, found: np.ndarray, size: int
+) -> None:
+    """`lookup.bin_of` for four values in lockstep, so that no load waits for the last."""
+    source, target = pointer(values), pointer(found)
+    for row in range(0, size, 4):
+        a = b = c = d = int64(0)
+        n_left = n_bins
+        while n_left > 1:
+            step = n_left >> 1
+            a, b = narrow(lows, a, step, source[row]), narrow(lows, b, step, source[row + 1])
+            c, d = narrow(lows, c, step, source[row + 2]), narrow(lows, d, step, source[row + 3])
+            n_left -= step
+        target[row], target[row + 1], target[row + 2], target[row + 3] = a, b, c, d
 
 
 @any_layout
@@ -24,25 +43,22 @@ def _bin_block(
     values: np.ndarray,
     found: np.ndarray,
 ) -> None:
-    """`lookup.bin_of` for a tile of rows in lockstep, so that no load waits for the last."""
     width = bins.by_row.shape[2]
-    for start in range(0, len(block), _TILE):
+    n_tiles = -(-len(block) // _TILE)
+    for task in range(len(bins.by_row) * n_tiles):  # a group's edges stay in the cache
+        group, start = task // n_tiles, task % n_tiles * _TILE
         tile = block[start : start + _TILE]
         size = np.uint64(len(tile))
-        for column in range(len(bins.by_column)):
+        for column in range(group * width, min((group + 1) * width, len(bins.by_column))):
             index = bins.columns[column].feature
             if index == NONE:
                 continue
             lows, n_bins = edges[features[index].offset :], int64(features[index].n_bins)
             for row in range(size):
-                values[row], found[row] = tile[row, np.uint64(index)], 0
-            n_left = n_bins
-            while n_left > 1:
-                for row in range(size):
-                    found[row] = narrow(lows, found[row], n_left >> 1, values[row])
-                n_left -= n_left >> 1
+                values[row] = tile[row, np.uint64(index)]
+            _search(lows, n_bins, values, found, len(tile))
             down = bins.by_column[column][first + start :]
-            across = bins.by_row[column // width, first + start :, column % width]
+            across = bins.by_row[group, first + start :, column % width]
             for row in range(size):
                 down[row] = across[row] = n_bins if np.isnan(values[row]) else found[row]
 
@@ -61,7 +77,10 @@ def _bin_values(
     edges: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for at in range(len(values)):
+    last = len(values) - 1
+    for at in range(len(values)):  # a sparse row's features lie far apart in both tables
+        prefetch(pointer(features), int64(indices[min(at + 2 * _AHEAD, last)]))
+        prefetch(pointer(edges), features[indices[min(at + _AHEAD, last)]].offset + 4)
         out[at] = bin_of(features[indices[at]], edges, values[at])
 
 

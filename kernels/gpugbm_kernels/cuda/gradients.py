@@ -2,16 +2,22 @@
 
 import math
 
+import numpy as np
+
 from gpugbm_kernels import losses
 from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, device_function, kernel, launch
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.formulas import exp
+from gpugbm_kernels.intrinsics import bits_of_single, int64
 from gpugbm_kernels.sampling import is_row_sampled
 
 
 @device_function
-def _put(pairs: Array, row: int, pair: tuple[float, float], weight: Array) -> None:
-    pairs[row, 0], pairs[row, 1] = losses.weighted(pair, weight, row)
+def _put(words: Array, row: int, pair: tuple[float, float], weight: Array) -> None:
+    """Both float32 in one store, as two would each ask for every sector."""
+    gradient, hessian = losses.weighted(pair, weight, row)
+    low, high = bits_of_single(np.float32(gradient)), bits_of_single(np.float32(hessian))
+    words[row, 0] = int64(high) << 32 | int64(low) & 0xFFFFFFFF
 
 
 @kernel
@@ -44,11 +50,11 @@ def _softmax(labels: Array, weight: Array, scores: Array, gradients: Array) -> N
 def compute_gradients(
     loss: int, parameter: float, target: Array, weight: Array, scores: Array, gradients: Array
 ) -> None:
-    blocks = blocks_for(scores.shape[1])
+    blocks, words = blocks_for(scores.shape[1]), gradients.view(np.int64)
     if loss == losses.Loss.SOFTMAX:
-        launch(_softmax, blocks, BLOCK, target[0], weight, scores, gradients)
+        launch(_softmax, blocks, BLOCK, target[0], weight, scores, words)
     else:
-        launch(_derive, blocks, BLOCK, int(loss), parameter, target, weight, scores, gradients)
+        launch(_derive, blocks, BLOCK, int(loss), parameter, target, weight, scores, words)
 
 
 @kernel
@@ -60,7 +66,15 @@ def _store(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> 
 
 
 def store_gradients(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> None:
-    launch(_store, blocks_for(gradients.shape[1]), BLOCK, gradient, hessian, weight, gradients)
+    launch(
+        _store,
+        blocks_for(gradients.shape[1]),
+        BLOCK,
+        gradient,
+        hessian,
+        weight,
+        gradients.view(np.int64),
+    )
 
 
 @kernel
