@@ -150,3 +150,33 @@ def test_a_rare_class(xgboost):
         for model in (GBMClassifier, xgboost.XGBClassifier)
     )
     assert ours < 1.02 * theirs
+
+
+def test_thousands_of_categories_beat_their_codes():
+    """Ratings by 2,972 students of 1,128 lecturers."""
+    (X, y), (X_test, y_test) = real_data.load("lectures", 80_000)
+    as_numbers, as_sets = (
+        GBMRegressor(categorical_features=named, **SHARED).fit(X, y).predict(X_test)
+        for named in (["service"], ["service", "s", "d", "dept"])
+    )
+    error = metrics.mean_squared_error
+    assert error(y_test, as_sets) < 0.95 * error(y_test, as_numbers)
+
+
+def test_categories_of_pure_noise_cost_next_to_nothing():
+    rng, X, y, X_test, truth = smooth_problem()
+    noisy, noisy_test = (
+        np.column_stack([rows, rng.integers(0, 3000, len(y))]) for rows in (X, X_test)
+    )
+    without = typical_error(GBMRegressor(**SHARED).fit(X, y), X_test, truth)
+    model = GBMRegressor(categorical_features=[5], **SHARED).fit(noisy, y)
+    assert typical_error(model, noisy_test, truth) < 1.03 * without
+
+
+def test_one_split_takes_a_whole_set_of_categories(device):
+    codes = np.random.default_rng(0).integers(0, 300, 6000).astype(float)
+    y = codes % 3 == 0
+    X = np.where(codes == 0, np.nan, codes)[:, None]
+    settings = {"n_estimators": 1, "max_depth": 1, "learning_rate": 1, "reg_lambda": 0}
+    model = GBMRegressor(categorical_features=[0], device=device.kind, **settings).fit(X, y)
+    np.testing.assert_allclose(model.predict(X), y, atol=1e-5)

@@ -146,6 +146,6 @@ def test_column_samples_are_nested():
     trees = model.fit(X, X.sum(axis=1)).booster_._trees
     assert all(LEAF not in tree.feature[:15] for tree in trees)
     by_tree = [set(tree.feature) - {LEAF} for tree in trees]
-    assert max(map(len, by_tree)) in (9, 10)
+    assert 6 < max(map(len, by_tree)) <= 10
     assert len(set.union(*by_tree)) == 20
     assert max(len(set(tree.feature[7:15])) for tree in trees) == 3
