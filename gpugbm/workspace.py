@@ -22,6 +22,7 @@ _MOST_BUILDS = 1024
 # A step costs a lone CPU next to nothing, so it takes batches that stay in its cache.
 _CACHED_BATCH_BYTES = 1 << 22
 _BEST_FIRST_BUILDS, _LONE_CPU_BEST_FIRST_BUILDS = 32, 4
+_MOST_GAUGES, _LEAST_GAUGE_BINS = 4, 24  # coarser bins differ by more than noise
 _MOST_CATEGORICAL_CHUNKS = 64
 # Weights within this many binades of each other fit the gradients' usual precision.
 _FREE_WEIGHT_BITS = 6
@@ -93,12 +94,11 @@ def make_books(
     n_words = -(-int(features["size"][categorical].max(initial=0)) // 32)
     all_chunks = n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
     return Books(
-        settings=device.asarray(
-            _make_settings(params, shard, features, capacity, n_chunks, collective)
-        ),
+        settings=device.asarray(_make_settings(params, shard, capacity, n_chunks, collective)),
         state=xp.zeros(1, layout.STATE),
         features=device.asarray(features),
         categorical=device.asarray(categorical),
+        gauges=device.asarray(_choose_gauges(features)),
         interactions=device.asarray(
             interaction_groups(params.interaction_constraints, shard.schema)
         ),
@@ -117,7 +117,6 @@ def make_books(
 def _make_settings(
     params: Params,
     shard: Shard,
-    features: np.ndarray,
     capacity: Capacity,
     n_chunks: int,
     collective: Collective,
@@ -139,10 +138,15 @@ def _make_settings(
         "n_in_tree": n_in_tree,
         "n_in_level": n_in_level,
         "n_in_node": max(1, int(params.colsample_bynode * n_in_level)),
-        "finest_feature": np.argmax(features["n_bins"] * (features["categorical"] == 0)),
         "n_chunks": n_chunks,
     }
     return np.array([tuple(values[name] for name in layout.SETTINGS.names or ())], layout.SETTINGS)
+
+
+def _choose_gauges(features: np.ndarray) -> np.ndarray:
+    n_bins = features["n_bins"] * (features["categorical"] == 0)
+    finest = np.argsort(-n_bins, kind="stable")[:_MOST_GAUGES]
+    return finest[n_bins[finest] >= _LEAST_GAUGE_BINS].astype(np.int32)
 
 
 def _weight_spread(weight: Array | None, collective: Collective) -> int:

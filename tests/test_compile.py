@@ -27,6 +27,7 @@ def example_arguments():
         state=array(layout.STATE),
         features=features,
         categorical=i4,
+        gauges=i4,
         interactions=table,
         exponents=table,
         nodes=array(layout.NODE),

@@ -13,13 +13,12 @@ import numpy as np
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, scan_bins
 from gpugbm_kernels.intrinsics import fma, shared
-from gpugbm_kernels.layout import N_BUCKETS
+from gpugbm_kernels.layout import N_BUCKETS, Books
 
 _FREE_CATEGORIES = 8.0  # a choice among so few fits noise no better than a number's cuts do
 _DOUBT = 2.0  # standard errors by which the spread must exceed chance
 _MARGIN = 1.3  # on the noise, as earlier splits on the same rows have flattered the estimate
-_LEAST_NOISE_BINS = 24  # in coarser bins, neighbours differ by more than noise
-_OVERALL_TERMS = 8.0  # how many pairs of bins the tree's overall noise counts for
+_OVERALL_STEPS = 8.0  # how many pairs of bins the tree's overall noise counts for
 
 
 class Ladder(NamedTuple):
@@ -40,24 +39,30 @@ def _effect(bins: Array, category: int, mean: float, prior: float) -> float:
 
 
 @shared
-def estimate_noise(bins: Array, n_bins: int, overall: float) -> float:
-    """A node's own gradient variance, from how much a number's neighbouring bins differ.
+def estimate_noise(books: Books, terms: Terms, place: int) -> float:
+    """The variance of a node's gradients per unit of hessian, from the bins of a few numbers.
 
-    Where the target is noisier than elsewhere, the tree's `overall` figure would pass noise off as
-    signal.
+    Neighbouring bins differ by the variance within them, and to that comes the variance between
+    them. The tree's overall figure alone would pass a noisy node's noise off as signal.
     """
-    total, n_terms = 0.0, 0
-    last_mean = last_hessian = 0.0
-    for bin_ in range(n_bins if n_bins >= _LEAST_NOISE_BINS else 0):
-        hessian = float(bins[bin_, 1])
-        if hessian > 0.0:
-            mean = float(bins[bin_, 0]) / hessian
-            if last_hessian > 0.0:
-                step = mean - last_mean
-                total = fma(step * step, hessian * last_hessian / (hessian + last_hessian), total)
-                n_terms += 1
-            last_mean, last_hessian = mean, hessian
-    return _MARGIN * fma(overall, _OVERALL_TERMS, total) / (n_terms + _OVERALL_TERMS)
+    state, histogram = books.state[0], books.histograms[place]
+    mean = float(terms.gradient) / float(terms.hessian)
+    steps = between = n_steps = 0.0
+    for index in books.gauges:
+        feature, last_mean, last_hessian = books.features[index], 0.0, 0.0
+        for bin_ in range(feature.offset, feature.offset + feature.n_bins):
+            hessian = float(histogram[bin_, 1])
+            if hessian > 0.0:
+                bin_mean = float(histogram[bin_, 0]) / hessian
+                between = fma((bin_mean - mean) * (bin_mean - mean), hessian, between)
+                if last_hessian > 0.0:
+                    step, share = bin_mean - last_mean, hessian / (hessian + last_hessian)
+                    steps = fma(step * step, share * last_hessian, steps)
+                    n_steps += 1.0
+                last_mean, last_hessian = bin_mean, hessian
+    within = fma(state.noise, _OVERALL_STEPS, steps) / (n_steps + _OVERALL_STEPS)
+    rows_share = state.row_hessian / (float(terms.hessian) * max(1, len(books.gauges)))
+    return _MARGIN * fma(max(0.0, between - steps), rows_share, within)
 
 
 @shared

@@ -15,6 +15,7 @@ from gpugbm_kernels.layout import N_EXPONENTS, Books
 USUAL_BITS = 18
 _MEDIAN_BITS = 6
 _OUTLIER_SHARE = 128  # one value in this many may exceed the usual bits
+_IN_BINADE = 0.6  # a typical value, as a share of the power of two above it
 _BIAS = 126  # a float32 with the exponent field e is below 2 ** (e - _BIAS)
 _NOT_FINITE = N_EXPONENTS - 1
 
@@ -64,6 +65,9 @@ def choose_scales(books: Books) -> None:
     state.min_hessian = max(1, int(math.ceil(least)))  # noqa: RUF046 (a float on CUDA)
     state.min_gain = settings.min_split_loss * gain_scale
     gradients, hessians = _bound_sum(exponents[0], 1), _bound_sum(exponents[1], 1)
-    state.noise = _bound_sum(exponents[0], 2) / hessians * gain_scale if hessians > 0.0 else 0.0
+    state.noise = state.row_hessian = 0.0
+    if hessians > 0.0:
+        state.noise = _bound_sum(exponents[0], 2) / hessians * gain_scale
+        state.row_hessian = _bound_sum(exponents[1], 2) / hessians * hessian_scale * _IN_BINADE
     state.total_size = max(gradients * gradient_scale, hessians * hessian_scale)
     state.overflowed = exponents[0, _NOT_FINITE] + exponents[1, _NOT_FINITE]

@@ -75,7 +75,6 @@ SETTINGS = _record(
     n_in_tree="i8",  # features sampled
     n_in_level="i8",
     n_in_node="i8",
-    finest_feature="i8",  # the number with the most bins
     n_chunks="i8",  # shares of the features that are searched side by side
 )
 STATE = _record(
@@ -91,6 +90,7 @@ STATE = _record(
     min_hessian="i8",
     min_gain="f8",
     noise="f8",  # the gradients' variance per unit of hessian
+    row_hessian="f8",  # roughly that of a typical row
     total_size="f8",  # no sum of either is larger, rounding aside
     overflowed="i8",
     # Counters.
@@ -133,6 +133,7 @@ class Books(NamedTuple):
     state: Array  # STATE [1]
     features: Array  # FEATURE [feature]
     categorical: Array  # int32: those features
+    gauges: Array  # int32: finely cut numbers, whose bins show how noisy a node is
     interactions: Array  # int64 [feature, word]: a bit for each group; no words if unconstrained
     exponents: Array  # int64 [2, N_EXPONENTS]: how many gradients and hessians have each
     nodes: Array  # NODE [node]

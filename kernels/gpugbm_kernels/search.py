@@ -78,16 +78,6 @@ def offer(candidate: np.record, split: Split) -> None:
 
 
 @shared
-def _noise(books: Books, place: int) -> float:
-    finest = books.features[books.settings[0].finest_feature]
-    bins, n_bins = (
-        books.histograms[place][bins_of(finest)],
-        0 if finest.categorical else finest.n_bins,
-    )
-    return estimate_noise(bins, n_bins, books.state[0].noise)
-
-
-@shared
 def search_categories(books: Books, child: int, chunk: int, buckets: Array) -> None:
     """Offer the best of one chunk of the categorical features."""
     index, place = find_child(books, child)
@@ -97,7 +87,7 @@ def search_categories(books: Books, child: int, chunk: int, buckets: Array) -> N
     terms = terms_of(state, node)
     best = no_split(terms, state.min_gain)
     if node.hessian // 2 >= state.min_hessian:
-        noise = _noise(books, place)
+        noise = estimate_noise(books, terms, place)
         for at in range(chunk, len(books.categorical), books.candidates.shape[1] - n_chunks):
             feature = int64(books.categorical[at])
             if may_use(books, node, feature):
@@ -131,7 +121,9 @@ def pick_split(books: Books, child: int) -> None:
     feature = books.features[best.feature]
     if feature.categorical:
         bins, words = books.histograms[place][bins_of(feature)], books.category_sets[index]
-        best = list_categories(terms, bins, _noise(books, place), best, feature.n_bins, words)
+        best = list_categories(
+            terms, bins, estimate_noise(books, terms, place), best, feature.n_bins, words
+        )
     node.gain = best.score - leaf(terms, node.gradient, node.hessian)[1]
     node.left_gradient = best.left_gradient
     node.left_hessian = best.left_hessian

@@ -30,6 +30,12 @@ __device__ __forceinline__ void add_wide(uint64* bin, int64 gradient, int64 hess
   if (hessian) atomicAdd(bin + 1, (uint64)hessian);
 }
 
+// Both adds from one shared-memory address. Unlike atomicAdd, they return nothing to wait for.
+__device__ __forceinline__ void add_narrow(unsigned cell, int gradient, int hessian) {
+  asm volatile("red.shared.add.s32 [%0], %1;" :: "r"(cell), "r"(gradient) : "memory");
+  asm volatile("red.shared.add.s32 [%0+128], %1;" :: "r"(cell), "r"(hessian) : "memory");
+}
+
 // The last build that starts at or before this row of the step.
 __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 row) {
   int low = 0, high = n_builds;
@@ -40,20 +46,24 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
   return low;
 }
 
-// Moves to the histogram the sums that are at least `least` in size. Neighbouring lanes take a bin's
-// gradient and hessian: they meet in a bank, but share a sector of global memory, which costs more.
+// Moves to the histogram the bins that have a sum of at least `least` in size. Each lane reads its
+// own bank. Neighbours then trade, so that they add a gradient and its hessian to one sector.
 __device__ __forceinline__ void flush(int* table, const Column* columns, uint64* histogram, int least) {
-  const int bank = threadIdx.x % LINE / 2, side = threadIdx.x % 2;
-  const Column column = columns[bank % WIDTH];
-  uint64* sums = histogram + 2 * column.offset + side;
-  int* cells = table + side * BANKS + bank;
+  const int lane = threadIdx.x % BANKS, side = lane % 2, size = columns[lane % WIDTH].size;
+  uint64* even = histogram + 2 * columns[(lane - side) % WIDTH].offset + side;
+  uint64* odd = histogram + 2 * columns[(lane - side + 1) % WIDTH].offset + side;
+  const int stride = THREADS / BANKS;
   __syncthreads();
-  for (int bin = threadIdx.x / LINE; bin < (int)column.size; bin += THREADS / LINE) {
-    const int sum = cells[bin * LINE];
-    if (abs(sum) >= least) {
-      atomicAdd(sums + 2 * bin, (uint64)(int64)sum);
-      cells[bin * LINE] = 0;
-    }
+  for (int bin = threadIdx.x / BANKS; bin < BYTE_BINS; bin += stride) {
+    int* cell = table + bin * LINE + lane;
+    const int gradient = cell[0], hessian = cell[BANKS];
+    const bool moves = bin < size && max(abs(gradient), abs(hessian)) >= least;
+    if (!__any_sync(~0u, moves)) continue;
+    if (moves) cell[0] = cell[BANKS] = 0;
+    const int kept = moves ? (side ? hessian : gradient) : 0;
+    const int traded = __shfl_xor_sync(~0u, moves ? (side ? gradient : hessian) : 0, 1);
+    if (const int sum = side ? traded : kept) atomicAdd(even + 2 * bin, (uint64)(int64)sum);
+    if (const int sum = side ? kept : traded) atomicAdd(odd + 2 * bin, (uint64)(int64)sum);
   }
   __syncthreads();
 }
@@ -85,6 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
   const float2 scales = *scale_pair;
   const int lane = threadIdx.x % BANKS, piece = lane % LANES, twist = lane / (BANKS / BYTES);
   // A cell's byte offset is bin * 256 + bank * 4, which one byte permutation puts together.
+  const unsigned base = __cvta_generic_to_shared(table);
   unsigned banks[BYTES], picks[4];
 #pragma unroll
   for (int turn = 0; turn < BYTES; turn++) {
@@ -121,9 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
 #pragma unroll
             for (int turn = 0; turn < BYTES; turn++) {
               const unsigned word = (turn ^ twist) & 4 ? load[k].words[WORDS - 1] : load[k].words[0];
-              int* cell = (int*)((char*)table + __byte_perm(word, banks[turn], picks[turn % 4]));
-              atomicAdd(cell, gradient);
-              atomicAdd(cell + BANKS, hessian);
+              add_narrow(base + __byte_perm(word, banks[turn], picks[turn % 4]), gradient, hessian);
             }
           } else {
 #pragma unroll 1
