@@ -67,7 +67,7 @@ def comparison(record: Record) -> str:
     columns = [c for c in _COLUMNS if any(r.get(c[1]) is not None for r in results.values())]
     rows = [["", *(heading for heading, *_ in columns)]]
     for name, result in results.items():
-        rows.append([name, *(_cell(result.get(key), *form) for _, key, *form in columns)])
+        rows.append([name, *(_cell(result.get(key), unit, form) for _, key, unit, form in columns)])
     if lead(record):
         rows.append(["best peer / ours", *(_ratio(record, key) for _, key, *_ in columns)])
     lines = [title(record), align(rows)]

@@ -48,7 +48,8 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
 
 // Moves to the histogram the bins that have a sum of at least `least` in size. Each lane reads its
 // own bank. Neighbours then trade, so that they add a gradient and its hessian to one sector.
-__device__ __forceinline__ void flush(int* table, const Column* columns, uint64* histogram, int least) {
+__device__ __forceinline__ void flush(
+    int* table, const Column* columns, uint64* histogram, int least) {
   const int lane = threadIdx.x % BANKS, side = lane % 2, size = columns[lane % WIDTH].size;
   uint64* even = histogram + 2 * columns[(lane - side) % WIDTH].offset + side;
   uint64* odd = histogram + 2 * columns[(lane - side + 1) % WIDTH].offset + side;
@@ -68,9 +69,9 @@ __device__ __forceinline__ void flush(int* table, const Column* columns, uint64*
   __syncthreads();
 }
 
-// Byte columns. A lane loads eight bins of a row at once, and adds to 32-bit cells in shared memory,
-// where that is a single instruction. Bank k holds column k % WIDTH, and the lanes of a warp take
-// their bytes in different orders, so that no two ever meet in a bank, whatever the data:
+// Byte columns. A lane loads eight bins of a row at once, and adds to 32-bit cells in shared
+// memory, where that is a single instruction. Bank k holds column k % WIDTH, and the lanes of a
+// warp take their bytes in different orders, so that no two meet in a bank, whatever the data:
 //
 //   lane         0  1  2  3 |  4  5  6  7 | ... | 28 29 30 31
 //   first bank   0  8 16 24 |  1  9 17 25 | ... |  7 15 23 31
