@@ -84,3 +84,16 @@ def test_shuffles_are_even_permutations(n):
     assert all(sorted(order) == list(range(n)) for order in orders)
     firsts = Counter(order.index(0) for order in orders)
     assert max(abs(firsts[index] - 200) for index in range(n)) < 4 * math.sqrt(200)
+
+
+def test_the_hash_wraps_around_by_definition():
+    def twin(key, value):
+        state = ((key ^ value) * sampling._ODD + sampling._SALT) % 2**64
+        state = ((state ^ state >> 32) * sampling._ODD + key) % 2**64
+        state = (state ^ state >> 29) * sampling._ODD % 2**64
+        return state ^ state >> 32
+
+    mix = njit(lambda key, value: sampling.mix(key, value))
+    for key, value in np.random.default_rng(0).integers(-(2**63), 2**63, (50, 2)).tolist():
+        assert mix(key, value) % 2**64 == twin(key, value)
+    assert "mul nsw" not in mix.inspect_llvm(mix.signatures[0])  # whose overflow is undefined

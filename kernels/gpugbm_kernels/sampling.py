@@ -1,6 +1,7 @@
 """Randomness as a hash of what is being decided, so that it is the same wherever that happens."""
 
 import numpy as np
+from numba import uint64
 
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import int64, shared
@@ -13,11 +14,15 @@ _FEISTEL_ROUNDS = 6
 
 @shared
 def mix(key: int, value: int) -> int:
-    """A well-stirred int64 from two."""
-    state = (key ^ value) * _ODD + _SALT
-    state = (state ^ ((state >> 32) & _LOW_HALF)) * _ODD + key
-    state = (state ^ ((state >> 29) & 0x7FFFFFFFF)) * _ODD
-    return state ^ ((state >> 32) & _LOW_HALF)
+    """A well-stirred int64 from two.
+
+    The arithmetic is unsigned, as Numba lets the compiler assume that a signed one never overflows.
+    """
+    odd = uint64(_ODD)
+    state = uint64(key ^ value) * odd + uint64(_SALT)
+    state = (state ^ (state >> uint64(32))) * odd + uint64(key)
+    state = (state ^ (state >> uint64(29))) * odd
+    return int64(state ^ (state >> uint64(32)))
 
 
 @shared
