@@ -28,7 +28,6 @@ def _put(pairs: np.ndarray, row: int, pair: tuple[float, float], weight: np.ndar
 def _kernel_for(loss: int) -> Callable[..., None]:
     """With the loss a constant, the loop has no branches and is vectorised."""
 
-    @kernel
     def derive(
         parameter: float,
         target: np.ndarray,
@@ -39,7 +38,9 @@ def _kernel_for(loss: int) -> Callable[..., None]:
         for row in range(np.uint64(len(scores))):
             _put(pairs, row, losses.derivatives(loss, parameter, target[row], scores[row]), weight)
 
-    return derive
+    # Numba does not lock its cache: processes that save under one name can mix up their entries.
+    derive.__qualname__ = f"_derive_{loss}"
+    return kernel(derive)
 
 
 @kernel
