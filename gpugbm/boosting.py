@@ -50,6 +50,7 @@ def train(
         )
         objective = resolve_objective(params, None if shard.classes is None else len(shard.classes))
         objective.check_target(shard.target)
+        objective.check_scale(shard, collective)
         params = replace(params, max_delta_step=params.max_delta_step or objective.max_delta_step)
         check_constraints(params, shard.schema)
         check_memory(row_state_bytes(params, shard, eval_shards, device), device)

@@ -1,5 +1,6 @@
 """What a fit minimises: where it starts, and each row's gradient and hessian."""
 
+import math
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -24,7 +25,7 @@ Differentiate = Callable[[Array, Array], None]
 _LEAST_MEAN = 1e-300  # keeps the logarithm of an all-zero target finite
 # Under a log link a Newton step grows with the ratio of target to prediction, not with its log.
 _MOST_LOG_STEP = 3.0
-_LEAST_TARGET = 1e-25  # gradients are float32, whose range ends 13 decades below
+_LEAST_GRADIENT = 1e-25  # gradients are float32, whose range ends 13 decades below
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,21 @@ class Objective:
             domain = "above zero" if self.name == "gamma" else "of zero or more"
             raise ValueError(f"The {self.name} objective needs targets {domain}; y holds {least}.")
 
+    def check_scale(self, shard: Shard, collective: Collective) -> None:
+        """Gradients that underflow would leave the model a constant, with no sign of it."""
+        sizes = {}
+        if self.name in _REGRESSION and self.loss != Loss.QUANTILE:
+            sizes["targets"] = largest_size(shard.target, collective) or 1.0
+        if self.loss == Loss.HUBER and self.parameter < sizes["targets"]:
+            sizes = {"errors, cut off at delta,": self.parameter}
+        if shard.weight is not None:
+            sizes["weights"] = largest_size(shard.weight, collective)
+        if math.prod(sizes.values()) < _LEAST_GRADIENT:
+            raise ValueError(
+                f"The {' times the '.join(sizes)} are below {_LEAST_GRADIENT} in size. "
+                "Scale them up."
+            )
+
     def base_score(self, shard: Shard, device: Device, collective: Collective) -> np.ndarray:
         """The best constant for each output."""
         if self.loss in (Loss.QUANTILE, Loss.HUBER):
@@ -120,8 +136,6 @@ class Objective:
             totals = _class_totals(shard, len(shard.classes), device, collective)
             logs = _log(totals / totals.max())
             return logs[1:] - logs[0] if self.loss == Loss.LOGISTIC else logs
-        if 0 < largest_size(shard.target, collective) < _LEAST_TARGET:
-            raise ValueError(f"The targets are below {_LEAST_TARGET} in size. Scale them up.")
         lines, weight = shard.target, float(shard.n_global_rows)
         if shard.weight is not None:
             lines, weight = lines * shard.weight, exact_sum(shard.weight, collective)

@@ -14,6 +14,9 @@ from gpugbm.workspace import make_books, make_rows, plan_capacity
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import Bins
 
+# Sums of such steps stay finite. The devices would treat a score of NaN differently.
+_MOST_STEP = 1e300
+
 
 class Rounds:
     """Grows a round's trees, one for each output, and keeps the scores up to date."""
@@ -61,8 +64,12 @@ class Rounds:
 
     def _grow_tree(self, output: int, seed: int, learning_rate: float) -> Tree:
         tree = self._grower.grow(output, seed, learning_rate)
-        if self._leaves is None:
-            return tree
-        return self._leaves.refit(
-            tree, self._grower.find_leaves(), output, self._rows.scores, learning_rate
-        )
+        if self._leaves is not None:
+            leaves = self._grower.find_leaves()
+            tree = self._leaves.refit(tree, leaves, output, self._rows.scores, learning_rate)
+        if not abs(tree.value).max() < _MOST_STEP:
+            raise ValueError(
+                f"A tree adds more than {_MOST_STEP} to a score. "
+                "Lower learning_rate, or scale the target down."
+            )
+        return tree

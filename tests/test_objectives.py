@@ -92,6 +92,30 @@ def test_targets_beyond_the_gradients_range(scale):
 
 
 @pytest.mark.parametrize(
+    ("objective", "scale", "weight", "culprit"),
+    [
+        ("squared_error", 1, 1e-50, "targets times the weights"),
+        ("squared_error", 1e-22, 1e-22, "targets times the weights"),
+        ("absolute_error", 1, 1e-320, "weights"),
+        ("huber", 1e-45, None, "targets"),
+        (Huber(1e-50), 1, None, "errors, cut off at delta,"),
+    ],
+)
+def test_gradients_that_would_underflow_are_refused(objective, scale, weight, culprit):
+    y, weights = np.array([1, 2, 4]) * scale, weight and np.full(3, weight)
+    with pytest.raises(ValueError, match=f"The {culprit} are below 1e-25"):
+        GBMRegressor(objective=objective).fit(np.eye(3), y, weights)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("objective", ["squared_error", "huber", "absolute_error"])
+def test_leaves_that_overflow_are_refused(data, objective):
+    X, y, _ = data
+    with pytest.raises(ValueError, match="Lower learning_rate"):
+        GBMRegressor(objective=objective, n_estimators=1, learning_rate=1e308).fit(X, 100 * y)
+
+
+@pytest.mark.parametrize(
     "make", [lambda: Quantile(0), lambda: Quantile(1), lambda: Huber(0), lambda: Tweedie(2)]
 )
 def test_bad_parameters_of_objectives(make):
