@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -44,23 +46,27 @@ def grow_one(X, gradient, hessian, kind, **settings):
     )._trees[0]
 
 
+def assert_equals_reference(tree, reference):
+    nodes = reference.grow()
+    splits = [node.split if node.children else (0, LEAF, 0, False) for node in nodes]
+    gain, feature, threshold, missing_left = zip(*splits, strict=True)
+    np.testing.assert_array_equal(tree.feature, feature)
+    np.testing.assert_array_equal(tree.threshold, threshold)
+    np.testing.assert_array_equal(tree.missing_left, missing_left)
+    np.testing.assert_array_equal(tree.count, [len(node.rows) for node in nodes])
+    np.testing.assert_array_equal(tree.cover, [reference.hessian[node.rows].sum() for node in nodes])
+    # The reference works in exact fractions; a gain is the difference of three rounded scores.
+    np.testing.assert_allclose(tree.value, [float(node.weight) for node in nodes], rtol=1e-14)
+    np.testing.assert_allclose(tree.gain, np.array(gain, float), rtol=1e-9)
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_tree_equals_the_reference(device, name):
     X, gradient, hessian = whole_derivatives(np.random.default_rng(len(name)), 500)
     settings = {"max_bin": 12, "max_depth": 4, **SETTINGS[name]}
     tree = grow_one(X, gradient, hessian, device.kind, **settings)
-    nodes = ReferenceGrower(X, gradient, hessian, **settings).grow()
-    splits = [node.split if node.children else (0, LEAF, 0, False) for node in nodes]
-    gain, feature, threshold, missing_left = zip(*splits, strict=True)
-    assert len(nodes) >= 3
-    np.testing.assert_array_equal(tree.feature, feature)
-    np.testing.assert_array_equal(tree.threshold, threshold)
-    np.testing.assert_array_equal(tree.missing_left, missing_left)
-    np.testing.assert_array_equal(tree.count, [len(node.rows) for node in nodes])
-    np.testing.assert_array_equal(tree.cover, [hessian[node.rows].sum() for node in nodes])
-    # The reference works in exact fractions; a gain is the difference of three rounded scores.
-    np.testing.assert_allclose(tree.value, [float(node.weight) for node in nodes], rtol=1e-14)
-    np.testing.assert_allclose(tree.gain, np.array(gain, float), rtol=1e-9)
+    assert len(tree.feature) >= 3
+    assert_equals_reference(tree, ReferenceGrower(X, gradient, hessian, **settings))
 
 
 @pytest.mark.parametrize("n_columns", [1, 4, 5, 13, 28, 33, 70])
@@ -152,3 +158,27 @@ def test_gradients_that_are_not_finite_are_an_error(device, bad):
     gradient = np.array([1.0, bad, -1.0])
     with pytest.raises(ValueError, match="1 gradients or hessians are NaN, or too large"):
         grow_one(np.eye(3), gradient, np.ones(3), device.kind)
+
+
+@pytest.mark.gpu
+def test_no_garbage_is_collected_while_a_graph_is_recorded():
+    """It may hold device arrays, and RMM would free those on the stream that is being captured."""
+    import cupy as cp
+
+    recording, thresholds = [], gc.get_threshold()
+
+    def watch(phase, info):
+        stream = cp.cuda.get_current_stream()
+        recording.append(bool(stream.ptr) and stream.is_capturing())
+
+    data = {"X": np.eye(3), "y": np.arange(3)}
+    fit(data, "cuda", n_estimators=1)
+    gc.callbacks.append(watch)
+    gc.set_threshold(10)
+    try:
+        fit(data, "cuda", n_estimators=2)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(watch)
+    assert recording and not any(recording)
+    assert gc.isenabled()

@@ -1,5 +1,6 @@
 """Launches a tree's stages on the current stream, and records them as CUDA graphs."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -71,14 +72,24 @@ class CudaEngine:
 
     def replay(self, queue_work: Callable[[], None]) -> None:
         if queue_work not in self._graphs:
-            self._stream.begin_capture()
+            # The collector may free arrays, and RMM frees on their stream, which must not record it.
+            was_collecting = gc.isenabled()
+            gc.disable()
             try:
-                queue_work()
-            except BaseException:
-                self._stream.end_capture()
-                raise
-            self._graphs[queue_work] = self._stream.end_capture()
+                self._graphs[queue_work] = self._record(queue_work)
+            finally:
+                if was_collecting:
+                    gc.enable()
         self._graphs[queue_work].launch(self._stream)
+
+    def _record(self, queue_work: Callable[[], None]) -> Any:
+        self._stream.begin_capture()
+        try:
+            queue_work()
+        except BaseException:
+            self._stream.end_capture()
+            raise
+        return self._stream.end_capture()
 
     def fetch(self, array: Array, length: int) -> np.ndarray:
         if not array.size:
