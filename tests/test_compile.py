@@ -1,4 +1,4 @@
-"""Every kernel compiles to machine code for Ampere, Hopper and Blackwell. This needs no GPU."""
+"""Every kernel compiles to machine code for GPUs from Turing to Blackwell. This needs none."""
 
 import importlib
 import pkgutil
@@ -9,7 +9,7 @@ from numba import typeof
 
 from gpugbm_kernels import layout, predict, ranking, shap
 
-pytestmark = [pytest.mark.cuda_packages, pytest.mark.parametrize("arch", [80, 90, 120])]
+pytestmark = [pytest.mark.cuda_packages, pytest.mark.parametrize("arch", [75, 80, 90, 120])]
 
 
 def array(dtype, ndim=1):
