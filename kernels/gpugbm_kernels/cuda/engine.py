@@ -72,7 +72,7 @@ class CudaEngine:
 
     def replay(self, queue_work: Callable[[], None]) -> None:
         if queue_work not in self._graphs:
-            # The collector may free arrays, and RMM frees on their stream, which must not record it.
+            # The collector may free arrays, and RMM would do that on the stream being captured.
             was_collecting = gc.isenabled()
             gc.disable()
             try:
