@@ -22,6 +22,8 @@ _MOST_BUILDS = 1024
 # A step costs a lone CPU next to nothing, so it takes batches that stay in its cache.
 _CACHED_BATCH_BYTES = 1 << 22
 _BEST_FIRST_BUILDS, _LONE_CPU_BEST_FIRST_BUILDS = 32, 4
+# Each best-first step replays the tree so far, so a large tree takes larger batches, not more.
+_BEST_FIRST_STEPS = 64
 _MOST_GAUGES, _LEAST_GAUGE_BINS = 4, 24  # coarser bins differ by more than noise
 _MOST_CATEGORICAL_CHUNKS = 64
 # Weights within this many binades of each other fit the gradients' usual precision.
@@ -55,10 +57,12 @@ def plan_capacity(
     widest = max(1, min(1 << min(max(max_depth - 2, 0), 62), n_leaves))
 
     histogram_bytes = binning.n_bins * BIN_BYTES
-    most = min(_MOST_BUILDS, (_CACHED_BATCH_BYTES if lone_cpu else _BATCH_BYTES) // histogram_bytes)
+    most = min(_MOST_BUILDS, _BATCH_BYTES // histogram_bytes)
+    wanted = _CACHED_BATCH_BYTES // histogram_bytes if lone_cpu else most
     if best_first:
-        most = min(most, _LONE_CPU_BEST_FIRST_BUILDS if lone_cpu else _BEST_FIRST_BUILDS)
-    n_builds = max(2, min(widest, most))
+        wanted = min(wanted, _LONE_CPU_BEST_FIRST_BUILDS if lone_cpu else _BEST_FIRST_BUILDS)
+        wanted = max(wanted, max_leaves // _BEST_FIRST_STEPS)
+    n_builds = max(2, min(widest, wanted, most))
     n_slots = max(1, min(widest, _POOL_BYTES // histogram_bytes))
     is_fixed = not best_first and max_depth <= 16 and widest <= min(n_builds, n_slots)
     return Capacity(max_depth, max_leaves, best_first, 2 * n_leaves, n_builds, n_slots, is_fixed)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from gpugbm.grower import Grower
 from gpugbm.tree import LEAF
 from tests.reference import ReferenceGrower
 from tests.training import awkward_columns, deal, fit, fit_on_ranks, signal_of
@@ -54,7 +55,9 @@ def assert_equals_reference(tree, reference):
     np.testing.assert_array_equal(tree.threshold, threshold)
     np.testing.assert_array_equal(tree.missing_left, missing_left)
     np.testing.assert_array_equal(tree.count, [len(node.rows) for node in nodes])
-    np.testing.assert_array_equal(tree.cover, [reference.hessian[node.rows].sum() for node in nodes])
+    np.testing.assert_array_equal(
+        tree.cover, [reference.hessian[node.rows].sum() for node in nodes]
+    )
     # The reference works in exact fractions; a gain is the difference of three rounded scores.
     np.testing.assert_allclose(tree.value, [float(node.weight) for node in nodes], rtol=1e-14)
     np.testing.assert_allclose(tree.gain, np.array(gain, float), rtol=1e-9)
@@ -103,6 +106,19 @@ def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_s
         monkeypatch.setattr(f"gpugbm.workspace.{name}", n_slots * 50 * 16)
     assert fit(data, device.kind, **params).fingerprint == expected
     assert fit_on_ranks(deal(data, [700, 1300], 2), **params).fingerprint == expected
+
+
+def test_a_large_best_first_tree_takes_few_steps(monkeypatch):
+    """A step replays the tree so far, so small batches would take quadratic time."""
+    steps, more_steps = [], Grower._more_steps
+    monkeypatch.setattr("gpugbm.grower._STEPS_PER_LOOK", {"cpu": 1})
+    monkeypatch.setattr(Grower, "_replay", lambda self, queue_work: queue_work())
+    monkeypatch.setattr(Grower, "_more_steps", lambda self: steps.append(more_steps(self)))
+    X = np.random.default_rng(0).normal(size=(20_000, 3))
+    params = {"max_depth": None, "max_leaves": 4096, "grow_policy": "lossguide", "reg_lambda": 0}
+    [tree] = fit({"X": X, "y": np.sin(3 * X).sum(axis=1)}, n_estimators=1, **params)._trees
+    assert (tree.feature == LEAF).sum() == 4096
+    assert 0 < len(steps) < 200
 
 
 def test_entries_give_the_trees_of_byte_columns(device, monkeypatch):
