@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def example_arguments():
         "quantiles._write_keys": (block, array("i4", 2)),
         "ranking._damp": (i8, i8, pulls),
         "ranking._pull": (ranking.Ranked(i8, f8, f8, f8, f8), i8, pulls),
-        "shap._explain": (nodes, paths, block, stack, lines),
+        "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
         "split.pick_splits": (books,),
         "split.search_categories": (books,),
         "split.search_numbers": (books,),
@@ -92,16 +93,19 @@ def find_kernels():
                 yield f"{module.name}.{name}", value.py_func
 
 
-def test_numba_kernels(arch):
+def test_numba_kernels(arch, monkeypatch):
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
     from gpugbm_kernels.cuda.jit import cuda
 
+    # Whatever the target, Numba-CUDA asks the driver which GPU a device function is for.
+    gpu = SimpleNamespace(compute_capability=divmod(arch, 10))
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
     kernels, arguments = dict(find_kernels()), example_arguments()
     assert kernels.keys() == arguments.keys()
     for name, function in kernels.items():
         signature = tuple(map(typeof, arguments[name]))
-        ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(arch, 10))
+        ptx, _ = cuda.compile_ptx(function, signature, cc=gpu.compute_capability)
         linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=LinkerOptions(arch=f"sm_{arch}"))
         assert linker.link("cubin").code.startswith(b"\x7fELF"), name
 
