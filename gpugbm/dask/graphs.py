@@ -62,7 +62,7 @@ def map_parts(
 def add_layer(calls: Sequence[tuple[Any, ...]], below: Sequence[Any]) -> list[Delayed]:
     """A task for each function and its arguments, which may refer to the graphs of `below`."""
     name = f"gpugbm-predict-{uuid.uuid4().hex}"
-    layer: dict[Key, Task] = {(name, i): Task((name, i), *call) for i, call in enumerate(calls)}
+    layer: dict[Key, Any] = {(name, i): Task((name, i), *call) for i, call in enumerate(calls)}
     graph = HighLevelGraph.from_collections(name, layer, dependencies=below)
     return [Delayed(key, graph, layer=name) for key in layer]
 
@@ -76,7 +76,8 @@ def _blocks_of(collection: Any) -> list[Delayed]:
     if isinstance(collection, Delayed):
         return [collection]
     if is_frame(collection):
-        return collection.to_delayed()
+        # Frames persisted together declare their old partitions, also if Dask has joined some.
+        return [block for block in collection.to_delayed() if block.key in block.dask]
     return list(collection.to_delayed(optimize_graph=False).ravel())
 
 
