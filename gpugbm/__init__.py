@@ -5,6 +5,7 @@ Dask.
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ _HOMES = {
     "plot_learning_curves": "plots",
     "plot_tree": "plots",
 }
-__all__ = list(_HOMES)
+# `help` and `import *` load every listed name, and must work without the dask extra too.
+__all__ = [name for name in _HOMES if find_spec("distributed") or "dask" not in _HOMES[name]]
 
 
 def __getattr__(name: str) -> Any:

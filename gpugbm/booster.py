@@ -37,7 +37,16 @@ class Booster(Model):
     """A trained model. It never changes, and needs neither a GPU nor a cluster.
 
     Take one from a fitted estimator's `booster_`, or from `Booster.load`. Several threads may
-    predict with it at once.
+    predict with it at once. Its constructor is not public.
+
+    Attributes
+    ----------
+    fingerprint : str
+        A hex digest of everything that decides a prediction, column names aside.
+    n_rounds, n_outputs : int
+        Each round has a tree for each output.
+    best_iteration : int or None
+        The last round that predictions use, counted from 0; None without early stopping.
     """
 
     def predict(
@@ -187,12 +196,16 @@ class Booster(Model):
         return totals / (math.fsum(totals) or 1.0)
 
     def trees_to_dataframe(self) -> "pandas.DataFrame":
-        """A pandas frame with a row for each node, tree by tree, root first.
+        """List the nodes, tree by tree, root first.
 
-        Its columns are `tree`, `round`, `output`, `node`, `depth`, `feature` (a name, or a position
-        if the columns had no names), `threshold` (lower values go left), `categories` (those that
-        go left), `missing_left`, `left`, `right`, `gain`, `count` (training rows), `cover` (their
-        hessians) and `value` (what the node adds if it is a leaf). What does not apply is null.
+        Returns
+        -------
+        pandas.DataFrame
+            Its columns are `tree`, `round`, `output`, `node`, `depth`, `feature` (a name, or a
+            position if the columns had no names), `threshold` (lower values go left), `categories`
+            (those that go left), `missing_left`, `left`, `right`, `gain`, `count` (training rows),
+            `cover` (their hessians) and `value` (what the node adds if it is a leaf). What does not
+            apply is null.
         """
         return trees_to_dataframe(self)
 
@@ -205,6 +218,10 @@ class Booster(Model):
             Leave out the table by which XGBoost matches a frame's categories, which Treelite
             refuses. The model then takes only codes: positions in `attr("categories")`.
 
+        Returns
+        -------
+        xgboost.Booster
+
         Warns
         -----
         UserWarning
@@ -213,12 +230,27 @@ class Booster(Model):
         return to_xgboost(self, check_flag("category_codes", category_codes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to a JSON file, atomically and exact to the bit."""
+        """Write the model to a JSON file, atomically and exact to the bit.
+
+        Parameters
+        ----------
+        path : str or path
+            A local file, in a folder that exists.
+        """
         model_file.write(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a file that `save` wrote, in this or an earlier release.
+
+        Parameters
+        ----------
+        path : str or path
+            A local file.
+
+        Returns
+        -------
+        Booster
 
         Raises
         ------

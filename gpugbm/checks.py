@@ -1,4 +1,4 @@
-"""Checks of single parameters. Each returns the value as a plain Python one."""
+"""Checks of single values. Those of a parameter return it as a plain Python value."""
 
 import math
 from collections.abc import Collection
@@ -39,3 +39,8 @@ def check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)

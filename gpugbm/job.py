@@ -1,7 +1,7 @@
 """What passes between the ranks that train and the process that called `fit`."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
 
 from gpugbm.booster import Booster
 from gpugbm.data.schema import Schema
@@ -24,6 +24,11 @@ class Job:
     classes: tuple[object, ...] | None = None
     wants_digest: bool = False  # `Observer.begin` needs the data's digest
     steered: bool = False  # ranks wait for the observer's verdict on each round
+
+    def continuing(self, booster: Booster) -> Self:
+        """The same job, held to a model's columns and classes."""
+        classes = None if booster._classes is None else tuple(booster._classes)
+        return replace(self, schema=booster._schema, classes=classes)
 
 
 @dataclass(frozen=True)

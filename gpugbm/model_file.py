@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpugbm import label_text
+from gpugbm.checks import require
 from gpugbm.data.schema import Schema
 from gpugbm.links import LINKS
 from gpugbm.model import Model
@@ -116,7 +117,7 @@ def from_document(cls: type[AnyModel], document: Any) -> AnyModel:
     try:
         schema = Schema.from_document(document["schema"])
         classes, best_iteration = document["classes"], document["best_iteration"]
-        _require(best_iteration is None or type(best_iteration) is int, "a round is no integer")
+        require(best_iteration is None or type(best_iteration) is int, "a round is no integer")
         model = cls(
             schema=schema,
             objective=document["objective"],
@@ -156,24 +157,24 @@ def _tree_from_document(document: dict[str, Any]) -> Tree:
 
 def _from_list(document: dict[str, Any], name: str, dtype: type) -> np.ndarray:
     items, kind = document[name], np.dtype(dtype).kind
-    _require(isinstance(items, list), f"{name!r} is not a list")
+    require(isinstance(items, list), f"{name!r} is not a list")
     types = set(map(type, items))
     if kind == "f" and str in types:
         items = [float(item) if item in _NOT_IN_JSON else item for item in items]
         types = set(map(type, items))
-    _require(types <= _JSON_TYPES[kind], f"{name!r} holds a value of the wrong type")
+    require(types <= _JSON_TYPES[kind], f"{name!r} holds a value of the wrong type")
     return np.array(items, dtype)
 
 
 def _check_model(model: Model) -> None:
-    _require(isinstance(model._objective, str), "the objective is not a name")
-    _require(model._link in LINKS, f"the link {model._link!r} is unknown")
-    _require(model.n_outputs > 0, "it has no outputs")
-    _require(len(model._trees) % model.n_outputs == 0, "the last round lacks trees")
+    require(isinstance(model._objective, str), "the objective is not a name")
+    require(model._link in LINKS, f"the link {model._link!r} is unknown")
+    require(model.n_outputs > 0, "it has no outputs")
+    require(len(model._trees) % model.n_outputs == 0, "the last round lacks trees")
     if model.best_iteration is not None:
-        _require(0 <= model.best_iteration < model.n_rounds, "the best round does not exist")
+        require(0 <= model.best_iteration < model.n_rounds, "the best round does not exist")
     if model._classes is not None:
-        _require(
+        require(
             len(model._classes) in (model.n_outputs, max(model.n_outputs, 2)),
             "the classes do not match the outputs",
         )
@@ -186,33 +187,28 @@ def _check_model(model: Model) -> None:
 
 def _check_tree(tree: Tree, schema: Schema) -> None:
     n_nodes = len(tree.feature)
-    _require(
+    require(
         all(len(getattr(tree, name)) == n_nodes for name in _NODE_FIELDS),
         "the lists differ in length",
     )
     splits = np.flatnonzero(tree.feature != LEAF)
     breadth_first = np.full(n_nodes, LEAF)
     breadth_first[splits] = 2 * np.arange(len(splits)) + 1
-    _require(
+    require(
         n_nodes == 2 * len(splits) + 1
         and np.array_equal(tree.left, breadth_first)
         and (tree.left[splits] > splits).all(),
         "the nodes do not form a tree in breadth-first order",
     )
     features = tree.feature[splits]
-    _require(((features >= 0) & (features < schema.n_features)).all(), "a split has no column")
-    _require(not np.isnan(tree.threshold).any(), "a threshold is not a number")
-    _require((tree.count >= 0).all() and not (tree.cover < 0).any(), "a node's size is negative")
+    require(((features >= 0) & (features < schema.n_features)).all(), "a split has no column")
+    require(not np.isnan(tree.threshold).any(), "a threshold is not a number")
+    require((tree.count >= 0).all() and not (tree.cover < 0).any(), "a node's size is negative")
     for node, codes in tree.categories.items():
-        _require(type(node) is int and 0 <= node < n_nodes, "categories belong to no node")
+        require(type(node) is int and 0 <= node < n_nodes, "categories belong to no node")
         n_categories = len(schema.categories.get(int(tree.feature[node]), ()))
-        _require(n_categories > 0, "categories belong to a node that cannot have any")
-        _require(
+        require(n_categories > 0, "categories belong to a node that cannot have any")
+        require(
             (np.diff(codes.astype(np.int64), prepend=-1, append=n_categories) > 0).all(),
             "a split's categories are not ascending codes of its column",
         )
-
-
-def _require(condition: Any, complaint: str) -> None:
-    if not condition:
-        raise ValueError(complaint)

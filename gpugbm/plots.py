@@ -44,12 +44,10 @@ def plot_learning_curves(
     metric = check_choice("metric", metrics[-1] if metric is None else metric, metrics)
 
     ax = ax or _new_axes(6.4, 4.0)
-    n_rounds, lines, labels = _booster_of(model).n_rounds, [], []
+    lines, labels = [], []
     for name, scores in history.items():
         if values := scores.get(metric):
-            # A set that joined at a warm start has no values for the earlier rounds.
-            rounds = range(n_rounds - len(values), n_rounds)
-            lines += ax.plot(rounds, values, marker="o" if len(values) == 1 else "")
+            lines += ax.plot(values, marker="o" if len(values) == 1 else "")
             labels.append(_short(name))
     if best is not None:
         lines.append(ax.axvline(best, color="0.4", linestyle="--", linewidth=1))
@@ -224,5 +222,5 @@ def _new_axes(width: float, height: float) -> "Axes":
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install 'gpugbm[plot]'") from error
+        raise ImportError("Plots need matplotlib: pip install matplotlib") from error
     return pyplot.subplots(figsize=(width, height), layout="constrained")[1]

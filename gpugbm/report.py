@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from html import escape
-from typing import Self
 
 from gpugbm.job import RankSummary
 
@@ -81,31 +80,6 @@ class Report:
     collective_bytes: int
     notes: tuple[str, ...]
 
-    @classmethod
-    def of(
-        cls,
-        summaries: Mapping[str, RankSummary],
-        transport: str,
-        recoveries: Iterable[Recovery] = (),
-        notes: Iterable[str] = (),
-    ) -> Self:
-        """Join the ranks' summaries, which are keyed by address."""
-        ranks = summaries.values()
-        seconds: dict[str, float] = {}
-        for rank in ranks:
-            for phase, spent in rank.seconds.items():
-                seconds[phase] = max(seconds.get(phase, 0.0), spent)
-        return cls(
-            rows=sum(rank.rows for rank in ranks),
-            workers=tuple(Worker(at, rank.device, rank.rows) for at, rank in summaries.items()),
-            transport=transport,
-            recoveries=tuple(recoveries),
-            seconds=seconds,
-            collective_calls=max((rank.collective_calls for rank in ranks), default=0),
-            collective_bytes=max((rank.collective_bytes for rank in ranks), default=0),
-            notes=tuple(notes),
-        )
-
     def __repr__(self) -> str:
         phases = ", ".join(f"{phase} {spent:.2f}" for phase, spent in self.seconds.items())
         transport = self.transport
@@ -133,3 +107,24 @@ class Report:
             cells.append(("all", "", f"{self.rows:,}"))
         first, second, third = (max(map(len, column)) for column in zip(*cells, strict=True))
         return [f"{a:<{first}}  {b:<{second}}  {c:>{third}}" for a, b, c in cells]
+
+
+def join_summaries(
+    summaries: Mapping[str, RankSummary], transport: str, notes: Iterable[str] = ()
+) -> Report:
+    """The report of one attempt, from its ranks' summaries by address."""
+    ranks = summaries.values()
+    seconds: dict[str, float] = {}
+    for rank in ranks:
+        for phase, spent in rank.seconds.items():
+            seconds[phase] = max(seconds.get(phase, 0.0), spent)
+    return Report(
+        rows=sum(rank.rows for rank in ranks),
+        workers=tuple(Worker(at, rank.device, rank.rows) for at, rank in summaries.items()),
+        transport=transport,
+        recoveries=(),
+        seconds=seconds,
+        collective_calls=max((rank.collective_calls for rank in ranks), default=0),
+        collective_bytes=max((rank.collective_bytes for rank in ranks), default=0),
+        notes=tuple(notes),
+    )

@@ -60,7 +60,7 @@ def finish_tree(rng, feature, threshold, left, categories):
 
 def random_booster(seed=0, *, schema=None, rounds=5, outputs=1, depth=4, values=ORDINARY, **fields):
     rng = np.random.default_rng(seed)
-    schema = schema or Schema.numeric(5)
+    schema = schema or Schema(5)
     defaults = {
         "objective": "squared_error",
         "link": "identity",

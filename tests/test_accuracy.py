@@ -48,6 +48,14 @@ def test_classification_on_real_data(xgboost, name):
     assert ours < 1.02 * theirs
 
 
+def test_thousands_of_categories_do_better_than_their_codes():
+    (X, y), (X_test, y_test) = real_data.flights(90_000)
+    assert X["tailnum"].nunique() > 3000
+    native = GBMRegressor(**SHARED).fit(X, y).score(X_test, y_test)
+    coded = GBMRegressor(**SHARED).fit(real_data.as_codes(X), y)
+    assert native > coded.score(real_data.as_codes(X_test), y_test) > 0
+
+
 def pinball(y, predicted):
     return metrics.mean_pinball_loss(y, predicted, alpha=0.9)
 

@@ -54,6 +54,17 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("name", gpugbm.__all__)
+def test_a_docstring_names_each_argument(name):
+    public = getattr(gpugbm, name)
+    functions = [method for _, method in own_methods(public)] if inspect.isclass(public) else []
+    for function in {"WorkerLostError": [], "Booster": functions}.get(name, [public, *functions]):
+        section = inspect.getdoc(function).partition("Parameters\n---")[2]
+        listed = re.findall(r"^(\w+(?:, \w+)*)(?: :|$)", section, re.MULTILINE)
+        arguments = set(inspect.signature(function).parameters) - {"self"}
+        assert arguments <= set(", ".join(listed).split(", ")), function
+
+
 @pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "Metric"])
 def test_a_docstrings_examples_are_true(name):
     runner = doctest.DocTestRunner()

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from gpugbm import GBMClassifier, GBMRanker, GBMRegressor
+from gpugbm import Booster, GBMClassifier, GBMRanker, GBMRegressor
 from gpugbm_kernels.device import is_on_gpu, to_host
 
 rng = np.random.default_rng(0)
@@ -59,6 +59,21 @@ def test_fitted_attributes():
         ("local", "cpu (1 thread)", 300)
     ]
     assert not hasattr(model.fit(X, y > 0), "feature_names_in_")
+
+
+def test_a_new_estimator_takes_a_loaded_booster(tmp_path):
+    labels = np.array(["low", "middle", "high"])[np.digitize(y, [-2, 2])]
+    shorter = GBMClassifier(n_estimators=3).fit(X, labels)
+    shorter.booster_.save(tmp_path / "model.json")
+    model = GBMClassifier(n_estimators=5, warm_start=True)
+    model.booster_ = Booster.load(tmp_path / "model.json")
+    assert model.predict(X).tolist() == shorter.predict(X).tolist()
+    whole = GBMClassifier(n_estimators=5).fit(X, labels)
+    assert model.fit(X, labels).booster_.fingerprint == whole.booster_.fingerprint
+
+    model.booster_ = GBMRegressor(n_estimators=1).fit(X, y).booster_
+    with pytest.raises(TypeError, match="not a classifier's"):
+        model.predict(X)
 
 
 @pytest.mark.parametrize("warm_start", [False, True])

@@ -44,7 +44,7 @@ def shapley_by_definition(trees, row):
 
 @pytest.mark.parametrize(
     ("schema", "depth"),
-    [(Schema.numeric(1), 3), (Schema.numeric(2), 5), (coded_schema(5), 6), (Schema.numeric(6), 1)],
+    [(Schema(1), 3), (Schema(2), 5), (coded_schema(5), 6), (Schema(6), 1)],
 )
 def test_contributions_are_shapley_values(device, schema, depth):
     booster = random_booster(schema=schema, rounds=2, outputs=2, depth=depth, base_score=[0, 0])
@@ -58,7 +58,7 @@ def test_contributions_are_shapley_values(device, schema, depth):
 def test_contributions_sum_to_the_raw_score_at_any_depth(device, n_features):
     rng = np.random.default_rng(0)
     trees = [chain_tree(rng, n_features, depth) for depth in (150, 0, 2)]
-    booster = random_booster(schema=Schema.numeric(n_features), trees=trees, link="exp")
+    booster = random_booster(schema=Schema(n_features), trees=trees, link="exp")
     X = rng.uniform(rng.uniform(-3, 1, (12, 1)), 4, (12, n_features))
     total = booster.predict_contributions(X, device=device.kind).sum(axis=1)
     np.testing.assert_allclose(total, booster.predict(X, raw=True), rtol=0, atol=1e-12)
@@ -103,7 +103,7 @@ def test_quadrature_is_exact_for_polynomials(n_points):
 
 @pytest.mark.parametrize("kind", ["gain", "cover", "splits"])
 def test_importances_share_out_the_used_splits(kind):
-    booster = random_booster(schema=Schema.numeric(30), best_iteration=2)
+    booster = random_booster(schema=Schema(30), best_iteration=2)
     totals = np.zeros(30)
     for tree in booster._trees[:3]:
         for node, column in enumerate(tree.feature):

@@ -66,6 +66,12 @@ def test_imports_go_one_way():
         assert not [(low, high) for low in modules for high in reached[low] if within(high, *above)]
 
 
+def test_no_module_imports_anothers_private_names():
+    nodes = (node for path in SOURCES.values() for node in ast.walk(ast.parse(path.read_bytes())))
+    ours = (n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("gpugbm"))
+    assert not [alias.name for node in ours for alias in node.names if alias.name.startswith("_")]
+
+
 def test_kernels_know_nothing_of_the_library():
     assert not [name for name in importers_of("gpugbm") if within(name, "gpugbm_kernels")]
 
@@ -100,6 +106,12 @@ def test_only_what_is_used_is_loaded(script, unused):
 def test_each_public_name_loads_and_is_documented():
     assert all(getattr(gpugbm, name).__doc__ for name in gpugbm.__all__)
     assert not hasattr(gpugbm, "XGBRegressor")
+
+
+def test_without_dask_all_that_is_listed_loads():
+    script = "import sys; sys.modules['distributed'] = None; from gpugbm import *; GBMRanker"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 def test_without_dask_its_estimators_say_what_to_install(monkeypatch):

@@ -28,14 +28,14 @@ def drawn(ax):
 
 
 def test_learning_curves_show_each_set_and_the_best_round():
-    history = {"_train": {"mae": [5, 4, 3], BAD_TEX: [3, 2, 1]}, BAD_TEX: {BAD_TEX: [2, 3]}}
+    history = {"_train": {"mae": [5, 4, 3], BAD_TEX: [3, 2, 1]}, BAD_TEX: {BAD_TEX: [4, 2, 3]}}
     model = SimpleNamespace(
         booster_=random_booster(rounds=3, best_iteration=1), evals_result_=history
     )
     ax = drawn(gpugbm.plot_learning_curves(model))
     assert [line.get_xydata().tolist() for line in ax.lines[:2]] == [
         [[0, 3], [1, 2], [2, 1]],
-        [[1, 2], [2, 3]],
+        [[0, 4], [1, 2], [2, 3]],
     ]
     labels = [text.get_text() for text in ax.get_legend().get_texts()]
     assert labels == ["_train", BAD_TEX, "best round (1)"]

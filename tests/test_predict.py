@@ -34,7 +34,7 @@ def assert_walks_as_the_twin(booster, X, dense, device):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("outputs", [1, 3])
-@pytest.mark.parametrize("schema", [Schema.numeric(5), coded_schema()], ids=["numbers", "mixed"])
+@pytest.mark.parametrize("schema", [Schema(5), coded_schema()], ids=["numbers", "mixed"])
 def test_rows_take_the_obvious_walk(device, dtype, outputs, schema):
     booster = random_booster(schema=schema, outputs=outputs, depth=6, values=AWKWARD)
     with np.errstate(over="ignore"):
@@ -57,7 +57,7 @@ def test_a_tree_may_be_a_single_leaf_or_very_deep(device):
     assert_walks_as_the_twin(booster, X, X, device)
 
 
-@pytest.mark.parametrize("schema", [Schema.numeric(5), coded_schema()], ids=["numbers", "mixed"])
+@pytest.mark.parametrize("schema", [Schema(5), coded_schema()], ids=["numbers", "mixed"])
 @pytest.mark.parametrize("layout", ["csr", "csc"])
 def test_an_absent_entry_is_zero(device, schema, layout):
     booster = random_booster(schema=schema, outputs=2)
@@ -67,7 +67,7 @@ def test_an_absent_entry_is_zero(device, schema, layout):
 
 def test_sparse_rows_are_never_made_dense(device):
     n_rows, n_columns = 20_000, 2**24
-    booster = random_booster(schema=Schema.numeric(n_columns), rounds=2)
+    booster = random_booster(schema=Schema(n_columns), rounds=2)
     used = np.concatenate([tree.feature[tree.feature >= 0] for tree in booster._trees])
     columns = np.resize([*used, n_columns - 1], n_rows)
     X = scipy.sparse.csr_array(
@@ -213,7 +213,7 @@ def test_results_lie_where_the_rows_do(requested):
 def test_host_rows_stream_through_a_small_gpu(monkeypatch):
     import cupy
 
-    booster = random_booster(schema=Schema.numeric(50), rounds=1)
+    booster = random_booster(schema=Schema(50), rounds=1)
     X = random_rows(booster._schema, 10_000)
     monkeypatch.setattr("gpugbm.data.tables.base._STREAMED_CELLS", X.size // 20)
     pool = cupy.cuda.MemoryPool()

@@ -119,7 +119,7 @@ def test_ndcg_is_within_a_percent_of_the_better_peer():
 
     def ndcg(model):
         scores = model.predict(X_test)
-        return mean_ndcg(scores, 2.0**y_test - 1, qid_test)
+        return mean_ndcg(2.0**y_test - 1, scores, np.ones(len(scores)), qid_test)
 
     peers = [
         XGBRanker(**settings).fit(X, y, qid=qid),

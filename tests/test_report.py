@@ -1,17 +1,17 @@
 import pickle
+from dataclasses import replace
 
 from gpugbm import WorkerLostError
 from gpugbm.job import RankSummary
-from gpugbm.report import Recovery, Report
+from gpugbm.report import Recovery, join_summaries
 
-REPORT = Report.of(
-    {
-        "tcp://a:1": RankSummary("cuda (H100)", 1200, {"bin": 0.5, "grow": 1.0}, 40, 2_500_000),
-        "tcp://<b>:2": RankSummary("cpu (2 threads)", 34, {"bin": 0.25, "grow": 2}, 40, 2_500_000),
-    },
-    "host",
-    [Recovery("tcp://c:3", "it died", 7, 1.5, dropped_rows=1000)],
-    ["a note"],
+SUMMARIES = {
+    "tcp://a:1": RankSummary("cuda (H100)", 1200, {"bin": 0.5, "grow": 1.0}, 40, 2_500_000),
+    "tcp://<b>:2": RankSummary("cpu (2 threads)", 34, {"bin": 0.25, "grow": 2}, 40, 2_500_000),
+}
+REPORT = replace(
+    join_summaries(SUMMARIES, "host", ["a note"]),
+    recoveries=(Recovery("tcp://c:3", "it died", 7, 1.5, dropped_rows=1000),),
 )
 
 

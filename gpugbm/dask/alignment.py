@@ -19,9 +19,8 @@ import dask.array as da
 import numpy as np
 from dask.typing import Key
 
-from gpugbm.data.part import Part
+from gpugbm.data.part import PER_ROW, Part
 
-FIELDS = ("X", "y", "sample_weight", "base_margin", "qid")
 # The keys of a collection's blocks and their numbers of rows, in order.
 Layout = Sequence[tuple[Key, int]]
 
@@ -153,7 +152,7 @@ class Source:
 
 
 def sources_of(part: Part) -> dict[str, Source]:
-    given = {name: getattr(part, name) for name in FIELDS}
+    given = {name: getattr(part, name) for name in ("X", *PER_ROW)}
     return {n: Source.of(n, value) for n, value in given.items() if value is not None or n == "X"}
 
 

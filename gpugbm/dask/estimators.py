@@ -1,6 +1,5 @@
 """The estimators for Dask collections."""
 
-from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any, ClassVar
@@ -20,6 +19,7 @@ from gpugbm.dask.team import DaskTeam
 from gpugbm.data.part import Part
 from gpugbm.data.tables import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
+from gpugbm.estimators.rows import Predict
 from gpugbm.job import Job
 from gpugbm.monitor import Monitor
 from gpugbm.report import Report
@@ -49,7 +49,13 @@ class DaskGBM(GBM):
     on_worker_loss: Policy = "resume"
 
     def to_local(self) -> Any:
-        """The same estimator for data in memory, fitted if this one is."""
+        """Make the same estimator for data in memory.
+
+        Returns
+        -------
+        GBMRegressor, GBMClassifier or GBMRanker
+            Fitted if this one is. Its pickle loads where Dask is not installed.
+        """
         state = copy(vars(self))
         del state["client"], state["timeout"], state["on_worker_loss"]
         local: Any = self._local()
@@ -69,24 +75,21 @@ class DaskGBM(GBM):
                 return train_through_losses(team, job, monitor, self.on_worker_loss)
 
     def _map_rows(
-        self,
-        function: Callable[..., Any],
-        X: Any,
-        *per_row: Any,
-        shape: tuple[int, ...],
-        dtype: Any,
+        self, function: Predict, X: Any, base_margin: Any, shape: tuple[int, ...], dtype: Any
     ) -> Any:
         if not dask.is_dask_collection(X):
-            return super()._map_rows(function, X, *per_row, shape=shape, dtype=dtype)
+            return super()._map_rows(function, X, base_margin, shape, dtype)
         self._check_columns(X)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
-        return map_rows(function, X, per_row, shape, dtype, self.client)
+        return map_rows(function, X, base_margin, shape, dtype, self.client)
 
-    def _score(self, score: Callable[..., float], data: Part) -> float:
+    def _score(self, data: Part) -> float:
+        if not any(map(dask.is_dask_collection, vars(data).values())):
+            return super()._score(data)
         self._check_columns(data.X)
         local = self._local(device=self.device, n_jobs=self._n_jobs_per_partition)
         local.booster_ = self._booster
-        return score(local.predict, data, self.client)
+        return scoring.score(self._task, local.predict, data, self.client)
 
     @property
     def _n_jobs_per_partition(self) -> int:
@@ -121,10 +124,6 @@ class DaskGBMRegressor(DaskGBM, GBMRegressor):
 
     _local = GBMRegressor
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R², of the predictions for `X`."""
-        return self._score(scoring.r2, Part(X, y, sample_weight))
-
 
 @estimator
 class DaskGBMClassifier(DaskGBM, GBMClassifier):
@@ -135,10 +134,6 @@ class DaskGBMClassifier(DaskGBM, GBMClassifier):
 
     _local = GBMClassifier
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows whose label is predicted correctly."""
-        return self._score(scoring.accuracy, Part(X, y, sample_weight))
-
 
 @estimator
 class DaskGBMRanker(DaskGBM, GBMRanker):
@@ -148,9 +143,3 @@ class DaskGBMRanker(DaskGBM, GBMRanker):
     """
 
     _local = GBMRanker
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None) -> float:
-        """The mean NDCG of the queries, as by ``eval_metric="ndcg"``."""
-        if qid is None:
-            raise ValueError("score needs each row's query: pass qid=...")
-        return self._score(scoring.ndcg, Part(X, y, sample_weight, qid=qid))

@@ -11,25 +11,21 @@ from gpugbm.dask.alignment import is_frame, whole_rows
 from gpugbm.dask.gpus import rmm_allocator
 from gpugbm.dask.graphs import map_parts, ship
 from gpugbm.data.part import Part
+from gpugbm.estimators.rows import Predict
 from gpugbm_kernels.device import Array, is_on_gpu
 
 
 def map_rows(
-    function: Callable[..., Array],
-    X: Any,
-    margins: tuple[Any, ...],
-    shape: tuple[int, ...],
-    dtype: Any,
-    scheduler: Any,
+    function: Predict, X: Any, margin: Any, shape: tuple[int, ...], dtype: Any, scheduler: Any
 ) -> Any:
-    """`function(X, *margins)` by partition. `margins` holds a base margin, None, or nothing.
+    """`function(X, base_margin=margin)` by partition.
 
     A frame gives a series or frame with its index and divisions, unless a row's result has two
     axes. An array gives an array with its chunks of rows.
     """
-    margin = margins[0] if margins else None
     template = _template(X, shape, dtype)
-    block = partial(_predict_block, n_margins=len(margins), as_frame=is_frame(X) and len(shape) < 2)
+    as_frame = is_frame(X) and len(shape) < 2
+    block = partial(_predict_block, as_frame=as_frame)
     model = ship(function)
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
@@ -40,14 +36,14 @@ def map_rows(
             meta=template,
             token="gpugbm-predict",
         )
-    if len(shape) < 2 and is_frame(X) and (margin is None or _are_paired(X, margin)):
+    if as_frame and (margin is None or _are_paired(X, margin)):
         return X.map_partitions(
             block, model, margin, meta=template, enforce_metadata=False, token="gpugbm-predict"
         )
 
     data = Part(X, None, base_margin=margin)
     results, lengths = map_parts(partial(_predict_part, block), model, data, scheduler)
-    if hasattr(template, "iloc"):
+    if as_frame:
         import dask.dataframe as dd
 
         divisions = X.divisions if len(results) == X.npartitions else None
@@ -67,15 +63,13 @@ def _are_paired(X: Any, margin: Any) -> bool:
     )
 
 
-def _predict_block(
-    X: Any, function: Callable[..., Array], margin: Any = None, *, n_margins: int, as_frame: bool
-) -> Any:
+def _predict_block(X: Any, function: Predict, margin: Any = None, *, as_frame: bool) -> Any:
     with rmm_allocator():
-        values = function(X, *[margin][:n_margins])
+        values = function(X, base_margin=margin)
     return _like_frame(X, values) if as_frame else values
 
 
-def _predict_part(block: Callable[..., Any], function: Callable[..., Array], part: Part) -> Any:
+def _predict_part(block: Callable[..., Any], function: Predict, part: Part) -> Any:
     return block(part.X, function, part.base_margin)
 
 
@@ -96,4 +90,6 @@ def _like_frame(X: Any, values: Array) -> Any:
     from dask.dataframe.utils import meta_frame_constructor, meta_series_constructor
 
     constructor = meta_series_constructor if values.ndim == 1 else meta_frame_constructor
-    return constructor(X)(values, index=X.index)
+    # Dask takes a column of objects for one of arbitrary objects, and cannot write it to Parquet.
+    is_text = values.dtype == object and all(isinstance(label, str) for label in values[:1])
+    return constructor(X)(values, index=X.index, dtype="string" if is_text else None)

@@ -138,11 +138,8 @@ class _Campaign:
                 self._team.reload()
             return job
         self._digest = None
-        if self._monitor.progress is None:
-            return job
-        booster = self._monitor.progress.booster  # its categories and classes outlive their rows
-        classes = None if booster._classes is None else tuple(booster._classes)
-        return replace(job, schema=booster._schema, classes=classes)
+        progress = self._monitor.progress  # its categories and classes outlive their rows
+        return job if progress is None else job.continuing(progress.booster)
 
     def begin(self, blank: Progress, digest: str | None) -> Progress:
         if self._digest not in (None, digest):

@@ -10,25 +10,34 @@ from sklearn.metrics import accuracy_score
 from gpugbm.dask.gpus import rmm_allocator
 from gpugbm.dask.graphs import add_layer, map_parts, references, ship
 from gpugbm.data.part import Part
-from gpugbm.estimators.base import _to_numpy as to_numpy
-from gpugbm.metrics.ranks import mean_ndcg
+from gpugbm.estimators import scores
+from gpugbm.params import Task
 
-Predict = Callable[[Any], Any]
 Summarise = Callable[..., tuple[Any, ...]]  # a partition's y, predictions, weights and any queries
 Combine = Callable[..., float]  # each item of the summaries, over all partitions
 
 
-def accuracy(predict: Predict, data: Part, scheduler: Any) -> float:
-    return _score(_count_correct, _share_correct, predict, data, scheduler)
+def score(task: Task, predict: Callable[[Any], Any], data: Part, scheduler: Any) -> float:
+    """What `scores.BY_TASK` gives for the gathered rows."""
+    summarise, combine = _STEPS[task]
+    summaries, _ = map_parts(partial(_summarise_part, summarise), ship(predict), data, scheduler)
+    keys = [summary.key for summary in summaries]
+    (total,) = add_layer([(_combine, combine, references(keys))], summaries[:1])
+    return float(total.compute(scheduler=scheduler))
 
 
-def r2(predict: Predict, data: Part, scheduler: Any) -> float:
-    return _score(_sum_squares, _share_explained, predict, data, scheduler)
+def _summarise_part(
+    summarise: Summarise, predict: Callable[[Any], Any], part: Part
+) -> tuple[Any, ...] | None:
+    with rmm_allocator():
+        y, predicted, weight, *qid = scores.columns_of(part, predict(part.X))
+    return summarise(y, predicted, weight, *qid) if weight.any() else None
 
 
-def ndcg(predict: Predict, data: Part, scheduler: Any) -> float:
-    """A query may straddle partitions, so one worker gathers the rows, without their features."""
-    return _score(_keep_rows, _ndcg_of_rows, predict, data, scheduler)
+def _combine(combine: Combine, summaries: list[tuple[Any, ...] | None]) -> float:
+    if not any(summaries):
+        raise ValueError("there is no row of nonzero weight to score")
+    return combine(*zip(*filter(None, summaries), strict=True))
 
 
 def _count_correct(y: np.ndarray, predicted: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
@@ -58,34 +67,16 @@ def _share_explained(*moments: Sequence[Any]) -> float:
 
 
 def _keep_rows(*columns: np.ndarray) -> tuple[Any, ...]:
+    """A query may straddle partitions, so one worker gathers the rows, without their features."""
     return columns
 
 
 def _ndcg_of_rows(*columns: Sequence[np.ndarray]) -> float:
-    y, predicted, weight, qid = map(np.concatenate, columns)
-    return mean_ndcg(predicted, y, qid, weight)
+    return scores.BY_TASK["ranking"](*map(np.concatenate, columns))
 
 
-def _score(
-    summarise: Summarise, combine: Combine, predict: Predict, data: Part, scheduler: Any
-) -> float:
-    summaries, _ = map_parts(partial(_summarise_part, summarise), ship(predict), data, scheduler)
-    keys = [summary.key for summary in summaries]
-    (score,) = add_layer([(_combine, combine, references(keys))], summaries[:1])
-    return float(score.compute(scheduler=scheduler))
-
-
-def _summarise_part(summarise: Summarise, predict: Predict, part: Part) -> tuple[Any, ...] | None:
-    y, weight = to_numpy(part.y), part.sample_weight
-    weight = np.ones(len(y)) if weight is None else to_numpy(weight).astype(float)
-    if not weight.any():
-        return None
-    with rmm_allocator():
-        predicted = to_numpy(predict(part.X))
-    return summarise(y, predicted, weight, *([] if part.qid is None else [to_numpy(part.qid)]))
-
-
-def _combine(combine: Combine, summaries: list[tuple[Any, ...] | None]) -> float:
-    if not any(summaries):
-        raise ValueError("there is no row of nonzero weight to score")
-    return combine(*zip(*filter(None, summaries), strict=True))
+_STEPS: dict[Task, tuple[Summarise, Combine]] = {
+    "regression": (_sum_squares, _share_explained),
+    "classification": (_count_correct, _share_correct),
+    "ranking": (_keep_rows, _ndcg_of_rows),
+}

@@ -12,7 +12,7 @@ from gpugbm.dask.rank import Trained, Training
 from gpugbm.dask.recovery import WorkersLost
 from gpugbm.dask.session import Session
 from gpugbm.job import Job, Observer
-from gpugbm.report import Report
+from gpugbm.report import Report, join_summaries
 
 # A worker's partitions of the training set, then of each eval set.
 Share = list[list[Recipe]]
@@ -45,7 +45,7 @@ class DaskTeam:
             warnings.warn(text, stacklevel=2)
         summaries = {address: result.summary for address, result in results.items()}
         transport = next(iter(results.values())).transport
-        return Report.of(summaries, transport, notes=[*notes, *warned])
+        return join_summaries(summaries, transport, [*notes, *warned])
 
     def drop(self, worker: str) -> None:
         self._dataset.drop(worker, {recipe.index for recipe in self._training(worker)})

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+PER_ROW = ("y", "sample_weight", "base_margin", "qid")  # the fields that go with X's rows
+
 
 @dataclass(frozen=True)
 class Part:

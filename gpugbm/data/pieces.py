@@ -9,14 +9,12 @@ from gpugbm.data.blame import blaming
 from gpugbm.data.columns.base import Factors
 from gpugbm.data.floats import on_one_device
 from gpugbm.data.labels import labels_in_use, look_up, read_labels
-from gpugbm.data.part import Part
+from gpugbm.data.part import PER_ROW, Part
 from gpugbm.data.per_row import PerRow, check_same_order, keep, read_qid, read_weight
 from gpugbm.data.tables.sources import open_source
 from gpugbm.limits import MAX_ROWS_PER_WORKER, check_limit
 from gpugbm.params import Task
 from gpugbm_kernels.device import Array, to_host
-
-ARGUMENTS = ("y", "sample_weight", "base_margin", "qid")
 
 
 class Outline(NamedTuple):
@@ -47,7 +45,7 @@ class Piece:
         with blaming(self.place):
             self.source = open_source(part.X)
             check_rows(self.source.n_rows)
-            arguments = self._open_arguments(part, task)
+            arguments = self._open_arguments(part)
             if arguments:
                 self._read(arguments, task, class_weight)
             used = np.empty(0) if self.labels is None else labels_in_use(self.labels)
@@ -63,19 +61,15 @@ class Piece:
             used,
         )
 
-    def _open_arguments(self, part: Part, task: Task) -> dict[str, PerRow]:
+    def _open_arguments(self, part: Part) -> dict[str, PerRow]:
         """None of them if there are no rows, as dtypes and shapes then mean nothing."""
         n_rows = self.source.n_rows
-        if part.y is None:
-            raise ValueError("Fitting requires y to be passed, but the target y is None.")
-        if task == "ranking" and part.qid is None:
-            raise ValueError("A ranker needs qid, which gives the query of each row.")
         if n_rows and not self.source.n_columns:
             raise ValueError(
                 f"X has 0 feature(s) (shape=({n_rows}, 0)) while a minimum of 1 is required."
             )
         arguments = {}
-        for name in ARGUMENTS:
+        for name in PER_ROW:
             values = getattr(part, name)
             if values is not None and (n_rows or not isinstance(values, Sized) or len(values)):
                 arguments[name] = PerRow(name, values, n_rows)

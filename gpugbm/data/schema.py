@@ -6,6 +6,7 @@ from itertools import pairwise
 from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
+from gpugbm.checks import require
 from gpugbm.limits import MAX_CATEGORIES, MAX_COLUMNS
 
 # What a column's values are. An "empty" column has none, and so fits any other kind.
@@ -24,11 +25,6 @@ class Schema:
     categories: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     # The columns that held times or nothing. This only checks input; it decides no prediction.
     kinds: dict[int, Kind] = field(default_factory=dict)
-
-    @classmethod
-    def numeric(cls, n_features: int) -> Self:
-        """Nameless columns of numbers."""
-        return cls(n_features)
 
     def kind(self, column: int) -> Kind:
         if column in self.categories and isinstance(self.categories[column][0], str):
@@ -90,30 +86,30 @@ class Schema:
                 {entry["column"]: entry["kind"] for entry in document["kinds"]},
             )
             schema._check()
-            _require(schema.to_document() == document, "it has stray or repeated entries")
+            require(schema.to_document() == document, "it has stray or repeated entries")
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"The schema is damaged: {cause}.") from error
         return schema
 
     def _check(self) -> None:
-        _require(
+        require(
             type(self.n_features) is int and 0 < self.n_features <= MAX_COLUMNS,
             "the number of columns is out of range",
         )
         if self.names is not None:
-            _require(all(isinstance(name, str) for name in self.names), "a name is not text")
-            _require(
+            require(all(isinstance(name, str) for name in self.names), "a name is not text")
+            require(
                 len(set(self.names)) == len(self.names) == self.n_features,
                 "the columns do not have one name each",
             )
         for column in (*self.categories, *self.kinds):
-            _require(type(column) is int and 0 <= column < self.n_features, "no such column")
+            require(type(column) is int and 0 <= column < self.n_features, "no such column")
         for kind in self.kinds.values():
-            _require(kind in ("datetime", "timedelta", "empty"), "a column's kind is unknown")
+            require(kind in ("datetime", "timedelta", "empty"), "a column's kind is unknown")
         for values in self.categories.values():
-            _require(0 < len(values) <= MAX_CATEGORIES, "the number of categories is out of range")
-            _require(
+            require(0 < len(values) <= MAX_CATEGORIES, "the number of categories is out of range")
+            require(
                 values[0] == values[0] and all(low < high for low, high in pairwise(values)),
                 "the categories are not ascending",
             )
@@ -125,8 +121,3 @@ def _parse_categories(entry: dict[str, Any]) -> tuple[Category, ...]:
     return tuple(
         int(text) if text.removeprefix("-").isdigit() else float(text) for text in entry["values"]
     )
-
-
-def _require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise ValueError(complaint)

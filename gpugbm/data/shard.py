@@ -10,8 +10,8 @@ from gpugbm.collective import Collective
 from gpugbm.data.blame import blaming
 from gpugbm.data.floats import module_of, on_one_device
 from gpugbm.data.labels import agree_classes, as_classes, balanced, check_class_weight, class_codes
-from gpugbm.data.part import Part
-from gpugbm.data.pieces import ARGUMENTS, Outline, Piece, check_rows, place_name
+from gpugbm.data.part import PER_ROW, Part
+from gpugbm.data.pieces import Outline, Piece, check_rows, place_name
 from gpugbm.data.schema import Schema
 from gpugbm.data.survey import agree_schema
 from gpugbm.data.tables import Table, read_source
@@ -123,7 +123,7 @@ class _DataSet:
     def check_widths(self, n_targets: int, classes: np.ndarray | None) -> None:
         first = self.outlines[0]
         for outline in self.outlines:
-            for name in ARGUMENTS:
+            for name in PER_ROW:
                 found, expected = outline.widths.get(name, 0), first.widths.get(name, 0)
                 if found != expected:
                     raise ValueError(

@@ -1,6 +1,5 @@
 """What all estimators share: the way from `fit` to the training loop, and the fitted state."""
 
-from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -19,7 +18,7 @@ from gpugbm.checks import check_flag
 from gpugbm.collective import Solo
 from gpugbm.data.part import Part
 from gpugbm.display import wants_bar
-from gpugbm.estimators import rows
+from gpugbm.estimators import rows, scores
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.eval_set import check_parts, name_eval_sets
 from gpugbm.estimators.foreign import explain_unknown, explains_keywords
@@ -30,20 +29,20 @@ from gpugbm.metrics import resolve_metrics
 from gpugbm.monitor import Monitor
 from gpugbm.objectives import resolve_objective
 from gpugbm.params import Params, Task
-from gpugbm.report import Report
-from gpugbm_kernels.device import to_host
+from gpugbm.report import Report, join_summaries
 
 Rounds = tuple[int, int] | None
 
 
 @estimator
 class GBM(Parameters, BaseEstimator):
-    """The base of the estimators. `_train`, `_map_rows` and `_gather` say where the work runs.
+    """The base of the estimators. `_train`, `_map_rows` and `_score` say where the work runs.
 
     Attributes
     ----------
     booster_ : Booster
-        The trained model, which saves, loads and predicts on its own.
+        The trained model, which saves, loads and predicts on its own. Assign a loaded one to a new
+        estimator to predict with it, or to continue it by a warm start.
     report_ : Report
         Where the fit ran, and what it cost.
     n_features_in_ : int
@@ -66,25 +65,16 @@ class GBM(Parameters, BaseEstimator):
         eval_parts = [[part] for part in eval_data]
         with select_device(self.device, self.n_jobs) as device:
             summary = boosting.train(job, [data], eval_parts, device, alone, monitor)
-        return Report.of({"local": summary}, alone.transport)
+        return join_summaries({"local": summary}, alone.transport)
 
     def _map_rows(
-        self,
-        function: Callable[..., Any],
-        X: Any,
-        *per_row: Any,
-        shape: tuple[int, ...],
-        dtype: Any,
+        self, function: rows.Predict, X: Any, base_margin: Any, shape: tuple[int, ...], dtype: Any
     ) -> Any:
-        """Apply a picklable `function(X, *per_row, device=, n_jobs=)` to all rows.
+        """Apply the function to all rows. Each row's result has this `shape` and `dtype`."""
+        return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
 
-        Any of `per_row` may be None. Each row's result has this `shape` and `dtype`.
-        """
-        return function(X, *per_row, device=self.device, n_jobs=self.n_jobs)
-
-    def _gather(self, *columns: Any) -> list[Any]:
-        """Labels, weights or predictions as NumPy arrays, for `score`. None stays None."""
-        return [None if column is None else _to_numpy(column) for column in columns]
+    def _score(self, data: Part) -> float:
+        return scores.BY_TASK[self._task](*scores.columns_of(data, self.predict(data.X)))
 
     @explains_keywords
     def fit(
@@ -142,7 +132,9 @@ class GBM(Parameters, BaseEstimator):
         job = Job(params, eval_names, wants_digest=wants_digest, steered=bool(callbacks))
         start = checkpoints = origin = None
         if check_flag("warm_start", self.warm_start) and "booster_" in vars(self):
-            warm = WarmStart(self.booster_, self.evals_result_, vars(self).get("_ending"))
+            # A booster that was loaded and assigned comes with neither.
+            history, ending = vars(self).get("evals_result_", {}), vars(self).get("_ending")
+            warm = WarmStart(self.booster_, history, ending)
             job, start = warm.adapt(job), partial(warm.progress, job, objective)
             origin = (warm.booster._extended((), None).fingerprint, warm.history, warm.ending)
         if self.checkpoint_dir is not None:
@@ -178,8 +170,8 @@ class GBM(Parameters, BaseEstimator):
         array of shape (n_rows,) or (n_rows, n_targets)
             On the GPU if `X` is.
         """
-        function = partial(rows.predict, self._booster, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, shape=self._outputs, dtype=np.float64)
+        function = partial(self._booster.predict, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, self._outputs, np.float64)
 
     @explains_keywords
     def predict_contributions(
@@ -197,11 +189,9 @@ class GBM(Parameters, BaseEstimator):
         array of shape (n_rows, n_features + 1) or (n_rows, n_outputs, n_features + 1)
             The bias comes last.
         """
-        function = partial(
-            rows.predict_contributions, self._booster, iteration_range=iteration_range
-        )
+        function = partial(self._booster.predict_contributions, iteration_range=iteration_range)
         shape = (*self._outputs, self.n_features_in_ + 1)
-        return self._map_rows(function, X, base_margin, shape=shape, dtype=np.float64)
+        return self._map_rows(function, X, base_margin, shape, np.float64)
 
     @explains_keywords
     def apply(self, X: Any, *, iteration_range: Rounds = None) -> Any:
@@ -217,9 +207,9 @@ class GBM(Parameters, BaseEstimator):
         array of shape (n_rows, n_trees)
             Node numbers, as in `Booster.trees_to_dataframe`.
         """
-        function = partial(self._booster.apply, iteration_range=iteration_range)
+        function = partial(rows.find_leaves, self._booster, iteration_range=iteration_range)
         trees = self._booster._tree_range(iteration_range)
-        return self._map_rows(function, X, shape=(trees.stop - trees.start,), dtype=np.int32)
+        return self._map_rows(function, X, None, (trees.stop - trees.start,), np.int32)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters by name, and return the estimator."""
@@ -271,7 +261,3 @@ def _seed_of(random_state: Any) -> Any:
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(4))
     return Params.random_state if random_state is None else random_state
-
-
-def _to_numpy(column: Any) -> np.ndarray:
-    return column.to_numpy() if hasattr(column, "to_cupy") else to_host(column)

@@ -48,9 +48,9 @@ class Parameters:
         The share of a level's columns that each node draws.
     random_state : int, default=0
         The seed of those draws. None is 0, and a NumPy generator is asked for a seed.
-    categorical_features : "auto" or list, default="auto"
-        "auto" takes a frame's categorical and string columns. A list of names or positions marks
-        columns of codes as categorical.
+    categorical_features : "auto", list or None, default="auto"
+        The columns that are categorical besides those of text, which always are: for "auto", those
+        of a categorical dtype; otherwise exactly these names or positions, or a boolean mask.
     monotone_constraints : list, dict or None, default=None
         1 where the prediction may only rise with a column, -1 where it may only fall, and 0 for
         neither: one for each column, or a dict keyed by name or position.

@@ -3,6 +3,7 @@
 These are plain functions of a booster, so that Dask can ship them without the estimator.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,18 @@ import numpy as np
 from gpugbm.booster import Booster
 from gpugbm_kernels.device import Array, is_on_gpu, to_host
 
-
-def predict(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
-    return booster.predict(X, base_margin=base_margin, **options)
+Predict = Callable[..., Array]  # (X, *, base_margin, device, n_jobs); picklable
 
 
-def predict_proba(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
-    probability = predict(booster, X, base_margin, **options)
+def predict_proba(booster: Booster, X: Any, **options: Any) -> Array:
+    probability = booster.predict(X, **options)
     if booster.n_outputs > 1:
         return probability
     return np.stack([1 - probability, probability], axis=1)
 
 
-def predict_label(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
-    scores = predict(booster, X, base_margin, raw=True, **options)
+def predict_label(booster: Booster, X: Any, **options: Any) -> Array:
+    scores = booster.predict(X, raw=True, **options)
     codes = scores.argmax(axis=1) if booster.n_outputs > 1 else (scores > 0).astype(np.intp)
     classes = booster._classes
     assert classes is not None
@@ -34,5 +33,5 @@ def predict_label(booster: Booster, X: Any, base_margin: Any, **options: Any) ->
     return classes[to_host(codes)]
 
 
-def predict_contributions(booster: Booster, X: Any, base_margin: Any, **options: Any) -> Array:
-    return booster.predict_contributions(X, base_margin=base_margin, **options)
+def find_leaves(booster: Booster, X: Any, *, base_margin: None, **options: Any) -> Array:
+    return booster.apply(X, **options)

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 
 from gpugbm.data.part import Part
@@ -13,7 +12,6 @@ from gpugbm.estimators import rows
 from gpugbm.estimators.base import GBM, Rounds
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.foreign import explains_keywords
-from gpugbm.metrics.ranks import mean_ndcg
 
 
 @estimator
@@ -38,9 +36,19 @@ class GBMRegressor(RegressorMixin, GBM):
     objective: Any = "squared_error"
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R², of the predictions for `X`."""
-        y, predicted, sample_weight = self._gather(y, self.predict(X), sample_weight)
-        return float(r2_score(y, predicted, sample_weight=sample_weight))
+        """Measure the coefficient of determination, R², of the predictions.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        float
+            With several targets, the mean of each one's.
+        """
+        return self._score(Part(X, y, sample_weight))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -80,7 +88,8 @@ class GBMClassifier(ClassifierMixin, GBM):
     @property
     def classes_(self) -> np.ndarray:
         classes = self._booster._classes
-        assert classes is not None
+        if classes is None:
+            raise TypeError(f"booster_ is not a classifier's, but {self._booster!r}")
         return classes
 
     @explains_keywords
@@ -103,7 +112,7 @@ class GBMClassifier(ClassifierMixin, GBM):
             On the GPU if `X` is and the labels are numbers.
         """
         function = partial(rows.predict_label, self._booster, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, shape=(), dtype=self.classes_.dtype)
+        return self._map_rows(function, X, base_margin, (), self.classes_.dtype)
 
     @explains_keywords
     def predict_proba(
@@ -122,7 +131,7 @@ class GBMClassifier(ClassifierMixin, GBM):
             In the order of `classes_`.
         """
         function = partial(rows.predict_proba, self._booster, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, shape=self.classes_.shape, dtype=np.float64)
+        return self._map_rows(function, X, base_margin, self.classes_.shape, np.float64)
 
     @explains_keywords
     def decision_function(
@@ -140,13 +149,22 @@ class GBMClassifier(ClassifierMixin, GBM):
         array of shape (n_rows,) or (n_rows, n_classes)
             With two classes, the log odds of the second.
         """
-        function = partial(rows.predict, self._booster, raw=True, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, shape=self._outputs, dtype=np.float64)
+        function = partial(self._booster.predict, raw=True, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, self._outputs, np.float64)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows whose label is predicted correctly."""
-        y, predicted, sample_weight = self._gather(y, self.predict(X), sample_weight)
-        return float(accuracy_score(y, predicted, sample_weight=sample_weight))
+        """Measure the share of rows whose label is predicted correctly.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        float
+        """
+        return self._score(Part(X, y, sample_weight))
 
 
 @estimator
@@ -197,8 +215,17 @@ class GBMRanker(GBM):
         return self._fit(Part(X, y, sample_weight, base_margin, qid), eval_set)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None) -> float:
-        """The mean NDCG of the queries, as by ``eval_metric="ndcg"``."""
+        """Measure the mean NDCG of the queries, as ``eval_metric="ndcg"`` does.
+
+        Parameters
+        ----------
+        X, y, sample_weight, qid
+            As in `fit`.
+
+        Returns
+        -------
+        float
+        """
         if qid is None:
             raise ValueError("score needs each row's query: pass qid=...")
-        columns = self._gather(self.predict(X), y, qid, sample_weight)
-        return mean_ndcg(*columns)
+        return self._score(Part(X, y, sample_weight, qid=qid))

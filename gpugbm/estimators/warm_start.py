@@ -1,7 +1,7 @@
 """Goes on from an earlier fit, as if it had never stopped."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gpugbm.booster import Booster
 from gpugbm.evaluation import best_round
@@ -32,8 +32,7 @@ class WarmStart:
                 f"With warm_start, n_estimators is the total, so it cannot be "
                 f"{job.params.n_estimators} when the model has {self.booster.n_rounds} rounds."
             )
-        classes = None if self.booster._classes is None else tuple(self.booster._classes)
-        return replace(job, schema=self.booster._schema, classes=classes)
+        return job.continuing(self.booster)
 
     def progress(
         self, job: Job, objective: Objective, blank: Progress, digest: str | None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -107,9 +106,8 @@ def ndcg(top: int | None, exp: bool, sample: Sample) -> Scorer:
     return Ndcg(queries, sample.target[0], sample.weight, top, exp)
 
 
-def mean_ndcg(scores: np.ndarray, y: Any, qid: Any, weight: Any = None) -> float:
+def mean_ndcg(y: np.ndarray, scores: np.ndarray, weight: np.ndarray, qid: np.ndarray) -> float:
     """`Ndcg` of host arrays as users hold them."""
-    weight = np.ones(len(scores)) if weight is None else np.asarray(weight, np.float64)
     if not len(scores) == len(y) == len(qid) == len(weight):
         raise ValueError("X, y, qid and sample_weight must have the same number of rows")
     present = np.flatnonzero(weight)

@@ -17,6 +17,7 @@ LOCAL_ONLY = {
 }
 PATIENT = {"distributed.deploy.lost-worker-timeout": "10m"}  # with a nanny that is restarting
 SMALL = {"n_estimators": 6, "max_depth": 4, "device": "cpu"}
+OVERFITS = SMALL | {"n_estimators": 100, "learning_rate": 0.5, "early_stopping_rounds": 4}
 
 
 def local_cluster(n_workers, **options):
@@ -29,6 +30,10 @@ def make_rows(n_rows=3000, n_features=6):
     y = X[:, 0] * X[:, 1] + np.sin(3 * X[:, 2]) + rng.normal(0, 0.1, n_rows)
     X[rng.random(X.shape) < 0.05] = np.nan
     return X, y
+
+
+def with_noise(y):
+    return y + np.random.default_rng(1).normal(size=len(y))
 
 
 def chunked(rows, *arrays):

@@ -4,12 +4,14 @@ import pickle
 import cloudpickle
 import dask.array as da
 import dask.dataframe as dd
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 from distributed import Client, wait
 from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
 
 import gpugbm
 from gpugbm import DaskGBMClassifier, DaskGBMRanker, DaskGBMRegressor, EvalSet
@@ -66,6 +68,59 @@ def test_a_filtered_frame_from_parquet(client, tmp_path):
     model = DaskGBMRegressor(**SMALL).fit(frame[FEATURES], frame["y"])
     assert fingerprint(model) == fingerprint(local_twin(model, rows[FEATURES], rows["y"]))
     assert model.feature_names_in_.tolist() == FEATURES
+
+
+def test_scores_and_margins_when_dask_joins_the_files_of_a_few_columns(client, tmp_path):
+    in_frames(8).to_parquet(tmp_path)
+    frame, local = dd.read_parquet(tmp_path), gpugbm.GBMRegressor(**SMALL).fit(X[:, :2], y)
+    assert frame[["a", "b"]].optimize().npartitions < frame.npartitions
+    model = DaskGBMRegressor(**SMALL).fit(frame[["a", "b"]], frame["y"])
+    assert model.score(frame[["a", "b"]], frame["y"]) == pytest.approx(local.score(X[:, :2], y))
+    for margin in (frame["y"], y):
+        lazy = model.predict(frame[["a", "b"]], base_margin=margin)
+        assert np.array_equal(lazy.compute(), local.predict(X[:, :2], base_margin=y))
+
+
+def test_a_filtered_frame_with_strings_dates_and_a_partition_left_empty(client, tmp_path):
+    place = np.arange(len(y))
+    rows = FRAME.assign(
+        town=np.where(place % 11, np.char.add("Tromsø ", (place // 200).astype(str)), None),
+        day=pd.Timestamp("2026-01-01", tz="Europe/Oslo") + pd.to_timedelta(place % 90, "D"),
+        label=LABELS,
+        kept=(FRAME["a"] > -0.5) & (place >= 500),
+    )
+    dd.from_pandas(rows, npartitions=6).to_parquet(tmp_path / "in")
+    frame, columns = dd.read_parquet(tmp_path / "in"), ["b", "town", "c", "day"]
+    frame, rows = frame[frame["kept"]], rows[rows["kept"]]
+    model = DaskGBMClassifier(**SMALL).fit(frame[columns], frame["label"])
+    local = local_twin(model, rows[columns], rows["label"])
+    assert fingerprint(model) == fingerprint(local)
+    assert model.feature_importances_.all()
+    frame.assign(guess=model.predict(frame)).to_parquet(tmp_path / "out")
+    assert pd.read_parquet(tmp_path / "out")["guess"].tolist() == local.predict(rows).tolist()
+    assert model.score(frame, frame["label"]) == local.score(rows, rows["label"])
+
+
+@pytest.mark.parametrize("form", ["csr_matrix", "csc_array", "coo_array"])
+def test_sparse_blocks_train_evaluate_and_predict_as_dense_ones(client, form):
+    rare = np.random.default_rng(2).poisson(0.02, (len(y), 50))
+    dense, target = np.column_stack([X, rare]), y + 5 * rare[:, 0]
+    lazy, lazy_target = chunked((900, 0, 1100, 1000), dense, target)
+    lazy = lazy.map_blocks(getattr(scipy.sparse, form))
+    model = DaskGBMRegressor(**SMALL).fit(lazy, lazy_target, eval_set=[(lazy, lazy_target)])
+    local = local_twin(model, dense, target, eval_set=[(dense, target)])
+    assert (fingerprint(model), model.evals_result_) == (fingerprint(local), local.evals_result_)
+    assert np.array_equal(model.predict(lazy).compute(), local.predict(dense))
+    assert model.score(lazy, lazy_target) == pytest.approx(local.score(dense, target))
+
+
+def test_sorted_rows_with_gaps_in_some_partitions_only(client):
+    rising = np.arange(10_000.0)
+    rows, labels = np.column_stack([rising, rising[::-1]]), rising >= 5000
+    rows[:5000:1000, 0] = np.nan
+    model = DaskGBMClassifier(**SMALL).fit(*chunked(1250, rows, labels))
+    assert fingerprint(model) == fingerprint(local_twin(model, rows, labels))
+    assert model.score(rows, labels) == 1
 
 
 def test_totals_that_differ_are_both_named(client):
@@ -143,14 +198,14 @@ def test_queries_may_straddle_partitions(client):
     assert score == model.to_local().score(X, relevance, qid=qid)
 
 
-def test_a_callback_steers_all_workers(client):
-    def steer(event):
-        event.learning_rate = 0.5
-        return event.round == 2
-
-    model = DaskGBMRegressor(**SMALL, callbacks=[steer]).fit(*chunked(700, X, y))
-    assert model.booster_.n_rounds == 3
-    assert fingerprint(model) == fingerprint(model.to_local().fit(X, y))
+def test_a_grid_search_runs_its_fits_in_turn(client):
+    grid = {"max_depth": [1, 4]}
+    with joblib.parallel_config(backend="threading"):
+        search = GridSearchCV(DaskGBMRegressor(**SMALL), grid, cv=2, n_jobs=2, error_score="raise")
+        search.fit(*chunked(500, X, y))
+    local = GridSearchCV(gpugbm.GBMRegressor(**SMALL), grid, cv=2).fit(X, y)
+    assert search.best_score_ == pytest.approx(local.best_score_)
+    assert fingerprint(search.best_estimator_) == fingerprint(local.best_estimator_)
 
 
 METHODS = ["predict", "predict_proba", "decision_function", "apply", "predict_contributions"]

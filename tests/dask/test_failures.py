@@ -15,11 +15,21 @@ import numpy as np
 import pytest
 from distributed import Client, get_worker, wait
 
-from gpugbm import DaskGBMRegressor, GBMRegressor, WorkerLostError, check_cluster
+from gpugbm import (
+    DaskGBMRanker,
+    DaskGBMRegressor,
+    EvalSet,
+    GBMRegressor,
+    Metric,
+    Quantile,
+    WorkerLostError,
+    check_cluster,
+)
 from gpugbm.dask.session import Session
 from gpugbm.dask.transport import connect
 from gpugbm_kernels.cpu import CpuDevice
 from tests.dask.clusters import (
+    OVERFITS,
     SMALL,
     chunked,
     eventually,
@@ -27,8 +37,10 @@ from tests.dask.clusters import (
     first_time,
     leftovers,
     local_cluster,
+    local_twin,
     make_rows,
     squared_error,
+    with_noise,
 )
 
 X, y = make_rows()
@@ -67,6 +79,42 @@ def test_killing_rank_zero_and_then_another_keeps_the_model(client, expected):
     assert model.report_.rows == len(y) and len(warned) == 2
     recoveries = [(each.worker, each.round, each.dropped_rows) for each in model.report_.recoveries]
     assert recoveries == list(zip(saboteur.victims, [2, 4], [0, 0], strict=True))
+
+
+def test_a_ranker_survives_although_queries_straddle_the_lost_partitions(client):
+    relevance, qid = np.digitize(y, [0, 1]), np.arange(len(y)) % 97
+    *data, lazy_qid = chunked(500, X, relevance, qid)
+    model = DaskGBMRanker(**SMALL, callbacks=[Saboteur(client, {2: 1})])
+    with pytest.warns(UserWarning, match="at round 3"):
+        model.fit(*data, qid=lazy_qid, eval_set=[EvalSet(*data, qid=lazy_qid)])
+    local = local_twin(model, X, relevance, qid=qid, eval_set=[EvalSet(X, relevance, qid=qid)])
+    assert (fingerprint(model), model.evals_result_) == (fingerprint(local), local.evals_result_)
+
+
+def test_quantile_leaves_survive(client):
+    model = DaskGBMRegressor(**SMALL, objective=Quantile(0.9), subsample=0.8)
+    with pytest.warns(UserWarning, match="at round 3"):
+        model.set_params(callbacks=[Saboteur(client, {2: 2})]).fit(*chunked(500, X, y))
+    assert fingerprint(model) == fingerprint(local_twin(model, X, y))
+
+
+def test_early_stopping_survives_a_death_between_the_best_round_and_the_last(client, tmp_path):
+    """With no callback the ranks run ahead of the client, so some rounds die with rank 0."""
+
+    def error(y, predicted):
+        value = np.mean((y - predicted) ** 2)
+        if value == fatal and first_time(tmp_path / "killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return value
+
+    noisy, fatal = with_noise(y), None
+    train, valid = (X[:2000], noisy[:2000]), (X[2000:], noisy[2000:])
+    model = DaskGBMRegressor(**OVERFITS, eval_metric=Metric(error))
+    local = local_twin(model, *train, eval_set=[valid])
+    fatal = local.evals_result_["validation_0"]["error"][local.best_iteration_ + 2]
+    with pytest.warns(UserWarning, match="lost tcp://"):
+        model.fit(*chunked(400, *train), eval_set=[chunked(400, *valid)])
+    assert (fingerprint(model), model.evals_result_) == (fingerprint(local), local.evals_result_)
 
 
 def test_a_worker_that_is_killed_while_binning(client, expected, tmp_path):

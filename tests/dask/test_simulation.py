@@ -22,7 +22,7 @@ from gpugbm.dask.recovery import (
 from gpugbm.dask.vigil import LinkBroken
 from gpugbm.data.part import Part
 from gpugbm.job import Verdict
-from gpugbm.report import Report
+from gpugbm.report import join_summaries
 from gpugbm_kernels.cpu import CpuDevice
 from tests.dask.clusters import fingerprint, make_rows
 from tests.dask.sockets import on_linked_ranks
@@ -116,7 +116,7 @@ class SimulatedTeam:
             raise WorkersLost([WorkerLoss(self.lost[-1], "killed")])
         summaries = {str(rank): future.result() for rank, future in enumerate(futures)}
         mail.deliver()
-        return Report.of(summaries, "host")
+        return join_summaries(summaries, "host")
 
     def deal(self, whole, size):
         cuts = np.sort(self.rng.integers(len(whole.y), size=6))

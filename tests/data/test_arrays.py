@@ -46,7 +46,7 @@ def unaligned(array):
     ],
 )
 def test_any_layout_reads_alike(hold):
-    table = read_table(hold(X), Schema.numeric(4))
+    table = read_table(hold(X), Schema(4))
     assert_reads_as(table, X)
     block = table.dense(ALL, ALL)
     assert type(block) is np.ndarray and block.flags.aligned and block.dtype.isnative
@@ -55,7 +55,7 @@ def test_any_layout_reads_alike(hold):
 
 @pytest.mark.parametrize("dtype", [*"?bBhHefiIqQd"])
 def test_float32_only_where_it_is_exact(dtype, device):
-    table = read_table(device.asarray(X.astype(dtype)), Schema.numeric(4))
+    table = read_table(device.asarray(X.astype(dtype)), Schema(4))
     assert table.dtype == ("f4" if dtype in "?bBhHef" else "f8")
     assert table.on_gpu == (device.kind == "cuda")
     np.testing.assert_array_equal(to_host(table.dense(ALL, ALL)), X.astype(dtype))
@@ -165,4 +165,4 @@ def test_a_table_moves_to_a_device(device):
 )
 def test_bad_features(bad, error, message):
     with pytest.raises(error, match=message):
-        read_table(bad, Schema.numeric(4))
+        read_table(bad, Schema(4))

@@ -242,7 +242,7 @@ def test_partitions_that_disagree(other, message):
 
 def test_a_frame_of_one_dtype_is_read_in_place():
     array = np.ones((10, 5), np.float32)
-    table = read_table(pd.DataFrame(array, copy=False), Schema.numeric(5))
+    table = read_table(pd.DataFrame(array, copy=False), Schema(5))
     for rows, columns in [(slice(2, 4), ALL), (ALL, slice(1, 3))]:
         assert np.shares_memory(table.dense(rows, columns), array)
 

@@ -15,7 +15,7 @@ SCHEMA = Schema(
 )
 
 
-@pytest.mark.parametrize("schema", [SCHEMA, Schema.numeric(3)])
+@pytest.mark.parametrize("schema", [SCHEMA, Schema(3)])
 def test_survives_strict_json_and_pickle(schema):
     text = json.dumps(schema.to_document(), allow_nan=False)
     assert repr(Schema.from_document(json.loads(text))) == repr(schema)

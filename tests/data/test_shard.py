@@ -212,7 +212,6 @@ def test_a_given_schema_and_classes_are_kept_and_checked():
 @pytest.mark.parametrize(
     ("change", "params", "message"),
     [
-        ({"y": None}, {}, "requires y to be passed, but the target y is None"),
         ({"y": Y[:3]}, {}, "X has 4 rows, but y has 3"),
         ({"X": X[:0]}, {}, "X has 0 rows, but y has 4"),
         ({"X": X[:, :0]}, {}, r"0 feature\(s\) \(shape=\(4, 0\)\) while a minimum of 1 is"),
@@ -254,7 +253,6 @@ def test_errors_name_the_partition(change, params, message):
         ([Part(X, Y, Y)], CLASSIFY, "only one class, 1,"),
         ([Part(X, Y, base_margin=X)], CLASSIFY, "base_margin has 2 column.* 1 output"),
         ([Part(X, Y)], {**CLASSIFY, "class_weight": {"1": 2}}, "class_weight names '1'"),
-        ([Part(X, Y)], {"task": "ranking"}, "needs qid"),
         ([Part(np.broadcast_to(0.0, (2**31, 1)), Y)], {}, "rows on one worker are more than"),
         ([Part(np.broadcast_to(0.0, (4, MAX_COLUMNS + 1)), Y)], {}, "columns are more than"),
         (

@@ -112,7 +112,7 @@ def test_an_absent_entry_of_a_categorical_column_is_the_category_zero():
 
 def test_threads_read_columns_at_once():
     matrix = sparse.random_array((200, 64), density=0.2, format="csr", rng=0)
-    table = read_table(matrix, Schema.numeric(64))
+    table = read_table(matrix, Schema(64))
     order = np.random.default_rng(0).permutation(64)
     with ThreadPoolExecutor(4) as pool:
         columns = list(pool.map(lambda at: table.dense(ALL, slice(at, at + 1)), order))
@@ -132,7 +132,7 @@ def test_reading_both_ways_takes_less_memory_than_a_copy():
 
 
 def test_bad_matrices():
-    schema = Schema.numeric(2)
+    schema = Schema(2)
     with pytest.raises(ValueError, match="Complex data not supported"):
         read_table(sparse.csr_array([[1j, 0]]), schema)
     with pytest.raises(ValueError, match="Reshape your data"):

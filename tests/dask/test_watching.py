@@ -1,0 +1,107 @@
+"""Eval sets, callbacks, warm starts and checkpoints, on worker processes."""
+
+import os
+
+import numpy as np
+import pytest
+from distributed import Client
+from sklearn.metrics import average_precision_score, median_absolute_error, roc_auc_score
+
+from gpugbm import DaskGBMClassifier, DaskGBMRegressor, GBMRegressor, Metric
+from tests.dask.clusters import (
+    OVERFITS,
+    SMALL,
+    chunked,
+    fingerprint,
+    local_cluster,
+    local_twin,
+    make_rows,
+    with_noise,
+)
+
+X, y = make_rows()
+NOISY = with_noise(y)
+
+
+@pytest.mark.parametrize("chunks", [1000, 300], ids=["in one partition", "spread"])
+def test_all_ranks_stop_early_together(client, chunks):
+    train, valid = (X[:2000], NOISY[:2000]), (X[2000:], NOISY[2000:])
+    model = DaskGBMRegressor(**OVERFITS, eval_metric=[Metric(median_absolute_error), "rmse"])
+    model.fit(*chunked(400, *train), eval_set=[chunked(chunks, *valid)])
+    local = local_twin(model, *train, eval_set=[valid])
+    assert len(model.report_.workers) == 3
+    assert model.booster_.n_rounds == model.best_iteration_ + 1 + model.early_stopping_rounds
+    assert (fingerprint(model), model.evals_result_) == (fingerprint(local), local.evals_result_)
+    assert np.array_equal(model.predict(*chunked(700, X)).compute(), local.predict(X))
+
+
+def test_auc_covers_the_whole_set_when_each_worker_sees_one_class(client):
+    labels = np.sort(NOISY)[1999] < NOISY
+    order = np.argsort(labels, kind="stable")
+    data = chunked(1000, X[order], labels[order])
+    model = DaskGBMClassifier(**SMALL, eval_metric=["auc", "average_precision"])
+    scores = model.fit(*data, eval_set=[data]).evals_result_["validation_0"]
+    assert [worker.rows for worker in model.report_.workers] == [1000] * 3
+    chance = model.predict_proba(X)[:, 1]
+    assert scores["auc"][-1] == pytest.approx(roc_auc_score(labels, chance))
+    assert scores["average_precision"][-1] == pytest.approx(average_precision_score(labels, chance))
+
+
+def test_a_callback_sees_each_round_once_in_the_client(client):
+    seen = []
+
+    def watch(event):
+        seen.append((os.getpid(), event.booster.n_rounds, event.metrics["validation_0"]["rmse"]))
+
+    data = chunked(700, X, y)
+    model = DaskGBMRegressor(**SMALL, callbacks=[watch]).fit(*data, eval_set=[data])
+    scores = model.evals_result_["validation_0"]["rmse"]
+    assert len(seen) == SMALL["n_estimators"]
+    assert seen == [(os.getpid(), n, score) for n, score in enumerate(scores, 1)]
+
+
+def test_a_callback_steers_all_workers(client):
+    def steer(event):
+        event.learning_rate = 0.5
+        return event.round == 2
+
+    model = DaskGBMRegressor(**SMALL, callbacks=[steer]).fit(*chunked(700, X, y))
+    assert model.booster_.n_rounds == 3
+    assert fingerprint(model) == fingerprint(model.to_local().fit(X, y))
+
+
+def test_the_bar_is_drawn_in_the_client(client, capsys):
+    DaskGBMRegressor(**SMALL, verbose=True).fit(*chunked(700, X, y))
+    assert "6/6" in capsys.readouterr().err
+
+
+def test_a_warm_start_on_other_partitions_is_one_longer_fit(client):
+    whole = GBMRegressor(**SMALL, subsample=0.7).fit(X, y, eval_set=[(X, NOISY)])
+    model = DaskGBMRegressor(**SMALL, subsample=0.7, warm_start=True)
+    for n_estimators, chunks in [(2, 700), (SMALL["n_estimators"], 1100)]:
+        model.set_params(n_estimators=n_estimators)
+        model.fit(*chunked(chunks, X, y), eval_set=[chunked(chunks, X, NOISY)])
+    assert (fingerprint(model), model.evals_result_) == (fingerprint(whole), whole.evals_result_)
+
+
+def test_the_same_call_resumes_after_the_cluster_is_gone(client, tmp_path):
+    doomed = [local_cluster(2, processes=False, protocol="tcp://")]
+    rounds = []
+
+    def pull_the_plug(event):
+        rounds.append(event.round)
+        if event.round == 2 and doomed:
+            doomed.pop().close()
+
+    def call(on):
+        model = DaskGBMRegressor(**SMALL, client=on, subsample=0.7, checkpoint_dir=tmp_path)
+        model.set_params(callbacks=[pull_the_plug])
+        return model.fit(*chunked(700, X, y), eval_set=[chunked(900, X, NOISY)])
+
+    with Client(doomed[0], set_as_default=False) as first, pytest.raises(ConnectionError):
+        call(first)
+    model = call(client)
+    whole = GBMRegressor(**SMALL, subsample=0.7).fit(X, y, eval_set=[(X, NOISY)])
+    assert rounds == list(range(SMALL["n_estimators"]))
+    assert "resumed after 3 rounds" in model.report_.notes[0]
+    assert (fingerprint(model), model.evals_result_) == (fingerprint(whole), whole.evals_result_)
