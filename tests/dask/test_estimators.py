@@ -73,7 +73,7 @@ def test_a_filtered_frame_from_parquet(client, tmp_path):
 def test_scores_and_margins_when_dask_joins_the_files_of_a_few_columns(client, tmp_path):
     in_frames(8).to_parquet(tmp_path)
     frame, local = dd.read_parquet(tmp_path), gpugbm.GBMRegressor(**SMALL).fit(X[:, :2], y)
-    assert frame[["a", "b"]].optimize().npartitions < frame.npartitions
+    assert frame["y"].optimize().npartitions < frame.npartitions
     model = DaskGBMRegressor(**SMALL).fit(frame[["a", "b"]], frame["y"])
     assert model.score(frame[["a", "b"]], frame["y"]) == pytest.approx(local.score(X[:, :2], y))
     for margin in (frame["y"], y):
@@ -288,6 +288,12 @@ def test_signatures_match_the_local_ones(name):
         assert inspect.signature(getattr(lazy, method)) == inspect.signature(getattr(local, method))
     assert type(lazy(max_bin=7).to_local()) is local
     assert lazy(max_bin=7).to_local().get_params() == local(max_bin=7).get_params()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_local_estimator_points_a_dask_frame_to_the_dask_ones():
+    with pytest.raises(TypeError, match="Use a Dask estimator"):
+        gpugbm.GBMRegressor(**SMALL).fit(in_frames(2), y)
 
 
 def test_clones_share_the_client(client):

@@ -178,11 +178,12 @@ def open_frame(X: Any) -> Source | None:
         return CudfSource(X)
     if (pa := nw.dependencies.get_pyarrow()) and isinstance(X, pa.Table | pa.RecordBatch):
         return ArrowSource(X if isinstance(X, pa.Table) else pa.Table.from_batches([X]))
+    if hasattr(type(X), "__dask_graph__") and hasattr(type(X), "itertuples"):
+        raise TypeError("A Dask frame is lazy. Use a Dask estimator, or compute it first.")
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(
-            f"A {type(X).__name__} of {frame.implementation} is lazy. Collect it first or, for "
-            "Dask, use a Dask estimator."
+            f"A {type(X).__name__} of {frame.implementation} is lazy. Collect it first."
         )
     return FrameSource(frame) if isinstance(frame, nw.DataFrame) else None
 
