@@ -216,3 +216,33 @@ def test_a_real_rmm_pool():
 @pytest.mark.parametrize("name", FEATURES)
 def test_every_feature_over_nccl(client, name):
     assert assert_matches_a_local_fit(name, device="cuda", timeout=120).report_.transport == "nccl"
+
+
+def start_counting():
+    import softgpu
+
+    worker = sys.modules[__name__]
+    worker.counting = softgpu.profile()
+    worker.counted = worker.counting.__enter__()
+
+
+def stop_counting():
+    worker = sys.modules[__name__]
+    worker.counting.__exit__(None, None, None)
+    return worker.counted.host
+
+
+def test_with_nccl_the_host_still_waits_once_a_tree(client):
+    pytest.importorskip("softgpu")
+    counts = []
+
+    def watch(event):
+        if event.round in (1, 2):
+            counts.append(client.run(start_counting if event.round == 1 else stop_counting))
+
+    DaskGBMRegressor(**TINY, device="cuda", callbacks=[watch]).fit(*chunked(300, X, y))
+    assert len(counts[1]) == 2
+    for host in counts[1].values():
+        assert host["syncs"] == 1
+        assert host["launches"] + host["graph_launches"] == 2
+        assert host["collectives"] == TINY["max_depth"] + 2
