@@ -40,12 +40,10 @@ def monotone_directions(constraints: Any, schema: Schema) -> np.ndarray:
 
 
 def interaction_groups(constraints: Any, schema: Schema) -> np.ndarray:
-    """int64 [feature, word], with a bit for each group that holds the feature."""
-    if constraints is None:
-        return np.zeros((schema.n_features, 0), np.int64)
+    """int64 [feature, word]: a bit for each group that holds it. No groups means no limit."""
     expected = "interaction_constraints must be a list of lists of columns"
-    groups = _as_list(constraints, expected)
-    members = np.zeros((schema.n_features, len(groups) // 64 + 1), np.uint64)
+    groups = [] if constraints is None else _as_list(constraints, expected)
+    members = np.zeros((schema.n_features, -(-len(groups) // 64)), np.uint64)
     for number, group in enumerate(groups):
         for column in _as_list(group, expected):
             index = _find_column(column, schema, "interaction_constraints")

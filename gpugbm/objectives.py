@@ -12,9 +12,9 @@ from gpugbm.checks import check_number
 from gpugbm.collective import Collective
 from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm.data.shard import Shard
+from gpugbm.data.sums import exact_sum, integer_weights, largest_size
 from gpugbm.params import Params
 from gpugbm.ranking import LambdaMart
-from gpugbm.sums import exact_sum, integer_weights, largest_size
 from gpugbm_kernels.cpu import elementwise as host
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.losses import Loss
@@ -130,7 +130,7 @@ class Objective:
     def base_score(self, shard: Shard, device: Device, collective: Collective) -> np.ndarray:
         """The best constant for each output."""
         if self.loss in (Loss.QUANTILE, Loss.HUBER):
-            return self._quantiles(shard, device, collective)
+            return _quantiles(shard, self.leaf_quantile or 0.5, device, collective)
 
         if shard.classes is not None:
             totals = _class_totals(shard, len(shard.classes), device, collective)
@@ -142,18 +142,14 @@ class Objective:
         means = np.array([exact_sum(line, collective) for line in lines]) / weight
         return _log(means) if self.link == "exp" else means
 
-    def _quantiles(self, shard: Shard, device: Device, collective: Collective) -> np.ndarray:
-        groups = device.xp.zeros(shard.n_rows, np.int32)
-        weights, level = integer_weights(shard.weight, collective), self.leaf_quantile or 0.5
-        return np.concatenate(
-            [
-                weighted_quantiles(line, groups, 1, weights, level, device, collective)
-                for line in shard.target
-            ]
-        )
-
     def bind(self, shard: Shard, device: Device, collective: Collective) -> Differentiate:
         weight = weight_or_empty(shard, device)
+        if self.loss == Loss.HUBER:
+            # A row's hessian is delta / |error|. Where most errors are far beyond delta, no child
+            # would reach `min_child_weight`; so the loss is scaled until a typical row's is 1.
+            low, high = (_quantiles(shard, level, device, collective) for level in (0.25, 0.75))
+            factor = max(1.0, float((high - low).max()) / 2 / self.parameter)
+            weight = weight * factor if len(weight) else device.xp.full(shard.n_rows, factor)
         return partial(device.compute_gradients, self.loss, self.parameter, shard.target, weight)
 
 
@@ -227,6 +223,20 @@ class RankingObjective(Objective):
             device.store_gradients(gradient[None], hessian[None], weight, gradients)
 
         return differentiate
+
+
+def _quantiles(shard: Shard, level: float, device: Device, collective: Collective) -> np.ndarray:
+    """Of each target."""
+    groups, weights = (
+        device.xp.zeros(shard.n_rows, np.int32),
+        integer_weights(shard.weight, collective),
+    )
+    return np.concatenate(
+        [
+            weighted_quantiles(line, groups, 1, weights, level, device, collective)
+            for line in shard.target
+        ]
+    )
 
 
 def _class_totals(

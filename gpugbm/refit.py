@@ -8,8 +8,8 @@ from gpugbm.collective import Collective
 from gpugbm.constraints import monotone_directions
 from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm.data.shard import Shard
+from gpugbm.data.sums import integer_weights
 from gpugbm.params import Params
-from gpugbm.sums import integer_weights
 from gpugbm.tree import LEAF, Tree
 from gpugbm_kernels.device import Array, Device
 

@@ -7,7 +7,7 @@ from numba import njit
 from scipy.special import logsumexp
 
 from gpugbm.collective import Solo
-from gpugbm.sums import exact_sum
+from gpugbm.data.sums import exact_sum
 from gpugbm_kernels import sampling
 from gpugbm_kernels.cpu import elementwise
 from gpugbm_kernels.device import to_host

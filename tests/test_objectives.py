@@ -173,3 +173,16 @@ def test_column_samples_are_nested():
     assert 6 < max(map(len, by_tree)) <= 10
     assert len(set.union(*by_tree)) == 20
     assert max(len(set(tree.feature[7:15])) for tree in trees) == 3
+
+
+def test_huber_fits_targets_that_are_far_larger_than_delta(data):
+    X, y, _ = data
+    assert GBMRegressor(objective="huber").fit(X, 1e5 * y).score(X, 1e5 * y) > 0.7
+
+
+def test_no_interaction_groups_are_no_constraint(data):
+    free, empty = (
+        GBMRegressor(n_estimators=2, interaction_constraints=groups).fit(*data)
+        for groups in (None, [])
+    )
+    assert empty.booster_.fingerprint == free.booster_.fingerprint

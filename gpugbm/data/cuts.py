@@ -13,9 +13,9 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.quantiles import SortedRuns, distinct_keys, keys_of, values_of
 from gpugbm.data.shard import Shard
+from gpugbm.data.sums import integer_weights
 from gpugbm.data.tables import Table
 from gpugbm.data.tables.base import spans
-from gpugbm.sums import integer_weights
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BYTE_BINS
 

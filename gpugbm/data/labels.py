@@ -10,8 +10,8 @@ from gpugbm.data.blame import listed
 from gpugbm.data.columns.base import Factors
 from gpugbm.data.floats import module_of, on_one_device
 from gpugbm.data.per_row import PerRow
+from gpugbm.data.sums import fixed_point
 from gpugbm.limits import MAX_CLASSES, check_limit
-from gpugbm.sums import fixed_point
 from gpugbm_kernels.device import Array, to_host
 
 

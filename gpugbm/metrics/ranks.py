@@ -8,9 +8,9 @@ import numpy as np
 
 from gpugbm.backend import select_device
 from gpugbm.collective import Solo
+from gpugbm.data.sums import exact_sum, fixed_point
 from gpugbm.metrics.sample import Sample, Scorer
 from gpugbm.queries import Queries, exponential_gain
-from gpugbm.sums import exact_sum, fixed_point
 from gpugbm_kernels.device import Array, Device, to_host
 
 # Of the total weights of the positive and of the negative rows down to each distinct score, from 0.

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.shard import Shard
-from gpugbm.sums import exact_sum
+from gpugbm.data.sums import exact_sum
 from gpugbm_kernels.device import Array, Device
 
 
