@@ -7,6 +7,7 @@ from numba import uint64
 from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.lookup import lower_bound
 from gpugbm_kernels.predict import Forest, SparseRows, branching_step, column_of, descend, is_leaf
 
 
@@ -26,15 +27,9 @@ def _sparse_leaf(forest: Forest, tree: int, rows: SparseRows, row: int) -> int:
 
 @shared
 def _entry(rows: SparseRows, row: int, column: int) -> float:
-    low, end = rows.indptr[row], rows.indptr[row + 1]
-    high = end
-    while low < high:
-        middle = (low + high) >> 1
-        if rows.indices[middle] < column:
-            low = middle + 1
-        else:
-            high = middle
-    return rows.values[low] if low < end and rows.indices[low] == column else 0.0
+    end = rows.indptr[row + 1]
+    at = lower_bound(rows.indices, rows.indptr[row], end, column)
+    return rows.values[at] if at < end and rows.indices[at] == column else 0.0
 
 
 def _kernels(name: str, leaf_of: Any) -> tuple[Any, Any]:
