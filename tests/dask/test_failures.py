@@ -217,16 +217,23 @@ def test_ranks_that_all_wait_for_each_other_are_an_error(client):
         session.run(dict.fromkeys(sorted(client.nthreads())[:2], listen))
 
 
-def test_an_interrupt_stops_all_ranks(client):
+def test_an_interrupt_stops_all_ranks(client, request):
+    # A process that a shell started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
     def interrupt():
-        eventually(lambda: all(client.processing().values()) and leftovers(client))
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        try:
+            eventually(lambda: any(client.processing().values()) and leftovers(client))
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     data = client.persist(chunked(500, X, y))
     wait(data)
     with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
-        pool.submit(interrupt)
+        interrupting = pool.submit(interrupt)
         DaskGBMRegressor(n_estimators=10**6, device="cpu").fit(*data)
+    interrupting.result()
     eventually(lambda: not leftovers(client))
 
 
