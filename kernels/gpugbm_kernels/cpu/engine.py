@@ -29,6 +29,9 @@ _LEAST_SHARD_ROWS = 1 << 10
 _CHUNK_FEATURES = 32
 _NODES_PER_TASK = 32
 _PACK_ROWS, _END = len(Stage), len(Stage) + 1  # the CPU's own stages
+_BY_SHARD = tuple(
+    map(int, (Stage.COUNT_EXPONENTS, _PACK_ROWS, Stage.PARTITION, Stage.REACH_LEAVES))
+)
 
 
 class Scratch(NamedTuple):
@@ -43,9 +46,7 @@ class Scratch(NamedTuple):
 def _count_tasks(stage: int, bins: Bins, rows: Rows, books: Books, n_threads: int) -> int:
     n_builds, n_chunks = books.state[0].n_builds, books.settings[0].n_chunks
     n_shards = len(rows.segments)
-    if stage == Stage.PARTITION or stage == Stage.REACH_LEAVES:
-        return n_shards
-    if stage == Stage.COUNT_EXPONENTS or stage == _PACK_ROWS:
+    if stage in _BY_SHARD:
         return n_shards
     if stage == Stage.BUILD_HISTOGRAMS:
         return n_builds * (len(bins.by_row) * n_shards + n_threads * (len(bins.entry_starts) > 0))
