@@ -1,6 +1,6 @@
 """Every library on every workload, in this process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -26,7 +26,7 @@ def compare(options: Options) -> Iterator[Record]:
     problems = workloads.choose(options, workloads.USUAL)
     for n_done, problem in enumerate(problems):
         share = (end - perf_counter()) / (len(problems) - n_done)
-        yield measure(problem, options, perf_counter() + share)
+        yield from _measure([problem], options, perf_counter() + share)
 
 
 def scale_rows(options: Options) -> Iterator[Record]:
@@ -35,30 +35,38 @@ def scale_rows(options: Options) -> Iterator[Record]:
     for problem in workloads.choose(options):
         if problem.workload.is_real:
             raise ValueError(f"{problem.workload.origin} cannot be made ten times as long")
-        for factor in _ROW_FACTORS:
-            yield measure(problem.resized(n_rows=factor * problem.workload.n_rows), options)
+        n_rows = problem.workload.n_rows
+        yield from _measure([problem.resized(n_rows=n * n_rows) for n in _ROW_FACTORS], options)
 
 
-def measure(problem: Problem, options: Options, deadline: float = np.inf) -> Record:
-    workload, data = problem.workload, problem.load().on(options.device)
-    results = {name: _warm_up(name, problem, data, options) for name in libraries.choose(options)}
+def _measure(
+    problems: Sequence[Problem], options: Options, deadline: float = np.inf
+) -> Iterator[Record]:
+    """All libraries on all of these problems take turns."""
+    loaded = [problem.load().on(options.device) for problem in problems]
+    results = [
+        {name: _warm_up(name, problem, data, options) for name in libraries.choose(options)}
+        for problem, data in zip(problems, loaded, strict=True)
+    ]
     fits = {
-        name: partial(FITS[name], workload, data, options)
-        for name, result in results.items()
+        (at, name): partial(FITS[name], problem.workload, loaded[at], options)
+        for at, problem in enumerate(problems)
+        for name, result in results[at].items()
         if "error" not in result
     }
-    for name, trial in take_turns(fits, options.device, options.repeats, deadline).items():
-        result = results[name]
+    for (at, name), trial in take_turns(fits, options.device, options.repeats, deadline).items():
+        workload, result = problems[at].workload, results[at][name]
         result |= trial.summarise(workload)
         if "error" in result:
             continue
         try:
-            result |= try_out(trial.models[-1], workload, data, options)
+            result |= _try_out(trial.models[-1], workload, loaded[at], options)
             if name == "gpugbm" and options.kernels:
-                result["kernel_seconds"] = seconds_per_stage(fits[name], options.device)
+                result["kernel_seconds"] = seconds_per_stage(fits[at, name], options.device)
         except Exception as error:
             result["error"] = explain(error)
-    return problem.describe() | {"libraries": results}
+    for problem, by_library in zip(problems, results, strict=True):
+        yield problem.describe() | {"libraries": by_library}
 
 
 def _warm_up(name: str, problem: Problem, data: Data, options: Options) -> Record:
@@ -79,7 +87,7 @@ def warm_up(name: str, problem: Problem, options: Options) -> None:
     FITS[name](small.workload, data, options).predict(data.X_test)
 
 
-def try_out(model: Model, workload: Workload, data: Data, options: Options) -> Record:
+def _try_out(model: Model, workload: Workload, data: Data, options: Options) -> Record:
     """The loss on the test rows, and the time to predict all of them, or one on the CPU."""
     batch, row = partial(model.predict, data.X_test), partial(model.predict, data.X_test[:1])
     return {

@@ -55,6 +55,9 @@ def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:
         "min_child_weight": _LEAST_HESSIAN,
         "min_child_samples": 0,
         "min_data_in_bin": 1,
+        "subsample": workload.share,
+        "subsample_freq": int(workload.share < 1),
+        "colsample_bytree": workload.share,
         "n_jobs": threads,
         "verbosity": -1,
     }
@@ -69,6 +72,8 @@ def _shared(workload: Workload, device: str) -> dict[str, Any]:
         "max_bin": _MAX_BIN,
         "min_child_weight": _LEAST_HESSIAN,
         "reg_lambda": _L2,
+        "subsample": workload.share,
+        "colsample_bytree": workload.share,
     }
 
 

@@ -18,6 +18,7 @@ _COLUMNS = (
     ("GPU MB", "device_bytes", 1e-6, ".0f"),
     ("loss", "loss", 1, ".5g"),
     ("x local", "over_local", 1, ".2f"),
+    ("x local beside idle Dask", "over_beside_idle", 1, ".2f"),
 )
 
 
@@ -89,7 +90,7 @@ def _cell(value: float | None, factor: float, form: str) -> str:
 
 
 def _ratio(record: Record, key: str) -> str:
-    if key == "over_local":
+    if key.startswith("over_"):
         return ""
     return _cell(lead(record, key), 1, ".3f" if key == "loss" else ".2f")
 

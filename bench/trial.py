@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from gpugbm_kernels.device import to_host
 
 Record = dict[str, Any]  # as it goes into the JSON file
 Watch = Callable[[], Callable[[], int | None]]
+Name = TypeVar("Name")
 _GROWING = ("trees", "evaluate")
 
 
@@ -49,14 +50,15 @@ class Trial:
 
 
 def take_turns(
-    fits: Mapping[str, Callable[[], Model]],
+    fits: Mapping[Name, Callable[[], Model]],
     device: str,
     repeats: int,
     deadline: float = np.inf,
     watch: Watch = memory.watch_host,
-) -> dict[str, Trial]:
+    earlier: Mapping[Name, Trial] | None = None,
+) -> dict[Name, Trial]:
     """Repeats end early if the next would pass the deadline. A fit that fails ends only its own."""
-    trials = {name: Trial() for name in fits}
+    trials = {name: earlier[name] if earlier else Trial() for name in fits}
     for _ in range(repeats):
         start = perf_counter()
         for name, trial in trials.items():

@@ -26,6 +26,7 @@ class Workload:
     max_depth: int | None
     max_leaves: int | None = None  # set for leaf-wise growth
     evaluates: bool = False  # scores the test rows after each round
+    share: float = 1.0  # of the rows, and of the columns, that each tree draws
     n_nearly_zero: int = 0
     row_entries: int | None = None  # set for a sparse matrix
     origin: str = "generated"
@@ -91,12 +92,13 @@ _ALL = (
     replace(_SMALL, n_rows=43_152, n_features=9, origin="generated in place of diamonds"),
     replace(_TALL, name="leafwise", n_rounds=50, max_depth=None, max_leaves=255),
     replace(_TALL, name="eval", n_rounds=50, evaluates=True),
+    replace(_TALL, name="sampled", n_rounds=50, share=0.6),
     replace(_SMALL, name="huge", n_rows=517_806, n_features=4719, n_nearly_zero=1024, n_rounds=5),
     replace(_TALL, name="sparse", n_features=100_000, row_entries=50, n_rounds=5, max_depth=6),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}
 HEADLINE = ("tall", "wide", "classes", "deep", "small")  # those in the geometric mean
-USUAL = (*HEADLINE, "leafwise", "eval")
+USUAL = (*HEADLINE, "leafwise", "eval", "sampled")
 _ON_GPU: dict[str, dict[str, Any]] = {
     "tall": {"n_rows": 10_500_000},
     "wide": {"n_rows": 400_000, "n_features": 2000},
@@ -104,6 +106,7 @@ _ON_GPU: dict[str, dict[str, Any]] = {
     "deep": {"n_rows": 50_000_000},
     "leafwise": {"n_rows": 10_500_000},
     "eval": {"n_rows": 10_500_000},
+    "sampled": {"n_rows": 10_500_000},
 }
 
 

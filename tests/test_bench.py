@@ -95,6 +95,15 @@ def test_peers_stay_off_a_cluster_that_cannot_be_private(run, monkeypatch, capsy
     assert spread["gpugbm"]["tree_bytes"] > 0
 
 
+def test_ratios_to_the_local_fit_pair_the_fits_of_each_turn(run):
+    records = run("dask", "-l", "gpugbm", "--workers", "1", "--repeats", "2")
+    local, spread = (record["libraries"]["gpugbm"] for record in records)
+    ratios = np.divide(spread["all_fit_seconds"], local["all_fit_seconds"])
+    assert len(ratios) == 2
+    assert spread["over_local"] == pytest.approx(ratios.mean())
+    assert 0 < spread["over_beside_idle"] != spread["over_local"]
+
+
 @pytest.mark.parametrize("source", [Dense(3000, 3, seed=1), Sparse(10_000, 2500, seed=1)])
 def test_any_range_of_rows_is_drawn_alike(source):
     (X, y), (X_part, y_part) = source.rows(0, 1000), source.rows(431, 900)

@@ -1,8 +1,9 @@
 """The same fit on clusters of several shapes: what it costs, and how far its predictions move."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 from distributed import Client
@@ -11,6 +12,7 @@ from bench import libraries, workloads
 from bench.cluster.connect import connect, persist, watch_workers
 from bench.cluster.libraries import FITS
 from bench.compare import warm_up
+from bench.libraries import Model
 from bench.options import Options
 from bench.trial import Record, Trial, loss_of, take_turns
 from bench.workloads import Problem
@@ -23,12 +25,14 @@ def compare(options: Options) -> Iterator[Record]:
     """Every library on every workload, on one cluster."""
     with connect(options, options.workers or 0) as client:
         for problem in workloads.choose(options, workloads.USUAL):
-            yield _measure_cluster(client, problem, options)[0]
+            layout = _Layout(problem, options)
+            layout.fit_on(client, options.repeats)
+            yield layout.summarise()[0]
 
 
 def time_overhead(options: Options) -> Iterator[Record]:
     """One process, then one worker with all the threads, then several that share them."""
-    return _vary_workers(options, sorted({1, options.workers or 2}))
+    return _vary_workers(options, sorted({1, options.workers or 2}), beside_idle=True)
 
 
 def measure_drift(options: Options) -> Iterator[Record]:
@@ -37,64 +41,94 @@ def measure_drift(options: Options) -> Iterator[Record]:
     return _vary_workers(options, range(2, (options.workers or 4) + 1))
 
 
-def _vary_workers(options: Options, counts: Sequence[int]) -> Iterator[Record]:
-    """Clusters come one after another, as an idle one would still slow the local fit."""
+def _vary_workers(
+    options: Options, counts: Sequence[int], beside_idle: bool = False
+) -> Iterator[Record]:
+    """The layouts take turns, and each cluster starts anew for its turn.
+
+    Even an idle cluster takes a share of the cores. `beside_idle` also times a local fit of
+    gpugbm's while each is up, which tells Dask's own cost from ours.
+    """
+    counts = counts[:1] if options.scheduler else counts
     for problem in workloads.choose(options):
-        local, expected = _measure_local(problem, options)
-        yield local
-        for n_workers in counts[:1] if options.scheduler else counts:
-            with connect(options, n_workers) as client:
-                record, predictions = _measure_cluster(client, problem, options)
+        local = _Layout(problem, options)
+        clusters = {n: _Layout(problem, options) for n in counts}
+        neighbours = {n: _Layout(problem, replace(options, libraries=("gpugbm",))) for n in counts}
+        for _ in range(options.repeats):
+            local.fit_here()
+            for n_workers in counts:
+                with connect(options, n_workers) as client:
+                    clusters[n_workers].fit_on(client, 1)
+                    if beside_idle and "gpugbm" in local.trials and not options.scheduler:
+                        neighbours[n_workers].fit_here()
+        record, expected = local.summarise()
+        yield record
+        for n_workers, layout in clusters.items():
+            record, predictions = layout.summarise()
             for name in predictions.keys() & expected.keys():
-                result, moves = record["libraries"][name], abs(predictions[name] - expected[name])
-                result["over_local"] = (
-                    result["fit_seconds"] / local["libraries"][name]["fit_seconds"]
-                )
-                result |= {"mean_move": float(moves.mean()), "largest_move": float(moves.max())}
+                moves = abs(predictions[name] - expected[name])
+                record["libraries"][name] |= {
+                    "over_local": layout.over(local, name),
+                    "over_beside_idle": layout.over(neighbours[n_workers], name),
+                    "mean_move": float(moves.mean()),
+                    "largest_move": float(moves.max()),
+                }
             yield record
 
 
-def _measure_local(problem: Problem, options: Options) -> tuple[Record, Predictions]:
-    data, fits = problem.load().on(options.device), {}
-    for name in libraries.choose(options):
-        warm_up(name, problem, options)
-        fits[name] = partial(libraries.FITS[name], problem.workload, data, options)
-    trials = take_turns(fits, options.device, options.repeats)
-    return _summarise(problem, trials, {"workers": 0, "threads": options.threads})
+@dataclass
+class _Layout:
+    """The fits of one problem on one shape of cluster. With no workers, they are local."""
 
+    problem: Problem
+    options: Options
+    n_workers: int = 0
+    n_threads: int = 0
+    trials: dict[str, Trial] = field(default_factory=dict)
 
-def _measure_cluster(
-    client: Client, problem: Problem, options: Options
-) -> tuple[Record, Predictions]:
-    def take_turns_at(problem: Problem, repeats: int) -> dict[str, Trial]:
-        data = persist(client, problem, options.device)
-        fits = {
-            name: partial(FITS[name], client, problem.workload, data, options)
-            for name in libraries.choose(options)
-        }
-        return take_turns(fits, "cpu", repeats, watch=partial(watch_workers, client))
+    def fit_here(self) -> None:
+        problem, options = self.problem, self.options
+        data, fits = problem.load().on(options.device), {}
+        for name in libraries.choose(options):
+            warm_up(name, problem, options)
+            fits[name] = partial(libraries.FITS[name], problem.workload, data, options)
+        self.trials = take_turns(fits, options.device, 1, earlier=self.trials)
+        self.n_threads = options.threads
 
-    take_turns_at(problem.miniature(), 1)
-    trials = take_turns_at(problem, options.repeats)
-    threads = client.nthreads().values()
-    return _summarise(problem, trials, {"workers": len(threads), "threads": sum(threads)})
+    def fit_on(self, client: Client, repeats: int) -> None:
+        def fits_of(problem: Problem) -> dict[str, Callable[[], Model]]:
+            data = persist(client, problem, self.options.device)
+            return {
+                name: partial(FITS[name], client, problem.workload, data, self.options)
+                for name in libraries.choose(self.options)
+            }
 
+        take_turns(fits_of(self.problem.miniature()), "cpu", 1)
+        fits, watch = fits_of(self.problem), partial(watch_workers, client)
+        self.trials = take_turns(fits, "cpu", repeats, watch=watch, earlier=self.trials)
+        threads = client.nthreads().values()
+        self.n_workers, self.n_threads = len(threads), sum(threads)
 
-def _summarise(
-    problem: Problem, trials: dict[str, Trial], layout: Record
-) -> tuple[Record, Predictions]:
-    workload, (X, y) = problem.workload, problem.test_rows()
-    results = {name: trial.summarise(workload) for name, trial in trials.items()}
-    predictions = {}
-    for name, result in results.items():
-        if "error" in result:
-            continue
-        model = trials[name].models[-1]
-        predictions[name] = to_host(model.predict(X))
-        result["loss"] = loss_of(predictions[name], y, workload.n_classes)
-        if model.report and layout["workers"]:
-            result["transport"] = model.report.transport
-            result["devices"] = [worker.device for worker in model.report.workers]
-            result["tree_collectives"] = model.report.collective_calls / workload.n_trees
-            result["tree_bytes"] = model.report.collective_bytes / workload.n_trees
-    return problem.describe() | layout | {"libraries": results}, predictions
+    def over(self, other: Self, name: str) -> float | None:
+        """The median, over the turns, of a library's time here over its time there."""
+        if name not in other.trials:
+            return None
+        return float(np.median(np.divide(self.trials[name].seconds, other.trials[name].seconds)))
+
+    def summarise(self) -> tuple[Record, Predictions]:
+        workload, (X, y) = self.problem.workload, self.problem.test_rows()
+        results = {name: trial.summarise(workload) for name, trial in self.trials.items()}
+        predictions = {}
+        for name, result in results.items():
+            if "error" in result:
+                continue
+            model = self.trials[name].models[-1]
+            predictions[name] = to_host(model.predict(X))
+            result["loss"] = loss_of(predictions[name], y, workload.n_classes)
+            if model.report and self.n_workers:
+                result["transport"] = model.report.transport
+                result["devices"] = [worker.device for worker in model.report.workers]
+                result["tree_collectives"] = model.report.collective_calls / workload.n_trees
+                result["tree_bytes"] = model.report.collective_bytes / workload.n_trees
+        shape = {"workers": self.n_workers, "threads": self.n_threads}
+        return self.problem.describe() | shape | {"libraries": results}, predictions
