@@ -53,7 +53,7 @@ def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:
         "num_leaves": 1 << depth if depth else workload.max_leaves,
         "reg_lambda": _L2,
         "min_child_weight": _LEAST_HESSIAN,
-        "min_child_samples": 0,
+        "min_child_samples": 1,  # with 0, its Dask fit fails an internal check
         "min_data_in_bin": 1,
         "subsample": workload.share,
         "subsample_freq": int(workload.share < 1),
