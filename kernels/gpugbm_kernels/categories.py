@@ -3,6 +3,8 @@
 With many categories, some set always fits the noise. So each category's effect is first shrunk
 towards the node's mean, the more the fewer rows it has and the less the categories differ beyond
 chance. The shrunk effects are sorted into buckets, which are then scanned like a number's bins.
+
+All `lanes` call these functions together, and get the same results.
 """
 
 import math
@@ -10,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpugbm_kernels import lanes
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, scan_bins
 from gpugbm_kernels.intrinsics import fma, shared
@@ -30,12 +33,54 @@ class Ladder(NamedTuple):
     steps: float  # buckets per unit of effect; 0 if the categories do not differ
 
 
+Sums = tuple[float, float, float]
+
+
+@shared
+def _added(one: Sums, other: Sums) -> Sums:
+    return one[0] + other[0], one[1] + other[1], one[2] + other[2]
+
+
+@shared
+def _totals(sums: Sums) -> Sums:
+    return lanes.total(sums[0]), lanes.total(sums[1]), lanes.total(sums[2])
+
+
 @shared
 def _effect(bins: Array, category: int, mean: float, prior: float) -> float:
     hessian = float(bins[category, 1])
     if hessian <= 0.0:
         return 0.0
     return fma(-hessian, mean, float(bins[category, 0])) / (hessian + prior)
+
+
+@shared
+def _mean_of(bins: Array, bin_: int) -> tuple[float, float]:
+    """A bin's gradient per unit of hessian, and its hessian."""
+    hessian = float(bins[bin_, 1])
+    return float(bins[bin_, 0]) / hessian, hessian
+
+
+@shared
+def _compare_bins(bins: Array, start: int, stop: int, mean: float) -> Sums:
+    """How far the filled bins lie from the mean and from the last filled one; how many have one."""
+    between = steps = n_steps = last_mean = last_hessian = 0.0
+    for bin_ in range(start, stop):
+        if bins[bin_, 1] <= 0:
+            continue
+        bin_mean, hessian = _mean_of(bins, bin_)
+        between = fma((bin_mean - mean) * (bin_mean - mean), hessian, between)
+        earlier = start - 1
+        while last_hessian == 0.0 and earlier >= 0:
+            if bins[earlier, 1] > 0:
+                last_mean, last_hessian = _mean_of(bins, earlier)
+            earlier -= 1
+        if last_hessian > 0.0:
+            step, share = bin_mean - last_mean, hessian / (hessian + last_hessian)
+            steps = fma(step * step, share * last_hessian, steps)
+            n_steps += 1.0
+        last_mean, last_hessian = bin_mean, hessian
+    return between, steps, n_steps
 
 
 @shared
@@ -49,33 +94,40 @@ def estimate_noise(books: Books, terms: Terms, place: int) -> float:
     mean = float(terms.gradient) / float(terms.hessian)
     steps = between = n_steps = 0.0
     for index in books.gauges:
-        feature, last_mean, last_hessian = books.features[index], 0.0, 0.0
-        for bin_ in range(feature.offset, feature.offset + feature.n_bins):
-            hessian = float(histogram[bin_, 1])
-            if hessian > 0.0:
-                bin_mean = float(histogram[bin_, 0]) / hessian
-                between = fma((bin_mean - mean) * (bin_mean - mean), hessian, between)
-                if last_hessian > 0.0:
-                    step, share = bin_mean - last_mean, hessian / (hessian + last_hessian)
-                    steps = fma(step * step, share * last_hessian, steps)
-                    n_steps += 1.0
-                last_mean, last_hessian = bin_mean, hessian
+        feature = books.features[index]
+        bins = histogram[feature.offset :]
+        sums = 0.0, 0.0, 0.0
+        for lane in lanes.mine():
+            start, stop = lanes.stretch(lane, feature.n_bins)
+            sums = _added(sums, _compare_bins(bins, start, stop, mean))
+        between, steps, n_steps = _added((between, steps, n_steps), _totals(sums))
     within = fma(state.noise, _OVERALL_STEPS, steps) / (n_steps + _OVERALL_STEPS)
     rows_share = state.row_hessian / (float(terms.hessian) * max(1, len(books.gauges)))
     return _MARGIN * fma(max(0.0, between - steps), rows_share, within)
 
 
 @shared
-def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
-    """Empirical Bayes: the prior follows from how far the categories' spread exceeds chance."""
-    mean = float(terms.gradient) / float(terms.hessian)
+def _compare_categories(bins: Array, start: int, stop: int, mean: float) -> Sums:
+    """The sum of the categories' weighted squared effects, that of its terms' squares, a count."""
     spread = squares = n_present = 0.0
-    for category in range(len(bins)):
+    for category in range(start, stop):
         if bins[category, 1] > 0:
             effect, hessian = _effect(bins, category, mean, 0.0), float(bins[category, 1])
             term = effect * effect * hessian
             spread, squares = fma(effect * effect, hessian, spread), fma(term, term, squares)
             n_present += 1.0
+    return spread, squares, n_present
+
+
+@shared
+def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
+    """Empirical Bayes: the prior follows from how far the categories' spread exceeds chance."""
+    mean = float(terms.gradient) / float(terms.hessian)
+    sums = 0.0, 0.0, 0.0
+    for lane in lanes.mine():
+        start, stop = lanes.stretch(lane, len(bins))
+        sums = _added(sums, _compare_categories(bins, start, stop, mean))
+    spread, squares, n_present = _totals(sums)
     if not spread > 0.0:
         return Ladder(mean, 0.0, 0.0, 0.0)
     n_free = max(0.0, n_present - _FREE_CATEGORIES)
@@ -86,9 +138,10 @@ def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
     excess = max(excess, spread * _FREE_CATEGORIES / n_present)
     prior = noise * n_free / excess * float(terms.hessian) / n_present
     lowest = highest = 0.0
-    for category in range(len(bins)):
+    for category in lanes.strided(len(bins)):
         effect = _effect(bins, category, mean, prior)
         lowest, highest = min(lowest, effect), max(highest, effect)
+    lowest, highest = -lanes.greatest(-lowest), lanes.greatest(highest)
     return Ladder(mean, prior, lowest, N_BUCKETS / (highest - lowest) if highest > lowest else 0.0)
 
 
@@ -105,37 +158,43 @@ def scan_categories(
     ladder = _ladder(terms, bins, noise)
     if ladder.steps == 0.0:
         return best
-    for bucket in range(N_BUCKETS):
+    lanes.meet()
+    for bucket in lanes.strided(N_BUCKETS):
         buckets[bucket, 0] = buckets[bucket, 1] = 0
-    for category in range(len(bins)):
+    lanes.meet()
+    for category in lanes.strided(len(bins)):
         hessian = bins[category, 1]
         if hessian > 0:
             effect = _effect(bins, category, ladder.mean, ladder.prior)
             bucket = _bucket(ladder, effect)
-            buckets[bucket, 0] += int((ladder.mean + effect) * hessian)
-            buckets[bucket, 1] += hessian
+            lanes.add(buckets, bucket, 0, int((ladder.mean + effect) * hessian))
+            lanes.add(buckets, bucket, 1, hessian)
+    lanes.meet()
     return scan_bins(terms, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
+
+
+@shared
+def _goes_left(ladder: Ladder, bins: Array, category: int, first_right: int) -> bool:
+    """Categories that the node has not seen go where an average one would."""
+    effect = _effect(bins, category, ladder.mean, ladder.prior) if category < len(bins) else 0.0
+    return _bucket(ladder, effect) < first_right
 
 
 @shared
 def list_categories(
     terms: Terms, bins: Array, noise: float, split: Split, n_categories: int, words: Array
 ) -> Split:
-    """Write the set that `split` stands for as bits, and give the split its true sums.
-
-    Categories that the node has not seen go where an average one would.
-    """
+    """Write the set that `split` stands for as bits, and give the split its true sums."""
     ladder = _ladder(terms, bins, noise)
-    for word in range(len(words)):
-        words[word] = 0
     gradient = hessian = 0
-    missing_left = _bucket(ladder, 0.0) < split.bin
-    for category in range(len(bins)):
-        goes_left = _bucket(ladder, _effect(bins, category, ladder.mean, ladder.prior)) < split.bin
-        if category == n_categories:
-            missing_left = goes_left
-        if goes_left:
-            words[category >> 5] |= np.uint32(1 << (category & 31))
-            gradient += bins[category, 0]
-            hessian += bins[category, 1]
+    for word in lanes.strided(len(words)):
+        bits = 0
+        for category in range(32 * word, min(32 * word + 32, len(bins))):
+            if _goes_left(ladder, bins, category, split.bin):
+                bits |= 1 << (category & 31)
+                gradient += bins[category, 0]
+                hessian += bins[category, 1]
+        words[word] = np.uint32(bits)
+    gradient, hessian = lanes.total(gradient), lanes.total(hessian)
+    missing_left = _goes_left(ladder, bins, n_categories, split.bin)
     return Split(split.score, gradient, hessian, split.feature, 0, 1 if missing_left else 0)

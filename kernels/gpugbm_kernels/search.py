@@ -6,6 +6,7 @@ subtraction, in its parent's slot). Each has a candidate for every chunk of feat
 
 import numpy as np
 
+from gpugbm_kernels import lanes
 from gpugbm_kernels.categories import estimate_noise, list_categories, scan_categories
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, leaf, no_split, outranks, terms_of
@@ -79,7 +80,7 @@ def offer(candidate: np.record, split: Split) -> None:
 
 @shared
 def search_categories(books: Books, child: int, chunk: int, buckets: Array) -> None:
-    """Offer the best of one chunk of the categorical features."""
+    """Offer the best of one chunk of the categorical features. All `lanes` call it."""
     index, place = find_child(books, child)
     if index == NONE:
         return
@@ -93,12 +94,13 @@ def search_categories(books: Books, child: int, chunk: int, buckets: Array) -> N
             if may_use(books, node, feature):
                 bins = books.histograms[place][bins_of(books.features[feature])]
                 best = scan_categories(terms, bins, noise, feature, buckets, best)
-    offer(books.candidates[child, n_chunks + chunk], best)
+    if lanes.is_first():
+        offer(books.candidates[child, n_chunks + chunk], best)
 
 
 @shared
 def pick_split(books: Books, child: int) -> None:
-    """Give a node the best of its candidates."""
+    """Give a node the best of its candidates. All `lanes` call it."""
     index, place = find_child(books, child)
     if index == NONE:
         return
@@ -124,6 +126,8 @@ def pick_split(books: Books, child: int) -> None:
         best = list_categories(
             terms, bins, estimate_noise(books, terms, place), best, feature.n_bins, words
         )
+    if not lanes.is_first():
+        return
     node.gain = best.score - leaf(terms, node.gradient, node.hessian)[1]
     node.left_gradient = best.left_gradient
     node.left_hessian = best.left_hessian

@@ -15,9 +15,6 @@ from gpugbm_kernels.cuda.shapes import MOST_ROWS_PER_LANE, SHAPES, WARP, blocks_
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.layout import Bins, Books, Rows, Stage
 
-# Few threads to a block, as these kernels need many registers and have little work to spread.
-_SEARCH_BLOCK = 128
-
 
 class CudaEngine:
     """Implements `gpugbm_kernels.device.Engine`."""
@@ -52,7 +49,7 @@ class CudaEngine:
             case Stage.TOTAL_ROOT:
                 launch(nodes.total_root, 1, 1, books, bins.columns)
             case Stage.SEARCH_NUMBERS:
-                self._spread(split.search_numbers, width * self._n_chunks * WARP)
+                self._spread(split.search_numbers, width * self._n_chunks)
             case Stage.SEARCH_CATEGORIES:
                 self._spread(split.search_categories, 2 * width * self._n_categorical_chunks)
             case Stage.PICK_SPLITS:
@@ -67,8 +64,9 @@ class CudaEngine:
                 launch(nodes.lay_out_leaves, 1, WARP, rows, books, spans, self._strip)
                 launch(partition.reach_leaves, self._row_blocks, BLOCK, *self._views, self._strip)
 
-    def _spread(self, kernel: Any, n_threads: int) -> None:
-        launch(kernel, -(-n_threads // _SEARCH_BLOCK), _SEARCH_BLOCK, self._views[2])
+    def _spread(self, kernel: Any, n_warps: int) -> None:
+        per_block = split.WARPS_PER_BLOCK
+        launch(kernel, -(-n_warps // per_block), per_block * WARP, self._views[2])
 
     def replay(self, queue_work: Callable[[], None]) -> None:
         if queue_work not in self._graphs:

@@ -13,8 +13,9 @@ from gpugbm_kernels.sources import stamped
 vars(np).setdefault("row_stack", np.vstack)
 
 from numba import cuda  # noqa: E402
+from numba.cuda.extending import overload  # noqa: E402
 
-__all__ = ["BLOCK", "blocks_for", "cuda", "device_function", "kernel", "launch", "view"]
+__all__ = ["BLOCK", "blocks_for", "cuda", "device_function", "kernel", "launch", "replaces", "view"]
 
 BLOCK = 256
 
@@ -28,6 +29,17 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def device_function(function: Function) -> Function:
     return cuda.jit(device=True, forceinline=True)(function)
+
+
+def replaces(shared: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Give a `@shared` function another body on the GPU."""
+
+    def register(function: Function) -> Function:
+        options = {"forceinline": True}
+        overload(shared, jit_options=options, strict=False)(lambda *arguments: function)
+        return function
+
+    return register
 
 
 def blocks_for(n_threads: int) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpugbm_kernels import search
+from gpugbm_kernels import lanes, search
 from gpugbm_kernels.cuda import warp
 from gpugbm_kernels.cuda.jit import cuda, device_function, kernel
 from gpugbm_kernels.cuda.shapes import ALL_LANES, WARP
@@ -10,13 +10,8 @@ from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, no_split, outranks, scan_bins, sum_bins, terms_of
 from gpugbm_kernels.layout import N_BUCKETS, NONE, Books
 
-
-@device_function
-def _share(n_bins: int) -> tuple[int, int]:
-    """This lane's stretch of the bins."""
-    length = (n_bins + WARP - 1) >> 5
-    start = min(cuda.laneid * length, n_bins)
-    return start, min(start + length, n_bins)
+# Few warps to a block, as these kernels need many registers and have little work to spread.
+WARPS_PER_BLOCK = 4
 
 
 @device_function
@@ -35,7 +30,7 @@ def _complete(books: Books, child: int, node: np.record, feature: np.record, bin
 
 @device_function
 def _scan(terms: Terms, bins: Array, feature: np.record, index: int, best: Split) -> Split:
-    start, stop = _share(feature.n_bins)
+    start, stop = lanes.stretch(cuda.laneid, feature.n_bins)
     gradient, hessian = sum_bins(bins, start, stop)
     before = warp.scan(gradient)[0], warp.scan(hessian)[0]
     missing = search.missing_sums(bins, feature)
@@ -56,7 +51,7 @@ def _search_child(books: Books, child: int, chunk: int) -> None:
             bins = books.histograms[place][search.bins_of(feature)]
             _complete(books, child, node, feature, bins)
             if feature.column == NONE:
-                start, stop = _share(feature.size)
+                start, stop = lanes.stretch(cuda.laneid, feature.size)
                 gradient, hessian = sum_bins(bins, start, stop)
                 summed = warp.scan(gradient)[1], warp.scan(hessian)[1]
                 if cuda.laneid == 0:
@@ -87,13 +82,16 @@ def search_numbers(books: Books) -> None:
 
 @kernel
 def search_categories(books: Books) -> None:
-    buckets = cuda.local.array((N_BUCKETS, 2), np.int64)
-    child, chunk = divmod(cuda.grid(1), books.candidates.shape[1] - books.settings[0].n_chunks)
+    """A warp takes a chunk of features for one child."""
+    buckets = cuda.shared.array((WARPS_PER_BLOCK, N_BUCKETS, 2), np.int64)
+    n_chunks = books.candidates.shape[1] - books.settings[0].n_chunks
+    child, chunk = divmod(cuda.grid(1) >> 5, n_chunks)
     if child < 2 * books.state[0].n_builds:
-        search.search_categories(books, child, chunk, buckets)
+        search.search_categories(books, child, chunk, buckets[cuda.threadIdx.x >> 5])
 
 
 @kernel
 def pick_splits(books: Books) -> None:
-    if cuda.grid(1) < 2 * books.state[0].n_builds:
-        search.pick_split(books, cuda.grid(1))
+    child = cuda.grid(1) >> 5
+    if child < 2 * books.state[0].n_builds:
+        search.pick_split(books, child)

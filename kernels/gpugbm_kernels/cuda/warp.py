@@ -1,7 +1,9 @@
 """What the lanes of a warp do together. All 32 must call."""
 
-from gpugbm_kernels.cuda.jit import cuda, device_function
+from gpugbm_kernels import lanes
+from gpugbm_kernels.cuda.jit import cuda, device_function, replaces
 from gpugbm_kernels.cuda.shapes import ALL_LANES, WARP
+from gpugbm_kernels.device import Array
 
 
 @device_function
@@ -19,3 +21,43 @@ def count(predicate: bool) -> tuple[int, int]:
     """In how many of the lower lanes it holds, and in how many of all."""
     lanes = cuda.ballot_sync(ALL_LANES, predicate)
     return cuda.popc(lanes & cuda.lanemask_lt()), cuda.popc(lanes)
+
+
+@replaces(lanes.mine)
+def _mine() -> range:
+    return range(cuda.laneid, cuda.laneid + 1)
+
+
+@replaces(lanes.strided)
+def _strided(n: int) -> range:
+    return range(cuda.laneid, n, WARP)
+
+
+@replaces(lanes.is_first)
+def _is_first() -> bool:
+    return cuda.laneid == 0
+
+
+@replaces(lanes.total)
+def _total(value: lanes.Number) -> lanes.Number:
+    total = cuda.shfl_sync(ALL_LANES, value, 0)
+    for lane in range(1, WARP):
+        total += cuda.shfl_sync(ALL_LANES, value, lane)
+    return total
+
+
+@replaces(lanes.greatest)
+def _greatest(value: float) -> float:
+    for level in range(5):
+        value = max(value, cuda.shfl_xor_sync(ALL_LANES, value, 1 << level))
+    return value
+
+
+@replaces(lanes.add)
+def _add(table: Array, line: int, column: int, amount: int) -> None:
+    cuda.atomic.add(table, (line, column), amount)
+
+
+@replaces(lanes.meet)
+def _meet() -> None:
+    cuda.syncwarp()
