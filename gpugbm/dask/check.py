@@ -22,6 +22,7 @@ from gpugbm.dask.transport import connect
 
 _PACKAGES = ("numpy", "numba", "dask", "distributed")
 _GPU_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "numba-cuda", "dask-cuda", "nccl4py")
+_NCCL_WHEELS = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
 _TRIAL_CELLS = 1 << 17
 
 
@@ -140,7 +141,7 @@ def _compare(workers: list[WorkerCheck]) -> list[str]:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "gpugbm": gpugbm.__version__}
-    for name in _PACKAGES + _GPU_PACKAGES:
+    for name in _PACKAGES + _GPU_PACKAGES + _NCCL_WHEELS:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
