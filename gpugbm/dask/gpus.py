@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from gpugbm.backend import find_obstacle
+
 
 def identify_gpu() -> str:
     """The same for two processes, on any machines, only if they share a GPU."""
@@ -24,8 +26,10 @@ def rmm_allocator() -> AbstractContextManager[object]:
     dask-cuda's `rmm_pool_size` alone does not redirect CuPy, which would then compete with the pool
     for the rest of the GPU.
     """
-    rmm = sys.modules.get("rmm")  # a worker that has set up a pool has imported it
-    if rmm is None or isinstance(rmm.mr.get_current_device_resource(), rmm.mr.CudaMemoryResource):
+    rmm = sys.modules.get("rmm")  # Dask imports it if it is installed, with or without a GPU
+    if rmm is None or find_obstacle():
+        return nullcontext()
+    if isinstance(rmm.mr.get_current_device_resource(), rmm.mr.CudaMemoryResource):
         return nullcontext()
     import cupy
     from rmm.allocators.cupy import rmm_cupy_allocator

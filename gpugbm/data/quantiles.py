@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.counting import count_codes
 from gpugbm_kernels.device import Array, Device, to_host
 
 # A collective call costs about as much as this many searches, so few questions go in big strides.
@@ -148,8 +149,7 @@ def weighted_quantiles(
     """Each group's least value with `level` of its weight at or below it; NaN if it is empty."""
     xp = device.xp
     order = xp.argsort(groups.astype(np.min_scalar_type(n_groups)), kind="stable")
-    sizes = to_host(xp.bincount(groups, minlength=n_groups)) if len(groups) else np.zeros(n_groups)
-    starts = np.append(0, np.cumsum(sizes, dtype=np.int64))
+    starts = np.append(0, np.cumsum(count_codes(groups, n_groups)))
     weights = None if weights is None else weights[order]
     runs = SortedRuns(keys_of(values[order], device), starts, weights, device, collective)
     totals = runs.weight_below(np.arange(n_groups), runs.missing)

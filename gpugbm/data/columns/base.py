@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpugbm.data.counting import count_codes
 from gpugbm.data.floats import FLOAT64, as_floats, float_dtype, module_of, seconds
 from gpugbm.data.schema import Kind
 from gpugbm_kernels.device import Array, to_host
@@ -31,10 +32,8 @@ class Factors(NamedTuple):
 
     def counts(self) -> np.ndarray:
         """How often each level occurs."""
-        if not len(self.codes):
-            return np.zeros(len(self.levels), np.int64)
         shifted = module_of(self.codes).add(self.codes, 1, dtype=np.int64)
-        return to_host(module_of(shifted).bincount(shifted, minlength=len(self.levels) + 1))[1:]
+        return count_codes(shifted, len(self.levels) + 1)[1:]
 
     def translate(self, by_level: Any, missing: float = np.nan, dtype: Any = FLOAT64) -> Array:
         """For each row, the entry of `by_level` for its level."""

@@ -11,7 +11,7 @@ from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
 from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.extensions import pandas_column
 from gpugbm.data.columns.series import NUMBER_DTYPES, series_column
-from gpugbm.data.floats import REAL, as_floats, float_dtype
+from gpugbm.data.floats import REAL, array_module, as_floats, float_dtype
 from gpugbm.data.tables.base import ALL, ArrayTable, Table
 from gpugbm.data.tables.sparse import is_sparse, open_sparse
 from gpugbm_kernels.device import Array, is_on_gpu
@@ -121,7 +121,14 @@ class CudfSource(PandasSource):
         return arrow_column(self._frame.iloc[:, position].to_arrow())
 
     def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
-        return self._block(rows, positions).astype(dtype).to_cupy(na_value=np.nan)
+        """cuDF fills and frees its arrays on the default stream, and tells no other to wait."""
+        cuda = array_module(on_gpu=True).cuda
+        with cuda.Stream.null as default:
+            theirs = self._block(rows, positions).astype(dtype).to_cupy(na_value=np.nan)
+            default.synchronize()
+        ours = theirs.copy("K")
+        cuda.get_current_stream().synchronize()
+        return ours
 
 
 class ArrowSource(Source):
