@@ -37,7 +37,7 @@ class Booster(Model):
     """A trained model. It never changes, and needs neither a GPU nor a cluster.
 
     Take one from a fitted estimator's `booster_`, or from `Booster.load`. Several threads may
-    predict with it at once. Its constructor is not public.
+    predict with it at once.
 
     Attributes
     ----------
@@ -47,7 +47,19 @@ class Booster(Model):
         Each round has a tree for each output.
     best_iteration : int or None
         The last round that predictions use, counted from 0; None without early stopping.
+    classes : ndarray or None
+        A classifier's labels, in the order of its probabilities; None for other models.
+    feature_names : tuple of str or None
+        The training data's column names, in order; None if it had none.
     """
+
+    def __init__(self, *arguments: object, **fields: Any) -> None:
+        if arguments or "schema" not in fields:
+            raise TypeError(
+                "Booster has no public constructor. Read a file with Booster.load(path), or take "
+                "a fitted estimator's booster_."
+            )
+        super().__init__(**fields)
 
     def predict(
         self,
@@ -235,7 +247,7 @@ class Booster(Model):
         Parameters
         ----------
         path : str or path
-            A local file, in a folder that exists.
+            A local file in a folder that exists, or an fsspec URL.
         """
         model_file.write(self, path)
 
@@ -246,7 +258,7 @@ class Booster(Model):
         Parameters
         ----------
         path : str or path
-            A local file.
+            A local file, or an fsspec URL.
 
         Returns
         -------

@@ -7,12 +7,11 @@ progress.
 import hashlib
 import json
 import os
-import uuid
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from time import monotonic
 
+from gpugbm import storage
 from gpugbm.booster import Booster
 from gpugbm.callbacks import Callback
 from gpugbm.description import digest_of
@@ -35,16 +34,14 @@ class Checkpoints:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: storage.Location,
         params: Params,
         callbacks: Sequence[Callback] = (),
         context: object = None,
     ) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise TypeError(f"checkpoint_dir must be a path or a URL, not {folder!r}")
-        import fsspec  # only a fit with checkpoints needs it
-
-        self._files, self._folder = fsspec.url_to_fs(os.fspath(folder))
+        self._files, self._folder = storage.locate(folder)
         self._files.makedirs(self._folder, exist_ok=True)
         call = digest_of((vars(params), context))
         self._calls = {
@@ -84,7 +81,7 @@ class Checkpoints:
             return
         started = monotonic()
         try:
-            self._write(path, encode(progress))
+            storage.write(self._files, path, encode(progress))
             self._saved = path, n_rounds
         except Exception as error:  # each remote store has errors of its own
             warnings.warn(f"Could not save the checkpoint {path}: {error!r}", stacklevel=2)
@@ -94,20 +91,6 @@ class Checkpoints:
     def _path(self, data_digest: str, steered: bool) -> str:
         name = digest_of((data_digest, steered, self._calls[steered]))[:32]
         return f"{self._folder.rstrip('/')}/{name}.checkpoint"
-
-    def _write(self, path: str, content: bytes) -> None:
-        draft = f"{path}.{uuid.uuid4().hex}.tmp"
-        try:
-            with self._files.open(draft, "wb") as file:
-                file.write(content)
-                if "file" in self._files.protocol:
-                    file.flush()
-                    os.fsync(file.fileno())
-            self._files.mv(draft, path)
-        except BaseException:
-            with suppress(OSError):
-                self._files.rm_file(draft)
-            raise
 
 
 def encode(progress: Progress) -> bytes:

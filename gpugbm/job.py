@@ -27,7 +27,7 @@ class Job:
 
     def continuing(self, booster: Booster) -> Self:
         """The same job, held to a model's columns and classes."""
-        classes = None if booster._classes is None else tuple(booster._classes)
+        classes = None if booster.classes is None else tuple(booster.classes)
         return replace(self, schema=booster._schema, classes=classes)
 
 

@@ -32,6 +32,8 @@ class Model:
         self._link = link
         self._base_score = np.array(base_score, np.float64)
         self._classes = None if classes is None else np.array(classes)
+        if self._classes is not None:
+            self._classes.flags.writeable = False
         self._trees = tuple(trees)
         self._best_iteration = None if best_iteration is None else int(best_iteration)
 
@@ -52,6 +54,16 @@ class Model:
             trees=self._trees + tuple(trees),
             best_iteration=best_iteration,
         )
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """A classifier's labels, in the order of its probabilities; None for other models."""
+        return self._classes
+
+    @property
+    def feature_names(self) -> tuple[str, ...] | None:
+        """The training data's column names, in order; None if it had none."""
+        return self._schema.names
 
     @property
     def n_outputs(self) -> int:

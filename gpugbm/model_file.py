@@ -6,15 +6,11 @@ Kernels do not check their indices, so whatever is read here is checked in full.
 import hashlib
 import json
 import math
-import os
-import shutil
-import uuid
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gpugbm import label_text
+from gpugbm import label_text, storage
 from gpugbm.checks import require
 from gpugbm.data.schema import Schema
 from gpugbm.links import LINKS
@@ -38,28 +34,15 @@ _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}}
 _NOT_IN_JSON = ("inf", "-inf", "nan")
 
 
-def write(model: Model, path: str | os.PathLike[str]) -> None:
-    """Replace the file in one step, so that a reader or a crash never meets half of one."""
+def write(model: Model, location: storage.Location) -> None:
     document = to_document(model)
     text = _compact(document | {"checksum": _checksum(document)})
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save the model: there is no folder {target.parent}.")
-    draft = target.with_name(f".gpugbm-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(text.encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    storage.write(*storage.locate(location), text.encode() + b"\n")
 
 
-def read(cls: type[AnyModel], path: str | os.PathLike[str]) -> AnyModel:
-    content = Path(path).read_bytes()
+def read(cls: type[AnyModel], location: storage.Location) -> AnyModel:
+    files, path = storage.locate(location)
+    content = files.cat_file(path)
     try:
         try:
             document = json.loads(content)
@@ -70,7 +53,7 @@ def read(cls: type[AnyModel], path: str | os.PathLike[str]) -> AnyModel:
             raise ValueError("The model is damaged or was edited: its checksum does not match.")
         return from_document(cls, document)
     except ValueError as error:
-        raise ValueError(f"Cannot load {os.fspath(path)}. {error}") from error
+        raise ValueError(f"Cannot load {path}. {error}") from error
 
 
 def _compact(document: dict[str, Any], sort_keys: bool = False) -> str:
@@ -90,7 +73,7 @@ def to_document(model: Model) -> dict[str, Any]:
         "link": model._link,
         "base_score": _to_list(model._base_score),
         "best_iteration": model.best_iteration,
-        "classes": None if model._classes is None else label_text.to_document(model._classes),
+        "classes": None if model.classes is None else label_text.to_document(model.classes),
         "schema": model._schema.to_document(),
         "trees": [_tree_to_document(tree) for tree in model._trees],
     }
@@ -173,9 +156,9 @@ def _check_model(model: Model) -> None:
     require(len(model._trees) % model.n_outputs == 0, "the last round lacks trees")
     if model.best_iteration is not None:
         require(0 <= model.best_iteration < model.n_rounds, "the best round does not exist")
-    if model._classes is not None:
+    if model.classes is not None:
         require(
-            len(model._classes) in (model.n_outputs, max(model.n_outputs, 2)),
+            len(model.classes) in (model.n_outputs, max(model.n_outputs, 2)),
             "the classes do not match the outputs",
         )
     for index, tree in enumerate(model._trees):

@@ -163,14 +163,14 @@ def test_saves_take_under_a_percent_of_a_fit(tmp_path, monkeypatch):
     """On a clock where a round takes a second, and a save 20 ms for each round that it holds."""
     clock = {"now": 0.0, "saving": 0.0}
 
-    def write(self, path, content):
+    def write(files, path, content):
         cost = 0.02 * len(json.loads(content.splitlines()[1])["booster"]["trees"])
         clock.update(now=clock["now"] + cost, saving=clock["saving"] + cost)
 
     booster = fit(None, n_estimators=1).booster_
     tree = booster._trees
     monkeypatch.setattr(checkpoints, "monotonic", lambda: clock["now"])
-    monkeypatch.setattr(Checkpoints, "_write", write)
+    monkeypatch.setattr("gpugbm.storage.write", write)
     saves, shares = Checkpoints(tmp_path, Params()), []
     for _ in range(1000):
         clock["now"] += 1

@@ -5,6 +5,7 @@ import json
 import pickle
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -86,8 +87,8 @@ def test_the_file_is_strict_json_and_outlives_reformatting(path):
 def test_labels_come_back_as_they_were(path, classes):
     booster = random_booster(link="logistic", classes=classes, rounds=0)
     again = reloaded(booster, path)
-    assert again._classes.dtype == classes.dtype
-    assert list(map(repr, again._classes)) == list(map(repr, classes))
+    assert again.classes.dtype == classes.dtype
+    assert list(map(repr, again.classes)) == list(map(repr, classes))
     assert again.fingerprint == booster.fingerprint
 
 
@@ -114,6 +115,37 @@ def test_saving_again_keeps_a_link_and_the_permissions(path):
     rich_booster().save(link)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
     assert Booster.load(path).n_outputs == 3
+
+
+def test_a_url_serves_as_the_path(tmp_path):
+    url, files = f"memory://{tmp_path.name}/model.json", fsspec.filesystem("memory")
+    for booster in (random_booster(), rich_booster()):
+        assert reloaded(booster, url).fingerprint == booster.fingerprint
+    assert files.ls(tmp_path.name, detail=False) == [f"/{tmp_path.name}/model.json"]
+    files.rm(tmp_path.name, recursive=True)
+    with pytest.raises(FileNotFoundError):
+        Booster.load(url)
+
+
+def test_a_local_name_is_neither_a_pattern_nor_a_chain_of_urls(tmp_path):
+    path = tmp_path / "a::b[1]*.json"
+    assert reloaded(rich_booster(), path).n_outputs == 3
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_loaded_model_tells_its_labels_and_columns(path):
+    booster = reloaded(rich_booster(schema=coded_schema(names=tuple("vwxyz"))), path)
+    assert (booster.classes.tolist(), booster.feature_names) == (list("abc"), tuple("vwxyz"))
+    with pytest.raises(ValueError, match="read-only"):
+        booster.classes[0] = "z"
+    plain = random_booster()
+    assert (plain.classes, plain.feature_names) == (None, None)
+
+
+def test_the_constructor_points_to_load():
+    for call in (Booster, lambda: Booster("model.json"), lambda: Booster(model_file="model.json")):
+        with pytest.raises(TypeError, match=r"Booster\.load"):
+            call()
 
 
 def test_a_missing_folder_is_named(path):
@@ -267,6 +299,6 @@ def test_version_1_still_opens_and_predicts_the_same():
     path = SAMPLES / "version-1.json"
     for booster in (Booster.load(path), pickle.loads(path.with_suffix(".pickle").read_bytes())):
         assert booster.predict(frame).tolist() == expected["probabilities"]
-        assert booster._classes.tolist() == expected["classes"]
+        assert booster.classes.tolist() == expected["classes"]
         assert booster.fingerprint == expected["fingerprint"]
     assert json.loads(path.read_text())["version"] == 1 <= model_file.VERSION

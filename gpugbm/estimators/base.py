@@ -224,7 +224,7 @@ class GBM(Parameters, BaseEstimator):
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        names = self._booster._schema.names
+        names = self._booster.feature_names
         if names is None:
             raise AttributeError("feature_names_in_ is not set: the training data had no names")
         return np.array(names, dtype=object)

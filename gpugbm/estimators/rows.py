@@ -24,7 +24,7 @@ def predict_proba(booster: Booster, X: Any, **options: Any) -> Array:
 def predict_label(booster: Booster, X: Any, **options: Any) -> Array:
     scores = booster.predict(X, raw=True, **options)
     codes = scores.argmax(axis=1) if booster.n_outputs > 1 else (scores > 0).astype(np.intp)
-    classes = booster._classes
+    classes = booster.classes
     assert classes is not None
     if is_on_gpu(codes) and classes.dtype.kind in "biuf":  # a GPU holds no other labels
         import cupy

@@ -87,7 +87,7 @@ class GBMClassifier(ClassifierMixin, GBM):
 
     @property
     def classes_(self) -> np.ndarray:
-        classes = self._booster._classes
+        classes = self._booster.classes
         if classes is None:
             raise TypeError(f"booster_ is not a classifier's, but {self._booster!r}")
         return classes

@@ -20,7 +20,7 @@ def trees_to_dataframe(model: Model) -> "pandas.DataFrame":
     sizes = np.array([len(tree.feature) for tree in model._trees], np.int64)
     roots, index = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
     column, left = joined("feature", np.int64), joined("left", np.int64)
-    leaves, names = column == LEAF, model._schema.names
+    leaves, names = column == LEAF, model.feature_names
     threshold = np.where(leaves, np.nan, joined("threshold", np.float64))
     categories = np.full(len(column), None)
     for tree, root in zip(model._trees, roots, strict=True):

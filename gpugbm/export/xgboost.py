@@ -33,7 +33,7 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
     for caveat in _caveats(model, category_codes):
         warnings.warn(caveat, stacklevel=3)
-    categories, names = model._schema.categories, model._schema.names
+    categories, names = model._schema.categories, model.feature_names
     by_value = not category_codes and all(map(encode_categories, categories.values()))
     exported = xgboost.Booster(
         model_file=bytearray(json.dumps(to_document(model, by_value)).encode())
