@@ -201,10 +201,6 @@ class CustomObjective(Objective):
 class RankingObjective(Objective):
     """LambdaMART. Only differences between scores count, so they start at zero."""
 
-    @property
-    def default_metric(self) -> str:
-        return "ndcg"
-
     def check_target(self, target: Array) -> None:
         if target.size and not 0 <= float(target.min()) <= float(target.max()) <= 31:
             raise ValueError(
@@ -282,7 +278,7 @@ def resolve_objective(params: Params, n_classes: int | None) -> Objective:
     if params.task == "ranking":
         if not (isinstance(chosen, str) and chosen == "ndcg"):
             raise ValueError(f"objective for ranking must be 'ndcg', not {chosen!r}")
-        return RankingObjective("lambdarank", "identity", Loss.LOGISTIC)
+        return RankingObjective("ndcg", "identity", Loss.LOGISTIC)
     if params.task == "classification":
         link, loss = (
             ("logistic", Loss.LOGISTIC) if n_classes in (2, None) else ("softmax", Loss.SOFTMAX)

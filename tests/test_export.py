@@ -32,7 +32,7 @@ def matrix(X, **options):
         ("tweedie", "exp", 1),
         ("log_loss", "logistic", 1),
         ("log_loss", "softmax", 4),
-        ("lambdarank", "identity", 1),
+        ("ndcg", "identity", 1),
         ("custom", "identity", 1),
         ("custom", "logistic", 1),
     ],

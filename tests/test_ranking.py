@@ -126,3 +126,8 @@ def test_ndcg_is_within_a_percent_of_the_better_peer():
         LGBMRanker(**settings, verbose=-1).fit(X, y, group=np.bincount(qid)),
     ]
     assert ndcg(GBMRanker(**settings).fit(X, y, qid=qid)) > 0.99 * max(map(ndcg, peers))
+
+
+def test_the_model_names_its_objective_as_users_do():
+    ranker = GBMRanker(n_estimators=1, device="cpu").fit([[0], [1]], [0, 1], qid=[0, 0])
+    assert ranker.booster_._to_document()["objective"] == ranker.objective == "ndcg"

@@ -20,7 +20,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 _BY_NAME = {
     "absolute_error": "reg:absoluteerror",
     "gamma": "reg:gamma",
-    "lambdarank": "rank:ndcg",
+    "ndcg": "rank:ndcg",
 }
 _BY_LINK = {
     "identity": "reg:squarederror",
