@@ -7,7 +7,7 @@ import pytest
 
 import gpugbm
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.estimators.foreign import ADVISED, RENAMED
+from gpugbm.estimators.foreign import ADVISED, RENAMED, RESPELLED
 from gpugbm.params import Params
 
 X, y = np.arange(20.0).reshape(10, 2), np.arange(10) % 2
@@ -104,6 +104,33 @@ def test_another_librarys_name_gets_advice(estimator, theirs, advice):
         estimator(**{theirs: 1})
     with pytest.raises(ValueError, match=f"{theirs}.*{advice}"):
         estimator().set_params(**{theirs: 1})
+
+
+@pytest.mark.parametrize(
+    ("estimator", "params", "advice"),
+    [
+        (GBMRegressor, {"objective": "reg:squarederror"}, "'squared_error'"),
+        (GBMRegressor, {"objective": "l2"}, "'squared_error'"),
+        (GBMRegressor, {"objective": "binary:logistic"}, "'log_loss', in a classifier"),
+        (GBMRegressor, {"eval_metric": "tweedie-nloglik@1.5"}, "'tweedie'"),
+        (GBMClassifier, {"eval_metric": ["auc", "mlogloss"]}, "'log_loss'"),
+    ],
+)
+def test_another_librarys_objective_or_metric_gets_advice(estimator, params, advice):
+    with pytest.raises(ValueError, match=f"use {advice}"):
+        estimator(**params).fit(X, y, eval_set=[(X, y)])
+
+
+def test_each_advised_objective_and_metric_exists():
+    for parameter, spellings in RESPELLED.items():
+        for ours in re.findall(r"'(\w+)'", " ".join(spellings)):
+            if ours.startswith("ndcg"):
+                model = GBMRanker()
+            elif ours in ("log_loss", "error_rate", "average_precision"):
+                model = GBMClassifier()
+            else:
+                model = GBMRegressor(objective="gamma")  # it takes every regression metric
+            model._plan(model.set_params(**{parameter: ours})._make_params(), ())
 
 
 def test_another_librarys_arguments_to_fit_and_predict_get_advice():

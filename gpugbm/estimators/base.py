@@ -21,7 +21,7 @@ from gpugbm.display import wants_bar
 from gpugbm.estimators import rows, scores
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.eval_set import check_parts, name_eval_sets
-from gpugbm.estimators.foreign import explain_unknown, explains_keywords
+from gpugbm.estimators.foreign import explain_unknown, explains_keywords, refuse_foreign_values
 from gpugbm.estimators.parameters import Parameters
 from gpugbm.estimators.warm_start import Ending, WarmStart
 from gpugbm.job import History, Job
@@ -125,6 +125,8 @@ class GBM(Parameters, BaseEstimator):
 
     def _plan(self, params: Params, eval_names: tuple[str, ...]) -> tuple[Job, Monitor]:
         """What the ranks are to do, and what follows them here. Checks all that needs no data."""
+        refuse_foreign_values("objective", params.objective)
+        refuse_foreign_values("eval_metric", params.eval_metric)
         objective = resolve_objective(params, 2 if params.task == "classification" else None)
         resolve_metrics(params, objective)
         callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)

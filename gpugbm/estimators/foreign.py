@@ -1,4 +1,4 @@
-"""What to tell someone who passes a parameter under its XGBoost or LightGBM name."""
+"""What to tell someone who uses XGBoost's or LightGBM's name for a parameter or a value."""
 
 import difflib
 import inspect
@@ -86,6 +86,35 @@ ADVISED = {
     "use predict_contributions": "pred_contribs pred_contrib",
     "use apply": "pred_leaf",
 }
+# For each parameter, our value: theirs.
+RESPELLED = {
+    "objective": {
+        "'squared_error'": "reg:squarederror reg:linear regression regression_l2 l2 mse rmse",
+        "'absolute_error'": "reg:absoluteerror regression_l1 l1 mae",
+        "Huber(delta)": "reg:pseudohubererror",
+        "Quantile(alpha)": "reg:quantileerror",
+        "'poisson'": "count:poisson",
+        "'gamma'": "reg:gamma",
+        "Tweedie(power)": "reg:tweedie",
+        "'log_loss', in a classifier": (
+            "binary:logistic binary:logitraw multi:softprob multi:softmax binary multiclass softmax"
+        ),
+        "'ndcg', in a ranker": "rank:ndcg lambdarank",
+    },
+    "eval_metric": {
+        "'rmse'": "l2_root",
+        "'squared_error'": "l2 regression regression_l2",
+        "'absolute_error'": "l1 regression_l1",
+        "'huber'": "mphe",
+        "'poisson'": "poisson-nloglik",
+        "'gamma'": "gamma-nloglik gamma-deviance gamma_deviance",
+        "'tweedie'": "tweedie-nloglik",
+        "'log_loss'": "logloss mlogloss binary_logloss multi_logloss binary multiclass",
+        "'error_rate'": "merror binary_error multi_error",
+        "'average_precision'": "aucpr",
+        "'ndcg_exp'": "ndcg- lambdarank",
+    },
+}
 _ADVICE = {name: f"use {ours}" for ours, theirs in RENAMED.items() for name in theirs.split()} | {
     name: advice for advice, theirs in ADVISED.items() for name in theirs.split()
 }
@@ -107,6 +136,13 @@ def _advise(name: str, known: Collection[str]) -> str:
         return ": pass it to the constructor."
     close = difflib.get_close_matches(name, known, n=1)
     return f": did you mean {close[0]!r}?" if close else "."
+
+
+def refuse_foreign_values(parameter: str, given: Any) -> None:
+    for value in given if isinstance(given, list | tuple) else [given]:
+        for ours, theirs in RESPELLED[parameter].items():
+            if isinstance(value, str) and value.partition("@")[0] in theirs.split():
+                raise ValueError(f"gpugbm has no {parameter} {value!r}: use {ours}.")
 
 
 def explains_keywords(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
