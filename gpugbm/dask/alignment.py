@@ -19,6 +19,7 @@ import dask.array as da
 import numpy as np
 from dask.typing import Key
 
+from gpugbm.data.columns.arrays import refuse_lazy
 from gpugbm.data.part import PER_ROW, Part
 
 # The keys of a collection's blocks and their numbers of rows, in order.
@@ -147,11 +148,23 @@ class Source:
                 f"{name} must be a Dask array, frame or series, or data in memory, with a value "
                 f"for each row; got {type(given).__name__}"
             )
+        refuse_lazy(given)
         one_block = dask.delayed(given, name=f"{name}-{uuid.uuid4().hex}", traverse=False)
         return Source(one_block, [count_rows(given)])
 
 
+def check_has_columns(X: Any) -> None:
+    if is_frame(X) and X.ndim != 2:
+        raise TypeError("X must have rows and columns, but is a Dask series. Use X.to_frame().")
+    if isinstance(X, da.Array) and X.ndim != 2:
+        raise ValueError(
+            f"X must have rows and columns, but has the shape {X.shape}. "
+            "Use X[:, None] if it is one feature."
+        )
+
+
 def sources_of(part: Part) -> dict[str, Source]:
+    check_has_columns(part.X)
     given = {name: getattr(part, name) for name in ("X", *PER_ROW)}
     return {n: Source.of(n, value) for n, value in given.items() if value is not None or n == "X"}
 

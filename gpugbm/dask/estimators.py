@@ -10,7 +10,7 @@ from distributed import Client
 
 from gpugbm.checks import check_choice, check_number
 from gpugbm.dask import scoring
-from gpugbm.dask.alignment import is_frame
+from gpugbm.dask.alignment import check_has_columns, is_frame
 from gpugbm.dask.dataset import Dataset
 from gpugbm.dask.prediction import map_rows
 from gpugbm.dask.recovery import ACTIONS, Policy, train_through_losses
@@ -83,9 +83,9 @@ class DaskGBM(GBM):
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
         return map_rows(function, X, base_margin, shape, dtype, self.client)
 
-    def _score(self, data: Part) -> float:
+    def _score_rows(self, data: Part) -> float:
         if not any(map(dask.is_dask_collection, vars(data).values())):
-            return super()._score(data)
+            return super()._score_rows(data)
         self._check_columns(data.X)
         local = self._local(device=self.device, n_jobs=self._n_jobs_per_partition)
         local.booster_ = self._booster
@@ -98,12 +98,13 @@ class DaskGBM(GBM):
 
     def _check_columns(self, X: Any) -> None:
         """Fail now, not when the lazy result is computed."""
+        check_has_columns(X)
         schema = self._booster._schema
         if is_frame(X):
             read_table(X._meta, schema)
         elif isinstance(X, dask.array.Array):
-            widths = [schema.n_features if np.isnan(n) else n for n in X.shape[1:]]
-            read_table(np.empty((0, *widths)), schema)
+            if not np.isnan(X.shape[1]):
+                read_table(np.empty((0, X.shape[1])), schema)
         elif dask.is_dask_collection(X):
             raise TypeError(f"X must be a Dask array or frame, not {type(X).__name__}")
 

@@ -20,7 +20,7 @@ from gpugbm.data.part import Part
 from gpugbm.display import wants_bar
 from gpugbm.estimators import rows, scores
 from gpugbm.estimators.declaration import estimator
-from gpugbm.estimators.eval_set import check_parts, name_eval_sets
+from gpugbm.estimators.eval_set import check_part, check_parts, name_eval_sets
 from gpugbm.estimators.foreign import explain_unknown, explains_keywords, refuse_foreign_values
 from gpugbm.estimators.parameters import Parameters
 from gpugbm.estimators.warm_start import Ending, WarmStart
@@ -36,7 +36,7 @@ Rounds = tuple[int, int] | None
 
 @estimator
 class GBM(Parameters, BaseEstimator):
-    """The base of the estimators. `_train`, `_map_rows` and `_score` say where the work runs.
+    """The base of the estimators. `_train`, `_map_rows` and `_score_rows` say where the work runs.
 
     Attributes
     ----------
@@ -73,7 +73,7 @@ class GBM(Parameters, BaseEstimator):
         """Apply the function to all rows. Each row's result has this `shape` and `dtype`."""
         return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
 
-    def _score(self, data: Part) -> float:
+    def _score_rows(self, data: Part) -> float:
         return scores.BY_TASK[self._task](*scores.columns_of(data, self.predict(data.X)))
 
     @explains_keywords
@@ -122,6 +122,10 @@ class GBM(Parameters, BaseEstimator):
         self.evals_result_: History = progress.history
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
+
+    def _score(self, data: Part) -> float:
+        check_part(self._task, "score", data)
+        return self._score_rows(data)
 
     def _plan(self, params: Params, eval_names: tuple[str, ...]) -> tuple[Job, Monitor]:
         """What the ranks are to do, and what follows them here. Checks all that needs no data."""

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from gpugbm.data.part import Part
-from gpugbm.params import Params
+from gpugbm.params import Params, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,15 +55,18 @@ def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> None:
         raise ValueError("early_stopping_rounds needs an eval set: fit(X, y, eval_set=[(X2, y2)])")
     if not eval_data and params.eval_metric is not None:
         warnings.warn("eval_metric has no effect, as fit was given no eval_set", stacklevel=5)
-    named = {f"the eval set {name!r}": part for name, part in eval_data.items()}
-    for where, part in ({"fit": data} | named).items():
-        if part.y is None:
-            raise ValueError(f"{where} requires y to be passed, but the target y is None")
-        if params.task == "ranking" and part.qid is None:
-            how = "qid=..." if part is data else "EvalSet(X, y, qid=...)"
-            raise ValueError(f"{where} needs each row's query: pass {how}")
-        if params.task != "ranking" and part.qid is not None:
-            raise ValueError(f"{where} has a qid, which only a ranker can use")
+    check_part(params.task, "fit", data)
+    for name, part in eval_data.items():
+        check_part(params.task, f"the eval set {name!r}", part, how="EvalSet(X, y, qid=...)")
+
+
+def check_part(task: Task, where: str, part: Part, how: str = "qid=...") -> None:
+    if part.y is None:
+        raise ValueError(f"{where} requires y to be passed, but the target y is None")
+    if task == "ranking" and part.qid is None:
+        raise ValueError(f"{where} needs each row's query: pass {how}")
+    if task != "ranking" and part.qid is not None:
+        raise ValueError(f"{where} has a qid, which only a ranker can use")
 
 
 def _is_eval_set(entry: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import accuracy_score, r2_score
 
+from gpugbm.data.columns.arrays import refuse_lazy
 from gpugbm.data.part import Part
 from gpugbm.metrics.ranks import mean_ndcg
 from gpugbm.params import Task
@@ -27,4 +28,5 @@ def columns_of(data: Part, predicted: Any) -> list[np.ndarray]:
 
 
 def _to_numpy(column: Any) -> np.ndarray:
+    refuse_lazy(column)
     return column.to_numpy() if hasattr(column, "to_cupy") else to_host(column)

@@ -226,6 +226,4 @@ class GBMRanker(GBM):
         -------
         float
         """
-        if qid is None:
-            raise ValueError("score needs each row's query: pass qid=...")
         return self._score(Part(X, y, sample_weight, qid=qid))

@@ -291,9 +291,45 @@ def test_signatures_match_the_local_ones(name):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_local_estimator_points_a_dask_frame_to_the_dask_ones():
-    with pytest.raises(TypeError, match="Use a Dask estimator"):
-        gpugbm.GBMRegressor(**SMALL).fit(in_frames(2), y)
+@pytest.mark.parametrize("kind", ["array", "frame"])
+def test_a_local_estimator_gathers_no_dask_collection(kind):
+    rows, column = chunked(700, X, y) if kind == "array" else (in_frames(2), in_frames(2)["y"])
+    model = gpugbm.GBMRegressor(**SMALL).fit(X, y)
+    for call in [
+        lambda: model.fit(rows, y),
+        lambda: model.fit(column, y),
+        lambda: model.fit(X, column),
+        lambda: model.fit(X, y, column),
+        lambda: model.fit(X, y, eval_set=[(rows, y)]),
+        lambda: model.fit(X, y, eval_set=[(X, column)]),
+        lambda: model.predict(rows),
+        lambda: model.predict(X, base_margin=column),
+        lambda: model.booster_.apply(rows),
+        lambda: model.score(X, column),
+        lambda: model.score(X, y, column),
+    ]:
+        with pytest.raises(TypeError, match="is lazy. Use a Dask estimator"):
+            call()
+
+
+def test_lazy_data_that_is_no_table_gets_a_remedy(client, classifier):
+    for wrong, remedy in [
+        (in_frames(2)["a"], "to_frame"),
+        (chunked(700, y)[0], r"X\[:, None\]"),
+        (in_frames(2).to_delayed(), "Delayed objects.*from_delayed"),
+        (client.scatter([X[:9], X[9:]]), "Future objects.*from_delayed"),
+    ]:
+        for call in (DaskGBMRegressor().fit, classifier.score, lambda X, _: classifier.predict(X)):
+            with pytest.raises((TypeError, ValueError), match=remedy):
+                call(wrong, y)
+    with pytest.raises(TypeError, match="from_delayed"):
+        DaskGBMRegressor().fit(X, in_frames(2)["y"].to_delayed())
+
+
+def test_a_score_needs_y(classifier):
+    for model, rows in [(classifier, *chunked(700, X)), (classifier.to_local(), X)]:
+        with pytest.raises(ValueError, match="score requires y"):
+            model.score(rows, None)
 
 
 def test_clones_share_the_client(client):

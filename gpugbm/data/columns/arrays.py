@@ -16,10 +16,27 @@ def as_array(values: Any) -> Array:
         return np.ma.array(np.asarray(values.data), mask=values.mask)  # it may hold a matrix
     if is_on_gpu(values):
         return array_module(on_gpu=True).asarray(values)
+    refuse_lazy(values)
     array = np.asarray(values)
     if array.dtype.kind in "US" and not isinstance(values, np.ndarray):
         return np.asarray(values, object)  # or the numbers and NaNs of a list would become text
     return array
+
+
+def refuse_lazy(values: Any) -> None:
+    """NumPy would gather a Dask collection without a word, however large it is."""
+    first = values[0] if isinstance(values, list | tuple) and values else values
+    if type(first).__module__.partition(".")[0] not in ("dask", "dask_cudf", "distributed"):
+        return
+    name = type(first).__name__
+    if first is values and hasattr(type(values), "npartitions"):
+        raise TypeError(
+            f"A Dask {name.lower()} is lazy. Use a Dask estimator, or compute it first."
+        )
+    raise TypeError(
+        f"Dask's {name} objects must be made into one array or frame, for a Dask estimator. See "
+        "from_delayed and concatenate in dask.array, or from_delayed and concat in dask.dataframe."
+    )
 
 
 def array_column(values: Array) -> Column:
