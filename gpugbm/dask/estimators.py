@@ -19,7 +19,7 @@ from gpugbm.dask.team import DaskTeam
 from gpugbm.data.part import Part
 from gpugbm.data.tables import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
-from gpugbm.estimators.rows import Predict
+from gpugbm.estimators.rows import Output, Predict
 from gpugbm.job import Job
 from gpugbm.monitor import Monitor
 from gpugbm.report import Report
@@ -74,14 +74,12 @@ class DaskGBM(GBM):
                 team = DaskTeam(session, dataset, self.device, self.n_jobs)
                 return train_through_losses(team, job, monitor, self.on_worker_loss)
 
-    def _map_rows(
-        self, function: Predict, X: Any, base_margin: Any, shape: tuple[int, ...], dtype: Any
-    ) -> Any:
+    def _map_rows(self, function: Predict, X: Any, base_margin: Any, output: Output) -> Any:
         if not dask.is_dask_collection(X):
-            return super()._map_rows(function, X, base_margin, shape, dtype)
+            return super()._map_rows(function, X, base_margin, output)
         self._check_columns(X)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
-        return map_rows(function, X, base_margin, shape, dtype, self.client)
+        return map_rows(function, X, base_margin, output, self.client)
 
     def _score_rows(self, data: Part) -> float:
         if not any(map(dask.is_dask_collection, vars(data).values())):

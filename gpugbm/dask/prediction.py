@@ -11,21 +11,23 @@ from gpugbm.dask.alignment import is_frame, whole_rows
 from gpugbm.dask.gpus import rmm_allocator
 from gpugbm.dask.graphs import map_parts, ship
 from gpugbm.data.part import Part
-from gpugbm.estimators.rows import Predict
+from gpugbm.estimators.rows import Output, Predict
 from gpugbm_kernels.device import Array, is_on_gpu
 
+Names = tuple[str, ...] | None  # of the result's columns; None if it is an array
 
-def map_rows(
-    function: Predict, X: Any, margin: Any, shape: tuple[int, ...], dtype: Any, scheduler: Any
-) -> Any:
+
+def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: Any) -> Any:
     """`function(X, base_margin=margin)` by partition.
 
     A frame gives a series or frame with its index and divisions, unless a row's result has two
     axes. An array gives an array with its chunks of rows.
     """
-    template = _template(X, shape, dtype)
+    shape = output.shape
     as_frame = is_frame(X) and len(shape) < 2
-    block = partial(_predict_block, as_frame=as_frame)
+    names = tuple(output.names) if as_frame else None
+    template = _template(X._meta, np.empty((0, *shape), output.dtype), names)
+    block = partial(_predict_block, names=names)
     model = ship(function)
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
@@ -63,22 +65,20 @@ def _are_paired(X: Any, margin: Any) -> bool:
     )
 
 
-def _predict_block(X: Any, function: Predict, margin: Any = None, *, as_frame: bool) -> Any:
+def _predict_block(X: Any, function: Predict, margin: Any = None, *, names: Names) -> Any:
     with rmm_allocator():
         values = function(X, base_margin=margin)
-    return _like_frame(X, values) if as_frame else values
+    return values if names is None else _like_frame(X, values, names)
 
 
 def _predict_part(block: Callable[..., Any], function: Predict, part: Part) -> Any:
     return block(part.X, function, part.base_margin)
 
 
-def _template(X: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+def _template(meta: Any, empty: np.ndarray, names: Names) -> Any:
     """An empty result, from which Dask learns its type."""
-    empty = np.empty((0, *shape), dtype)
-    if is_frame(X) and len(shape) < 2:
-        return _like_frame(X._meta, empty)
-    meta = X._meta
+    if names is not None:
+        return _like_frame(meta, empty, names)
     if empty.dtype.kind in "biuf" and (is_on_gpu(getattr(meta, "data", meta)) or is_on_gpu(meta)):
         import cupy
 
@@ -86,10 +86,12 @@ def _template(X: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return empty
 
 
-def _like_frame(X: Any, values: Array) -> Any:
+def _like_frame(X: Any, values: Array, names: tuple[str, ...]) -> Any:
     from dask.dataframe.utils import meta_frame_constructor, meta_series_constructor
 
-    constructor = meta_series_constructor if values.ndim == 1 else meta_frame_constructor
+    if values.ndim == 2:
+        return meta_frame_constructor(X)(values, index=X.index, columns=list(names))
     # Dask takes a column of objects for one of arbitrary objects, and cannot write it to Parquet.
     is_text = values.dtype == object and all(isinstance(label, str) for label in values[:1])
-    return constructor(X)(values, index=X.index, dtype="string" if is_text else None)
+    dtype = "string" if is_text else None
+    return meta_series_constructor(X)(values, index=X.index, dtype=dtype, name="prediction")

@@ -23,6 +23,7 @@ from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.eval_set import check_part, check_parts, name_eval_sets
 from gpugbm.estimators.foreign import explain_unknown, explains_keywords, refuse_foreign_values
 from gpugbm.estimators.parameters import Parameters
+from gpugbm.estimators.rows import Output
 from gpugbm.estimators.warm_start import Ending, WarmStart
 from gpugbm.job import History, Job
 from gpugbm.metrics import resolve_metrics
@@ -67,10 +68,8 @@ class GBM(Parameters, BaseEstimator):
             summary = boosting.train(job, [data], eval_parts, device, alone, monitor)
         return join_summaries({"local": summary}, alone.transport)
 
-    def _map_rows(
-        self, function: rows.Predict, X: Any, base_margin: Any, shape: tuple[int, ...], dtype: Any
-    ) -> Any:
-        """Apply the function to all rows. Each row's result has this `shape` and `dtype`."""
+    def _map_rows(self, function: rows.Predict, X: Any, base_margin: Any, output: Output) -> Any:
+        """Apply the function to all rows."""
         return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
 
     def _score_rows(self, data: Part) -> float:
@@ -177,7 +176,7 @@ class GBM(Parameters, BaseEstimator):
             On the GPU if `X` is.
         """
         function = partial(self._booster.predict, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, self._outputs, np.float64)
+        return self._map_rows(function, X, base_margin, self._raw_output)
 
     @explains_keywords
     def predict_contributions(
@@ -196,8 +195,9 @@ class GBM(Parameters, BaseEstimator):
             The bias comes last.
         """
         function = partial(self._booster.predict_contributions, iteration_range=iteration_range)
-        shape = (*self._outputs, self.n_features_in_ + 1)
-        return self._map_rows(function, X, base_margin, shape, np.float64)
+        shape = (*self._raw_output.shape, self.n_features_in_ + 1)
+        output = Output(shape, names=rows.contribution_names(self._booster))
+        return self._map_rows(function, X, base_margin, output)
 
     @explains_keywords
     def apply(self, X: Any, *, iteration_range: Rounds = None) -> Any:
@@ -215,7 +215,10 @@ class GBM(Parameters, BaseEstimator):
         """
         function = partial(rows.find_leaves, self._booster, iteration_range=iteration_range)
         trees = self._booster._tree_range(iteration_range)
-        return self._map_rows(function, X, None, (trees.stop - trees.start,), np.int32)
+        names = (f"tree_{tree}" for tree in range(trees.start, trees.stop))
+        return self._map_rows(
+            function, X, None, Output((trees.stop - trees.start,), np.int32, names)
+        )
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters by name, and return the estimator."""
@@ -250,10 +253,12 @@ class GBM(Parameters, BaseEstimator):
         return self.booster_
 
     @property
-    def _outputs(self) -> tuple[int, ...]:
-        """The shape of one row's raw scores."""
+    def _raw_output(self) -> Output:
+        """One row's raw scores."""
         n_outputs = self._booster.n_outputs
-        return (n_outputs,) if n_outputs > 1 else ()
+        if n_outputs == 1:
+            return Output(())
+        return Output((n_outputs,), names=rows.output_names(self._booster))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

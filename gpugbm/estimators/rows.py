@@ -3,8 +3,8 @@
 These are plain functions of a booster, so that Dask can ship them without the estimator.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,29 @@ from gpugbm.booster import Booster
 from gpugbm_kernels.device import Array, is_on_gpu, to_host
 
 Predict = Callable[..., Array]  # (X, *, base_margin, device, n_jobs); picklable
+
+
+class Output(NamedTuple):
+    """What a prediction method gives for one row."""
+
+    shape: tuple[int, ...]
+    dtype: Any = np.float64
+    names: Iterable[str] = ()  # along the last axis; lazy, as only a Dask frame needs them
+
+
+def output_names(booster: Booster) -> Iterator[str]:
+    if booster.classes is not None:
+        return map(str, booster.classes)
+    return (f"output_{output}" for output in range(booster.n_outputs))
+
+
+def contribution_names(booster: Booster) -> Iterator[str]:
+    names = booster.feature_names or [f"x{column}" for column in range(booster._schema.n_features)]
+    yield from names
+    bias = "bias"
+    while bias in names:
+        bias += "_"
+    yield bias
 
 
 def predict_proba(booster: Booster, X: Any, **options: Any) -> Array:

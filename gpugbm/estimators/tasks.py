@@ -12,6 +12,7 @@ from gpugbm.estimators import rows
 from gpugbm.estimators.base import GBM, Rounds
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.foreign import explains_keywords
+from gpugbm.estimators.rows import Output
 
 
 @estimator
@@ -112,7 +113,7 @@ class GBMClassifier(ClassifierMixin, GBM):
             On the GPU if `X` is and the labels are numbers.
         """
         function = partial(rows.predict_label, self._booster, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, (), self.classes_.dtype)
+        return self._map_rows(function, X, base_margin, Output((), self.classes_.dtype))
 
     @explains_keywords
     def predict_proba(
@@ -131,7 +132,8 @@ class GBMClassifier(ClassifierMixin, GBM):
             In the order of `classes_`.
         """
         function = partial(rows.predict_proba, self._booster, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, self.classes_.shape, np.float64)
+        output = Output(self.classes_.shape, names=rows.output_names(self._booster))
+        return self._map_rows(function, X, base_margin, output)
 
     @explains_keywords
     def decision_function(
@@ -150,7 +152,7 @@ class GBMClassifier(ClassifierMixin, GBM):
             With two classes, the log odds of the second.
         """
         function = partial(self._booster.predict, raw=True, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, self._outputs, np.float64)
+        return self._map_rows(function, X, base_margin, self._raw_output)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Measure the share of rows whose label is predicted correctly.

@@ -235,6 +235,37 @@ def test_lazy_predictions_equal_local_ones_with_no_cluster(classifier, method):
         assert lazy.compute().index.equals(FRAME.index)
 
 
+NAMED = FRAME[["a", "b"]].rename(columns={"b": "bias"})
+DAYS = pd.Series(pd.to_datetime(np.where(y > 0, "2026-01-01", "2026-01-02")), FRAME.index)
+
+
+@pytest.mark.parametrize(
+    ("task", "rows", "target", "method", "columns"),
+    [
+        ("Classifier", NAMED, LABELS, "predict", ["prediction"]),
+        ("Classifier", NAMED, DAYS, "predict", ["prediction"]),
+        ("Classifier", NAMED, DAYS.dt.tz_localize("UTC"), "predict", ["prediction"]),
+        ("Classifier", NAMED, LABELS, "predict_proba", ["high", "low", "middle"]),
+        ("Classifier", NAMED, (y > 0) * 7, "predict_proba", ["0", "7"]),
+        ("Classifier", NAMED, LABELS, "decision_function", ["high", "low", "middle"]),
+        ("Classifier", NAMED, y > 0, "decision_function", ["prediction"]),
+        ("Regressor", NAMED, np.c_[y, -y], "predict", ["output_0", "output_1"]),
+        ("Regressor", NAMED, y, "apply", ["tree_0", "tree_1"]),
+        ("Regressor", NAMED, y, "predict_contributions", ["a", "bias", "bias_"]),
+        ("Regressor", X[:, :2], y, "predict_contributions", ["x0", "x1", "bias"]),
+    ],
+)
+def test_predictions_are_named_and_go_to_parquet(task, rows, target, method, columns, tmp_path):
+    local = getattr(gpugbm, f"GBM{task}")(n_estimators=2, device="cpu").fit(rows, target)
+    model = getattr(gpugbm, f"DaskGBM{task}")(device="cpu")
+    model.booster_ = local.booster_
+    lazy = getattr(model, method)(dd.from_pandas(NAMED, npartitions=2))
+    (lazy.to_frame() if lazy.ndim == 1 else lazy).to_parquet(tmp_path)
+    written = pd.read_parquet(tmp_path)
+    assert written.columns.tolist() == columns
+    assert np.array_equal(written.squeeze(), getattr(local, method)(rows))
+
+
 def test_predictions_join_a_frame_of_unknown_divisions(classifier):
     frame = in_frames(4).reset_index(drop=True)
     joined = frame.assign(label=classifier.predict(frame[FEATURES])).compute()
