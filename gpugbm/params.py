@@ -15,7 +15,7 @@ MAX_BIN = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    """Checked on construction. The estimators document each one.
+    """Checked on construction. The estimators document each one, and take their defaults from here.
 
     What depends on the data, such as the columns that a constraint names, is checked with the data.
     """

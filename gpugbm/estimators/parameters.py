@@ -4,6 +4,7 @@ from os import PathLike
 from typing import Any, Literal
 
 from gpugbm.estimators.declaration import estimator
+from gpugbm.params import Params
 
 
 @estimator
@@ -76,28 +77,28 @@ class Parameters:
         A folder or fsspec URL where the fit saves itself, and from where the same call resumes.
     """
 
-    n_estimators: int = 100
-    learning_rate: float = 0.1
+    n_estimators: int = Params.n_estimators
+    learning_rate: float = Params.learning_rate
     warm_start: bool = False
     max_depth: int | Literal["auto"] | None = "auto"
-    max_leaves: int | None = None
-    grow_policy: Literal["depthwise", "lossguide"] = "depthwise"
-    max_bin: int = 256
-    min_child_weight: float = 1.0
-    min_split_loss: float = 0.0
-    reg_lambda: float = 1.0
-    reg_alpha: float = 0.0
-    max_delta_step: float | None = None
-    subsample: float = 1.0
-    colsample_bytree: float = 1.0
-    colsample_bylevel: float = 1.0
-    colsample_bynode: float = 1.0
-    random_state: Any = 0
-    categorical_features: Any = "auto"
-    monotone_constraints: Any = None
-    interaction_constraints: Any = None
-    eval_metric: Any = None
-    early_stopping_rounds: int | None = None
+    max_leaves: int | None = Params.max_leaves
+    grow_policy: Literal["depthwise", "lossguide"] = Params.grow_policy
+    max_bin: int = Params.max_bin
+    min_child_weight: float = Params.min_child_weight
+    min_split_loss: float = Params.min_split_loss
+    reg_lambda: float = Params.reg_lambda
+    reg_alpha: float = Params.reg_alpha
+    max_delta_step: float | None = Params.max_delta_step
+    subsample: float = Params.subsample
+    colsample_bytree: float = Params.colsample_bytree
+    colsample_bylevel: float = Params.colsample_bylevel
+    colsample_bynode: float = Params.colsample_bynode
+    random_state: Any = Params.random_state
+    categorical_features: Any = Params.categorical_features
+    monotone_constraints: Any = Params.monotone_constraints
+    interaction_constraints: Any = Params.interaction_constraints
+    eval_metric: Any = Params.eval_metric
+    early_stopping_rounds: int | None = Params.early_stopping_rounds
     callbacks: Any = None
     verbose: bool | Literal["auto"] = "auto"
     device: str = "auto"

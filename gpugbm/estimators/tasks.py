@@ -13,6 +13,7 @@ from gpugbm.estimators.base import GBM, Rounds
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.foreign import explains_keywords
 from gpugbm.estimators.rows import Output
+from gpugbm.params import Params
 
 
 @estimator
@@ -34,7 +35,7 @@ class GBMRegressor(RegressorMixin, GBM):
     """
 
     _task = "regression"
-    objective: Any = "squared_error"
+    objective: Any = Params.objective
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Measure the coefficient of determination, R², of the predictions.
@@ -84,7 +85,7 @@ class GBMClassifier(ClassifierMixin, GBM):
 
     _task = "classification"
     objective: Any = "log_loss"
-    class_weight: Any = None
+    class_weight: Any = Params.class_weight
 
     @property
     def classes_(self) -> np.ndarray:
