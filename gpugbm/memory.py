@@ -21,6 +21,7 @@ _REMEDIES = {
 }
 _OUTPUT_BYTES = 16  # a row's score, gradient and hessian
 _ORDER_BYTES = 20  # its three places in `Rows.order`, and its packed gradient or its leaf
+_SEGMENT_BYTES = 8  # where a node's rows start and stop, in one shard of `Rows.segments`
 _ENTRY_BYTES = 8  # 4, and as much again while the blocks are joined
 
 
@@ -51,10 +52,11 @@ def tree_bytes(
     entries_per_row = cuts.n_nonzero[features["column"] == NONE].sum() / shard.n_global_rows
     per_row = binning.columns.size + binning.n_columns + entries_per_row * _ENTRY_BYTES
     set_bytes = int((features["size"] * features["categorical"]).max()) // 8
+    n_shards, _ = device.shape_work(shard.n_rows, shard.schema.n_features)
     return {
         "bins": int(shard.n_rows * per_row),
         "histograms": (capacity.n_builds + capacity.n_slots) * binning.n_bins * BIN_BYTES,
-        "nodes": capacity.n_nodes * (NODE.itemsize + 32 + set_bytes),
+        "nodes": capacity.n_nodes * (NODE.itemsize + 32 + set_bytes + n_shards * _SEGMENT_BYTES),
     }
 
 
