@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
 from time import monotonic, sleep
 from typing import Any, Self
 
@@ -182,7 +183,8 @@ class _Attempt:
         self._unready = set(addresses)
         self._stalled: set[str] = set()
         self._results: dict[str, Any] = {}
-        self._suspicion: tuple[float, Exception] | None = None  # raised then, if nothing else is
+        self._complaints: dict[str, str] = {}  # by address
+        self._complaints_due = inf  # they are raised then, if nothing else is
 
     def supervise(self) -> dict[str, Any]:
         cursor, surveyed = 0, monotonic()
@@ -213,7 +215,7 @@ class _Attempt:
             case Failed():
                 raise _noted(pickle.loads(letter.error), address)
             case CutOff():
-                self._suspect(ConnectionError(f"{address} had to stop, as {letter.message}"))
+                self._suspect(address, f"had to stop, as {letter.message}")
 
     def _check(self) -> None:
         timeout = self._session.timeout
@@ -228,7 +230,7 @@ class _Attempt:
             if status == "cancelled":
                 raise RuntimeError(f"the fit's task on {address} was cancelled")
             if status == "finished":  # its last letter may still be on its way
-                self._suspect(ConnectionError(f"{address} lost touch with the scheduler"))
+                self._suspect(address, "lost touch with the scheduler")
         # A worker that froze just now must be named as such.
         are_alive = all(survey.workers[at].silence < 2 * survey.heartbeat for at in working)
         if working and self._stalled >= working and are_alive:
@@ -236,12 +238,16 @@ class _Attempt:
                 f"all workers are alive, but have waited for each other for over {timeout:g} s; "
                 "check the network between them with gpugbm.check_cluster"
             )
-        if self._suspicion and monotonic() > self._suspicion[0] and are_alive:
-            raise self._suspicion[1]
+        if monotonic() > self._complaints_due and are_alive:
+            # A rank that stops hangs up on its peers, so the first complaint may be an echo.
+            raise ConnectionError(
+                "\n".join(f"{at} {text}" for at, text in self._complaints.items())
+            )
 
-    def _suspect(self, error: Exception) -> None:
+    def _suspect(self, address: str, complaint: str) -> None:
         """Hold back an error that is likely to be the echo of a cause still to be heard of."""
-        self._suspicion = self._suspicion or (monotonic() + self._session.timeout, error)
+        self._complaints.setdefault(address, complaint)
+        self._complaints_due = min(self._complaints_due, monotonic() + self._session.timeout)
 
 
 def _noted(error: BaseException, address: str) -> BaseException:

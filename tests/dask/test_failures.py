@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -25,6 +26,7 @@ from gpugbm import (
     WorkerLostError,
     check_cluster,
 )
+from gpugbm.dask.host import HostCollective
 from gpugbm.dask.session import Session
 from gpugbm.dask.transport import connect
 from gpugbm_kernels.cpu import CpuDevice
@@ -119,8 +121,6 @@ def test_early_stopping_survives_a_death_between_the_best_round_and_the_last(cli
 
 def test_a_worker_that_is_killed_while_binning(client, expected, tmp_path):
     def arm(marker):
-        from gpugbm.dask.host import HostCollective
-
         def allreduce(self, array, reduction):
             HostCollective._allreduce = original
             if first_time(marker):
@@ -323,6 +323,10 @@ class Remover:
             self.client.sync(self.client.scheduler.unregister, address=self.victim, stimulus_id="t")
 
 
+def trained_on(model):
+    return {worker.address for worker in model.report_.workers}
+
+
 def scattered(client, array):
     """Six blocks, dealt to the workers in turn."""
     blocks = []
@@ -381,6 +385,70 @@ def test_drop_goes_on_without_the_lost_rows(threads):
     assert (model.report_.rows, recovery.dropped_rows) == (2000, 1000)
     roots = model.booster_.trees_to_dataframe().groupby("tree")["count"].first().tolist()
     assert roots == [3000] * recovery.round + [2000] * (SMALL["n_estimators"] - recovery.round)
+
+
+def test_a_worker_that_joins_after_a_recovery_waits_for_the_next_fit(threads, expected):
+    before = set(threads.nthreads())
+
+    def grow(event):
+        if event.round == 4:
+            threads.cluster.scale(len(threads.cluster.workers) + 1)
+            eventually(lambda: threads.nthreads().keys() - before)
+
+    remover = Remover(threads)
+    with pytest.warns(UserWarning, match="at round 3"):
+        model = DaskGBMRegressor(**SMALL, callbacks=[remover, grow]).fit(*chunked(500, X, y))
+    assert fingerprint(model) == expected
+    assert trained_on(model) == before - {remover.victim}
+    assert trained_on(DaskGBMRegressor(**SMALL).fit(*chunked(500, X, y))) == set(threads.nthreads())
+
+
+def test_a_link_that_breaks_between_living_workers_is_named(threads, expected, monkeypatch):
+    """Rank 0 then hangs up on rank 2 too, whose complaint may reach the client first."""
+    addresses, allreduce = sorted(threads.nthreads()), HostCollective._allreduce
+
+    def break_link(self, array, reduction):
+        if (self.rank, self.calls) == (1, 20):
+            self._neighbours[0]._socket.shutdown(socket.SHUT_RDWR)
+        allreduce(self, array, reduction)
+
+    # It compiles now, as that could outlast the short timeout.
+    assert fingerprint(DaskGBMRegressor(**SMALL).fit(*chunked(500, X, y))) == expected
+    monkeypatch.setattr(HostCollective, "_allreduce", break_link)
+    with pytest.raises(ConnectionError) as raised:
+        DaskGBMRegressor(**SMALL, timeout=2).fit(*chunked(500, X, y))
+    for rank, peer in [(0, 1), (1, 0), (2, 0)]:
+        raised.match(f"{addresses[rank]} had to stop, as its link to {addresses[peer]} broke")
+    assert sorted(threads.nthreads()) == addresses
+
+
+def pause(client, addresses):
+    """As Dask does to a worker that is short of memory."""
+
+    def lower_threshold(dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = 1e-9
+
+    client.run(lower_threshold, workers=addresses)
+    eventually(lambda: {w.address for w in client.cluster.scheduler.running}.isdisjoint(addresses))
+
+
+@pytest.mark.parametrize("holds_data", [False, True])
+def test_a_worker_that_is_paused_at_the_start_is_left_out(threads, expected, holds_data):
+    paused, *others = sorted(threads.nthreads())
+    data = (scattered(threads, X), scattered(threads, y)) if holds_data else chunked(500, X, y)
+    if holds_data:
+        data = threads.persist(data)
+        wait(data)
+    pause(threads, [paused])
+    model = DaskGBMRegressor(**SMALL).fit(*data)
+    assert (fingerprint(model), trained_on(model)) == (expected, set(others))
+    assert model.report_.notes == (f"{paused} was left out, as it was paused",)
+
+
+def test_a_cluster_that_stays_paused_is_an_error(threads):
+    pause(threads, list(threads.nthreads()))
+    with pytest.raises(MemoryError, match=r"tcp://\S+ has been paused"):
+        DaskGBMRegressor(**SMALL, timeout=0.5).fit(*chunked(500, X, y))
 
 
 def test_data_that_no_worker_may_compute_is_an_error(threads):
