@@ -18,7 +18,7 @@ def locate(location: Location) -> tuple[Any, str]:
     if "://" in text:
         return fsspec.url_to_fs(text)
     # fsspec would take a "::" in a local name for a chain of protocols.
-    return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text))
+    return fsspec.filesystem("file"), str(Path(text).expanduser().absolute())
 
 
 def write(files: Any, path: str, content: bytes) -> None:
