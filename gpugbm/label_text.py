@@ -67,4 +67,6 @@ def _spell(label: Any) -> list[str]:
 def _plain(label: Any) -> Any:
     if isinstance(label, np.generic):
         return label.item()
+    if hasattr(label, "to_pydatetime") and not label.nanosecond:
+        return label.to_pydatetime()  # pandas holds times with a zone as its own type
     return str.__str__(label) if isinstance(label, str) else label  # an enum's member, for one

@@ -14,7 +14,7 @@ from gpugbm.data.part import Part
 from gpugbm.estimators.rows import Output, Predict
 from gpugbm_kernels.device import Array, is_on_gpu
 
-Names = tuple[str, ...] | None  # of the result's columns; None if it is an array
+Framing = dict[str, Any] | None  # keywords for a series' or frame's constructor; None for an array
 
 
 def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: Any) -> Any:
@@ -25,9 +25,9 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
     """
     shape = output.shape
     as_frame = is_frame(X) and len(shape) < 2
-    names = tuple(output.names) if as_frame else None
-    template = _template(X._meta, np.empty((0, *shape), output.dtype), names)
-    block = partial(_predict_block, names=names)
+    framing = _framing_of(output) if as_frame else None
+    template = _template(X._meta, np.empty((0, *shape), output.dtype), framing)
+    block = partial(_predict_block, framing=framing)
     model = ship(function)
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
@@ -65,20 +65,20 @@ def _are_paired(X: Any, margin: Any) -> bool:
     )
 
 
-def _predict_block(X: Any, function: Predict, margin: Any = None, *, names: Names) -> Any:
+def _predict_block(X: Any, function: Predict, margin: Any = None, *, framing: Framing) -> Any:
     with rmm_allocator():
         values = function(X, base_margin=margin)
-    return values if names is None else _like_frame(X, values, names)
+    return values if framing is None else _like_frame(X, values, framing)
 
 
 def _predict_part(block: Callable[..., Any], function: Predict, part: Part) -> Any:
     return block(part.X, function, part.base_margin)
 
 
-def _template(meta: Any, empty: np.ndarray, names: Names) -> Any:
+def _template(meta: Any, empty: np.ndarray, framing: Framing) -> Any:
     """An empty result, from which Dask learns its type."""
-    if names is not None:
-        return _like_frame(meta, empty, names)
+    if framing is not None:
+        return _like_frame(meta, empty, framing)
     if empty.dtype.kind in "biuf" and (is_on_gpu(getattr(meta, "data", meta)) or is_on_gpu(meta)):
         import cupy
 
@@ -86,12 +86,22 @@ def _template(meta: Any, empty: np.ndarray, names: Names) -> Any:
     return empty
 
 
-def _like_frame(X: Any, values: Array, names: tuple[str, ...]) -> Any:
+def _framing_of(output: Output) -> dict[str, Any]:
+    if output.shape:
+        return {"columns": list(output.names)}
+    if output.labels is None or output.labels.dtype != object:
+        return {"name": "prediction"}
+    import pandas as pd
+    import pyarrow as pa
+
+    # Dask cannot tell what a column of objects holds, and so cannot write it to Parquet.
+    is_text = isinstance(output.labels[0], str)
+    dtype = "string" if is_text else pd.ArrowDtype(pa.array(output.labels).type)
+    return {"name": "prediction", "dtype": dtype}
+
+
+def _like_frame(X: Any, values: Array, framing: dict[str, Any]) -> Any:
     from dask.dataframe.utils import meta_frame_constructor, meta_series_constructor
 
-    if values.ndim == 2:
-        return meta_frame_constructor(X)(values, index=X.index, columns=list(names))
-    # Dask takes a column of objects for one of arbitrary objects, and cannot write it to Parquet.
-    is_text = values.dtype == object and all(isinstance(label, str) for label in values[:1])
-    dtype = "string" if is_text else None
-    return meta_series_constructor(X)(values, index=X.index, dtype=dtype, name="prediction")
+    constructor = meta_series_constructor if values.ndim == 1 else meta_frame_constructor
+    return constructor(X)(values, index=X.index, **framing)

@@ -20,6 +20,7 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any = np.float64
     names: Iterable[str] = ()  # along the last axis; lazy, as only a Dask frame needs them
+    labels: np.ndarray | None = None  # the values that it takes, if they are classes
 
 
 def output_names(booster: Booster) -> Iterator[str]:

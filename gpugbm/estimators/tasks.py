@@ -114,7 +114,8 @@ class GBMClassifier(ClassifierMixin, GBM):
             On the GPU if `X` is and the labels are numbers.
         """
         function = partial(rows.predict_label, self._booster, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, Output((), self.classes_.dtype))
+        output = Output((), self.classes_.dtype, labels=self.classes_)
+        return self._map_rows(function, X, base_margin, output)
 
     @explains_keywords
     def predict_proba(

@@ -245,6 +245,7 @@ DAYS = pd.Series(pd.to_datetime(np.where(y > 0, "2026-01-01", "2026-01-02")), FR
         ("Classifier", NAMED, LABELS, "predict", ["prediction"]),
         ("Classifier", NAMED, DAYS, "predict", ["prediction"]),
         ("Classifier", NAMED, DAYS.dt.tz_localize("UTC"), "predict", ["prediction"]),
+        ("Classifier", NAMED, DAYS.dt.date, "predict", ["prediction"]),
         ("Classifier", NAMED, LABELS, "predict_proba", ["high", "low", "middle"]),
         ("Classifier", NAMED, (y > 0) * 7, "predict_proba", ["0", "7"]),
         ("Classifier", NAMED, LABELS, "decision_function", ["high", "low", "middle"]),
@@ -339,7 +340,7 @@ def test_a_local_estimator_gathers_no_dask_collection(kind):
         lambda: model.score(X, column),
         lambda: model.score(X, y, column),
     ]:
-        with pytest.raises(TypeError, match="is lazy. Use a Dask estimator"):
+        with pytest.raises(TypeError, match=r"is lazy\. Use a Dask estimator"):
             call()
 
 
