@@ -2,7 +2,6 @@
 
 import math
 import operator
-import os
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -20,6 +19,7 @@ from gpugbm.export.dataframe import trees_to_dataframe
 from gpugbm.export.xgboost import to_xgboost
 from gpugbm.links import to_target_scale
 from gpugbm.model import Model
+from gpugbm.storage import Location
 from gpugbm.tree import LEAF
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.predict import Forest
@@ -241,7 +241,7 @@ class Booster(Model):
         """
         return to_xgboost(self, check_flag("category_codes", category_codes))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: Location) -> None:
         """Write the model to a JSON file, atomically and exact to the bit.
 
         Parameters
@@ -252,7 +252,7 @@ class Booster(Model):
         model_file.write(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: Location) -> Self:
         """Read a file that `save` wrote, in this or an earlier release.
 
         Parameters

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.data.blame import blaming
 from gpugbm.data.schema import Schema
 from gpugbm.params import Params
 
@@ -58,7 +59,5 @@ def _as_list(items: Any, expected: str) -> list[Any]:
 
 
 def _find_column(column: Any, schema: Schema, parameter: str) -> int:
-    try:
+    with blaming(parameter):
         return schema.position(column)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In {parameter}: {error}") from None

@@ -8,6 +8,7 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.binned import Binning
 from gpugbm.data.shard import Shard
+from gpugbm.data.tables.base import ALL
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import Bins
 
@@ -58,7 +59,7 @@ def _hash_features(row_hashes: Array, shard: Shard, device: Device) -> np.ndarra
                 hashes = hashes[xp.searchsorted(starts, xp.arange(len(values)), "right") - 1]
                 block = xp.stack([columns.astype(np.float64), values.astype(np.float64)], axis=1)
             else:
-                block = device.asarray(table.dense(rows, slice(None)))
+                block = device.asarray(table.dense(rows, ALL))
             cells = xp.empty(block.shape)
             cells[...] = block
             xp.copyto(cells.view(np.int64), -1, where=xp.isnan(cells))  # NaNs' bits vary

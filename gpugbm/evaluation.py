@@ -8,6 +8,8 @@ import numpy as np
 from gpugbm import forest
 from gpugbm.booster import Booster
 from gpugbm.collective import Collective
+from gpugbm.data.blame import blaming
+from gpugbm.data.pieces import place_name
 from gpugbm.data.shard import Shard
 from gpugbm.job import History, Scores
 from gpugbm.links import to_target_scale
@@ -56,10 +58,8 @@ class _Watched:
         self, sample: Sample, measures: dict[str, Measure], objective: Objective, booster: Booster
     ) -> None:
         shard, device = sample.shard, sample.device
-        try:
+        with blaming(place_name(None, sample.name)):
             objective.check_target(sample.target)
-        except ValueError as error:
-            raise ValueError(f"In the eval set {sample.name!r}: {error}") from None
         self._device, self._link = device, objective.link
         self._tables = tuple(table.on(device) for table in shard.tables)
         self._raw = start_scores(booster, replace(shard, tables=self._tables), device)
