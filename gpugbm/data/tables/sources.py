@@ -6,7 +6,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.columns.arrays import array_column, as_array
+from gpugbm.data.columns.arrays import array_column, as_array, refuse_lazy
 from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
 from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.extensions import pandas_column
@@ -185,8 +185,7 @@ def open_frame(X: Any) -> Source | None:
         return CudfSource(X)
     if (pa := nw.dependencies.get_pyarrow()) and isinstance(X, pa.Table | pa.RecordBatch):
         return ArrowSource(X if isinstance(X, pa.Table) else pa.Table.from_batches([X]))
-    if hasattr(type(X), "__dask_graph__") and hasattr(type(X), "itertuples"):
-        raise TypeError("A Dask frame is lazy. Use a Dask estimator, or compute it first.")
+    refuse_lazy(X)
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(
