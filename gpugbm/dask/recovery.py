@@ -60,6 +60,10 @@ class WorkersLost(Exception):
         self.losses = losses
 
 
+class LinksLost(ConnectionError):
+    """Ends an attempt whose workers are all alive."""
+
+
 class Unrecoverable(RuntimeError):
     """The fit lacks data or workers, and waiting will not bring them."""
 
@@ -68,7 +72,7 @@ class Team(Protocol):
     """The workers, and the data on them."""
 
     def run(self, job: Job, observer: Observer) -> Report:
-        """One attempt, on the workers that there are now. May raise either exception above."""
+        """One attempt, on the workers that there are now. May raise any exception above."""
 
     def drop(self, worker: str) -> None:
         """From now on, do without the rows that went with this worker."""
@@ -97,6 +101,7 @@ class _Campaign:
         self._digest: str | None = None  # of the rows that the fit has to go on with
         self._unmended: list[tuple[WorkerLoss, float]] = []  # and when each was seen
         self._recoveries: list[Recovery] = []
+        self._notes: list[str] = []
         self._n_fruitless = 0
 
     def run(self, job: Job) -> Report:
@@ -105,15 +110,30 @@ class _Campaign:
             try:
                 report = self._team.run(job, self)
             except WorkersLost as lost:
-                losses = lost.losses
+                losses = [replace(loss, round=self._n_rounds) for loss in lost.losses]
+            except LinksLost as lost:
+                self._allow_reconnecting(lost)
+                continue
             except Unrecoverable as error:
                 if not self._unmended:
                     raise
                 loss, _ = self._unmended[-1]
                 raise self._error(loss, str(error)) from error.__cause__
             else:
-                return replace(report, recoveries=tuple(self._recoveries))
-            job = self._prepare(job, [replace(loss, round=self._n_rounds) for loss in losses])
+                notes = (*self._notes, *report.notes)
+                return replace(report, recoveries=tuple(self._recoveries), notes=notes)
+            job = self._prepare(job, losses)
+
+    def _allow_reconnecting(self, lost: LinksLost) -> None:
+        """Links that have never carried the fit through its binning are likely to be blocked."""
+        is_hopeless = (
+            self._monitor.progress is None or self._n_fruitless == MAX_FRUITLESS_RECOVERIES
+        )
+        if is_hopeless or self._policy == "raise":
+            raise ConnectionError(str(lost)) from None
+        self._n_fruitless += 1
+        self._notes.append(f"connected anew at round {self._n_rounds}: {lost}")
+        warnings.warn(f"The fit goes on: it {self._notes[-1]}", stacklevel=2)
 
     def _prepare(self, job: Job, losses: list[WorkerLoss]) -> Job:
         """Apply the policy, and return the job for the next attempt."""

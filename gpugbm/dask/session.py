@@ -19,7 +19,7 @@ from gpugbm.dask import board
 from gpugbm.dask.letters import Call, CutOff, Done, Failed, Letter, Ready, Seat, Stalled
 from gpugbm.dask.liveness import Liveness
 from gpugbm.dask.rank import Work, run_rank
-from gpugbm.dask.recovery import WorkerLoss, WorkersLost
+from gpugbm.dask.recovery import LinksLost, WorkerLoss, WorkersLost
 from gpugbm.job import Observer
 
 _SURVEY_SECONDS = 0.25
@@ -182,6 +182,7 @@ class _Attempt:
         self._observer = observer
         self._unready = set(addresses)
         self._stalled: set[str] = set()
+        self._cut_off: set[str] = set()
         self._results: dict[str, Any] = {}
         self._complaints: dict[str, str] = {}  # by address
         self._complaints_due = inf  # they are raised then, if nothing else is
@@ -215,6 +216,7 @@ class _Attempt:
             case Failed():
                 raise _noted(pickle.loads(letter.error), address)
             case CutOff():
+                self._cut_off.add(address)
                 self._suspect(address, f"had to stop, as {letter.message}")
 
     def _check(self) -> None:
@@ -238,11 +240,10 @@ class _Attempt:
                 f"all workers are alive, but have waited for each other for over {timeout:g} s; "
                 "check the network between them with gpugbm.check_cluster"
             )
-        if monotonic() > self._complaints_due and are_alive:
+        all_have_written = bool(working) and self._cut_off >= working  # so none of them has died
+        if all_have_written or (monotonic() > self._complaints_due and are_alive):
             # A rank that stops hangs up on its peers, so the first complaint may be an echo.
-            raise ConnectionError(
-                "\n".join(f"{at} {text}" for at, text in self._complaints.items())
-            )
+            raise LinksLost("; ".join(f"{at} {text}" for at, text in self._complaints.items()))
 
     def _suspect(self, address: str, complaint: str) -> None:
         """Hold back an error that is likely to be the echo of a cause still to be heard of."""

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -403,22 +404,44 @@ def test_a_worker_that_joins_after_a_recovery_waits_for_the_next_fit(threads, ex
     assert trained_on(DaskGBMRegressor(**SMALL).fit(*chunked(500, X, y))) == set(threads.nthreads())
 
 
-def test_a_link_that_breaks_between_living_workers_is_named(threads, expected, monkeypatch):
-    """Rank 0 then hangs up on rank 2 too, whose complaint may reach the client first."""
-    addresses, allreduce = sorted(threads.nthreads()), HostCollective._allreduce
+def break_link(monkeypatch, is_due):
+    """Between ranks 1 and 0. Rank 0 then hangs up on rank 2, whose complaint may come first."""
+    allreduce = HostCollective._allreduce
 
-    def break_link(self, array, reduction):
-        if (self.rank, self.calls) == (1, 20):
+    def breaking(self, array, reduction):
+        if self.rank == 1 and is_due():
             self._neighbours[0]._socket.shutdown(socket.SHUT_RDWR)
         allreduce(self, array, reduction)
 
-    # It compiles now, as that could outlast the short timeout.
-    assert fingerprint(DaskGBMRegressor(**SMALL).fit(*chunked(500, X, y))) == expected
-    monkeypatch.setattr(HostCollective, "_allreduce", break_link)
-    with pytest.raises(ConnectionError) as raised:
-        DaskGBMRegressor(**SMALL, timeout=2).fit(*chunked(500, X, y))
+    monkeypatch.setattr(HostCollective, "_allreduce", breaking)
+
+
+def test_a_fit_connects_anew_when_a_link_breaks(threads, expected, monkeypatch):
+    addresses, faults = set(threads.nthreads()), []
+    break_link(monkeypatch, lambda: faults and faults.pop())
+    model = DaskGBMRegressor(
+        **SMALL, callbacks=[lambda event: faults.extend([1] * (event.round == 2))]
+    )
+    with pytest.warns(UserWarning, match="connected anew at round 3"):
+        model.fit(*chunked(500, X, y))
+    assert (fingerprint(model), trained_on(model)) == (expected, addresses)
+    (note,) = model.report_.notes
+    assert all(f"{address} had to stop" in note for address in addresses)
+
+
+@pytest.mark.parametrize(
+    ("policy", "n_sound_rounds", "n_tries"), [("resume", 0, 0), ("resume", 2, 3), ("raise", 2, 0)]
+)
+def test_a_link_that_stays_broken_is_named(threads, monkeypatch, policy, n_sound_rounds, n_tries):
+    addresses, rounds = sorted(threads.nthreads()), []
+    break_link(monkeypatch, lambda: len(rounds) >= n_sound_rounds)
+    model = DaskGBMRegressor(**SMALL, on_worker_loss=policy, callbacks=[rounds.append])
+    with warnings.catch_warnings(record=True) as warned, pytest.raises(ConnectionError) as raised:
+        warnings.simplefilter("always")
+        model.fit(*chunked(500, X, y))
     for rank, peer in [(0, 1), (1, 0), (2, 0)]:
         raised.match(f"{addresses[rank]} had to stop, as its link to {addresses[peer]} broke")
+    assert sum("connected anew" in str(warning.message) for warning in warned) == n_tries
     assert sorted(threads.nthreads()) == addresses
 
 
