@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from gpugbm import GBMRegressor
 from gpugbm.grower import Grower
 from gpugbm.tree import LEAF
+from gpugbm_kernels.cpu import CpuDevice
 from tests.reference import ReferenceGrower
 from tests.training import awkward_columns, deal, fit, fit_on_ranks, signal_of
 
@@ -119,6 +121,16 @@ def test_a_large_best_first_tree_takes_few_steps(monkeypatch):
     [tree] = fit({"X": X, "y": np.sin(3 * X).sum(axis=1)}, n_estimators=1, **params)._trees
     assert (tree.feature == LEAF).sum() == 4096
     assert 0 < len(steps) < 200
+
+
+@pytest.mark.parametrize(("n_rows", "n_helpers"), [(2000, 3), (75_000, 5)])
+def test_small_data_wakes_few_of_many_threads(monkeypatch, n_rows, n_helpers):
+    started, start = [], CpuDevice.start
+    monkeypatch.setattr(CpuDevice, "start", lambda *given: started.append(1) or start(*given))
+    X, counts = np.random.default_rng(0).random((n_rows, 8)), []
+    model = GBMRegressor(n_estimators=2, max_depth=2, device="cpu", n_jobs=64)
+    model.set_params(callbacks=[lambda _: counts.append(len(started))]).fit(X, X[:, 0])
+    assert counts[1] - counts[0] == n_helpers
 
 
 def test_entries_give_the_trees_of_byte_columns(device, monkeypatch):

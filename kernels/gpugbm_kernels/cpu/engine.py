@@ -7,6 +7,7 @@ thread that is late, or has no core, holds nobody up unless it has claimed a tas
 
 from collections.abc import Callable
 from functools import partial
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,10 @@ _LINE = 8
 _SPINS = 2000  # about a microsecond, after which a waiting thread offers its core
 _SHARD_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share of the cache
 _LEAST_SHARD_ROWS = 1 << 10
+_WAKING_CELLS = (
+    1 << 14
+)  # that a tree gets through in the 50 microseconds which waking a thread takes
+_FREE_THREADS = 4
 _CHUNK_FEATURES = 32
 _NODES_PER_TASK = 32
 _PACK_ROWS, _END = len(Stage), len(Stage) + 1  # the CPU's own stages
@@ -159,7 +164,7 @@ class CpuEngine:
         turns = np.zeros((len(books.builds), len(bins.by_row), 2), np.int64)
         self._scratch = [
             Scratch(packed, turns, histogram.make_tables(), np.empty((BYTE_BINS, 2), np.int64))
-            for _ in range(threads.n_threads)
+            for _ in range(_count_threads(threads, len(packed), len(books.features)))
         ]
 
     def begin(self, state: np.ndarray) -> None:
@@ -202,8 +207,13 @@ class CpuEngine:
         self._recordings.clear()
 
 
+def _count_threads(threads: Threads, n_rows: int, n_features: int) -> int:
+    """Threads are woken one by one, so `work / n + n * waking` is least at a square root."""
+    return min(threads.n_threads, max(_FREE_THREADS, isqrt(n_rows * n_features // _WAKING_CELLS)))
+
+
 def shape_work(threads: Threads, n_rows: int, n_features: int) -> tuple[int, int]:
-    n_threads = threads.n_threads
+    n_threads = _count_threads(threads, n_rows, n_features)
     n_shards = n_threads * -(-n_rows // (n_threads * _SHARD_ROWS))
     n_chunks = max(n_threads, min(n_features // _CHUNK_FEATURES, 16 * n_threads))
     return max(1, min(n_shards, n_rows // _LEAST_SHARD_ROWS)), min(n_chunks, n_features)
