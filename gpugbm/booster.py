@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from gpugbm import contributions, forest, model_file
 from gpugbm.backend import select_device
 from gpugbm.checks import check_choice, check_flag
 from gpugbm.data.floats import array_module
@@ -17,10 +16,11 @@ from gpugbm.data.tables import Table, read_table
 from gpugbm.data.tables.base import ALL
 from gpugbm.export.dataframe import trees_to_dataframe
 from gpugbm.export.xgboost import to_xgboost
-from gpugbm.links import to_target_scale
-from gpugbm.model import Model
+from gpugbm.model import contributions, forest, model_file
+from gpugbm.model.contents import Model
+from gpugbm.model.links import to_target_scale
+from gpugbm.model.tree import LEAF
 from gpugbm.storage import Location
-from gpugbm.tree import LEAF
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.predict import Forest
 

@@ -5,8 +5,8 @@ from typing import Protocol, Self
 
 from gpugbm.booster import Booster
 from gpugbm.data.schema import Schema
+from gpugbm.model.tree import Tree
 from gpugbm.params import Params
-from gpugbm.tree import Tree
 
 # Eval set name -> metric name -> a value, or one for each round.
 Scores = dict[str, dict[str, float]]

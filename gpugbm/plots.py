@@ -7,7 +7,7 @@ import numpy as np
 from gpugbm.booster import Booster
 from gpugbm.checks import check_choice, check_integer
 from gpugbm.data.schema import Schema
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, Tree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpugbm.booster import Booster
 from gpugbm.data.schema import Schema
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, Tree
 
 # Rows and thresholds both draw from these, so that rows often lie exactly on a threshold.
 ORDINARY = np.array([-2.5, -1.0, -0.25, 0.0, 0.5, 1.0, 3.0])

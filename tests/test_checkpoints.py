@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from gpugbm import GBMRegressor, checkpoints
-from gpugbm.checkpoints import Checkpoints, decode
+from gpugbm import GBMRegressor
 from gpugbm.job import Progress
 from gpugbm.params import Params
+from gpugbm.watching import checkpoints
+from gpugbm.watching.checkpoints import Checkpoints, decode
 
 rng = np.random.default_rng(0)
 X, X_valid = rng.normal(size=(2, 200, 3))

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from gpugbm.description import digest_of
+from gpugbm.watching.description import digest_of
 
 
 def defined(source):

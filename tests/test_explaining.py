@@ -5,9 +5,9 @@ from math import comb
 import numpy as np
 import pytest
 
-from gpugbm.contributions import gauss_legendre
 from gpugbm.data.schema import Schema
-from gpugbm.tree import LEAF
+from gpugbm.model.contributions import gauss_legendre
+from gpugbm.model.tree import LEAF
 from tests.forests import chain_tree, child_for, coded_schema, random_booster, random_rows
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import gpugbm
 from gpugbm.data.schema import Schema
-from gpugbm.tree import LEAF
+from gpugbm.model.tree import LEAF
 from tests.forests import coded_schema, finish_tree, random_booster, random_rows
 
 pd = pytest.importorskip("pandas")

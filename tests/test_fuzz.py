@@ -8,7 +8,7 @@ import scipy.sparse
 
 from gpugbm import Huber, Quantile, Tweedie
 from gpugbm.data.part import Part
-from gpugbm.tree import LEAF
+from gpugbm.model.tree import LEAF
 from tests.matrix import OBJECTIVES, TARGETS, TASKS
 from tests.reference import ReferenceGrower
 from tests.test_grower import assert_equals_reference, grow_one

@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse
 
 from gpugbm import GBMRegressor
-from gpugbm.grower import Grower
-from gpugbm.tree import LEAF
+from gpugbm.model.tree import LEAF
+from gpugbm.training.grower import Grower
 from gpugbm_kernels.cpu import CpuDevice
 from tests.reference import ReferenceGrower
 from tests.training import awkward_columns, deal, fit, fit_on_ranks, signal_of
@@ -105,7 +105,7 @@ def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_s
     }
     expected = fit(data, **params).fingerprint
     for name in ("_POOL_BYTES", "_BATCH_BYTES", "_CACHED_BATCH_BYTES"):
-        monkeypatch.setattr(f"gpugbm.workspace.{name}", n_slots * 50 * 16)
+        monkeypatch.setattr(f"gpugbm.training.workspace.{name}", n_slots * 50 * 16)
     assert fit(data, device.kind, **params).fingerprint == expected
     assert fit_on_ranks(deal(data, [700, 1300], 2), **params).fingerprint == expected
 
@@ -113,7 +113,7 @@ def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_s
 def test_a_large_best_first_tree_takes_few_steps(monkeypatch):
     """A step replays the tree so far, so small batches would take quadratic time."""
     steps, more_steps = [], Grower._more_steps
-    monkeypatch.setattr("gpugbm.grower._STEPS_PER_LOOK", {"cpu": 1})
+    monkeypatch.setattr("gpugbm.training.grower._STEPS_PER_LOOK", {"cpu": 1})
     monkeypatch.setattr(Grower, "_replay", lambda self, queue_work: queue_work())
     monkeypatch.setattr(Grower, "_more_steps", lambda self: steps.append(more_steps(self)))
     X = np.random.default_rng(0).normal(size=(20_000, 3))

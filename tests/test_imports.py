@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from graphlib import TopologicalSorter
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,9 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["gpugbm.dask"],
     ["gpugbm.estimators"],
-    ["gpugbm.boosting", "gpugbm.monitor"],
-    ["gpugbm.grower", "gpugbm.evaluation", "gpugbm.callbacks", "gpugbm.checkpoints"],
+    ["gpugbm.training", "gpugbm.watching"],
     ["gpugbm.booster", "gpugbm.export"],
+    ["gpugbm.model"],
     ["gpugbm.data", "gpugbm.objectives", "gpugbm.metrics"],
     ["gpugbm.params", "gpugbm.collective", "gpugbm.backend"],
     ["gpugbm_kernels"],
@@ -64,6 +65,11 @@ def test_imports_go_one_way():
         modules = [module for module in IMPORTS if within(module, *layer)]
         assert modules, f"{layer} does not exist"
         assert not [(low, high) for low in modules for high in reached[low] if within(high, *above)]
+
+
+def test_ranks_and_the_caller_know_each_other_only_by_the_job():
+    for one, other in permutations(["gpugbm.training", "gpugbm.watching"]):
+        assert not [name for name in importers_of(one) if within(name, other)]
 
 
 def test_no_module_imports_anothers_private_names():

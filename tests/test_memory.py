@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gpugbm import GBMClassifier, GBMRegressor, boosting, workspace
+from gpugbm import GBMClassifier, GBMRegressor
 from gpugbm.collective import Solo
 from gpugbm.data.part import Part
 from gpugbm.job import Job
 from gpugbm.params import Params
+from gpugbm.training import boosting, workspace
 from gpugbm_kernels.cpu import CpuDevice
 
 

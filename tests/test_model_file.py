@@ -9,9 +9,10 @@ import fsspec
 import numpy as np
 import pytest
 
-from gpugbm import Booster, model_file
+from gpugbm import Booster
 from gpugbm.data.schema import Schema
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model import model_file
+from gpugbm.model.tree import LEAF, Tree
 from tests.forests import AWKWARD, coded_schema, random_booster, random_rows
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpugbm import GBMClassifier, GBMRegressor, Huber, Quantile, Tweedie
-from gpugbm.tree import LEAF
+from gpugbm.model.tree import LEAF
 from tests.training import awkward_columns, signal_of
 
 

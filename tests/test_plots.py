@@ -6,7 +6,7 @@ import pytest
 
 import gpugbm
 from gpugbm.data.schema import Schema
-from gpugbm.tree import LEAF
+from gpugbm.model.tree import LEAF
 from tests.forests import finish_tree, random_booster
 
 matplotlib = pytest.importorskip("matplotlib")

@@ -8,9 +8,9 @@ import pytest
 import scipy.sparse
 import scipy.special
 
-from gpugbm import forest
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables import Table, read_table
+from gpugbm.model import forest
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import is_on_gpu, to_host
 from tests.forests import (

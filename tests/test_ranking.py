@@ -8,8 +8,8 @@ from gpugbm import EvalSet, GBMRanker
 from gpugbm.data.part import Part
 from gpugbm.data.shard import load_shards
 from gpugbm.metrics.ranks import mean_ndcg
+from gpugbm.objectives.ranking import LambdaMart
 from gpugbm.params import Params
-from gpugbm.ranking import LambdaMart
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import to_host
 from gpugbm_kernels.ranking import TOP

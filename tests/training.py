@@ -4,12 +4,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpugbm import boosting
 from gpugbm.backend import select_device
 from gpugbm.data.part import Part
 from gpugbm.job import Job
-from gpugbm.monitor import Monitor
 from gpugbm.params import Params
+from gpugbm.training import boosting
+from gpugbm.watching.monitor import Monitor
 from tests.ranks import on_ranks
 
 

@@ -21,8 +21,8 @@ from gpugbm.data.tables import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
 from gpugbm.estimators.rows import Output, Predict
 from gpugbm.job import Job
-from gpugbm.monitor import Monitor
 from gpugbm.report import Report
+from gpugbm.watching.monitor import Monitor
 
 
 @estimator

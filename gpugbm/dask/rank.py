@@ -13,7 +13,6 @@ from dask.typing import Key
 from distributed import Worker, get_worker, secede
 from distributed.core import error_message
 
-from gpugbm import boosting
 from gpugbm.backend import select_device
 from gpugbm.dask.alignment import Recipe
 from gpugbm.dask.courier import Courier, RemoteObserver
@@ -22,6 +21,7 @@ from gpugbm.dask.letters import CutOff, Done, Failed, Letter, Seat
 from gpugbm.dask.transport import connect
 from gpugbm.dask.vigil import TICK_SECONDS, Dismissed, LinkBroken
 from gpugbm.job import Job, RankSummary
+from gpugbm.training import boosting
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Device
 

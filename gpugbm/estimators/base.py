@@ -9,15 +9,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from gpugbm import boosting
 from gpugbm.backend import check_request, select_device
 from gpugbm.booster import Booster
-from gpugbm.callbacks import check_callbacks
-from gpugbm.checkpoints import Checkpoints
 from gpugbm.checks import check_flag
 from gpugbm.collective import Solo
 from gpugbm.data.part import Part
-from gpugbm.display import wants_bar
 from gpugbm.estimators import rows, scores
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.eval_set import check_part, check_parts, name_eval_sets
@@ -27,10 +23,14 @@ from gpugbm.estimators.rows import Output
 from gpugbm.estimators.warm_start import Ending, WarmStart
 from gpugbm.job import History, Job
 from gpugbm.metrics import resolve_metrics
-from gpugbm.monitor import Monitor
 from gpugbm.objectives import resolve_objective
 from gpugbm.params import Params, Task
 from gpugbm.report import Report, join_summaries
+from gpugbm.training import boosting
+from gpugbm.watching.callbacks import check_callbacks
+from gpugbm.watching.checkpoints import Checkpoints
+from gpugbm.watching.display import wants_bar
+from gpugbm.watching.monitor import Monitor
 
 Rounds = tuple[int, int] | None
 

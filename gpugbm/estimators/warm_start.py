@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from gpugbm.booster import Booster
-from gpugbm.evaluation import best_round
 from gpugbm.job import History, Job, Progress
 from gpugbm.metrics import resolve_metrics
 from gpugbm.objectives import Objective
+from gpugbm.training.evaluation import best_round
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpugbm.model import Model
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.contents import Model
+from gpugbm.model.tree import LEAF, Tree
 
 if TYPE_CHECKING:
     import pandas

@@ -14,8 +14,8 @@ from gpugbm.export.xgboost_document import (
     to_document,
     to_float32,
 )
-from gpugbm.model import Model
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.contents import Model
+from gpugbm.model.tree import LEAF, Tree
 
 if TYPE_CHECKING:
     import xgboost

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gpugbm.data.schema import Schema
-from gpugbm.links import to_target_scale
-from gpugbm.model import Model
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.contents import Model
+from gpugbm.model.links import to_target_scale
+from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels.cpu import CpuDevice
 
 FORMAT_VERSION = [3, 1, 0]  # the first with a base score per output, and with stored categories

@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import pytest
 
-from gpugbm import GBMClassifier, GBMRegressor, WorkerLostError, boosting
+from gpugbm import GBMClassifier, GBMRegressor, WorkerLostError
 from gpugbm.dask.host import HostCollective
 from gpugbm.dask.recovery import (
     MAX_FRUITLESS_RECOVERIES,
@@ -23,6 +23,7 @@ from gpugbm.dask.vigil import LinkBroken
 from gpugbm.data.part import Part
 from gpugbm.job import Verdict
 from gpugbm.report import join_summaries
+from gpugbm.training import boosting
 from gpugbm_kernels.cpu import CpuDevice
 from tests.dask.clusters import fingerprint, make_rows
 from tests.dask.sockets import on_linked_ranks

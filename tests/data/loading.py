@@ -4,13 +4,13 @@ import copy
 
 import numpy as np
 
-from gpugbm import boosting
 from gpugbm.collective import Solo
 from gpugbm.data.part import Part
 from gpugbm.data.shard import load_shards
 from gpugbm.data.tables import read_table
 from gpugbm.job import Job, Verdict
 from gpugbm.params import Params
+from gpugbm.training import boosting
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import to_host
 from tests.ranks import on_ranks

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpugbm import forest
 from gpugbm.booster import Booster
 from gpugbm.collective import Collective
 from gpugbm.data.blame import blaming
 from gpugbm.data.pieces import place_name
 from gpugbm.data.shard import Shard
 from gpugbm.job import History, Scores
-from gpugbm.links import to_target_scale
 from gpugbm.metrics import Measure, Sample, resolve_metrics
+from gpugbm.model import forest
+from gpugbm.model.links import to_target_scale
+from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
-from gpugbm.tree import Tree
 from gpugbm_kernels.device import Array, Device
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self
 
-from gpugbm.callbacks import Callback, run_callbacks
-from gpugbm.checkpoints import Checkpoints
-from gpugbm.display import Bar, Display, Log, logger
 from gpugbm.job import Progress, Round, Verdict
+from gpugbm.watching.callbacks import Callback, run_callbacks
+from gpugbm.watching.checkpoints import Checkpoints
+from gpugbm.watching.display import Bar, Display, Log, logger
 
 
 class Monitor:

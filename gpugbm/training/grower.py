@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpugbm.assembly import assemble
 from gpugbm.collective import Collective
 from gpugbm.data.binned import Binning
 from gpugbm.limits import MAX_LEAVES
-from gpugbm.tree import Tree
-from gpugbm.workspace import Capacity
+from gpugbm.model.tree import Tree
+from gpugbm.training.assembly import assemble
+from gpugbm.training.workspace import Capacity
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import STATE, Bins, Books, Rows, Stage
 

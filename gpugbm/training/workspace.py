@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.constraints import interaction_groups, monotone_directions
 from gpugbm.data.binned import Binning
 from gpugbm.data.shard import Shard
 from gpugbm.data.sums import bits_per_row
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.params import Params
+from gpugbm.training.constraints import interaction_groups, monotone_directions
 from gpugbm_kernels import layout
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import Books, Rows

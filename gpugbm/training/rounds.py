@@ -5,12 +5,12 @@ import hashlib
 from gpugbm.collective import Collective
 from gpugbm.data.binned import Binning
 from gpugbm.data.shard import Shard
-from gpugbm.grower import Grower
+from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
-from gpugbm.refit import QuantileLeaves
-from gpugbm.tree import Tree
-from gpugbm.workspace import make_books, make_rows, plan_capacity
+from gpugbm.training.grower import Grower
+from gpugbm.training.refit import QuantileLeaves
+from gpugbm.training.workspace import make_books, make_rows, plan_capacity
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import Bins
 

@@ -8,7 +8,7 @@ from gpugbm.data.cuts import Cuts
 from gpugbm.data.shard import Shard
 from gpugbm.objectives import count_outputs
 from gpugbm.params import Params
-from gpugbm.workspace import BIN_BYTES, plan_capacity
+from gpugbm.training.workspace import BIN_BYTES, plan_capacity
 from gpugbm_kernels.device import Device
 from gpugbm_kernels.layout import NODE, NONE
 

@@ -1,10 +1,36 @@
 """LambdaMART: gradients that order the rows of each query for the best NDCG."""
 
+import numpy as np
+
 from gpugbm.collective import Collective
 from gpugbm.data.shard import Shard
+from gpugbm.objectives.base import Differentiate, Objective, weight_or_empty
 from gpugbm.queries import Queries, exponential_gain
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.ranking import TOP, Pulls, Ranked
+
+
+class RankingObjective(Objective):
+    """LambdaMART. Only differences between scores count, so they start at zero."""
+
+    def check_target(self, target: Array) -> None:
+        if target.size and not 0 <= float(target.min()) <= float(target.max()) <= 31:
+            raise ValueError(
+                "Relevance must be from 0 to 31, as a row's gain is 2 ** y - 1; y holds values "
+                f"from {float(target.min()):g} to {float(target.max()):g}."
+            )
+
+    def base_score(self, shard: Shard, device: Device, collective: Collective) -> np.ndarray:
+        return np.zeros(1)
+
+    def bind(self, shard: Shard, device: Device, collective: Collective) -> Differentiate:
+        weight, pulls = weight_or_empty(shard, device), LambdaMart(shard, device, collective)
+
+        def differentiate(scores: Array, gradients: Array) -> None:
+            gradient, hessian = pulls(scores[0])
+            device.store_gradients(gradient[None], hessian[None], weight, gradients)
+
+        return differentiate
 
 
 class LambdaMart:

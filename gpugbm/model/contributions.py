@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpugbm.forest import joined
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.forest import joined
+from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels.shap import Paths
 
 

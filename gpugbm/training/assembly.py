@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpugbm.data.binned import Binning
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels.cpu.assembly import describe_nodes, order_nodes
 
 # A tree's arrays, in the order in which `describe_nodes` takes them.

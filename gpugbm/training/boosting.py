@@ -11,18 +11,18 @@ import numpy as np
 
 from gpugbm.booster import Booster
 from gpugbm.collective import Collective
-from gpugbm.constraints import check_constraints
 from gpugbm.data.binned import bin_rows, lay_out
 from gpugbm.data.cuts import find_cuts
 from gpugbm.data.part import Part
 from gpugbm.data.shard import Shard, load_shards
-from gpugbm.digest import digest_data
-from gpugbm.evaluation import EvalSets, best_round, start_scores
 from gpugbm.job import Job, Observer, Progress, RankSummary, Round
-from gpugbm.memory import check_memory, row_state_bytes, tree_bytes
 from gpugbm.objectives import Objective, count_outputs, resolve_objective
 from gpugbm.params import Params
-from gpugbm.rounds import Rounds
+from gpugbm.training.constraints import check_constraints
+from gpugbm.training.digest import digest_data
+from gpugbm.training.evaluation import EvalSets, best_round, start_scores
+from gpugbm.training.memory import check_memory, row_state_bytes, tree_bytes
+from gpugbm.training.rounds import Rounds
 from gpugbm_kernels.device import Device
 
 Value = TypeVar("Value")

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.constraints import monotone_directions
 from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm.data.shard import Shard
 from gpugbm.data.sums import integer_weights
+from gpugbm.model.tree import LEAF, Tree
 from gpugbm.params import Params
-from gpugbm.tree import LEAF, Tree
+from gpugbm.training.constraints import monotone_directions
 from gpugbm_kernels.device import Array, Device
 
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpugbm import label_text
 from gpugbm.data.schema import Schema
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model import label_text
+from gpugbm.model.tree import LEAF, Tree
 
 
 class Model:

@@ -8,7 +8,7 @@ import numpy as np
 from gpugbm.data.tables import Table
 from gpugbm.data.tables.base import ALL, spans
 from gpugbm.limits import check_limit
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels import predict
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.predict import Forest, Nodes, SparseRows

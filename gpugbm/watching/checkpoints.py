@@ -13,10 +13,10 @@ from time import monotonic
 
 from gpugbm import storage
 from gpugbm.booster import Booster
-from gpugbm.callbacks import Callback
-from gpugbm.description import digest_of
 from gpugbm.job import Progress
 from gpugbm.params import Params
+from gpugbm.watching.callbacks import Callback
+from gpugbm.watching.description import digest_of
 
 FORMAT, VERSION = "gpugbm checkpoint", 1
 # The wait after a save is at least this long, and this many times what the save took.

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpugbm import label_text, storage
+from gpugbm import storage
 from gpugbm.checks import require
 from gpugbm.data.schema import Schema
-from gpugbm.links import LINKS
-from gpugbm.model import Model
-from gpugbm.tree import LEAF, Tree
+from gpugbm.model import label_text
+from gpugbm.model.contents import Model
+from gpugbm.model.links import LINKS
+from gpugbm.model.tree import LEAF, Tree
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 

@@ -1,0 +1,1 @@
+"""The parts of a trained model, behind `Booster`."""

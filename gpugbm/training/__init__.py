@@ -1,0 +1,1 @@
+"""What every rank runs: the loop, its rounds and their trees."""
