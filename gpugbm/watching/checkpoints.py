@@ -43,7 +43,7 @@ class Checkpoints:
             raise TypeError(f"checkpoint_dir must be a path or a URL, not {folder!r}")
         self._files, self._folder = storage.locate(folder)
         self._files.makedirs(self._folder, exist_ok=True)
-        call = digest_of((vars(params), context))
+        call = digest_of((_chosen(params), context))
         self._calls = {
             steered: (call, digest_of(tuple(callbacks), with_state=steered))
             for steered in (True, False)
@@ -91,6 +91,15 @@ class Checkpoints:
     def _path(self, data_digest: str, steered: bool) -> str:
         name = digest_of((data_digest, steered, self._calls[steered]))[:32]
         return f"{self._folder.rstrip('/')}/{name}.checkpoint"
+
+
+def _chosen(params: Params) -> dict[str, object]:
+    """Those not at their defaults, so that a release which adds one finds the earlier files."""
+    return {
+        name: value
+        for name, value in vars(params).items()
+        if digest_of(value) != digest_of(getattr(Params, name))
+    }
 
 
 def encode(progress: Progress) -> bytes:

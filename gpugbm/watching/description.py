@@ -8,6 +8,7 @@ import hashlib
 import inspect
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from logging import Logger
 from os import PathLike
@@ -55,6 +56,8 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
         case type():
             methods = (method for method in vars(value).values() if inspect.isfunction(method))
             return [value.__qualname__, *(inner(method.__code__) for method in methods)]
+        case _ if is_dataclass(value) and type(value).__module__.startswith("gpugbm."):
+            return [type(value).__name__, inner(vars(value))]  # our code changes with each release
         case _ if inspect.isfunction(getattr(value, "__wrapped__", None)):  # Numba's, for one
             return inner(value.__wrapped__)
         case _ if not with_state or isinstance(value, Logger) or hasattr(value, "__dask_graph__"):
