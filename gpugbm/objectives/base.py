@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.counting import count_codes
 from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm.data.shard import Shard
 from gpugbm.data.sums import exact_sum, integer_weights, largest_size
@@ -115,9 +116,11 @@ def _class_totals(
     shard: Shard, n_classes: int, device: Device, collective: Collective
 ) -> np.ndarray:
     xp, weights = device.xp, integer_weights(shard.weight, collective)
+    codes = shard.target[0].astype(np.intp)
+    if weights is None:
+        return collective.allreduce(count_codes(codes, n_classes))
     totals = xp.zeros(n_classes, np.uint64)  # CuPy has no atomic sum of int64
-    weights = xp.ones(shard.n_rows, np.int64) if weights is None else weights
-    xp.add.at(totals, shard.target[0].astype(np.intp), weights.view(np.uint64))
+    xp.add.at(totals, codes, weights.view(np.uint64))
     return to_host(collective.allreduce(totals.view(np.int64)))
 
 
