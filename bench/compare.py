@@ -29,6 +29,12 @@ def compare(options: Options) -> Iterator[Record]:
         yield from _measure([problem], options, perf_counter() + share)
 
 
+def stretch(options: Options) -> Iterator[Record]:
+    """The workloads that try a library's limits. The first needs 16 GB."""
+    for problem in workloads.choose(options, ("huge", "sparse")):
+        yield from _measure([problem], replace(options, kernels=False))
+
+
 def scale_rows(options: Options) -> Iterator[Record]:
     """Time and memory at up to ten times the rows."""
     options = replace(options, kernels=False)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Protocol
 
 import joblib
@@ -10,6 +11,7 @@ from scipy import sparse
 
 _BLOCK_CELLS = 1 << 20  # each block has its own seed, and fits a core's cache
 _INFORMATIVE = 24  # columns that the target depends on
+_N_CODES = 10, 100, 1000, 3000
 _NOISE = 0.5  # beside a signal whose deviation is about 1
 
 
@@ -22,13 +24,15 @@ class Source(Protocol):
 class Dense:
     """Of every eight columns, four are normal, two skewed, one has 8 values and one is 90% zero.
 
-    `n_classes` is 0 for regression. The last `n_nearly_zero` columns are 99.9% zero.
+    `n_classes` is 0 for regression. The last `n_nearly_zero` columns are 99.9% zero. The
+    `categorical` ones, which must be normal, become codes: 10, 100, 1,000 or 3,000 of them in turn.
     """
 
     n_features: int
     n_classes: int
     seed: int
     n_nearly_zero: int = 0
+    categorical: tuple[int, ...] = ()
 
     def rows(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         X = np.empty((stop - start, self.n_features), np.float32)
@@ -56,6 +60,9 @@ class Dense:
         usual[:, 3::8] = np.floor(2 * usual[:, 3::8]).clip(-4, 3)
         usual[:, 7::8] = np.maximum(usual[:, 7::8] - 1.28, 0)
         rare[:] = np.maximum(rare - 3.09, 0)
+        for column, n_codes in zip(self.categorical, cycle(_N_CODES)):
+            ranks = (n_codes * (X[:, column] / 6 + 0.5)).clip(0, n_codes - 1).astype(int)
+            X[:, column] = np.random.default_rng([self.seed, 2, column]).permutation(n_codes)[ranks]
         return X, y
 
     def _target(self, columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -64,7 +64,8 @@ def fit_xgboost(
             return bool(on_round and on_round())
 
     params = settings.for_xgboost(workload, options.device, options.threads)
-    to_bins = partial(xgboost.QuantileDMatrix, max_bin=params["max_bin"], nthread=options.threads)
+    matrix = settings.for_xgboost_matrix(workload)
+    to_bins = partial(xgboost.QuantileDMatrix, **matrix, nthread=options.threads)
 
     def bin_all() -> tuple[Any, list[Any]]:
         rows = to_bins(data.X, data.y)
@@ -93,7 +94,9 @@ def fit_lightgbm(
     params = settings.for_lightgbm(workload, options.threads)
 
     def bin_all() -> tuple[Any, list[Any]]:
-        rows = lightgbm.Dataset(data.X, data.y, params=params).construct()
+        categorical = list(workload.categorical)
+        rows = lightgbm.Dataset(data.X, data.y, categorical_feature=categorical, params=params)
+        rows.construct()
         if not workload.evaluates:
             return rows, []
         return rows, [rows.create_valid(data.X_test, data.y_test, params=params).construct()]

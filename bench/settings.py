@@ -1,13 +1,14 @@
 """One workload's settings in each library's words.
 
 All get the same bins, depth, leaves, learning rate, L2 penalty and least hessian sum, and none has
-a least row count. What still differs:
+a least row count above one. What still differs:
 
 - Cuts. gpugbm's are exact quantiles, XGBoost's come from a sketch, and LightGBM's from a sample of
   200,000 rows, which is less work.
 - LightGBM always grows leaf by leaf. Given 2^depth leaves it ends with the depth-wise tree.
 - With over two classes, each library puts its own factor on the hessians, so equal learning rates
   take steps of different lengths and the losses after a few rounds differ.
+- Each library has its own way of finding sets of categories, and of guarding them against noise.
 - XGBoost reads an absent entry of a sparse matrix as missing, and the others as zero.
 - XGBoost predicts in float32, and the others in float64.
 """
@@ -27,6 +28,7 @@ def for_gpugbm(workload: Workload, device: str, threads: int | None) -> dict[str
         "n_estimators": workload.n_rounds,
         "max_depth": workload.max_depth,
         "max_leaves": workload.max_leaves,
+        "categorical_features": list(workload.categorical) or "auto",
         "n_jobs": threads,
         "verbose": False,
     }
@@ -41,6 +43,13 @@ def for_xgboost(workload: Workload, device: str, threads: int | None) -> dict[st
         "max_leaves": workload.max_leaves or 0,
         "nthread": threads or 0,
     }
+
+
+def for_xgboost_matrix(workload: Workload) -> dict[str, Any]:
+    if not workload.categorical:
+        return {"max_bin": _MAX_BIN}
+    types = ["c" if at in workload.categorical else "q" for at in range(workload.n_features)]
+    return {"max_bin": _MAX_BIN, "feature_types": types, "enable_categorical": True}
 
 
 def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:

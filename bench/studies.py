@@ -27,6 +27,9 @@ STUDIES = {
         tables.comparison,
         tables.leads,
     ),
+    "limits": Study(
+        "over 2^31 cells, and 100,000 sparse columns", "compare:stretch", tables.comparison
+    ),
     "rows": Study(
         "time and memory at up to ten times the rows",
         "compare:scale_rows",

@@ -27,6 +27,7 @@ class Workload:
     max_leaves: int | None = None  # set for leaf-wise growth
     evaluates: bool = False  # scores the test rows after each round
     share: float = 1.0  # of the rows, and of the columns, that each tree draws
+    categorical: tuple[int, ...] = ()  # columns
     n_nearly_zero: int = 0
     row_entries: int | None = None  # set for a sparse matrix
     origin: str = "generated"
@@ -93,12 +94,13 @@ _ALL = (
     replace(_TALL, name="leafwise", n_rounds=50, max_depth=None, max_leaves=255),
     replace(_TALL, name="eval", n_rounds=50, evaluates=True),
     replace(_TALL, name="sampled", n_rounds=50, share=0.6),
+    replace(_TALL, name="categories", n_features=16, n_rounds=30, categorical=(0, 2, 4, 6)),
     replace(_SMALL, name="huge", n_rows=517_806, n_features=4719, n_nearly_zero=1024, n_rounds=5),
     replace(_TALL, name="sparse", n_features=100_000, row_entries=50, n_rounds=5, max_depth=6),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}
 HEADLINE = ("tall", "wide", "classes", "deep", "small")  # those in the geometric mean
-USUAL = (*HEADLINE, "leafwise", "eval", "sampled")
+USUAL = (*HEADLINE, "leafwise", "eval", "sampled", "categories")
 _ON_GPU: dict[str, dict[str, Any]] = {
     "tall": {"n_rows": 10_500_000},
     "wide": {"n_rows": 400_000, "n_features": 2000},
@@ -107,6 +109,7 @@ _ON_GPU: dict[str, dict[str, Any]] = {
     "leafwise": {"n_rows": 10_500_000},
     "eval": {"n_rows": 10_500_000},
     "sampled": {"n_rows": 10_500_000},
+    "categories": {"n_rows": 10_500_000},
 }
 
 
@@ -136,16 +139,17 @@ def _pose(name: str, options: Options, stored: Stored | None) -> Problem:
 def _generator(workload: Workload, seed: int) -> Source:
     if workload.row_entries:
         return Sparse(workload.n_features, workload.row_entries, seed)
-    return Dense(workload.n_features, workload.n_classes, seed, workload.n_nearly_zero)
+    return Dense(
+        workload.n_features, workload.n_classes, seed, workload.n_nearly_zero, workload.categorical
+    )
 
 
 def _pose_stored(workload: Workload, stored: Stored, scale: float) -> Problem:
     n_stored, n_features = stored.X.shape
     n_training = n_stored * 4 // 5
     n_rows = min(n_training, _scaled(n_training, scale))
-    workload = replace(
-        workload, n_rows=n_rows, n_features=n_features, n_classes=stored.n_classes, row_entries=None
-    )
+    sizes = {"n_rows": n_rows, "n_features": n_features, "n_classes": stored.n_classes}
+    workload = replace(workload, **sizes, row_entries=None, categorical=())
     return Problem(workload, stored, n_stored - n_training)
 
 

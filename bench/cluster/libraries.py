@@ -25,10 +25,10 @@ def fit_xgboost(client: Client, workload: Workload, data: Data, options: Options
     from xgboost import collective, dask
 
     params = settings.for_xgboost(workload, options.device, None)
-    bins = params["max_bin"]
-    rows, evals = dask.DaskQuantileDMatrix(client, data.X, data.y, max_bin=bins), []
+    matrix = settings.for_xgboost_matrix(workload)
+    rows, evals = dask.DaskQuantileDMatrix(client, data.X, data.y, **matrix), []
     if workload.evaluates:
-        test = dask.DaskQuantileDMatrix(client, data.X_test, data.y_test, max_bin=bins, ref=rows)
+        test = dask.DaskQuantileDMatrix(client, data.X_test, data.y_test, **matrix, ref=rows)
         evals.append((test, "test"))
     tracker = collective.Config(tracker_host_ip=None if options.scheduler else "127.0.0.1")
     booster = dask.train(
@@ -47,7 +47,8 @@ def fit_lightgbm(client: Client, workload: Workload, data: Data, options: Option
     eval_set = [(data.X_test, data.y_test)] if workload.evaluates else None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Parameter n_jobs will be ignored")  # even if not given
-        estimator.fit(data.X, data.y, eval_set=eval_set)
+        categorical = list(workload.categorical)
+        estimator.fit(data.X, data.y, eval_set=eval_set, categorical_feature=categorical)
     return Model(lightgbm_predictor(estimator.booster_, options))
 
 
