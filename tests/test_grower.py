@@ -146,6 +146,19 @@ def test_entries_give_the_trees_of_byte_columns(device, monkeypatch):
             assert fit({"X": held, "y": y}, device.kind, 2, n_estimators=2).fingerprint == expected
 
 
+@pytest.mark.parametrize("most_own_bins", [0, 1 << 16], ids=["by bins", "by rows"])
+def test_threads_may_share_out_entries_either_way(monkeypatch, most_own_bins):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20_000, 40)) * (rng.random((20_000, 40)) < 0.02)
+    X[:, 0] = rng.normal(size=20_000)
+    data = {"X": X, "y": X @ rng.normal(size=40)}
+    with monkeypatch.context() as patch:
+        patch.setattr("gpugbm.data.binned._ENTRY_COST", 10**6)
+        expected = fit(data, n_estimators=2).fingerprint
+    monkeypatch.setattr("gpugbm_kernels.cpu.entries._MOST_OWN_BINS", most_own_bins)
+    assert fit(data, "cpu", 3, n_estimators=2).fingerprint == expected
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_laws_of_a_tree(seed):
     rng = np.random.default_rng(seed)

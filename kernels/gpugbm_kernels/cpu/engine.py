@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm_kernels import nodes, search
-from gpugbm_kernels.cpu import histogram, partition, split
+from gpugbm_kernels.cpu import entries, histogram, partition, split
 from gpugbm_kernels.cpu.histogram import Tables
 from gpugbm_kernels.cpu.jit import kernel, spliced
 from gpugbm_kernels.cpu.machine import fetch_add, load, pointer, yield_core
@@ -41,9 +41,10 @@ _BY_SHARD = tuple(
 
 class Scratch(NamedTuple):
     packed: np.ndarray  # int64 [row]: gradient and hessian in one word
-    turns: np.ndarray  # int64 [build, group, 2]
+    turns: np.ndarray  # int64 [build, group + 1, 2]: the last is for entries
     # A thread's own:
     tables: Tables
+    entry_sums: np.ndarray
     sums: np.ndarray  # int64 [BYTE_BINS, 2]
 
 
@@ -75,7 +76,7 @@ def _do_task(
     n_threads: int,
 ) -> None:
     stage, n_tasks, state = line[_STAGE], line[_OPENED] - 1, books.state[0]
-    n_rows, (packed, turns, tables, sums) = rows.scores.shape[1], scratch
+    n_rows, (packed, turns, tables, entry_sums, sums) = rows.scores.shape[1], scratch
     shard = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
         histogram.count_exponents(rows.gradients[state.output][shard], tables, books.exponents)
@@ -92,7 +93,8 @@ def _do_task(
             histogram.add_group(bins, rows, books, build, group, part, packed, tables, turn)
         else:
             part = share - len(bins.by_row) * len(rows.segments)
-            histogram.add_entries(bins, rows, books, build, part, n_threads)
+            turn = pointer(turns[build, len(bins.by_row)])
+            entries.add_entries(bins, rows, books, build, part, n_threads, entry_sums, turn)
     elif stage == Stage.TOTAL_ROOT:
         nodes.total_root(books, bins.columns)
     elif stage == Stage.SEARCH_NUMBERS:
@@ -161,9 +163,15 @@ class CpuEngine:
         self._queue: list[tuple[int, int]] = []
         self._recordings: dict[Callable[[], None], list[tuple[int, int]]] = {}
         packed = np.empty(rows.scores.shape[1], np.int64)
-        turns = np.zeros((len(books.builds), len(bins.by_row), 2), np.int64)
+        turns = np.zeros((len(books.builds), len(bins.by_row) + 1, 2), np.int64)
         self._scratch = [
-            Scratch(packed, turns, histogram.make_tables(), np.empty((BYTE_BINS, 2), np.int64))
+            Scratch(
+                packed,
+                turns,
+                histogram.make_tables(),
+                entries.make_table(books.features),
+                np.empty((BYTE_BINS, 2), np.int64),
+            )
             for _ in range(_count_threads(threads, len(packed), len(books.features)))
         ]
 

@@ -1,4 +1,4 @@
-"""Sums of gradients and hessians by bin.
+"""Sums of gradients and hessians by bin, for byte columns.
 
 A thread adds into a small table whose cells hold both sums, 32 bits each, so that a cell costs one
 scalar add and the table stays near the core. Before a sum could overflow, the table spills into a
@@ -30,7 +30,6 @@ from gpugbm_kernels.layout import (
     Books,
     Rows,
 )
-from gpugbm_kernels.lookup import lower_bound
 from gpugbm_kernels.nodes import count_rows
 from gpugbm_kernels.routing import line_of
 
@@ -38,7 +37,7 @@ from gpugbm_kernels.routing import line_of
 STRIDE = BYTE_BINS + 8
 _NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # of the usual size, whose sums fit 32 bits
 _OUTLIER = -(1 << 63)  # stands for a row that cannot be packed, and goes straight to the wide table
-_LEAST_ROWS = 4096  # for a thread's share of a node; fewer do not pay for merging its table
+LEAST_ROWS = 4096  # for a thread's share of a node; fewer do not pay for merging its table
 
 Scales = tuple[np.float32, np.float32]
 
@@ -80,7 +79,7 @@ def _scaled(pairs: Any, row: int, scales: Scales) -> tuple[np.float32, np.float3
 
 
 @shared
-def _integers(pairs: Any, row: int, scales: Scales) -> tuple[int, int]:
+def integers(pairs: Any, row: int, scales: Scales) -> tuple[int, int]:
     gradient, hessian = _scaled(pairs, row, scales)
     return nearest_integer(gradient), nearest_integer(hessian)
 
@@ -165,7 +164,7 @@ def _add_segment(
         reached = _add_rows(group, n_columns, order[:stop], packed, tables.narrow, at)
         room, at = room - (reached - at), reached
         if at < stop:
-            gradient, hessian = _integers(pointer(pairs), int64(order[at]), scales)
+            gradient, hessian = integers(pointer(pairs), int64(order[at]), scales)
             bins = pointer(group[order[at]])
             for column in range(n_columns):
                 wide[2 * (column * STRIDE + bins[column])] += gradient
@@ -204,11 +203,10 @@ def add_group(
 ) -> None:
     """Sum one part of a build's rows over one group of byte columns.
 
-    A large node has a part for each shard. Their threads take turns at the histogram, and the first
-    overwrites it. `turns` counts those that have come and those that have gone.
+    A large node has a part for each shard.
     """
     state, index, n_shards = books.state[0], books.builds[build].node, len(rows.segments)
-    n_parts = max(1, min(n_shards, count_rows(rows.segments, index) // _LEAST_ROWS))
+    n_parts = max(1, min(n_shards, count_rows(rows.segments, index) // LEAST_ROWS))
     if part >= n_parts:
         return
     width = bins.by_row.shape[2]
@@ -222,55 +220,23 @@ def add_group(
             bins.by_row[group], len(columns), order, pairs, scales, packed, tables, room
         )
         spilled |= wide
-    turn = fetch_add(turns, 0, 1)
-    while load(turns, 1) != turn:
-        yield_core()
-    _merge(tables, spilled, columns, books.histograms[build], -1 if turn else 0)
-    if fetch_add(turns, 1, 1) == n_parts - 1:
-        turns[0] = turns[1] = 0
-
-
-@subroutine
-def _add_entries(
-    starts: np.ndarray,
-    entries: np.ndarray,
-    order: np.ndarray,
-    pairs: np.ndarray,
-    scales: Scales,
-    histogram: np.ndarray,
-    first_bin: int,
-    last_bin: int,
-) -> None:
-    places, sums, rows = pointer(entries), pointer(histogram), pointer(order)
-    for at in range(len(order)):
-        prefetch(pointer(starts), int64(rows[at + LOOKAHEAD]))
-        prefetch(places, starts[rows[at + 4]])
-        row = int64(rows[at])
-        gradient, hessian = _integers(pointer(pairs), row, scales)
-        for entry in range(
-            lower_bound(places, starts[row], starts[row + 1], first_bin), starts[row + 1]
-        ):
-            place = int64(places[entry])
-            if place >= last_bin:
-                break
-            sums[2 * place] += gradient
-            sums[2 * place + 1] += hessian
+    _merge(tables, spilled, columns, books.histograms[build], await_turn(turns))
+    end_turn(turns, n_parts)
 
 
 @shared
-def add_entries(bins: Bins, rows: Rows, books: Books, build: int, part: int, n_parts: int) -> None:
-    """Sum a build's rows over one part of the bins that come after those of the byte columns."""
-    state, index, histogram = books.state[0], books.builds[build].node, books.histograms[build]
-    last = bins.columns[len(bins.by_column) - 1]
-    base = last.offset + last.size
-    first_bin = base + (len(histogram) - base) * part // n_parts
-    last_bin = base + (len(histogram) - base) * (part + 1) // n_parts
-    for at in range(2 * first_bin, 2 * last_bin):
-        pointer(histogram)[at] = 0
-    line, pairs = rows.order[line_of(books.nodes[index])], rows.gradients[state.output]
-    scales = state.gradient_scale, state.hessian_scale
-    for shard in range(len(rows.segments)):
-        order = line[rows.segments[shard, index, 0] : rows.segments[shard, index, 1]]
-        _add_entries(
-            bins.entry_starts, bins.entries, order, pairs, scales, histogram, first_bin, last_bin
-        )
+def await_turn(turns: Any) -> int:
+    """Parts take turns at a histogram. Returns a mask for what it holds: the first overwrites it.
+
+    `turns` counts those that have come and those that have gone.
+    """
+    turn = fetch_add(turns, 0, 1)
+    while load(turns, 1) != turn:
+        yield_core()
+    return -1 if turn else 0
+
+
+@shared
+def end_turn(turns: Any, n_parts: int) -> None:
+    if fetch_add(turns, 1, 1) == n_parts - 1:
+        turns[0] = turns[1] = 0
