@@ -47,7 +47,13 @@ class Schema:
     @cached_property
     def is_numeric(self) -> bool:
         """Whether a matrix of numbers can be read as it is."""
-        return not self.categories and all(kind == "empty" for kind in self.kinds.values())
+        return not self.categories and self.has_only_numbers
+
+    @cached_property
+    def has_only_numbers(self) -> bool:
+        """Some of them may be categories."""
+        kinds = map(self.kind, (*self.categories, *self.kinds))
+        return all(kind in ("number", "empty") for kind in kinds)
 
     @cached_property
     def codes(self) -> dict[int, dict[Category, int]]:

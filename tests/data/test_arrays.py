@@ -166,3 +166,17 @@ def test_a_table_moves_to_a_device(device):
 def test_bad_features(bad, error, message):
     with pytest.raises(error, match=message):
         read_table(bad, Schema(4))
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "i8", "u8", "f2", "f4", "f8", ">f8"])
+def test_a_few_rows_get_the_codes_that_many_do(dtype):
+    kind = np.dtype(dtype).kind
+    large = [2**60, 2**60 + 1] if dtype in ("i8", "u8") else []
+    column = np.array(
+        [0, 1, 3, 7, *large, *([-0.0, 0.5, np.nan, np.inf] if kind == "f" else [])], dtype
+    )
+    few, schema = np.column_stack([column, column]), Schema(2, None, {1: (0, 0.5, 3, 2**60 + 1)})
+    few = few.astype(dtype)
+    short, long = (read_table(X, schema).dense(ALL, ALL) for X in (few, np.tile(few, (40, 1))))
+    np.testing.assert_array_equal(short, long[: len(few)])
+    assert short[0, 1] == 0 and np.isnan(short[1, 1])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugbm.data.floats import REAL
+from gpugbm.data.floats import REAL, float_dtype
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ArrayTable, Table
 from gpugbm.data.tables.coded import CodedTable, check_width
@@ -13,12 +13,26 @@ from gpugbm.data.tables.sources import Source, open_source
 __all__ = ["Table", "read_source", "read_table"]
 
 
+_FEW_ROWS = 32  # whose categories are looked up one by one sooner than they are factorised
+
+
 def read_table(X: Any, schema: Schema) -> Table:
     """Check X against a schema. Nothing big is copied."""
-    if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in REAL and schema.is_numeric:
-        check_width(X.shape[1], schema.n_features)  # in serving, microseconds count
-        return ArrayTable(X)
+    # In serving, microseconds count.
+    if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in REAL and X.itemsize <= 8:
+        check_width(X.shape[1], schema.n_features)
+        if schema.is_numeric:
+            return ArrayTable(X)
+        if len(X) <= _FEW_ROWS and schema.has_only_numbers:
+            return ArrayTable(_with_codes(X, schema))
     return read_source(open_source(X), schema)
+
+
+def _with_codes(X: np.ndarray, schema: Schema) -> np.ndarray:
+    coded = X.astype(float_dtype(X.dtype))
+    for column, code_of in schema.codes.items():
+        coded[:, column] = [code_of.get(value, np.nan) for value in X[:, column].tolist()]
+    return coded
 
 
 def read_source(source: Source, schema: Schema) -> Table:
