@@ -152,7 +152,11 @@ def check_a_layout(rng, monkeypatch, n_rows, kinds, holders=HOLDERS):
         counts = np.bincount(leaves, minlength=len(tree.count))
         np.testing.assert_array_equal(counts, tree.count * (tree.feature == LEAF))
 
-    for name in ("workspace._POOL_BYTES", "workspace._BATCH_BYTES", "data.cuts._MOST_BATCH_BYTES"):
+    for name in (
+        "training.workspace._POOL_BYTES",
+        "training.workspace._BATCH_BYTES",
+        "data.cuts._MOST_BATCH_BYTES",
+    ):
         if rng.random() < 0.3:
             monkeypatch.setattr(f"gpugbm.{name}", pick(rng, 1 << 12, 1 << 17))
     devices = [kinds[0], *(pick(rng, *kinds) for _ in layout[1:])]
