@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpugbm.data.counting import line_of_entries
 from gpugbm.data.cuts import Cuts
 from gpugbm.data.schema import Schema
 from gpugbm.data.shard import Shard
@@ -120,7 +121,7 @@ class _Binner:
         xp, n_rows = self._xp, rows.stop - rows.start
         if table.is_sparse:
             starts, features, values = map(self._device.asarray, table.csr(rows))
-            at = xp.searchsorted(starts, xp.arange(len(values)), "right") - 1
+            at = line_of_entries(starts, len(values))
         else:
             block = self._device.asarray(table.dense(rows, slice(None)))
             self._device.bin_block(block, self._features, self._edges, self.bins, first)

@@ -1,9 +1,9 @@
-"""How often each code occurs, on either device."""
+"""From codes to their counts and back, on either device."""
 
 import numpy as np
 
 from gpugbm.data.floats import module_of
-from gpugbm_kernels.device import Array, to_host
+from gpugbm_kernels.device import Array, is_on_gpu, to_host
 
 # CuPy counts with CUB, which gives every block of threads a whole table of its own.
 _MOST_GPU_CODES = 1 << 12
@@ -13,3 +13,11 @@ def count_codes(codes: Array, n_codes: int) -> np.ndarray:
     if n_codes > _MOST_GPU_CODES or not len(codes):  # CuPy refuses an empty array
         codes = to_host(codes)
     return to_host(module_of(codes).bincount(codes, minlength=n_codes))
+
+
+def line_of_entries(starts: Array, n_entries: int) -> Array:
+    """Which compressed row or column each entry is in: the starts 0 2 2 3 give 0 0 2."""
+    if not is_on_gpu(starts):
+        return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    cupy = module_of(starts)
+    return cupy.searchsorted(starts, cupy.arange(n_entries), "right") - 1

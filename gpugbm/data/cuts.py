@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.counting import line_of_entries
 from gpugbm.data.quantiles import SortedRuns, distinct_keys, keys_of, values_of
 from gpugbm.data.shard import Shard
 from gpugbm.data.sums import integer_weights
@@ -104,7 +105,7 @@ def _read_entries(
     free, zero_weights = ends - sizes - has_zeros, xp.full(width, weights.sum())
     for starts, piece_keys, piece_weights in pieces:
         entries = xp.arange(len(piece_keys))
-        places = entries + (free - starts[:-1])[xp.searchsorted(starts, entries, "right") - 1]
+        places = entries + (free - starts[:-1])[line_of_entries(starts, len(entries))]
         keys[places], key_weights[places] = piece_keys, piece_weights
         free += xp.diff(starts)
         # The running total may wrap around; its differences are right all the same.

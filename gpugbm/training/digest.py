@@ -7,6 +7,7 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.binned import Binning
+from gpugbm.data.counting import line_of_entries
 from gpugbm.data.shard import Shard
 from gpugbm.data.tables.base import ALL
 from gpugbm_kernels.device import Array, Device
@@ -56,7 +57,7 @@ def _hash_features(row_hashes: Array, shard: Shard, device: Device) -> np.ndarra
             hashes = row_hashes[first + rows.start : first + rows.stop].copy()
             if table.is_sparse:
                 starts, columns, values = map(device.asarray, table.csr(rows))
-                hashes = hashes[xp.searchsorted(starts, xp.arange(len(values)), "right") - 1]
+                hashes = hashes[line_of_entries(starts, len(values))]
                 block = xp.stack([columns.astype(np.float64), values.astype(np.float64)], axis=1)
             else:
                 block = device.asarray(table.dense(rows, ALL))

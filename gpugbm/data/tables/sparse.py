@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugbm.data.columns.base import complex_data
+from gpugbm.data.counting import line_of_entries
 from gpugbm.data.floats import REAL, as_floats, float_dtype, module_of
 from gpugbm.data.tables.base import ALL, Compressed, Table, bounded
 from gpugbm_kernels.device import Array, Device, is_on_gpu, to_host
@@ -35,8 +36,7 @@ class Lines(NamedTuple):
         )
 
     def line_of_entries(self) -> Array:
-        xp = module_of(self.indptr)
-        return xp.searchsorted(self.indptr, xp.arange(len(self.indices)), side="right") - 1
+        return line_of_entries(self.indptr, len(self.indices))
 
     def turned(self, span: slice) -> "Lines":
         """The lines that cross these at some positions: columns if these are rows."""
