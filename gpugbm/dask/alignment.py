@@ -51,7 +51,7 @@ class Recipe:
 
     def assemble(self, blocks: Mapping[Key, Any]) -> Part:
         fields = {
-            name: _concatenate([self._take(name, span, blocks[span.key]) for span in spans])
+            name: concatenate([self._take(name, span, blocks[span.key]) for span in spans])
             for name, spans in self.spans.items()
         }
         return Part(**({"y": None} | fields), index=self.index)
@@ -64,7 +64,7 @@ class Recipe:
             )
         if span.stop - span.start == span.n_block_rows:
             return block
-        return getattr(block, "iloc", block)[span.start : span.stop]
+        return take_rows(block, span.start, span.stop)
 
 
 def plan(layouts: Mapping[str, Layout], owner: str = "") -> list[Recipe]:
@@ -105,7 +105,11 @@ def _cut(layout: Layout, lengths: Sequence[int]) -> list[list[Span]]:
     return cuts
 
 
-def _concatenate(pieces: list[Any]) -> Any:
+def take_rows(block: Any, start: int, stop: int) -> Any:
+    return getattr(block, "iloc", block)[start:stop]
+
+
+def concatenate(pieces: list[Any]) -> Any:
     if len(pieces) == 1:
         return pieces[0]
     if hasattr(pieces[0], "iloc"):

@@ -17,7 +17,17 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
-from gpugbm.dask.alignment import Recipe, is_frame, persist_together, plan, sources_of
+from gpugbm.dask.alignment import (
+    Recipe,
+    Source,
+    check_totals,
+    concatenate,
+    count_rows,
+    is_frame,
+    persist_together,
+    plan,
+    sources_of,
+)
 from gpugbm.data.part import Part
 
 
@@ -57,6 +67,20 @@ def map_parts(
     ]
     results = add_layer(steps, [model, *(blocks[0] for blocks in fields)])
     return results, [recipe.n_rows for recipe in recipes]
+
+
+def gather(name: str, given: Any, n_rows: int) -> Delayed:
+    """One task that holds all of an argument, which must have as many rows as X."""
+    source = Source.of(name, given)
+    check_totals({"X": [n_rows], name: source.lengths})
+    blocks = _blocks_of(source.collection)
+    call = (_join, name, n_rows, references([block.key for block in blocks]))
+    return add_layer([call], blocks[:1])[0]
+
+
+def _join(name: str, n_rows: int, blocks: list[Any]) -> Any:
+    check_totals({"X": [n_rows], name: list(map(count_rows, blocks))})
+    return concatenate(blocks)
 
 
 def add_layer(calls: Sequence[tuple[Any, ...]], below: Sequence[Any]) -> list[Delayed]:

@@ -7,9 +7,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from gpugbm.dask.alignment import is_frame, whole_rows
+from gpugbm.dask.alignment import is_frame, take_rows, whole_rows
 from gpugbm.dask.gpus import rmm_allocator
-from gpugbm.dask.graphs import map_parts, ship
+from gpugbm.dask.graphs import gather, map_parts, ship
 from gpugbm.data.part import Part
 from gpugbm.estimators.rows import Output, Predict
 from gpugbm_kernels.device import Array, is_on_gpu
@@ -27,7 +27,7 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
     as_frame = is_frame(X) and len(shape) < 2
     framing = _framing_of(output) if as_frame else None
     template = _template(X._meta, np.empty((0, *shape), output.dtype), framing)
-    block = partial(_predict_block, framing=framing)
+    block: Callable[..., Any] = partial(_predict_block, framing=framing)
     model = ship(function)
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
@@ -38,18 +38,20 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
             meta=template,
             token="gpugbm-predict",
         )
-    if as_frame and (margin is None or _are_paired(X, margin)):
+    if as_frame:
+        arguments = [margin]
+        if margin is not None and not _are_paired(X, margin):
+            block = partial(_predict_span, block)
+            n_rows = int(X.shape[0].compute(scheduler=scheduler))
+            arguments = [gather("base_margin", margin, n_rows), _spans_of(X)]
+        # Only a result that descends from X alone is joined to X's frame by position. Dask joins
+        # any other by its index, which may repeat.
         return X.map_partitions(
-            block, model, margin, meta=template, enforce_metadata=False, token="gpugbm-predict"
+            block, model, *arguments, meta=template, enforce_metadata=False, token="gpugbm-predict"
         )
 
     data = Part(X, None, base_margin=margin)
     results, lengths = map_parts(partial(_predict_part, block), model, data, scheduler)
-    if as_frame:
-        import dask.dataframe as dd
-
-        divisions = X.divisions if len(results) == X.npartitions else None
-        return dd.from_delayed(results, meta=template, divisions=divisions, verify_meta=False)
     arrays = [
         da.from_delayed(result, (n_rows, *shape), meta=template)
         for result, n_rows in zip(results, lengths, strict=True)
@@ -59,10 +61,41 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
 
 def _are_paired(X: Any, margin: Any) -> bool:
     """Whether Dask itself would pair their partitions, as it does a frame's with its column's."""
-    return is_frame(margin) and (margin.npartitions, margin.divisions) == (
-        X.npartitions,
-        X.divisions,
-    )
+    from dask.dataframe.dask_expr._expr import are_co_aligned
+
+    if not is_frame(margin) or margin.divisions != X.divisions:
+        return False
+    return X.known_divisions or are_co_aligned(X.expr, margin.expr)
+
+
+def _spans_of(X: Any) -> Any:
+    """For each partition, the positions at which its rows start and stop.
+
+    They are counted in the graph, as Dask joins files into partitions by the columns that the whole
+    of a query reads.
+    """
+    import pandas as pd
+
+    meta = pd.Series(dtype=np.int64)
+    return X.map_partitions(_zero_and_length, meta=meta, enforce_metadata=False).cumsum()
+
+
+def _zero_and_length(X: Any) -> Any:
+    import pandas as pd
+
+    return pd.Series([0, len(X)])
+
+
+def _predict_span(
+    block: Callable[..., Any], X: Any, function: Predict, margin: Any, span: Any
+) -> Any:
+    start, stop = span
+    if stop - start != len(X):
+        raise ValueError(
+            "base_margin cannot be paired with this selection of X's partitions. Make it a column "
+            "of the frame that X comes from, and pass that column."
+        )
+    return block(X, function, take_rows(margin, start, stop))
 
 
 def _predict_block(X: Any, function: Predict, margin: Any = None, *, framing: Framing) -> Any:

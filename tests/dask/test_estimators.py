@@ -273,6 +273,41 @@ def test_predictions_join_a_frame_of_unknown_divisions(classifier):
     assert joined["label"].tolist() == classifier.predict(X).tolist()
 
 
+@pytest.mark.parametrize("holder", ["memory", "values", "column", "another frame"])
+def test_predictions_with_a_margin_join_a_frame_whose_index_repeats(holder, tmp_path):
+    in_frames(4).to_parquet(tmp_path, write_index=False)
+    frame, columns = dd.read_parquet(tmp_path), ["a", "b"]
+    margin = {
+        "memory": y,
+        "values": frame["y"].values,
+        "column": frame["y"],
+        "another frame": in_frames(4)["y"].clear_divisions(),
+    }[holder]
+    local = gpugbm.GBMClassifier(**SMALL).fit(FRAME[columns], y > 0)
+    model = DaskGBMClassifier(device="cpu")
+    model.booster_ = local.booster_
+    for method in set(METHODS) - {"apply"}:
+        lazy = getattr(model, method)(frame[columns], base_margin=margin)
+        expected = getattr(local, method)(FRAME[columns], base_margin=y)
+        if lazy.ndim == 2:
+            lazy, expected = lazy[lazy.columns[0]], expected[:, 0]
+        joined = frame.assign(p=lazy)
+        for query in (joined, joined[["y", "p"]]):  # fewer columns make Dask join files
+            assert np.array_equal(query.compute()[["y", "p"]], np.c_[y, expected])
+
+
+def test_a_margin_follows_a_filtered_frame_and_must_have_its_rows(classifier):
+    frame, margin = in_frames(4), np.c_[y, -y, y * y]
+    kept = frame[frame.index.to_series() >= 3 * 800]  # empties the first partition
+    lazy = classifier.decision_function(kept, base_margin=margin[800:])
+    expected = classifier.decision_function(X[800:], base_margin=margin[800:])
+    assert np.array_equal(lazy.compute(), expected)
+    assert np.array_equal(lazy.partitions[3].compute(), expected[-750:])
+    for wrong in (margin, frame[["a", "b", "c"]].values):
+        with pytest.raises(ValueError, match="X has 2200 rows, but base_margin has 3000"):
+            classifier.predict(kept, base_margin=wrong).compute()
+
+
 def test_the_model_is_in_the_graph_once(classifier):
     def graph_bytes(rows):
         return len(cloudpickle.dumps(dict(classifier.predict(*chunked(rows, X)).dask)))
