@@ -132,3 +132,14 @@ def test_a_ranker_is_cross_validated_by_routing_its_qid():
         routed = {"qid": qid, "groups": qid}
         scores = cross_val_score(model, X, np.digitize(y, [0, 3]), cv=GroupKFold(2), params=routed)
     assert scores.min() > 0.9
+
+
+@pytest.mark.parametrize("estimator", [GBMRegressor, GBMClassifier, GBMRanker])
+def test_a_score_refuses_rows_in_another_order(estimator):
+    frame, target = pd.DataFrame(X), pd.Series(np.digitize(y, [0, 3]))
+    extra = {"qid": np.arange(300) // 10} if estimator is GBMRanker else {}
+    model = estimator(n_estimators=2).fit(frame, target, **extra)
+    with pytest.raises(ValueError, match="index of y"):
+        model.score(frame, target.sort_values(), **extra)
+    with pytest.raises(ValueError, match="index of sample_weight"):
+        model.score(frame, target, target.sort_values(), **extra)

@@ -18,7 +18,7 @@ from gpugbm.dask.session import Session, borrow_client
 from gpugbm.dask.team import DaskTeam
 from gpugbm.data.part import Part
 from gpugbm.data.tables import read_table
-from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
+from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator, scores
 from gpugbm.estimators.rows import Output, Predict
 from gpugbm.job import Job
 from gpugbm.report import Report
@@ -85,9 +85,9 @@ class DaskGBM(GBM):
         if not any(map(dask.is_dask_collection, vars(data).values())):
             return super()._score_rows(data)
         self._check_columns(data.X)
-        local = self._local(device=self.device, n_jobs=self._n_jobs_per_partition)
-        local.booster_ = self._booster
-        return scoring.score(self._task, local.predict, data, self.client)
+        options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
+        read = partial(scores.columns_of, self._task, self._booster, **options)
+        return scoring.score(self._task, read, data, self.client)
 
     @property
     def _n_jobs_per_partition(self) -> int:

@@ -13,30 +13,29 @@ from gpugbm.data.part import Part
 from gpugbm.estimators import scores
 from gpugbm.params import Task
 
+Read = Callable[[Part], list[np.ndarray]]  # `scores.columns_of`, for one model
 Summarise = Callable[..., tuple[Any, ...]]  # a partition's y, predictions, weights and any queries
 Combine = Callable[..., float]  # each item of the summaries, over all partitions
 
 
-def score(task: Task, predict: Callable[[Any], Any], data: Part, scheduler: Any) -> float:
+def score(task: Task, read: Read, data: Part, scheduler: Any) -> float:
     """What `scores.BY_TASK` gives for the gathered rows."""
     summarise, combine = _STEPS[task]
-    summaries, _ = map_parts(partial(_summarise_part, summarise), ship(predict), data, scheduler)
+    summaries, _ = map_parts(partial(_summarise_part, summarise), ship(read), data, scheduler)
     keys = [summary.key for summary in summaries]
     (total,) = add_layer([(_combine, combine, references(keys))], summaries[:1])
     return float(total.compute(scheduler=scheduler))
 
 
-def _summarise_part(
-    summarise: Summarise, predict: Callable[[Any], Any], part: Part
-) -> tuple[Any, ...] | None:
+def _summarise_part(summarise: Summarise, read: Read, part: Part) -> tuple[Any, ...] | None:
     with rmm_allocator():
-        y, predicted, weight, *qid = scores.columns_of(part, predict(part.X))
-    return summarise(y, predicted, weight, *qid) if weight.any() else None
+        columns = read(part)
+    return summarise(*columns) if columns else None
 
 
 def _combine(combine: Combine, summaries: list[tuple[Any, ...] | None]) -> float:
     if not any(summaries):
-        raise ValueError("there is no row of nonzero weight to score")
+        raise ValueError(scores.NO_ROWS)
     return combine(*zip(*filter(None, summaries), strict=True))
 
 
@@ -50,9 +49,7 @@ def _share_correct(weights: Sequence[float], correct: Sequence[float]) -> float:
 
 def _sum_squares(y: np.ndarray, predicted: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
     """The squares are about the partition's own mean, so that a large mean cancels nothing."""
-    y, predicted = y.astype(np.float64).reshape(len(y), -1), predicted.reshape(len(y), -1)
-    if y.shape != predicted.shape or not np.isfinite(y).all():
-        raise ValueError(f"y must have {predicted.shape[1]} finite value(s) for each row")
+    y, predicted = y.reshape(len(y), -1), predicted.reshape(len(y), -1)
     mean = np.average(y, axis=0, weights=weight)
     return weight.sum(), mean, weight @ (y - mean) ** 2, weight @ (y - predicted) ** 2
 

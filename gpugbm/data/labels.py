@@ -63,8 +63,12 @@ def as_classes(classes: Sequence[object]) -> np.ndarray:
     return np.array(classes, object if isinstance(classes[0], str) else None)
 
 
+def codes_by_label(classes: np.ndarray) -> dict[Any, int]:
+    return {label: code for code, label in enumerate(_keys(classes))}
+
+
 def class_codes(labels: Factors, used: np.ndarray, classes: np.ndarray) -> Array:
-    code_of = {label: code for code, label in enumerate(_keys(classes))}
+    code_of = codes_by_label(classes)
     if unknown := [label for label in _keys(used) if label not in code_of]:
         raise ValueError(
             f"y holds {listed(unknown)}, but the model's classes are {listed(_keys(classes))}."

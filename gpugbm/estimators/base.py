@@ -73,7 +73,12 @@ class GBM(Parameters, BaseEstimator):
         return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
 
     def _score_rows(self, data: Part) -> float:
-        return scores.BY_TASK[self._task](*scores.columns_of(data, self.predict(data.X)))
+        columns = scores.columns_of(
+            self._task, self._booster, data, device=self.device, n_jobs=self.n_jobs
+        )
+        if not columns:
+            raise ValueError(scores.NO_ROWS)
+        return scores.BY_TASK[self._task](*columns)
 
     @explains_keywords
     def fit(

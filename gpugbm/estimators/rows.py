@@ -45,9 +45,14 @@ def predict_proba(booster: Booster, X: Any, **options: Any) -> Array:
     return np.stack([1 - probability, probability], axis=1)
 
 
-def predict_label(booster: Booster, X: Any, **options: Any) -> Array:
+def predict_code(booster: Booster, X: Any, **options: Any) -> Array:
+    """The position of each row's most likely class."""
     scores = booster.predict(X, raw=True, **options)
-    codes = scores.argmax(axis=1) if booster.n_outputs > 1 else (scores > 0).astype(np.intp)
+    return scores.argmax(axis=1) if booster.n_outputs > 1 else (scores > 0).astype(np.intp)
+
+
+def predict_label(booster: Booster, X: Any, **options: Any) -> Array:
+    codes = predict_code(booster, X, **options)
     classes = booster.classes
     assert classes is not None
     if is_on_gpu(codes) and classes.dtype.kind in "biuf":  # a GPU holds no other labels

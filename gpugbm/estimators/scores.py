@@ -6,11 +6,18 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import accuracy_score, r2_score
 
-from gpugbm.data.columns.arrays import refuse_lazy
+from gpugbm.booster import Booster
+from gpugbm.data.labels import codes_by_label, look_up
 from gpugbm.data.part import Part
+from gpugbm.data.per_row import keep
+from gpugbm.data.pieces import Piece
+from gpugbm.estimators.rows import predict_code
 from gpugbm.metrics.ranks import mean_ndcg
 from gpugbm.params import Task
 from gpugbm_kernels.device import to_host
+
+NO_ROWS = "There is no row of nonzero weight to score."
+_UNSEEN = -1  # the code of a label that is none of the model's classes
 
 # Each takes what `columns_of` gives.
 BY_TASK: dict[Task, Callable[..., float]] = {
@@ -20,13 +27,26 @@ BY_TASK: dict[Task, Callable[..., float]] = {
 }
 
 
-def columns_of(data: Part, predicted: Any) -> list[np.ndarray]:
-    """The targets, predictions, weights and, if there are any, queries, as NumPy arrays."""
-    weight = np.ones(len(predicted)) if data.sample_weight is None else data.sample_weight
-    columns = [_to_numpy(data.y), _to_numpy(predicted), _to_numpy(weight).astype(float)]
-    return columns if data.qid is None else [*columns, _to_numpy(data.qid)]
+def columns_of(task: Task, booster: Booster, data: Part, **options: Any) -> list[np.ndarray]:
+    """The targets, predictions, weights and any queries of the rows of nonzero weight, on the host.
 
-
-def _to_numpy(column: Any) -> np.ndarray:
-    refuse_lazy(column)
-    return column.to_numpy() if hasattr(column, "to_cupy") else to_host(column)
+    They are read as `fit` reads them, and labels become codes. The list is empty without such rows.
+    """
+    piece = Piece(data, task, None)
+    if not piece.n_rows:
+        return []
+    if piece.labels is not None:
+        if booster.classes is None:
+            raise TypeError(f"booster_ is not a classifier's, but {booster!r}")
+        y = look_up(piece.labels, codes_by_label(booster.classes), _UNSEEN)
+        predicted = predict_code(booster, data.X, **options)
+    else:
+        if (width := len(piece.target)) != booster.n_outputs:
+            raise ValueError(
+                f"y has {width} column(s), but the model has {booster.n_outputs} output(s)."
+            )
+        y = piece.target[0] if width == 1 else to_host(piece.target).T
+        predicted = booster.predict(data.X, **options)
+    weight = np.ones(piece.n_rows) if piece.weight is None else piece.weight
+    columns = [y, keep(to_host(predicted), piece.present), weight, piece.qid]
+    return [to_host(column) for column in columns if column is not None]

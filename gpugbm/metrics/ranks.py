@@ -107,14 +107,9 @@ def ndcg(top: int | None, exp: bool, sample: Sample) -> Scorer:
 
 
 def mean_ndcg(y: np.ndarray, scores: np.ndarray, weight: np.ndarray, qid: np.ndarray) -> float:
-    """`Ndcg` of host arrays as users hold them."""
-    if not len(scores) == len(y) == len(qid) == len(weight):
-        raise ValueError("X, y, qid and sample_weight must have the same number of rows")
-    present = np.flatnonzero(weight)
-    codes = np.unique(qid, return_inverse=True)[1].reshape(-1)
-    queries = Queries(codes[present], present, select_device("cpu", 1), Solo())
-    relevance = np.asarray(y, np.float64).reshape(-1)[present]
-    return Ndcg(queries, relevance, weight[present], None, False)(scores[None, present])
+    """`Ndcg` of host arrays, with no row of weight zero."""
+    queries = Queries(qid.astype(np.int64), np.arange(len(y)), select_device("cpu", 1), Solo())
+    return Ndcg(queries, y, weight, None, False)(scores[None])
 
 
 def _changes(values: Array) -> Array:

@@ -346,6 +346,12 @@ def test_scores_equal_local_ones(client, classifier):
     assert model.score(*lazy) == pytest.approx(model.to_local().score(X, y + 1e9, WEIGHT))
 
 
+def test_a_lazy_score_refuses_rows_in_another_order(classifier):
+    labels = pd.Series(LABELS, FRAME.index).sort_values()
+    with pytest.raises(ValueError, match="index of y"):
+        classifier.score(in_frames(1), labels)
+
+
 @pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "GBMRanker"])
 def test_signatures_match_the_local_ones(name):
     local, lazy = getattr(gpugbm, name), getattr(gpugbm, f"Dask{name}")
