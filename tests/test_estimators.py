@@ -8,6 +8,7 @@ import pytest
 import sklearn
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -143,3 +144,39 @@ def test_a_score_refuses_rows_in_another_order(estimator):
         model.score(frame, target.sort_values(), **extra)
     with pytest.raises(ValueError, match="index of sample_weight"):
         model.score(frame, target, target.sort_values(), **extra)
+
+
+DAYS = pd.Series(pd.to_datetime((y > 0) * 1, unit="D"))
+ODD_LABELS = {
+    "boolean objects": pd.Series(y > 0, dtype=object),
+    "integer objects": pd.Series((y > 0) * 7, dtype=object),
+    "intervals": pd.Series(pd.cut(y, [-99, 0, 99])),
+    "bytes": np.where(y > 0, b"up", b"down"),
+    "dates": DAYS.dt.date,
+    "zoned times": DAYS.dt.tz_localize("Europe/Oslo"),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_LABELS)
+def test_labels_that_train_can_be_scored(kind):
+    plain = GBMClassifier(n_estimators=2).fit(X, y > 0)
+    model = GBMClassifier(n_estimators=2).fit(X, ODD_LABELS[kind])
+    assert model.score(X, ODD_LABELS[kind]) == np.mean(plain.predict(X) == (y > 0))
+
+
+def test_a_score_counts_an_unseen_label_as_wrong():
+    model = GBMClassifier(n_estimators=2).fit(X, (y > 0) * 1)
+    assert model.score(X, np.where(np.arange(300) < 75, -1, model.predict(X))) == 0.75
+
+
+def test_a_score_leaves_out_rows_of_weight_zero(device):
+    model = GBMRegressor(n_estimators=2, device="cpu").fit(X, y)
+    kept = np.arange(300) % 3 > 0
+    target, weight = device.asarray(np.where(kept, y, np.nan)), device.asarray(kept * 1.0)
+    assert model.score(X, target, weight) == pytest.approx(
+        r2_score(y[kept], model.predict(X[kept]))
+    )
+    with pytest.raises(ValueError, match="no row of nonzero weight"):
+        model.score(X, y, np.zeros(300))
+    with pytest.raises(ValueError, match="y has 2 column"):
+        model.score(X, np.c_[y, y])

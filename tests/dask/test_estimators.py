@@ -346,6 +346,23 @@ def test_scores_equal_local_ones(client, classifier):
     assert model.score(*lazy) == pytest.approx(model.to_local().score(X, y + 1e9, WEIGHT))
 
 
+@pytest.mark.parametrize(
+    ("task", "target"),
+    [
+        ("Classifier", pd.Series(y > 0, dtype=object)),
+        ("Classifier", pd.Series(pd.cut(y, [-99, 0, 99]))),
+        ("Classifier", DAYS.dt.tz_localize("Europe/Oslo")),
+        ("Regressor", np.where(WEIGHT > 0, y, np.nan)),
+    ],
+)
+def test_targets_that_train_can_be_scored_lazily(task, target):
+    local = getattr(gpugbm, f"GBM{task}")(n_estimators=2, device="cpu").fit(X, target, WEIGHT)
+    model = getattr(gpugbm, f"DaskGBM{task}")(device="cpu")
+    model.booster_ = local.booster_
+    score = model.score(*chunked(700, X), target, WEIGHT)
+    assert score == pytest.approx(local.score(X, target, WEIGHT))
+
+
 def test_a_lazy_score_refuses_rows_in_another_order(classifier):
     labels = pd.Series(LABELS, FRAME.index).sort_values()
     with pytest.raises(ValueError, match="index of y"):
