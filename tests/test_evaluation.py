@@ -111,6 +111,12 @@ def test_a_callback_sets_the_rate_of_the_rounds_that_follow(device):
     assert scheduled.booster_.fingerprint == by_hand.booster_.fingerprint
 
 
+def test_training_with_a_margin_needs_one_in_each_eval_set():
+    eval_set = [EvalSet(X, y, base_margin=y / 2), *VALID]
+    with pytest.raises(ValueError, match=r"'validation_1'.*EvalSet\(X, y, base_margin="):
+        GBMRegressor().fit(X, y, base_margin=y / 2, eval_set=eval_set)
+
+
 def test_a_callbacks_bad_rate_is_refused():
     with pytest.raises(ValueError, match="callback's learning_rate"):
         GBMRegressor(callbacks=[lambda event: setattr(event, "learning_rate", -1)]).fit(X, y)

@@ -58,6 +58,11 @@ def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> None:
     check_part(params.task, "fit", data)
     for name, part in eval_data.items():
         check_part(params.task, f"the eval set {name!r}", part, how="EvalSet(X, y, qid=...)")
+        if data.base_margin is not None and part.base_margin is None:
+            raise ValueError(
+                f"fit has a base_margin, but the eval set {name!r} has none, so its scores would "
+                "mislead: pass EvalSet(X, y, base_margin=...)"
+            )
 
 
 def check_part(task: Task, where: str, part: Part, how: str = "qid=...") -> None:

@@ -178,13 +178,13 @@ def test_eval_sets_margins_sampling_and_a_custom_objective(client):
     )
     model.set_params(eval_metric="mean_absolute_error")
     held = [X[:500], y[:500], WEIGHT[:500]]
-    lazy = chunked(500, *held)
+    lazy, whole = chunked(500, *held), EvalSet(X, y, base_margin=y / 2)
     model.fit(
         *chunked(700, X, y),
         base_margin=chunked(1100, y / 2)[0],
-        eval_set=[EvalSet(*lazy[:2], sample_weight=lazy[2]), (X, y)],
+        eval_set=[EvalSet(*lazy[:2], sample_weight=lazy[2], base_margin=lazy[1] / 2), whole],
     )
-    eval_set = [EvalSet(*held[:2], sample_weight=held[2]), (X, y)]
+    eval_set = [EvalSet(*held[:2], sample_weight=held[2], base_margin=held[1] / 2), whole]
     local = local_twin(model, X, y, base_margin=y / 2, eval_set=eval_set)
     assert fingerprint(model) == fingerprint(local)
     assert model.evals_result_ == local.evals_result_
