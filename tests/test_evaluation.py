@@ -152,7 +152,7 @@ def test_a_warm_start_does_not_compare_scores_of_different_data():
 
 
 def test_a_warm_start_refuses_a_model_that_does_not_suit():
-    model = GBMRegressor(n_estimators=3, warm_start=True).fit(X, abs(y))
+    model = GBMRegressor(n_estimators=3, warm_start=True).fit(X, abs(y)).set_params(n_estimators=4)
     with pytest.raises(ValueError, match="features"):
         model.fit(X[:, :2], y)
     with pytest.raises(ValueError, match="2 output"):
@@ -163,7 +163,18 @@ def test_a_warm_start_refuses_a_model_that_does_not_suit():
         model.set_params(n_estimators=2).fit(X, abs(y))
     classifier = GBMClassifier(n_estimators=2, warm_start=True).fit(X, np.arange(300) % 2)
     with pytest.raises(ValueError, match="2"):
-        classifier.fit(X, np.arange(300) % 3)
+        classifier.set_params(n_estimators=3).fit(X, np.arange(300) % 3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warm_start_with_no_round_left_warns_but_a_finished_checkpoint_does_not(tmp_path):
+    for _ in range(2):
+        model = GBMRegressor(n_estimators=2, warm_start=True, checkpoint_dir=tmp_path).fit(X, y)
+        model.set_params(n_estimators=3).fit(X, y)
+    assert model.report_.notes[0].startswith("resumed after 3 rounds")
+    with pytest.warns(UserWarning, match="adds no trees") as caught:
+        model.fit(X, y)
+    assert caught[0].filename == __file__
 
 
 def test_without_a_terminal_progress_is_logged(caplog, capsys):

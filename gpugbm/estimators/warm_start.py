@@ -1,6 +1,7 @@
 """Goes on from an earlier fit, as if it had never stopped."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 from gpugbm.booster import Booster
@@ -31,6 +32,12 @@ class WarmStart:
             raise ValueError(
                 f"With warm_start, n_estimators is the total, so it cannot be "
                 f"{job.params.n_estimators} when the model has {self.booster.n_rounds} rounds."
+            )
+        if job.params.n_estimators == self.booster.n_rounds:
+            warnings.warn(
+                f"This warm start adds no trees: n_estimators is the total, and the model already "
+                f"has {self.booster.n_rounds} rounds. Raise n_estimators.",
+                stacklevel=6,
             )
         return job.continuing(self.booster)
 
