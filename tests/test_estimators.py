@@ -1,5 +1,6 @@
 """The estimators as scikit-learn and its users expect them."""
 
+import datetime
 import pickle
 
 import numpy as np
@@ -154,6 +155,10 @@ ODD_LABELS = {
     "bytes": np.where(y > 0, b"up", b"down"),
     "dates": DAYS.dt.date,
     "zoned times": DAYS.dt.tz_localize("Europe/Oslo"),
+    "times of day": [datetime.time(int(up), 0, 0, 5) for up in y > 0],
+    "durations": [datetime.timedelta(int(up) - 1, 0, 5) for up in y > 0],
+    "pandas durations": (DAYS - DAYS.min()).astype(object),
+    "NumPy times": np.array(list(DAYS.to_numpy("M8[ns]")), object),
 }
 
 
@@ -162,6 +167,23 @@ def test_labels_that_train_can_be_scored(kind):
     plain = GBMClassifier(n_estimators=2).fit(X, y > 0)
     model = GBMClassifier(n_estimators=2).fit(X, ODD_LABELS[kind])
     assert model.score(X, ODD_LABELS[kind]) == np.mean(plain.predict(X) == (y > 0))
+
+
+@pytest.mark.parametrize("kind", ODD_LABELS)
+def test_labels_that_train_can_be_stored(kind):
+    model = GBMClassifier(n_estimators=2).fit(X, ODD_LABELS[kind])
+    again = pickle.loads(pickle.dumps(model))
+    assert list(again.classes_) == list(model.classes_)
+    assert again.booster_.fingerprint == model.booster_.fingerprint
+    assert again.score(X, ODD_LABELS[kind]) == model.score(X, ODD_LABELS[kind])
+
+
+@pytest.mark.parametrize(
+    "labels", [DAYS.dt.to_period("D"), DAYS.dt.tz_localize("UTC") + pd.Timedelta(1, "ns")]
+)
+def test_labels_that_cannot_be_stored_are_refused_before_training(labels):
+    with pytest.raises(TypeError, match=r"cannot be stored.*Convert y"):
+        GBMClassifier(callbacks=[pytest.fail]).fit(X, labels)
 
 
 def test_a_score_counts_an_unseen_label_as_wrong():

@@ -22,6 +22,8 @@ def read_labels(y: PerRow) -> Factors:
         row_of_level = np.full(len(levels) + 1, np.argmax(codes))  # an unused level gets any time
         row_of_level[codes] = np.arange(len(codes))
         levels = np.asarray(y.given).reshape(-1)[row_of_level[:-1]]
+        if levels.dtype == object and all(isinstance(level, np.generic) for level in levels):
+            levels = np.array(list(levels))  # as objects, NumPy's times would be stored as integers
     return Factors(codes, levels)
 
 

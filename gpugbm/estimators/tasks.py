@@ -60,7 +60,7 @@ class GBMRegressor(RegressorMixin, GBM):
 
 @estimator
 class GBMClassifier(ClassifierMixin, GBM):
-    """Gradient-boosted trees for two or more classes, with labels of any type.
+    """Gradient-boosted trees for two or more classes, labelled by numbers, text or times.
 
     Parameters
     ----------

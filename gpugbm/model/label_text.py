@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 import numpy as np
 
 _SIZED_DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|(datetime|timedelta)64\[\w+\]")
 _UNSIZED_DTYPES = {"U": "str", "S": "bytes", "O": "object", "T": "object"}
+_MICROSECOND = timedelta(microseconds=1)
 # A type's name -> how to write a value of it, and how to read it.
 _SPELLINGS: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     "bool": (str, "True".__eq__),
@@ -18,6 +19,8 @@ _SPELLINGS: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     "bytes": (bytes.hex, bytes.fromhex),
     "date": (date.isoformat, date.fromisoformat),
     "datetime": (datetime.isoformat, datetime.fromisoformat),
+    "time": (time.isoformat, time.fromisoformat),
+    "timedelta": (lambda span: str(span // _MICROSECOND), lambda text: int(text) * _MICROSECOND),
 }
 
 
@@ -27,6 +30,11 @@ def to_document(classes: np.ndarray) -> dict[str, Any]:
         "dtype": _UNSIZED_DTYPES.get(classes.dtype.kind, classes.dtype.name),
         "labels": list(map(_spell, labels)),
     }
+
+
+def check_storable(classes: np.ndarray | None) -> None:
+    if classes is not None:
+        to_document(classes)
 
 
 def from_document(document: dict[str, Any]) -> np.ndarray:
@@ -45,6 +53,8 @@ def by_value(label: Any) -> str:
         label = label.astimezone(UTC).replace(tzinfo=None)
     if isinstance(label, date):
         label = np.datetime64(label)
+    if isinstance(label, timedelta):
+        label = np.timedelta64(label)
     if isinstance(label, np.datetime64 | np.timedelta64):
         seconds = label.astype(f"{label.dtype.char}8[s]")
         nanoseconds = (label - seconds).astype("m8[ns]")
@@ -59,7 +69,7 @@ def _spell(label: Any) -> list[str]:
     if name not in _SPELLINGS:
         raise TypeError(
             f"The class label {label!r} cannot be stored: its type is {name}, and not one of "
-            f"{', '.join(_SPELLINGS)}."
+            f"{', '.join(_SPELLINGS)}. Convert y to one of those, such as by y.astype(str)."
         )
     return [name, _SPELLINGS[name][0](label)]
 
@@ -69,4 +79,6 @@ def _plain(label: Any) -> Any:
         return label.item()
     if hasattr(label, "to_pydatetime") and not label.nanosecond:
         return label.to_pydatetime()  # pandas holds times with a zone as its own type
+    if hasattr(label, "to_pytimedelta") and not label.nanoseconds:
+        return label.to_pytimedelta()
     return str.__str__(label) if isinstance(label, str) else label  # an enum's member, for one

@@ -16,6 +16,7 @@ from gpugbm.data.cuts import find_cuts
 from gpugbm.data.part import Part
 from gpugbm.data.shard import Shard, load_shards
 from gpugbm.job import Job, Observer, Progress, RankSummary, Round
+from gpugbm.model.label_text import check_storable
 from gpugbm.objectives import Objective, count_outputs, resolve_objective
 from gpugbm.params import Params
 from gpugbm.training.constraints import check_constraints
@@ -48,6 +49,7 @@ def train(
             schema=job.schema,
             classes=job.classes,
         )
+        check_storable(shard.classes)
         objective = resolve_objective(params, None if shard.classes is None else len(shard.classes))
         objective.check_target(shard.target)
         objective.check_scale(shard, collective)
