@@ -23,17 +23,21 @@ def locate(location: Location) -> tuple[Any, str]:
 
 def write(files: Any, path: str, content: bytes) -> None:
     """Replace a file in one step, so that a reader or a crash never meets half of one."""
+    if files.isdir(path):
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Name a file in it.")
     if "local" in files.protocol:
         _write_local(Path(path).resolve(), content)
         return
     draft = f"{path}.{uuid.uuid4().hex}.tmp"
     try:
         files.pipe_file(draft, content)
-        files.mv(draft, path)
-    except BaseException:
+        try:
+            files.cp_file(draft, path)  # fsspec's general `mv` takes both paths for patterns
+        except NotImplementedError:
+            files.mv(draft, path)  # a store that cannot copy, such as SFTP, renames on its own
+    finally:
         with suppress(OSError):
             files.rm_file(draft)
-        raise
 
 
 def _write_local(target: Path, content: bytes) -> None:

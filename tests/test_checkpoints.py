@@ -189,3 +189,9 @@ def test_a_checkpoint_of_version_1_can_be_read():
     assert progress.history == {"valid": {"mae": [2.0, 1.0]}}
     assert progress.booster.best_iteration == 1
     assert progress.booster.predict(np.array([[0.0], [1.0]])).tolist() == [1.0, 7.0]
+
+
+def test_a_folders_url_is_not_a_pattern(tmp_path):
+    model = GBMRegressor(n_estimators=2, checkpoint_dir=f"memory://{tmp_path.name}/run[1]")
+    model.fit(X, y)
+    assert model.fit(X, y).report_.notes[0].startswith("resumed after 2 rounds")

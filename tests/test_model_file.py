@@ -128,6 +128,22 @@ def test_a_url_serves_as_the_path(tmp_path):
         Booster.load(url)
 
 
+@pytest.mark.parametrize("name", ["m?.json", "m*.json", "run[1]/m.json"])
+def test_a_url_is_not_a_pattern(tmp_path, name):
+    files, folder = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    files.pipe_file(f"{folder}/m1.json", b"other")
+    assert reloaded(rich_booster(), f"memory:/{folder}/{name}").n_outputs == 3
+    assert set(files.find(folder)) == {f"{folder}/m1.json", f"{folder}/{name}"}
+    assert files.cat_file(f"{folder}/m1.json") == b"other"
+
+
+def test_a_folder_is_refused(tmp_path):
+    random_booster().save(f"memory://{tmp_path.name}/model.json")
+    for folder in (tmp_path, f"memory://{tmp_path.name}"):
+        with pytest.raises(IsADirectoryError, match="is a folder"):
+            random_booster().save(folder)
+
+
 def test_a_local_name_is_neither_a_pattern_nor_a_chain_of_urls(tmp_path):
     path = tmp_path / "a::b[1]*.json"
     assert reloaded(rich_booster(), path).n_outputs == 3
