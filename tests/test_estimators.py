@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from gpugbm import Booster, GBMClassifier, GBMRanker, GBMRegressor
+from gpugbm import Booster, GBMClassifier, GBMRanker, GBMRegressor, Huber, Quantile, Tweedie
 from gpugbm_kernels.device import is_on_gpu, to_host
 
 rng = np.random.default_rng(0)
@@ -202,3 +202,16 @@ def test_a_score_leaves_out_rows_of_weight_zero(device):
         model.score(X, y, np.zeros(300))
     with pytest.raises(ValueError, match="y has 2 column"):
         model.score(X, np.c_[y, y])
+
+
+@pytest.mark.parametrize(("kind", "setting"), [(Quantile, 0.9), (Huber, 2.5), (Tweedie, 1.2)])
+def test_a_loaded_model_knows_its_objectives_setting(kind, setting, tmp_path):
+    GBMRegressor(n_estimators=1, objective=kind(setting)).fit(X, abs(y)).booster_.save(
+        tmp_path / "m"
+    )
+    model = GBMRegressor(n_estimators=2, objective=kind.__name__.lower(), warm_start=True)
+    model.booster_ = Booster.load(tmp_path / "m")
+    with pytest.raises(ValueError, match=rf"cannot continue.*{kind.__name__}\({setting}\)"):
+        model.fit(X, abs(y))
+    model.set_params(objective=kind(setting)).fit(X, abs(y))
+    assert f"objective={kind.__name__}({setting}), n_rounds=2" in repr(model.booster_)

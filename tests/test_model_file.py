@@ -282,6 +282,7 @@ def test_the_fingerprint_ignores_the_rest():
     for same in (
         rich_booster(schema=coded_schema()),
         rich_booster(objective="custom"),
+        rich_booster(objective="huber", objective_setting=2.0),
         rich_booster(classes=np.array(["a", "b", "c"], object)),
         with_first_tree(booster, gain=tree.gain + 1, count=tree.count * 2, cover=tree.cover * 2),
         with_first_tree(booster, value=np.where(tree.feature == LEAF, tree.value, 0)),

@@ -66,4 +66,4 @@ class WarmStart:
 
 
 def _kind_of(booster: Booster) -> str:
-    return f"the objective {booster._objective!r} with {booster.n_outputs} output(s)"
+    return f"the objective {booster._objective_text} with {booster.n_outputs} output(s)"

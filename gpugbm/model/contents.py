@@ -21,6 +21,7 @@ class Model:
         *,
         schema: Schema,
         objective: str,
+        objective_setting: float | None = None,
         link: str,
         base_score: Any,
         classes: Any = None,
@@ -29,6 +30,7 @@ class Model:
     ) -> None:
         self._schema = schema
         self._objective = objective
+        self._objective_setting = objective_setting
         self._link = link
         self._base_score = np.array(base_score, np.float64)
         self._classes = None if classes is None else np.array(classes)
@@ -40,14 +42,22 @@ class Model:
     def __repr__(self) -> str:
         best = "" if self.best_iteration is None else f", best_iteration={self.best_iteration}"
         return (
-            f"<{type(self).__name__} objective={self._objective!r}, n_rounds={self.n_rounds}"
+            f"<{type(self).__name__} objective={self._objective_text}, n_rounds={self.n_rounds}"
             f"{best}, n_features={self._schema.n_features}, n_outputs={self.n_outputs}>"
         )
+
+    @property
+    def _objective_text(self) -> str:
+        """As a user would pass it: 'poisson', or Quantile(0.9)."""
+        if self._objective_setting is None:
+            return repr(self._objective)
+        return f"{self._objective.title()}({self._objective_setting!r})"
 
     def _extended(self, trees: Iterable[Tree], best_iteration: int | None) -> Self:
         return type(self)(
             schema=self._schema,
             objective=self._objective,
+            objective_setting=self._objective_setting,
             link=self._link,
             base_score=self._base_score,
             classes=self._classes,

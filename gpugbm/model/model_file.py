@@ -71,6 +71,7 @@ def to_document(model: Model) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "objective": model._objective,
+        "objective_setting": model._objective_setting,
         "link": model._link,
         "base_score": _to_list(model._base_score),
         "best_iteration": model.best_iteration,
@@ -105,6 +106,7 @@ def from_document(cls: type[AnyModel], document: Any) -> AnyModel:
         model = cls(
             schema=schema,
             objective=document["objective"],
+            objective_setting=document["objective_setting"],
             link=document["link"],
             base_score=_from_list(document, "base_score", np.float64),
             classes=None if classes is None else label_text.from_document(classes),
@@ -152,6 +154,9 @@ def _from_list(document: dict[str, Any], name: str, dtype: type) -> np.ndarray:
 
 def _check_model(model: Model) -> None:
     require(isinstance(model._objective, str), "the objective is not a name")
+    if (setting := model._objective_setting) is not None:
+        is_number = type(setting) in _JSON_TYPES["f"] and math.isfinite(setting)
+        require(is_number, "the objective's setting is not a number")
     require(model._link in LINKS, f"the link {model._link!r} is unknown")
     require(model.n_outputs > 0, "it has no outputs")
     require(len(model._trees) % model.n_outputs == 0, "the last round lacks trees")

@@ -36,6 +36,11 @@ class Objective:
     parameter: float = 0.0
 
     @property
+    def setting(self) -> float | None:
+        """The parameter, for the objectives that let users choose it."""
+        return self.parameter if self.name in ("quantile", "huber", "tweedie") else None
+
+    @property
     def default_metric(self) -> str:
         return "rmse" if self.name == "squared_error" else self.name
 

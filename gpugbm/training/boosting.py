@@ -112,6 +112,7 @@ def _blank_booster(
     return Booster(
         schema=shard.schema,
         objective=objective.name,
+        objective_setting=objective.setting,
         link=objective.link,
         base_score=base_score,
         classes=shard.classes,
