@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import joblib
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 _BLOCK_CELLS = 1 << 20  # each block has its own seed, and fits a core's cache
 _INFORMATIVE = 24  # columns that the target depends on
@@ -90,6 +90,20 @@ class Dense:
                     value = a * (b > 0.5)
             signal += 0.55 * 0.9**term * value
         return signal
+
+
+@dataclass(frozen=True)
+class OneHot:
+    """Each column of `Dense`, cut at the quantiles of a normal, with a column for each level."""
+
+    dense: Dense
+    n_levels: int
+
+    def rows(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        X, y = self.dense.rows(start, stop)
+        levels = (special.ndtr(X) * self.n_levels).clip(max=self.n_levels - 1).astype(np.int8)
+        is_set = levels[:, :, None] == np.arange(self.n_levels)
+        return is_set.reshape(len(X), -1).astype(np.float32), y
 
 
 @dataclass(frozen=True)

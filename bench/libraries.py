@@ -94,7 +94,7 @@ def fit_lightgbm(
     params = settings.for_lightgbm(workload, options.threads)
 
     def bin_all() -> tuple[Any, list[Any]]:
-        categorical = list(workload.categorical)
+        categorical: Any = list(workload.categorical) or "auto"
         rows = lightgbm.Dataset(data.X, data.y, categorical_feature=categorical, params=params)
         rows.construct()
         if not workload.evaluates:

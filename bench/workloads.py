@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from bench.frames import Stored, read_diamonds, read_parquet
-from bench.generators import Dense, Source, Sparse
+from bench.generators import Dense, OneHot, Source, Sparse
 from bench.options import Options
 
 _LEAST_ROWS = 500
@@ -28,6 +28,7 @@ class Workload:
     evaluates: bool = False  # scores the test rows after each round
     share: float = 1.0  # of the rows, and of the columns, that each tree draws
     categorical: tuple[int, ...] = ()  # columns
+    n_levels: int | None = None  # set for one-hot columns
     n_nearly_zero: int = 0
     row_entries: int | None = None  # set for a sparse matrix
     origin: str = "generated"
@@ -95,12 +96,13 @@ _ALL = (
     replace(_TALL, name="eval", n_rounds=50, evaluates=True),
     replace(_TALL, name="sampled", n_rounds=50, share=0.6),
     replace(_TALL, name="categories", n_features=16, n_rounds=30, categorical=(0, 2, 4, 6)),
+    replace(_TALL, name="onehot", n_rows=200_000, n_features=200, n_levels=20, max_depth=6),
     replace(_SMALL, name="huge", n_rows=517_806, n_features=4719, n_nearly_zero=1024, n_rounds=5),
     replace(_TALL, name="sparse", n_features=100_000, row_entries=50, n_rounds=5, max_depth=6),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}
 HEADLINE = ("tall", "wide", "classes", "deep", "small")  # those in the geometric mean
-USUAL = (*HEADLINE, "leafwise", "eval", "sampled", "categories")
+USUAL = (*HEADLINE, "leafwise", "eval", "sampled", "categories", "onehot")
 _ON_GPU: dict[str, dict[str, Any]] = {
     "tall": {"n_rows": 10_500_000},
     "wide": {"n_rows": 400_000, "n_features": 2000},
@@ -110,6 +112,7 @@ _ON_GPU: dict[str, dict[str, Any]] = {
     "eval": {"n_rows": 10_500_000},
     "sampled": {"n_rows": 10_500_000},
     "categories": {"n_rows": 10_500_000},
+    "onehot": {"n_rows": 2_000_000},
 }
 
 
@@ -139,6 +142,8 @@ def _pose(name: str, options: Options, stored: Stored | None) -> Problem:
 def _generator(workload: Workload, seed: int) -> Source:
     if workload.row_entries:
         return Sparse(workload.n_features, workload.row_entries, seed)
+    if n_levels := workload.n_levels:
+        return OneHot(Dense(workload.n_features // n_levels, workload.n_classes, seed), n_levels)
     return Dense(
         workload.n_features, workload.n_classes, seed, workload.n_nearly_zero, workload.categorical
     )
@@ -149,7 +154,7 @@ def _pose_stored(workload: Workload, stored: Stored, scale: float) -> Problem:
     n_training = n_stored * 4 // 5
     n_rows = min(n_training, _scaled(n_training, scale))
     sizes = {"n_rows": n_rows, "n_features": n_features, "n_classes": stored.n_classes}
-    workload = replace(workload, **sizes, row_entries=None, categorical=())
+    workload = replace(workload, **sizes, row_entries=None, n_levels=None, categorical=())
     return Problem(workload, stored, n_stored - n_training)
 
 

@@ -31,7 +31,7 @@ def run(tmp_path):
 
 
 def test_all_libraries_learn_about_as_well(run):
-    for record in run("compare", "-w", "tall", "classes", "small", "leafwise", "eval"):
+    for record in run("compare", "-w", "tall", "classes", "small", *workloads.USUAL[5:]):
         results = record["libraries"]
         assert list(results) == ["gpugbm", "xgboost", "lightgbm"]
         ours, n_classes = results["gpugbm"], record["n_classes"]

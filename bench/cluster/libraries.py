@@ -47,7 +47,7 @@ def fit_lightgbm(client: Client, workload: Workload, data: Data, options: Option
     eval_set = [(data.X_test, data.y_test)] if workload.evaluates else None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Parameter n_jobs will be ignored")  # even if not given
-        categorical = list(workload.categorical)
+        categorical: Any = list(workload.categorical) or "auto"
         estimator.fit(data.X, data.y, eval_set=eval_set, categorical_feature=categorical)
     return Model(lightgbm_predictor(estimator.booster_, options))
 
