@@ -32,7 +32,8 @@ def _make_parser() -> argparse.ArgumentParser:
     add, count, number = parser.add_argument, _positive(int), _positive(float)
     add("study", nargs="?", choices=STUDIES, default="compare", help="default: compare")
     add("--device", choices=("cpu", "cuda"), help="default: cpu")
-    usual = f"compare runs {', '.join(USUAL)}; limits its own; the others tall"
+    usual = f"compare runs {', '.join(USUAL)} (a GPU: the first five)"
+    usual += "; limits its own; the other studies tall"
     add("-w", "--workloads", nargs="+", choices=WORKLOADS, help=usual)
     add("-l", "--libraries", nargs="+", choices=FITS, help="default: all that are installed")
     add("-r", "--repeats", type=count, help=f"fits for each median; default: {Options.repeats}")

@@ -17,13 +17,14 @@ from bench.workloads import Data, Problem, Workload
 
 _ROW_CALLS = 200
 _BUDGET_SECONDS = {"cpu": np.inf, "cuda": 200.0}
+_WORKLOADS = {"cpu": workloads.USUAL, "cuda": workloads.HEADLINE}  # a GPU is hired by the minute
 _ROW_FACTORS = 1, 3, 10
 
 
 def compare(options: Options) -> Iterator[Record]:
     """Each workload has an equal share of what is left of the time budget."""
     end = perf_counter() + (options.budget or _BUDGET_SECONDS[options.device])
-    problems = workloads.choose(options, workloads.USUAL)
+    problems = workloads.choose(options, _WORKLOADS[options.device])
     for n_done, problem in enumerate(problems):
         share = (end - perf_counter()) / (len(problems) - n_done)
         yield from _measure([problem], options, perf_counter() + share)
