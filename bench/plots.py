@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import ticker
+from matplotlib import color_sequences, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -57,7 +57,8 @@ def _stack(axes: Axes, bars: dict[str, dict[str, float]]) -> None:
     shown = {part: share for part, share in shares.items() if share.max() >= _LEAST_SHARE}
     if len(shown) < len(shares):
         shown["other"] = 1 - sum(shown.values())
-    left = np.zeros(len(bars))
+    left, pairs = np.zeros(len(bars)), color_sequences["tab20"]
+    axes.set_prop_cycle(color=[*pairs[::2], *pairs[1::2]])
     for part, share in shown.items():
         colour = "0.8" if part == "other" else None
         axes.barh(list(bars), share, left=left, label=part.replace("_", " "), color=colour)
