@@ -27,9 +27,7 @@ _LINE = 8
 _SPINS = 2000  # about a microsecond, after which a waiting thread offers its core
 _SHARD_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share of the cache
 _LEAST_SHARD_ROWS = 1 << 10
-_WAKING_CELLS = (
-    1 << 14
-)  # that a tree gets through in the 50 microseconds which waking a thread takes
+_WAKING_CELLS = 1 << 14  # that a tree gets through in the 50 microseconds of waking a thread
 _FREE_THREADS = 4
 _CHUNK_FEATURES = 32
 _NODES_PER_TASK = 32

@@ -5,7 +5,9 @@ from functools import cache
 
 import cupy as cp
 
-WARP = 32
+from gpugbm_kernels.lanes import N_LANES
+
+WARP = N_LANES
 ALL_LANES = 0xFFFFFFFF
 MOST_ROWS_PER_LANE = 12  # each takes a register
 

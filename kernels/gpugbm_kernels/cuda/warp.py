@@ -19,8 +19,8 @@ def scan(value: int) -> tuple[int, int]:
 @device_function
 def count(predicate: bool) -> tuple[int, int]:
     """In how many of the lower lanes it holds, and in how many of all."""
-    lanes = cuda.ballot_sync(ALL_LANES, predicate)
-    return cuda.popc(lanes & cuda.lanemask_lt()), cuda.popc(lanes)
+    votes = cuda.ballot_sync(ALL_LANES, predicate)
+    return cuda.popc(votes & cuda.lanemask_lt()), cuda.popc(votes)
 
 
 @replaces(lanes.mine)
