@@ -156,6 +156,30 @@ def test_check_cluster_uses_nccl(client):
     assert "by nccl" in found.trial and not found.problems
 
 
+def test_a_fit_connects_anew_when_nccl_reports_an_error(client):
+    def fail_once():
+        from gpugbm.dask.nccl import NcclCollective
+        from gpugbm.dask.vigil import LinkBroken
+
+        def broken(self):
+            NcclCollective._is_idle = is_idle
+            raise LinkBroken("NCCL reported: a remote error")
+
+        is_idle, NcclCollective._is_idle = NcclCollective._is_idle, broken
+
+    def disturb(event):
+        if event.round == 1:
+            client.run(fail_once, workers=[max(client.nthreads())])
+
+    # It compiles now, as the other rank waits out the shorter timeout.
+    calm = DaskGBMRegressor(**TINY).fit(*chunked(300, X, y))
+    model = DaskGBMRegressor(**TINY | {"timeout": 15}, callbacks=[disturb])
+    with pytest.warns(UserWarning, match="connected anew at round 2.*NCCL reported"):
+        model.fit(*chunked(300, X, y))
+    assert (model.report_.transport, len(model.report_.workers)) == ("nccl", 2)
+    assert fingerprint(model) == fingerprint(local_twin(calm, X, y))
+
+
 def test_a_killed_worker_does_not_hang_nccl(client):
     victim, process = max(client.run(os.getpid).items())
 
