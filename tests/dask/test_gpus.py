@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import dask
 import numpy as np
@@ -14,6 +15,7 @@ from gpugbm import DaskGBMClassifier, DaskGBMRegressor, check_cluster
 from gpugbm.dask.rank import choose_device
 from gpugbm.dask.session import Session
 from gpugbm.dask.transport import connect
+from gpugbm.training.rounds import Rounds
 from tests.dask.clusters import (
     LOCAL_ONLY,
     PATIENT,
@@ -174,7 +176,8 @@ def test_a_fit_connects_anew_when_nccl_reports_an_error(client):
     # It compiles now, as the other rank waits out the shorter timeout.
     calm = DaskGBMRegressor(**TINY).fit(*chunked(300, X, y))
     model = DaskGBMRegressor(**TINY | {"timeout": 15}, callbacks=[disturb])
-    with pytest.warns(UserWarning, match="connected anew at round 2.*NCCL reported"):
+    # The other rank may get through one more round before this one asks after its link.
+    with pytest.warns(UserWarning, match="connected anew at round [23].*NCCL reported"):
         model.fit(*chunked(300, X, y))
     assert (model.report_.transport, len(model.report_.workers)) == ("nccl", 2)
     assert fingerprint(model) == fingerprint(local_twin(calm, X, y))
@@ -242,31 +245,32 @@ def test_every_feature_over_nccl(client, name):
     assert assert_matches_a_local_fit(name, device="cuda", timeout=120).report_.transport == "nccl"
 
 
-def start_counting():
-    import softgpu
-
-    worker = sys.modules[__name__]
-    worker.counting = softgpu.profile()
-    worker.counted = worker.counting.__enter__()
-
-
-def stop_counting():
-    worker = sys.modules[__name__]
-    worker.counting.__exit__(None, None, None)
-    return worker.counted.host
-
-
 def test_with_nccl_the_host_still_waits_once_a_tree(client):
+    """Each rank counts on its own thread, as no callback holds the ranks at the same point."""
     pytest.importorskip("softgpu")
-    counts = []
 
-    def watch(event):
-        if event.round in (1, 2):
-            counts.append(client.run(start_counting if event.round == 1 else stop_counting))
+    def count_the_last_round(dask_worker):
+        import softgpu
 
-    DaskGBMRegressor(**TINY, device="cuda", callbacks=[watch]).fit(*chunked(300, X, y))
-    assert len(counts[1]) == 2
-    for host in counts[1].values():
-        assert host["syncs"] == 1
+        from gpugbm.dask.nccl import NcclCollective
+
+        def counted(self, index, learning_rate):
+            if index < TINY["n_estimators"] - 1:
+                return grow(self, index, learning_rate)
+            Rounds.grow, wait = grow, NcclCollective.wait
+            spy = mock.patch.object(NcclCollective, "wait", autospec=True, side_effect=wait)
+            with spy as polled, softgpu.profile() as counts:
+                trees = grow(self, index, learning_rate)
+            dask_worker.counted = counts.host | {"polls": polled.call_count}
+            return trees
+
+        grow, Rounds.grow = Rounds.grow, counted
+
+    client.run(count_the_last_round)
+    DaskGBMRegressor(**TINY, device="cuda").fit(*chunked(300, X, y))
+    first, second = client.run(lambda dask_worker: dask_worker.counted).values()
+    for host in first, second:
+        # The emulator's count includes the poll, unless the peer arrives in the middle of a query.
+        assert host["polls"] == 1 and host["syncs"] <= 1
         assert host["launches"] + host["graph_launches"] == 2
         assert host["collectives"] == TINY["max_depth"] + 2
