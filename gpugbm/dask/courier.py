@@ -105,7 +105,7 @@ class Courier:
             for letter in letters:
                 self._inbox.put(letter)
             is_stalled = self.vigil.seconds_waited > self.seat.timeout
-            if is_stalled != was_stalled:
+            if is_stalled or was_stalled:
                 self._outbox.put(pickle.dumps(Stalled(self.seat.rank, is_stalled)))
             was_stalled = is_stalled
             await self._deliver()

@@ -38,7 +38,7 @@ class Call(Letter):
 
 @dataclass(frozen=True)
 class Stalled(Letter):
-    """The rank has now waited in one collective for longer than the timeout, or is moving again."""
+    """Repeated while one collective outlasts the timeout, and withdrawn when it has ended."""
 
     is_stalled: bool
 

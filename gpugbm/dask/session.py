@@ -3,10 +3,10 @@
 import operator
 import pickle
 import uuid
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from math import inf
 from time import monotonic, sleep
 from typing import Any, Self
 
@@ -26,6 +26,8 @@ _SURVEY_SECONDS = 0.25
 _LEAST_SCHEDULER_SECONDS = 60.0  # a large graph keeps even a healthy scheduler busy
 _FAREWELL_SECONDS = 5.0
 _SETTLE_SECONDS = 0.1  # a machine's workers go nearly, but not quite, at once
+# A rank's first report of a stall may have crossed the news that ended it, but not its second.
+_LEAST_STALLS = 2
 _PRIORITY = 1000  # while one rank waits for a thread, all others do
 
 
@@ -181,11 +183,11 @@ class _Attempt:
         self._suppliers = set(suppliers)
         self._observer = observer
         self._unready = set(addresses)
-        self._stalled: set[str] = set()
+        self._stalls: Counter[str] = Counter()  # each rank's reports since any rank last moved
         self._cut_off: set[str] = set()
         self._results: dict[str, Any] = {}
-        self._complaints: dict[str, str] = {}  # by address
-        self._complaints_due = inf  # they are raised then, if nothing else is
+        # By address, with the time from which each is raised, if nothing else is.
+        self._complaints: dict[str, tuple[str, float]] = {}
 
     def supervise(self) -> dict[str, Any]:
         cursor, surveyed = 0, monotonic()
@@ -200,6 +202,10 @@ class _Attempt:
         return {address: self._results[address] for address in self._addresses}
 
     def _read(self, letter: Letter, address: str) -> None:
+        if isinstance(letter, Stalled) and letter.is_stalled:
+            self._stalls[address] += 1
+            return
+        self._stalls.clear()
         match letter:
             case Ready():
                 self._unready.discard(address)
@@ -209,10 +215,9 @@ class _Attempt:
                 answer = getattr(self._observer, letter.method)(*letter.arguments)
                 if letter.wants_answer:
                     self._session.answer([letter.rank], answer)
-            case Stalled():
-                (self._stalled.add if letter.is_stalled else self._stalled.discard)(address)
             case Done():
                 self._results[address] = letter.result
+                self._complaints.pop(address, None)
             case Failed():
                 raise _noted(pickle.loads(letter.error), address)
             case CutOff():
@@ -235,20 +240,20 @@ class _Attempt:
                 self._suspect(address, "lost touch with the scheduler")
         # A worker that froze just now must be named as such.
         are_alive = all(survey.workers[at].silence < 2 * survey.heartbeat for at in working)
-        if working and self._stalled >= working and are_alive:
+        if working and are_alive and all(self._stalls[at] >= _LEAST_STALLS for at in working):
             raise TimeoutError(
                 f"all workers are alive, but have waited for each other for over {timeout:g} s; "
                 "check the network between them with gpugbm.check_cluster"
             )
         all_have_written = bool(working) and self._cut_off >= working  # so none of them has died
-        if all_have_written or (monotonic() > self._complaints_due and are_alive):
+        is_due = any(monotonic() > due for _, due in self._complaints.values())
+        if all_have_written or (is_due and are_alive):
             # A rank that stops hangs up on its peers, so the first complaint may be an echo.
-            raise LinksLost("; ".join(f"{at} {text}" for at, text in self._complaints.items()))
+            raise LinksLost("; ".join(f"{at} {text}" for at, (text, _) in self._complaints.items()))
 
     def _suspect(self, address: str, complaint: str) -> None:
         """Hold back an error that is likely to be the echo of a cause still to be heard of."""
-        self._complaints.setdefault(address, complaint)
-        self._complaints_due = min(self._complaints_due, monotonic() + self._session.timeout)
+        self._complaints.setdefault(address, (complaint, monotonic() + self._session.timeout))
 
 
 def _noted(error: BaseException, address: str) -> BaseException:
