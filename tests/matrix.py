@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpugbm import Huber, Quantile, Tweedie
-from tests.training import awkward_columns, signal_of
+from tests.training import awkward_columns, few_valued_columns, signal_of
 
 N_ROWS = 2400
 
@@ -65,6 +65,12 @@ class Feature:
         if self.more_columns == "rare":
             rare = rng.normal(size=(N_ROWS, 40)) * (rng.random((N_ROWS, 40)) < 0.02)
             X, signal = np.column_stack([X, rare]), signal + 20 * rare[:, :4].sum(axis=1)
+        if self.more_columns == "few values":
+            few = few_valued_columns(rng, N_ROWS, 20)
+            X, signal = (
+                np.column_stack([X, few]),
+                signal + 3 * np.nan_to_num(few[:, :4]).sum(axis=1),
+            )
         data = {"X": X.astype(np.float32), "y": TARGETS[self.target](signal)}
         if self.weights:
             data["sample_weight"] = rng.lognormal(size=N_ROWS) * (rng.random(N_ROWS) > 0.05)
@@ -101,4 +107,5 @@ FEATURES = {
     "interactions": Feature(params={"interaction_constraints": [[0, 2], [1, 3, 4]]}),
     "categories": Feature(params={"categorical_features": [2, 7]}, more_columns="categories"),
     "rare values": Feature(more_columns="rare"),
+    "few values": Feature(params={"categorical_features": [9]}, more_columns="few values"),
 }

@@ -51,15 +51,16 @@ def example_arguments():
         ranking.Pulls(f8, f8, f8),
     )
     return {
-        "binning._bin_block": (block, features, f8, bins, 0),
+        "binning._bin_block": (block, features, i4, f8, bins, 0),
         "binning._bin_values": (f8, i4, features, f8, i4),
-        "binning._fold_rows": (i8, array("u4", 2)),
         "elementwise._exp": (f8,),
         "elementwise._log": (f8,),
         "gradients._derive": (0, 0.0, lines, f8, lines, array("i8", 3)),
         "gradients._sample": (pairs, i8, 0, 0.0),
         "gradients._softmax": (f8, f8, lines, array("i8", 3)),
         "gradients._store": (lines, lines, f8, array("i8", 3)),
+        "hashes._add_codes": (i8, bins.by_column, table),
+        "hashes._fold_rows": (i8, array("u4", 2)),
         "nodes.choose_nodes": (rows, books, table, 0, 0),
         "nodes.lay_out_leaves": (rows, books, table, 0),
         "nodes.plan_builds": (rows, books, table, 0),
@@ -110,12 +111,13 @@ def test_numba_kernels(arch, monkeypatch):
         assert linker.link("cubin").code.startswith(b"\x7fELF"), name
 
 
+@pytest.mark.parametrize("shares_bytes", [False, True])
 @pytest.mark.parametrize("width", [4, 8, 16, 32])
-def test_histogram_kernels(arch, width):
+def test_histogram_kernels(arch, width, shares_bytes):
     from cuda.core import Program, ProgramOptions
 
     from gpugbm_kernels.cuda import histogram, shapes
 
-    source = histogram.source(width, shapes.SHAPES.histogram_threads)
+    source = histogram.source(width, shapes.SHAPES.histogram_threads, shares_bytes)
     cubin = Program(source, "c++", ProgramOptions(arch=f"sm_{arch}")).compile("cubin").code
     assert all(name in cubin for name in (b"add_bytes", b"add_entries", b"count_exponents"))

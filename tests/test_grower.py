@@ -74,20 +74,37 @@ def test_a_tree_equals_the_reference(device, name):
     assert_equals_reference(tree, ReferenceGrower(X, gradient, hessian, **settings))
 
 
-@pytest.mark.parametrize("n_columns", [1, 4, 5, 13, 28, 33, 70])
-def test_sums_are_exact_at_any_width_and_with_outliers(device, n_columns):
+@pytest.fixture(params=[1, 0], ids=["own bytes", "shared bytes"])
+def either_storage(request, monkeypatch):
+    monkeypatch.setattr("gpugbm.data.binning._LEAST_SAVING", request.param)
+
+
+def assert_sums_are_exact(X, rng, kind):
     """Large values of one sign overflow 32 bits many times over, and a few never fit them."""
-    rng = np.random.default_rng(n_columns)
-    n_rows = 40_000 if n_columns == 4 else 3000
-    X = rng.integers(0, 2, (n_rows, n_columns)).astype(np.float32)
-    gradient = rng.integers(2**17, 2**18, n_rows) * np.where(X[:, -1], 1, -1)
+    gradient = rng.integers(2**17, 2**18, len(X)) * np.where(X[:, -1], 1, -1)
     X[:4], gradient[:4] = X[0], np.array([3, -1, -1, -1]) * 2**38
-    hessian = rng.integers(2**17, 2**18, n_rows)
-    tree = grow_one(X, gradient, hessian, device.kind, max_depth=1, reg_lambda=0)
-    assert tree.feature[0] == n_columns - 1
+    hessian = rng.integers(2**17, 2**18, len(X))
+    tree = grow_one(X, gradient, hessian, kind, max_depth=1, reg_lambda=0)
+    assert tree.feature[0] == X.shape[1] - 1
     for node, rows in ((1, X[:, -1] == 0), (2, X[:, -1] == 1)):
         assert tree.cover[node] == hessian[rows].sum()
         assert tree.value[node] == -gradient[rows].sum() / hessian[rows].sum()
+
+
+@pytest.mark.parametrize("n_columns", [1, 4, 5, 13, 28, 33, 70])
+def test_sums_are_exact_at_any_width_and_with_outliers(device, either_storage, n_columns):
+    rng = np.random.default_rng(n_columns)
+    X = rng.integers(0, 2, (3000, n_columns)).astype(np.float32)
+    assert_sums_are_exact(X, rng, device.kind)
+
+
+def test_sums_are_exact_when_one_cell_takes_most_rows(device, either_storage, monkeypatch):
+    """On a GPU, one block takes all rows, and spreads each bin over eight cells."""
+    rng, n_rows = np.random.default_rng(0), 200_000
+    if device.kind == "cuda":
+        monkeypatch.setattr("gpugbm_kernels.cuda.shapes.SHAPES.histogram_least_rows", n_rows)
+    X = (rng.random((n_rows, 4)) < [0.95, 0.05, 0.95, 0.1]).astype(np.float32)
+    assert_sums_are_exact(X, rng, device.kind)
 
 
 @pytest.mark.parametrize("policy", ["depthwise", "lossguide"])
@@ -140,7 +157,7 @@ def test_entries_give_the_trees_of_byte_columns(device, monkeypatch):
     y = np.nan_to_num(X, nan=1) @ rng.normal(size=60)
     for features in (X, np.column_stack([y + rng.normal(size=3000), X])):
         with monkeypatch.context() as patch:
-            patch.setattr("gpugbm.data.binned._ENTRY_COST", 10**6)
+            patch.setattr("gpugbm.data.binning._ENTRY_COST", 10**6)
             expected = fit({"X": features, "y": y}, n_estimators=2).fingerprint
         for held in (features, scipy.sparse.csr_array(features)):
             assert fit({"X": held, "y": y}, device.kind, 2, n_estimators=2).fingerprint == expected
@@ -153,7 +170,7 @@ def test_threads_may_share_out_entries_either_way(monkeypatch, most_own_bins):
     X[:, 0] = rng.normal(size=20_000)
     data = {"X": X, "y": X @ rng.normal(size=40)}
     with monkeypatch.context() as patch:
-        patch.setattr("gpugbm.data.binned._ENTRY_COST", 10**6)
+        patch.setattr("gpugbm.data.binning._ENTRY_COST", 10**6)
         expected = fit(data, n_estimators=2).fingerprint
     monkeypatch.setattr("gpugbm_kernels.cpu.entries._MOST_OWN_BINS", most_own_bins)
     assert fit(data, "cpu", 3, n_estimators=2).fingerprint == expected

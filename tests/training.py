@@ -29,6 +29,14 @@ def awkward_columns(rng, n_rows):
     return X.astype(np.float32)
 
 
+def few_valued_columns(rng, n_rows, n_columns):
+    """Columns on both sides of each limit on a field of a byte, some with values below zero."""
+    counts = np.resize([2, 2, 3, 4, 1, 5, 16, 17], n_columns)
+    X = rng.integers(0, counts, (n_rows, n_columns)) - (np.arange(n_columns) % 7 == 3)
+    has_gaps = np.arange(n_columns) % 11 == 2
+    return np.where(has_gaps & (rng.random(X.shape) < 0.1), np.nan, X).astype(np.float32)
+
+
 def signal_of(X, rng):
     tame = np.nan_to_num(X[:, :6].astype(np.float64), nan=1.0).clip(-3, 3)
     noise = rng.normal(size=len(X))

@@ -1,72 +1,16 @@
 """A rank's rows as bins, in the layout that the kernels grow trees on."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from gpugbm.data.binning import Binning
 from gpugbm.data.counting import line_of_entries
-from gpugbm.data.cuts import Cuts
-from gpugbm.data.schema import Schema
 from gpugbm.data.shard import Shard
 from gpugbm.data.tables import Table
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import BYTE_BINS, COLUMN, FEATURE, GROUP_WIDTH, NONE, Bins
+from gpugbm_kernels.layout import NONE, Bins
 
-# An entry costs about as much time as this many bytes do, so rarer values are stored as entries;
-# but only if there are enough such columns to save a whole group.
-_ENTRY_COST = 32
 _LEAST_ROWS = 1024
 _ALIGNMENT = 64  # a cache line, so that no row of a group straddles two
-
-
-@dataclass(frozen=True)
-class Binning:
-    """Which bins each feature has, and where they lie in a histogram. The same on every rank."""
-
-    features: np.ndarray  # FEATURE
-    columns: np.ndarray  # COLUMN [group, column in group]
-    n_columns: int  # without the padding
-    edges: np.ndarray  # float64, laid out as a histogram: the lowest value of each bin
-
-    @property
-    def n_bins(self) -> int:
-        return len(self.edges)
-
-
-def lay_out(cuts: Cuts, schema: Schema, n_global_rows: int) -> Binning:
-    features = np.zeros(schema.n_features, FEATURE)
-    features["n_bins"] = cuts.counts + 1
-    for index, categories in schema.categories.items():
-        features["n_bins"][index], features["categorical"][index] = len(categories), True
-    features["size"] = sizes = features["n_bins"] + cuts.has_missing
-    is_rare = cuts.n_nonzero * _ENTRY_COST < n_global_rows
-    has_entries = (sizes > BYTE_BINS) | (is_rare & (is_rare.sum() >= GROUP_WIDTH))
-    in_bytes = np.flatnonzero(~has_entries)
-    features["column"] = NONE
-    features["column"][in_bytes] = np.arange(len(in_bytes))
-
-    # The root's totals come from the first byte column, so there is one even with no feature.
-    n_columns, n_spare_bins = max(len(in_bytes), 1), int(len(in_bytes) == 0)
-    order = np.argsort(has_entries, kind="stable")
-    ends = n_spare_bins + np.cumsum(sizes[order], dtype=np.int64)
-    features["offset"][order] = ends - sizes[order]
-    width = min(GROUP_WIDTH, max(4, 1 << (n_columns - 1).bit_length()))
-    columns = np.zeros(-(-n_columns // width) * width, COLUMN)
-    columns["feature"], columns["size"][0] = NONE, n_spare_bins
-    used = columns[: len(in_bytes)]
-    used["feature"], used["offset"] = in_bytes, features["offset"][in_bytes]
-    used["size"] = sizes[in_bytes]
-
-    edges = np.full(ends[-1], -np.inf)
-    owners = np.repeat(np.arange(schema.n_features), cuts.counts)
-    bins = np.arange(len(owners)) - (np.cumsum(cuts.counts) - cuts.counts)[owners] + 1
-    numeric = features["categorical"][owners] == 0
-    edges[(features["offset"][owners] + bins)[numeric]] = cuts.values[numeric]
-    not_above_zero = owners[numeric & (cuts.values <= 0)]
-    features["zero_bin"] = np.bincount(not_above_zero, minlength=schema.n_features)
-    for index, categories in schema.categories.items():
-        edges[features["offset"][index] :][: len(categories)] = np.arange(len(categories))
-    return Binning(features, columns.reshape(-1, width), n_columns, edges)
 
 
 def bin_rows(shard: Shard, binning: Binning, device: Device) -> Bins:
@@ -100,12 +44,16 @@ class _Binner:
         xp, features = device.xp, binning.features
         self._device, self._xp = device, xp
         self._features, self._edges = device.asarray(features), device.asarray(binning.edges)
-        self._offset, self._column, self._zero_bin = (
-            device.asarray(features[name].copy()) for name in ("offset", "column", "zero_bin")
+        self._in_bytes = device.asarray(binning.in_bytes)
+        self._offset, self._column, self._shift, self._zero_bin = (
+            device.asarray(features[name].copy())
+            for name in ("offset", "column", "shift", "zero_bin")
         )
         self._with_entries = xp.flatnonzero(self._column == NONE).astype(np.int32)
-        owners = binning.columns["feature"].ravel()
-        zeros = np.where(owners == NONE, 0, features["zero_bin"][owners]).astype(np.uint8)
+        stored = features[binning.in_bytes]
+        self._shifts = np.unique(stored["shift"]).tolist()
+        fields = stored["zero_bin"] << stored["shift"]
+        zeros = np.bincount(stored["column"], fields, binning.columns.size).astype(np.uint8)
         self._zero_row = device.asarray(zeros)
         n_groups, width = binning.columns.shape
         self.bins = Bins(
@@ -124,7 +72,9 @@ class _Binner:
             at = line_of_entries(starts, len(values))
         else:
             block = self._device.asarray(table.dense(rows, slice(None)))
-            self._device.bin_block(block, self._features, self._edges, self.bins, first)
+            self._device.bin_block(
+                block, self._features, self._in_bytes, self._edges, self.bins, first
+            )
             if not len(self._with_entries):
                 return None
             block = block.take(self._with_entries, axis=1)
@@ -135,7 +85,7 @@ class _Binner:
         columns = self._column[features]
         if table.is_sparse:
             in_bytes = columns != NONE
-            self._write_bytes(first, n_rows, at[in_bytes], columns[in_bytes], bins[in_bytes])
+            self._write_bytes(first, n_rows, at[in_bytes], features[in_bytes], bins[in_bytes])
         if not len(self._with_entries):
             return None
         kept = (columns == NONE) & (bins != self._zero_bin[features])
@@ -143,13 +93,20 @@ class _Binner:
         self.bins.entry_starts[first + 1 : first + 1 + n_rows] = counts
         return (self._offset[features] + bins)[kept].astype(np.uint32)
 
-    def _write_bytes(self, first: int, n_rows: int, at: Array, columns: Array, bins: Array) -> None:
+    def _write_bytes(
+        self, first: int, n_rows: int, at: Array, features: Array, bins: Array
+    ) -> None:
         by_row = self.bins.by_row[:, first : first + n_rows]
         by_column = self.bins.by_column[:, first : first + n_rows]
         width = by_row.shape[2]
         by_row[...] = self._zero_row.reshape(-1, 1, width)
         by_column[...] = self._zero_row[: len(by_column), None]
-        by_row[columns // width, at, columns % width] = by_column[columns, at] = bins
+        for shift in self._shifts:  # so that no byte is written twice at once
+            chosen = self._shift[features] == shift if len(self._shifts) > 1 else slice(None)
+            rows, columns = at[chosen], self._column[features[chosen]]
+            changes = (bins[chosen] ^ self._zero_bin[features[chosen]]) << shift
+            changed = by_column[columns, rows] ^ changes
+            by_row[columns // width, rows, columns % width] = by_column[columns, rows] = changed
 
 
 def _aligned_bytes(shape: tuple[int, int, int], device: Device) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpugbm.data.binned import Binning
+from gpugbm.data.binning import Binning
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels.cpu.assembly import describe_nodes, order_nodes
 

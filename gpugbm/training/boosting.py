@@ -11,7 +11,8 @@ import numpy as np
 
 from gpugbm.booster import Booster
 from gpugbm.collective import Collective
-from gpugbm.data.binned import bin_rows, lay_out
+from gpugbm.data.binned import bin_rows
+from gpugbm.data.binning import lay_out
 from gpugbm.data.cuts import find_cuts
 from gpugbm.data.part import Part
 from gpugbm.data.shard import Shard, load_shards

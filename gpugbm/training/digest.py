@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.binned import Binning
+from gpugbm.data.binning import Binning
 from gpugbm.data.counting import line_of_entries
 from gpugbm.data.shard import Shard
-from gpugbm.data.tables.base import ALL
-from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import Bins
+from gpugbm.data.tables.base import ALL, spans
+from gpugbm_kernels.device import Array, Device, to_host
+from gpugbm_kernels.layout import BYTE_BINS, Bins
 
 _BLOCK_ENTRIES = 1 << 22
 
@@ -24,17 +24,13 @@ def digest_data(
     device: Device,
     collective: Collective,
 ) -> str:
-    """Covers what decides the model and its scores, and not how the rows are partitioned."""
-    hashes = [_hash_rows(one, device) for one in (shard, *eval_shards)]
-    if shard.n_rows:
-        for group in bins.by_row:
-            device.fold_rows(hashes[0], group.view(np.uint32))
-    totals = np.array([int(one.sum()) for one in hashes])
-    totals[:1] += _hash_entries(hashes[0], bins, device)
-    for place, one in enumerate(eval_shards, 1):
-        totals[place : place + 1] += _hash_features(hashes[place], one, device)
-    digest = hashlib.sha256(collective.allreduce(totals).tobytes())
-    digest.update(binning.edges.tobytes())
+    """Covers what decides the model and its scores; not how rows are partitioned or bins stored."""
+    totals = [_hash_bins(_hash_rows(shard, device), binning, bins, device)]
+    for one in eval_shards:
+        hashes = _hash_rows(one, device)
+        totals.append(int(hashes.sum()) + _hash_features(hashes, one, device))
+    digest = hashlib.sha256(collective.allreduce(np.concatenate(totals)).tobytes())
+    digest.update(binning.edges[binning.list_bins()[2]].tobytes())
     classes = None if shard.classes is None else shard.classes.tolist()
     digest.update(ascii((shard.schema.to_document(), classes)).encode())
     return digest.hexdigest()
@@ -70,12 +66,41 @@ def _hash_features(row_hashes: Array, shard: Shard, device: Device) -> np.ndarra
     return total
 
 
-def _hash_entries(row_hashes: Array, bins: Bins, device: Device) -> np.ndarray:
-    xp, total = device.xp, np.zeros(1, np.int64)
-    for start in range(0, len(bins.entries), _BLOCK_ENTRIES):
-        entries = bins.entries[start : start + _BLOCK_ENTRIES]
-        rows = xp.searchsorted(bins.entry_starts, xp.arange(start, start + len(entries)), "right")
-        hashes = row_hashes[rows - 1]
-        device.fold_rows(hashes, entries[:, None])
-        total += int(hashes.sum())
-    return total
+def _hash_bins(row_hashes: Array, binning: Binning, bins: Bins, device: Device) -> np.ndarray:
+    """Each bin of a row adds its code to the row's hash, which is then stirred."""
+    xp, n_rows = device.xp, len(row_hashes)
+    if not n_rows:
+        return np.zeros(1, np.int64)
+    codes = _code_bins(binning, device)
+    device.add_codes(row_hashes, bins.by_column, device.asarray(_code_bytes(binning, codes)))
+    codes = device.asarray(codes)
+    block_rows = max(1, _BLOCK_ENTRIES * n_rows // max(1, len(bins.entries)))
+    for rows in spans(0, n_rows if len(bins.entries) else 0, block_rows):
+        starts = bins.entry_starts[rows.start : rows.stop + 1]
+        running = xp.zeros(int(starts[-1] - starts[0]) + 1, np.int64)
+        xp.cumsum(codes[bins.entries[int(starts[0]) : int(starts[-1])]], out=running[1:])
+        row_hashes[rows] += xp.diff(running[starts - starts[0]])
+    device.fold_rows(row_hashes, xp.zeros((n_rows, 1), np.uint32))
+    return np.array([int(row_hashes.sum())])
+
+
+def _code_bins(binning: Binning, device: Device) -> np.ndarray:
+    """A hash for each bin, laid out as a histogram. Zero's bin has no entry, so its code is 0."""
+    owners, numbers, places = binning.list_bins()
+    hashes = device.xp.zeros(len(places), np.int64)
+    device.fold_rows(hashes, device.asarray(np.stack([owners, numbers], 1).astype(np.uint32)))
+    codes = np.zeros(binning.n_bins, np.int64)
+    codes[places] = np.where(numbers == binning.features["zero_bin"][owners], 0, to_host(hashes))
+    return codes
+
+
+def _code_bytes(binning: Binning, codes: np.ndarray) -> np.ndarray:
+    """For each column and each value of its byte, the sum of the codes of the bins in it."""
+    totals = np.zeros((binning.n_columns, BYTE_BINS), np.int64)
+    stored = binning.features[binning.in_bytes]
+    for shift in np.unique(stored["shift"]):
+        fields = stored[stored["shift"] == shift][:, None]
+        numbers = (np.arange(BYTE_BINS) & fields["mask"]) >> shift
+        places = fields["offset"] + np.minimum(numbers, fields["size"] - 1)
+        totals[fields["column"][:, 0]] += codes[places]
+    return totals

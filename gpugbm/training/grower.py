@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.binned import Binning
+from gpugbm.data.binning import Binning
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.model.tree import Tree
 from gpugbm.training.assembly import assemble

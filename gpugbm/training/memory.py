@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpugbm.collective import Collective
-from gpugbm.data.binned import Binning
+from gpugbm.data.binning import Binning
 from gpugbm.data.cuts import Cuts
 from gpugbm.data.shard import Shard
 from gpugbm.objectives import count_outputs

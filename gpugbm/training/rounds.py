@@ -3,7 +3,7 @@
 import hashlib
 
 from gpugbm.collective import Collective
-from gpugbm.data.binned import Binning
+from gpugbm.data.binning import Binning
 from gpugbm.data.shard import Shard
 from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective

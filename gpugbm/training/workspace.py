@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.binned import Binning
+from gpugbm.data.binning import Binning
 from gpugbm.data.shard import Shard
 from gpugbm.data.sums import bits_per_row
 from gpugbm.limits import MAX_LEAVES

@@ -67,14 +67,19 @@ class Device(Protocol):
     def list_distinct(self, keys: Array, starts: Array, found: Array) -> None:
         """Write each sorted run's first distinct keys to its row of `found`, as many as fit."""
 
-    def bin_block(self, block: Array, features: Array, edges: Array, bins: Any, first: int) -> None:
-        """Fill the byte columns of a `layout.Bins` from row `first` on."""
+    def bin_block(
+        self, block: Array, features: Array, in_bytes: Array, edges: Array, bins: Any, first: int
+    ) -> None:
+        """Fill the zeroed byte columns of a `layout.Bins` from row `first` on."""
 
     def bin_values(self, values: Array, indices: Array, features: Array, edges: Array) -> Array:
         """The int32 bin of each value, in the feature that `indices` names for it."""
 
     def fold_rows(self, hashes: Array, words: Array) -> None:
         """Stir `words[row, :]`, which are uint32, into each row's int64 hash."""
+
+    def add_codes(self, hashes: Array, by_column: Array, codes: Array) -> None:
+        """Add the int64 `codes[column, byte]` of each row's bytes to its hash, which wraps."""
 
     def compute_gradients(
         self,

@@ -9,7 +9,8 @@ from gpugbm_kernels.device import Array
 
 NONE = -1
 GROUP_WIDTH = 32  # columns: a row of a group is one memory sector, with a shared-memory bank each
-BYTE_BINS = 256
+BYTE_BITS = 8
+BYTE_BINS = 1 << BYTE_BITS
 LOOKAHEAD = 24  # rows between asking the cache for one and using it
 N_EXPONENTS = 256  # of a float32
 N_BUCKETS = 64  # that a categorical split sorts its categories into
@@ -26,10 +27,20 @@ FEATURE = _record(
     size="i4",  # n_bins, and one more at the end if any value is missing
     column="i4",  # among the byte columns; NONE if its bins are stored as entries
     zero_bin="i4",  # of rows without an entry
-    categorical="i4",
-    monotone="i4",  # -1, 0 or 1
+    mask="i2",  # its bits in that byte; all ones for entries
+    shift="i2",  # the lowest of them
+    categorical="i2",
+    monotone="i2",  # -1, 0 or 1
 )
-COLUMN = _record(feature="i8", offset="i8", size="i8")  # padding has no feature and no size
+# A byte holds one feature's bin, or those of several with few bins in fields of equal width, from
+# its low end up. Each of these takes as many bins of the histogram as its field has values.
+COLUMN = _record(
+    offset="i8",  # of its first bin
+    size="i4",  # the bins of all its features; padding has none
+    bits="i4",  # of a field
+    first="i4",  # of its features, in the list of those that are stored in bytes
+    n_features="i4",
+)
 
 # Sums are in the tree's fixed point, and so are the weights and gains that come from them.
 NODE = _record(
@@ -104,7 +115,7 @@ STATE = _record(
 
 
 class Bins(NamedTuple):
-    """A rank's binned rows. Each feature is a byte column, or else has entries."""
+    """A rank's binned rows. Each feature has its place in a byte column, or else has entries."""
 
     by_row: Array  # uint8 [group, row, column in group], for histograms
     by_column: Array  # uint8 [column, row], for partitioning

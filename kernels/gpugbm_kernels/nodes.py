@@ -48,9 +48,10 @@ def start_tree(books: Books, segments: Array, n_rows: int) -> None:
 
 @shared
 def total_root(books: Books, columns: Array) -> None:
-    """Every row is in one bin of the first byte column."""
+    """Every row is in one bin of the first feature of the first byte column."""
     first = columns[0]
-    gradient, hessian = sum_bins(books.histograms[0], first.offset, first.offset + first.size)
+    stop = first.offset + min(first.size, 1 << first.bits)
+    gradient, hessian = sum_bins(books.histograms[0], first.offset, stop)
     _weigh(books.state[0], books.nodes[0], gradient, hessian)
 
 

@@ -14,6 +14,9 @@ class Rule(NamedTuple):
     """A node's split and its feature's storage, held in registers."""
 
     column: int
+    mask: int
+    shift: int
+    # These two are shifted as the byte holds them, which saves shifting each row's.
     first_right: int
     also_left: int  # the bin of missing values if they go left, else NONE
     is_categorical: bool
@@ -33,10 +36,13 @@ def line_of(node: np.record) -> int:
 def rule_of(books: Books, index: int) -> Rule:
     node = books.nodes[index]
     feature = books.features[node.feature]
+    shift = int64(feature.shift)
     return Rule(
         int64(feature.column),
-        int64(node.bin),
-        int64(feature.n_bins) if node.missing_left else NONE,
+        int64(feature.mask),
+        shift,
+        int64(node.bin) << shift,
+        int64(feature.n_bins) << shift if node.missing_left else NONE,
         feature.categorical != 0,
         books.category_sets[index],
         feature.offset,
@@ -52,23 +58,25 @@ def is_plain(rule: Rule) -> bool:
 
 
 @shared
-def is_low(rule: Rule, bin_: int) -> bool:
+def is_low(rule: Rule, stored: int) -> bool:
+    bin_ = stored & rule.mask
     return (bin_ < rule.first_right) | (bin_ == rule.also_left)
 
 
 @shared
 def goes_left(bins: Bins, rule: Rule, row: int) -> bool:
     if rule.column != NONE:
-        bin_ = int64(bins.by_column[rule.column, row])
+        stored = int64(bins.by_column[rule.column, row])
     else:
         stop = bins.entry_starts[row + 1]
         at = lower_bound(bins.entries, bins.entry_starts[row], stop, rule.offset)
-        bin_ = int64(bins.entries[at]) - rule.offset if at < stop else rule.size
-        if bin_ >= rule.size:
-            bin_ = rule.zero_bin
+        stored = int64(bins.entries[at]) - rule.offset if at < stop else rule.size
+        if stored >= rule.size:
+            stored = rule.zero_bin
     if rule.is_categorical:
+        bin_ = (stored & rule.mask) >> rule.shift
         return (int64(rule.categories[bin_ >> 5]) >> (bin_ & 31)) & 1 == 1
-    return is_low(rule, bin_)
+    return is_low(rule, stored)
 
 
 @shared

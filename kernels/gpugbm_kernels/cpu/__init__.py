@@ -9,6 +9,7 @@ from gpugbm_kernels.cpu import (
     elementwise,
     engine,
     gradients,
+    hashes,
     predict,
     quantiles,
     ranking,
@@ -51,7 +52,8 @@ class CpuDevice(Threads):
     list_distinct = staticmethod(quantiles.list_distinct)
     bin_block = staticmethod(binning.bin_block)
     bin_values = staticmethod(binning.bin_values)
-    fold_rows = binning.fold_rows
+    fold_rows = hashes.fold_rows
+    add_codes = hashes.add_codes
     compute_gradients = gradients.compute_gradients
     store_gradients = gradients.store_gradients
     sample_rows = gradients.sample_rows

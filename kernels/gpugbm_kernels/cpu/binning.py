@@ -4,15 +4,12 @@ import numpy as np
 
 from gpugbm_kernels.cpu.jit import any_layout, kernel, subroutine
 from gpugbm_kernels.cpu.machine import pointer, prefetch
-from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.intrinsics import int64
-from gpugbm_kernels.layout import NONE, Bins
+from gpugbm_kernels.layout import Bins
 from gpugbm_kernels.lookup import bin_of, narrow
-from gpugbm_kernels.sampling import fold
 
 _TILE = 128  # rows, whose cache lines last until the next column needs them
 _AHEAD = 12
-_LEAST_ROWS = 1 << 15
 
 
 @subroutine
@@ -37,6 +34,7 @@ def _search(
 def _bin_block(
     block: np.ndarray,
     features: np.ndarray,
+    in_bytes: np.ndarray,
     edges: np.ndarray,
     bins: Bins,
     first: int,
@@ -50,23 +48,30 @@ def _bin_block(
         tile = block[start : start + _TILE]
         size = np.uint64(len(tile))
         for column in range(group * width, min((group + 1) * width, len(bins.by_column))):
-            index = bins.columns[column].feature
-            if index == NONE:
-                continue
-            lows, n_bins = edges[features[index].offset :], int64(features[index].n_bins)
-            for row in range(size):
-                values[row] = tile[row, np.uint64(index)]
-            _search(lows, n_bins, values, found, len(tile))
             down = bins.by_column[column][first + start :]
             across = bins.by_row[group, first + start :, column % width]
+            for index in in_bytes[bins.columns[column].first :][: bins.columns[column].n_features]:
+                feature = features[index]
+                n_bins, shift = int64(feature.n_bins), int64(feature.shift)
+                for row in range(size):
+                    values[row] = tile[row, np.uint64(index)]
+                _search(edges[feature.offset :], n_bins, values, found, len(tile))
+                for row in range(size):
+                    down[row] |= (n_bins if np.isnan(values[row]) else found[row]) << shift
             for row in range(size):
-                down[row] = across[row] = n_bins if np.isnan(values[row]) else found[row]
+                across[row] = down[row]
 
 
 def bin_block(
-    block: np.ndarray, features: np.ndarray, edges: np.ndarray, bins: Bins, first: int
+    block: np.ndarray,
+    features: np.ndarray,
+    in_bytes: np.ndarray,
+    edges: np.ndarray,
+    bins: Bins,
+    first: int,
 ) -> None:
-    _bin_block(block, features, edges, bins, first, np.empty(_TILE), np.empty(_TILE, np.int64))
+    scratch = np.empty(_TILE), np.empty(_TILE, np.int64)
+    _bin_block(block, features, in_bytes, edges, bins, first, *scratch)
 
 
 @kernel
@@ -90,17 +95,3 @@ def bin_values(
     out = np.empty(len(values), np.int32)
     _bin_values(values, indices, features, edges, out)
     return out
-
-
-@any_layout
-@kernel
-def _fold_rows(words: np.ndarray, hashes: np.ndarray) -> None:
-    for row in range(len(hashes)):
-        hashes[row] = fold(hashes[row], words[row])
-
-
-def fold_rows(threads: Threads, hashes: np.ndarray, words: np.ndarray) -> None:
-    def fold_range(start: int, stop: int) -> None:
-        _fold_rows(words[start:stop], hashes[start:stop])
-
-    threads.map_ranges(fold_range, len(hashes), _LEAST_ROWS)

@@ -23,6 +23,7 @@ from gpugbm_kernels.fixed_point import USUAL_BITS
 from gpugbm_kernels.intrinsics import bits_of_single, int64, shared
 from gpugbm_kernels.layout import (
     BYTE_BINS,
+    BYTE_BITS,
     GROUP_WIDTH,
     LOOKAHEAD,
     N_EXPONENTS,
@@ -173,6 +174,29 @@ def _add_segment(
     return room, spilled
 
 
+@shared
+def _take_apart(wide: Any, column: np.record, sums: Any, keep: int) -> None:
+    """From the sums for each value of a shared byte to those for each of its fields.
+
+    The top field's values are blocks of the table. Summing each gives that field's bins, and
+    adding them onto the first leaves the table of the other fields:
+
+        byte 00 01 10 11          top field  0: a + b    1: c + d
+        sum   a  b  c  d          remains    0: a + c    1: b + d
+    """
+    for field in range(column.n_features - 1, -1, -1):
+        n_words = 2 << field * column.bits
+        for value in range(1 << column.bits):
+            block, gradient, hessian = advance(wide, value * n_words), 0, 0
+            for at in range(0, n_words, 2):
+                gradient, hessian = gradient + block[at], hessian + block[at + 1]
+            bin_ = advance(sums, 2 * ((field << column.bits) + value))
+            bin_[0], bin_[1] = (bin_[0] & keep) + gradient, (bin_[1] & keep) + hessian
+            for at in range(n_words if value else 0):
+                wide[at], block[at] = wide[at] + block[at], 0
+    wide[0] = wide[1] = 0
+
+
 @subroutine
 def _merge(
     tables: Tables, spilled: bool, columns: np.ndarray, histogram: np.ndarray, keep: int
@@ -180,11 +204,16 @@ def _merge(
     for padding in range(len(columns), (len(columns) + 3) & ~3):
         tables.narrow[padding * STRIDE] = 0
     for index in range(len(columns)):
-        n_bins, sums = columns[index].size, advance(pointer(histogram), 2 * columns[index].offset)
-        _drain(advance(pointer(tables.narrow), index * STRIDE), n_bins, sums, keep)
+        column, narrow = columns[index], advance(pointer(tables.narrow), index * STRIDE)
+        wide = advance(pointer(tables.wide), 2 * index * STRIDE)
+        sums = advance(pointer(histogram), 2 * column.offset)
+        if column.bits < BYTE_BITS:
+            _drain(narrow, 1 << column.bits * column.n_features, wide, -1)
+            _take_apart(wide, column, sums, keep)
+            continue
+        _drain(narrow, int64(column.size), sums, keep)
         if spilled:
-            wide = advance(pointer(tables.wide), 2 * index * STRIDE)
-            for at in range(2 * n_bins):
+            for at in range(2 * column.size):
                 sums[at] += wide[at]
                 wide[at] = 0
 

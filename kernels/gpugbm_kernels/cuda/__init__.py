@@ -12,6 +12,7 @@ from gpugbm_kernels.cuda import (
     elementwise,
     engine,
     gradients,
+    hashes,
     predict,
     quantiles,
     ranking,
@@ -81,7 +82,8 @@ class CudaDevice:
     list_distinct = staticmethod(quantiles.list_distinct)
     bin_block = staticmethod(binning.bin_block)
     bin_values = staticmethod(binning.bin_values)
-    fold_rows = staticmethod(binning.fold_rows)
+    fold_rows = staticmethod(hashes.fold_rows)
+    add_codes = staticmethod(hashes.add_codes)
     compute_gradients = staticmethod(gradients.compute_gradients)
     store_gradients = staticmethod(gradients.store_gradients)
     sample_rows = staticmethod(gradients.sample_rows)

@@ -5,27 +5,30 @@ import numpy as np
 
 from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.layout import NONE, Bins
+from gpugbm_kernels.layout import Bins
 from gpugbm_kernels.lookup import bin_of
-from gpugbm_kernels.sampling import fold
 
 
 @kernel
-def _bin_block(block: Array, features: Array, edges: Array, bins: Bins, first: int) -> None:
+def _bin_block(
+    block: Array, features: Array, in_bytes: Array, edges: Array, bins: Bins, first: int
+) -> None:
     """A thread takes one row of one group, so a warp searches one feature's edges at a time."""
     group, row = divmod(cuda.grid(1), len(block))
     width = bins.by_row.shape[2]
     for column in range(group * width, min((group + 1) * width, len(bins.by_column))):
-        index = bins.columns[column].feature
-        if index != NONE:
-            bin_ = bin_of(features[index], edges, block[row, index])
-            bins.by_row[group, first + row, column - group * width] = bin_
-            bins.by_column[column, first + row] = bin_
+        byte = 0
+        for index in in_bytes[bins.columns[column].first :][: bins.columns[column].n_features]:
+            byte |= bin_of(features[index], edges, block[row, index]) << features[index].shift
+        bins.by_row[group, first + row, column - group * width] = byte
+        bins.by_column[column, first + row] = byte
 
 
-def bin_block(block: Array, features: Array, edges: Array, bins: Bins, first: int) -> None:
+def bin_block(
+    block: Array, features: Array, in_bytes: Array, edges: Array, bins: Bins, first: int
+) -> None:
     blocks = blocks_for(len(block) * len(bins.by_row))
-    launch(_bin_block, blocks, BLOCK, block, features, edges, bins, first)
+    launch(_bin_block, blocks, BLOCK, block, features, in_bytes, edges, bins, first)
 
 
 @kernel
@@ -39,14 +42,3 @@ def bin_values(values: Array, indices: Array, features: Array, edges: Array) -> 
     out = cp.empty(len(values), np.int32)
     launch(_bin_values, blocks_for(len(values)), BLOCK, values, indices, features, edges, out)
     return out
-
-
-@kernel
-def _fold_rows(hashes: Array, words: Array) -> None:
-    row = cuda.grid(1)
-    if row < len(hashes):
-        hashes[row] = fold(hashes[row], words[row])
-
-
-def fold_rows(hashes: Array, words: Array) -> None:
-    launch(_fold_rows, blocks_for(len(hashes)), BLOCK, hashes, words)

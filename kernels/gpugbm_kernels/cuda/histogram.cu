@@ -7,9 +7,10 @@
 typedef long long int64;
 typedef unsigned long long uint64;
 struct Span { int64 first, before; };
-struct Column { int64 feature, offset, size; };  // layout.COLUMN
+struct Column { int64 offset; int size, bits, first, n_features; };  // layout.COLUMN
 
 constexpr int BANKS = 32;
+constexpr int WARPS = THREADS / BANKS;
 constexpr int LINE = 2 * BANKS;  // words for one bin: a gradient in each bank, then a hessian
 constexpr int TABLE = BYTE_BINS * LINE;
 constexpr int WORDS = WIDTH > 4 ? 2 : 1;  // of four bins, that a lane loads at once
@@ -30,6 +31,15 @@ __device__ __forceinline__ void add_wide(uint64* bin, int64 gradient, int64 hess
   if (hessian) atomicAdd(bin + 1, (uint64)hessian);
 }
 
+// To the bin of each feature that the byte holds.
+__device__ __forceinline__ void add_fields(
+    uint64* histogram, const Column& column, int byte, int64 gradient, int64 hessian) {
+  const int n_values = 1 << column.bits;
+#pragma unroll 1
+  for (int first = 0; first < column.size; first += n_values, byte >>= column.bits)
+    add_wide(histogram + 2 * (column.offset + first + (byte & n_values - 1)), gradient, hessian);
+}
+
 // Both adds from one shared-memory address. Unlike atomicAdd, they return nothing to wait for.
 __device__ __forceinline__ void add_narrow(unsigned cell, int gradient, int hessian) {
   asm volatile("red.shared.add.s32 [%0], %1;" :: "r"(cell), "r"(gradient) : "memory");
@@ -46,16 +56,44 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
   return low;
 }
 
+// As `flush`, for a lane whose byte several features share. Its cells far outnumber their bins, so
+// when all must move, each warp first sums those of one bin.
+__device__ __forceinline__ void flush_shared(
+    int* table, const Column& column, uint64* histogram, int least) {
+  const int lane = threadIdx.x % BANKS, warp = threadIdx.x / BANKS, bits = column.bits;
+  const bool is_shared = bits < BYTE_BITS, moves_all = least == 1;
+  for (int bin = warp; is_shared && moves_all && bin < column.size; bin += WARPS) {
+    const int shift = (bin >> bits) * bits, field = (bin & (1 << bits) - 1) << shift;
+    int64 gradient = 0, hessian = 0;
+    for (int others = 0; others < BYTE_BINS >> bits; others++) {
+      const int below = others & (1 << shift) - 1;
+      const int* cell = table + ((others - below) << bits | field | below) * LINE + lane;
+      gradient += cell[0];
+      hessian += cell[BANKS];
+    }
+    add_wide(histogram + 2 * (column.offset + bin), gradient, hessian);
+  }
+  __syncthreads();
+  for (int byte = warp; is_shared && byte < BYTE_BINS; byte += WARPS) {
+    int* cell = table + byte * LINE + lane;
+    if (max(abs(cell[0]), abs(cell[BANKS])) < least) continue;
+    if (!moves_all) add_fields(histogram, column, byte, cell[0], cell[BANKS]);
+    cell[0] = cell[BANKS] = 0;
+  }
+}
+
 // Moves to the histogram the bins that have a sum of at least `least` in size. Each lane reads its
 // own bank. Neighbours then trade, so that they add a gradient and its hessian to one sector.
 __device__ __forceinline__ void flush(
     int* table, const Column* columns, uint64* histogram, int least) {
-  const int lane = threadIdx.x % BANKS, side = lane % 2, size = columns[lane % WIDTH].size;
+  const int lane = threadIdx.x % BANKS, side = lane % 2;
+  const Column& column = columns[lane % WIDTH];
+  const int size = SHARES_BYTES && column.bits < BYTE_BITS ? 0 : column.size;
   uint64* even = histogram + 2 * columns[(lane - side) % WIDTH].offset + side;
   uint64* odd = histogram + 2 * columns[(lane - side + 1) % WIDTH].offset + side;
-  const int stride = THREADS / BANKS;
   __syncthreads();
-  for (int bin = threadIdx.x / BANKS; bin < BYTE_BINS; bin += stride) {
+  if (SHARES_BYTES) flush_shared(table, column, histogram, least);
+  for (int bin = threadIdx.x / BANKS; bin < BYTE_BINS; bin += WARPS) {
     int* cell = table + bin * LINE + lane;
     const int gradient = cell[0], hessian = cell[BANKS];
     const bool moves = bin < size && max(abs(gradient), abs(hessian)) >= least;
@@ -138,11 +176,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
           } else {
 #pragma unroll 1
             for (int byte = 0; byte < BYTES; byte++) {
-              const Column column = group_columns[BYTES * piece + byte];
-              if (!column.size) break;
               const unsigned word = byte & 4 ? load[k].words[WORDS - 1] : load[k].words[0];
-              add_wide(histogram + 2 * (column.offset + (word >> byte % 4 * 8 & 0xFF)),
-                       __float2ll_rn(value.x), __float2ll_rn(value.y));
+              add_fields(histogram, group_columns[BYTES * piece + byte], word >> byte % 4 * 8 & 0xFF,
+                         __float2ll_rn(value.x), __float2ll_rn(value.y));
             }
           }
         }

@@ -10,15 +10,17 @@ from gpugbm_kernels.cuda.jit import BLOCK
 from gpugbm_kernels.cuda.shapes import SHAPES, WARP, blocks_to_fill
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.fixed_point import USUAL_BITS
-from gpugbm_kernels.layout import BYTE_BINS, N_EXPONENTS, Bins, Books, Rows
+from gpugbm_kernels.layout import BYTE_BINS, BYTE_BITS, N_EXPONENTS, Bins, Books, Rows
 
 _TABLE_BYTES = BYTE_BINS * WARP * 8
 
 
-def source(width: int, threads: int) -> str:
+def source(width: int, threads: int, shares_bytes: bool) -> str:
     constants = {
         "WIDTH": width,
         "THREADS": threads,
+        "SHARES_BYTES": int(shares_bytes),
+        "BYTE_BITS": BYTE_BITS,
         "BYTE_BINS": BYTE_BINS,
         "N_EXPONENTS": N_EXPONENTS,
         "USUAL_BITS": USUAL_BITS,
@@ -28,8 +30,8 @@ def source(width: int, threads: int) -> str:
 
 
 @cache
-def _module(width: int, threads: int) -> cp.RawModule:
-    return cp.RawModule(code=source(width, threads))
+def _module(width: int, threads: int, shares_bytes: bool) -> cp.RawModule:
+    return cp.RawModule(code=source(width, threads, shares_bytes))
 
 
 def _clear(array: Array) -> None:
@@ -40,7 +42,8 @@ class Histograms:
     def __init__(self, bins: Bins, rows: Rows, books: Books) -> None:
         self._bins, self._rows, self._books = bins, rows, books
         self._threads = SHAPES.histogram_threads
-        module = _module(bins.by_row.shape[2], self._threads)
+        shares_bytes = bool((bins.columns.get()["bits"] < BYTE_BITS).any())
+        module = _module(bins.by_row.shape[2], self._threads, shares_bytes)
         self._add_bytes, self._add_entries, self._count_exponents = map(
             module.get_function, ("add_bytes", "add_entries", "count_exponents")
         )

@@ -1,0 +1,109 @@
+"""Which bins each feature has, where they lie in a histogram, and how a row stores its own."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugbm.data.cuts import Cuts
+from gpugbm.data.schema import Schema
+from gpugbm_kernels.layout import BYTE_BINS, BYTE_BITS, COLUMN, FEATURE, GROUP_WIDTH, NONE
+
+_FIELD_BITS = np.array([1, 2, 4, BYTE_BITS])
+# Taking shared bytes apart costs time for each node, so rows must get shorter by this much.
+_LEAST_SAVING = 0.25
+# An entry costs about as much time as this many bytes do, so rarer values are stored as entries;
+# but only if there are enough such features to save a whole group.
+_ENTRY_COST = 32
+
+
+@dataclass(frozen=True)
+class Binning:
+    """The same on every rank. How bins are stored has no influence on the model."""
+
+    features: np.ndarray  # FEATURE
+    columns: np.ndarray  # COLUMN [group, column in group]
+    n_columns: int  # without the padding
+    in_bytes: np.ndarray  # int32: the features of each column, end to end
+    edges: np.ndarray  # float64, laid out as a histogram: the lowest value of each bin
+
+    @property
+    def n_bins(self) -> int:
+        return len(self.edges)
+
+    def list_bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Feature by feature, each bin's feature, its number there, and its place in `edges`."""
+        owners, numbers = _enumerate_runs(self.features["size"])
+        return owners, numbers, self.features["offset"][owners] + numbers
+
+
+def lay_out(cuts: Cuts, schema: Schema, n_global_rows: int) -> Binning:
+    features = np.zeros(schema.n_features, FEATURE)
+    features["n_bins"] = cuts.counts + 1
+    for index, categories in schema.categories.items():
+        features["n_bins"][index], features["categorical"][index] = len(categories), True
+    features["size"] = sizes = features["n_bins"] + cuts.has_missing
+
+    bits = _choose_bits(sizes, cuts.n_nonzero / n_global_rows)
+    in_bytes = np.argsort(-bits, kind="stable")[: np.count_nonzero(bits)].astype(np.int32)
+    features["column"], features["mask"] = NONE, -1
+    columns = _fill_columns(features, in_bytes, bits[in_bytes])
+    with_entries = np.flatnonzero(bits == 0)
+    starts = np.cumsum([columns["size"].sum(), *sizes[with_entries]], dtype=np.int64)
+    features["offset"][with_entries] = starts[:-1]
+
+    edges = np.full(starts[-1], -np.inf)
+    owners, numbers = _enumerate_runs(cuts.counts)
+    numeric = features["categorical"][owners] == 0
+    edges[(features["offset"][owners] + numbers + 1)[numeric]] = cuts.values[numeric]
+    not_above_zero = owners[numeric & (cuts.values <= 0)]
+    features["zero_bin"] = np.bincount(not_above_zero, minlength=schema.n_features)
+    for index, categories in schema.categories.items():
+        edges[features["offset"][index] :][: len(categories)] = np.arange(len(categories))
+    return Binning(features, _in_groups(columns), len(columns), in_bytes, edges)
+
+
+def _choose_bits(sizes: np.ndarray, nonzero_shares: np.ndarray) -> np.ndarray:
+    """How many bits of a row each feature takes: none if it has entries instead."""
+    bits = _FIELD_BITS[np.searchsorted(1 << _FIELD_BITS[:-1], sizes)]
+    is_rare = nonzero_shares * _ENTRY_COST * BYTE_BITS < bits
+    bits[is_rare & (bits[is_rare].sum() >= GROUP_WIDTH * BYTE_BITS)] = 0
+    bits[sizes > BYTE_BINS] = 0
+    n_bytes = sum(-(-bits[bits == width].sum() // BYTE_BITS) for width in _FIELD_BITS)
+    if n_bytes > (1 - _LEAST_SAVING) * np.count_nonzero(bits):
+        bits[bits > 0] = BYTE_BITS
+    return bits
+
+
+def _fill_columns(features: np.ndarray, in_bytes: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    """Give each feature a field of a byte, and return the columns. `bits` falls from 8 to 1."""
+    if not len(in_bytes):  # the root's totals come from the first column, so there must be one
+        spare = np.zeros(1, COLUMN)
+        spare["size"], spare["bits"] = 1, BYTE_BITS
+        return spare
+    among_equals = np.arange(len(bits)) - np.searchsorted(-bits, -bits)
+    shifts = among_equals * bits % BYTE_BITS
+    spans = np.where(bits == BYTE_BITS, features["size"][in_bytes], 1 << bits)
+    offsets = np.cumsum(spans) - spans
+    features["column"][in_bytes] = np.cumsum(shifts == 0) - 1
+    features["shift"][in_bytes], features["mask"][in_bytes] = shifts, ((1 << bits) - 1) << shifts
+    features["offset"][in_bytes] = offsets
+
+    firsts = np.flatnonzero(shifts == 0)
+    columns = np.zeros(len(firsts), COLUMN)
+    columns["offset"], columns["size"] = offsets[firsts], np.add.reduceat(spans, firsts)
+    columns["bits"] = bits[firsts]
+    columns["first"], columns["n_features"] = firsts, np.diff(firsts, append=len(bits))
+    return columns
+
+
+def _in_groups(columns: np.ndarray) -> np.ndarray:
+    width = min(GROUP_WIDTH, max(4, 1 << (len(columns) - 1).bit_length()))
+    padding = np.zeros(-len(columns) % width, COLUMN)
+    padding["bits"] = BYTE_BITS
+    return np.concatenate([columns, padding], dtype=COLUMN).reshape(-1, width)
+
+
+def _enumerate_runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs laid end to end, each item's run and its number within it."""
+    runs = np.repeat(np.arange(len(lengths)), lengths)
+    return runs, np.arange(len(runs)) - (np.cumsum(lengths) - lengths)[runs]

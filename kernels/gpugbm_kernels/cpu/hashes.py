@@ -1,0 +1,45 @@
+"""Hashes of rows, for the digest of the data."""
+
+from functools import partial
+
+import numpy as np
+
+from gpugbm_kernels.cpu.jit import any_layout, kernel
+from gpugbm_kernels.cpu.machine import pointer
+from gpugbm_kernels.cpu.threads import Threads
+from gpugbm_kernels.sampling import fold
+
+_LEAST_ROWS = 1 << 15
+_TILE = 2048  # rows, whose hashes stay in the cache from one column to the next
+
+
+@any_layout
+@kernel
+def _fold_rows(words: np.ndarray, hashes: np.ndarray) -> None:
+    for row in range(len(hashes)):
+        hashes[row] = fold(hashes[row], words[row])
+
+
+def fold_rows(threads: Threads, hashes: np.ndarray, words: np.ndarray) -> None:
+    def fold_range(start: int, stop: int) -> None:
+        _fold_rows(words[start:stop], hashes[start:stop])
+
+    threads.map_ranges(fold_range, len(hashes), _LEAST_ROWS)
+
+
+@kernel
+def _add_codes(
+    hashes: np.ndarray, by_column: np.ndarray, codes: np.ndarray, start: int, stop: int
+) -> None:
+    for first in range(start, stop, _TILE):
+        totals = pointer(hashes[first:].view(np.uint64))  # which may overflow, unlike signed ones
+        for column in range(len(by_column)):
+            cells, table = pointer(by_column[column][first:]), pointer(codes[column])
+            for row in range(min(_TILE, stop - first)):
+                totals[row] += np.uint64(table[cells[row]])
+
+
+def add_codes(
+    threads: Threads, hashes: np.ndarray, by_column: np.ndarray, codes: np.ndarray
+) -> None:
+    threads.map_ranges(partial(_add_codes, hashes, by_column, codes), len(hashes), _LEAST_ROWS)

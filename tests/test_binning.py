@@ -1,0 +1,98 @@
+"""However a row's bins are stored, the trees and the digest of the data are the same."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from gpugbm.data.binning import lay_out
+from gpugbm.data.cuts import Cuts
+from gpugbm.data.part import Part
+from gpugbm.data.schema import Schema
+from gpugbm.training import boosting
+from gpugbm_kernels.layout import NONE
+from tests.training import deal, few_valued_columns, fit_on_ranks
+
+# What an entry costs, and what sharing bytes must save.
+STORAGES = {"bytes": (1e9, 1.0), "shared bytes": (1e9, 0.0), "entries": (0.0, 1.0), "mixed": (1, 0)}
+
+
+@pytest.fixture
+def fit_stored(monkeypatch):
+    """A fit with the storage named: its fingerprint and digest, and the layout that it had."""
+    seen = {}
+
+    def train(job, parts, eval_parts, device, collective, observer):
+        return real_train(replace(job, wants_digest=True), parts, [], device, collective, observer)
+
+    def spy(name):
+        real = getattr(boosting, name)
+        monkeypatch.setattr(boosting, name, lambda *given: seen.setdefault(name, real(*given)))
+
+    real_train = boosting.train
+    monkeypatch.setattr(boosting, "train", train)
+    spy("lay_out")
+    spy("digest_data")
+
+    def fit(storage, parts_by_rank, kind="cpu", **params):
+        seen.clear()
+        for name, value in zip(("_ENTRY_COST", "_LEAST_SAVING"), STORAGES[storage], strict=True):
+            monkeypatch.setattr(f"gpugbm.data.binning.{name}", value)
+        booster = fit_on_ranks(parts_by_rank, kind, 2, n_estimators=2, **params)
+        return (booster.fingerprint, seen["digest_data"]), seen["lay_out"]
+
+    return fit
+
+
+def draw(n_rows, n_columns, seed=0):
+    rng = np.random.default_rng(seed)
+    X = few_valued_columns(rng, n_rows, n_columns)
+    return {"X": X, "y": np.nan_to_num(X, nan=3) @ rng.normal(size=n_columns)}
+
+
+@pytest.mark.parametrize("n_columns", [2, 7, 30, 150])
+@pytest.mark.parametrize("hold", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
+def test_features_may_share_bytes(device, fit_stored, n_columns, hold):
+    data = draw(1500, n_columns)
+    params = {"categorical_features": range(1, n_columns, 5)} if hold is np.asarray else {}
+    expected, plain = fit_stored("bytes", [[Part(**data)]], **params)
+    held = [[Part(hold(data["X"]), data["y"])]]
+    result, shared = fit_stored("shared bytes", held, device.kind, **params)
+    assert shared.n_columns < plain.n_columns == n_columns
+    assert result == expected
+
+
+@pytest.mark.parametrize("storage", ["entries", "mixed"])
+def test_features_may_have_entries_on_several_ranks(device, fit_stored, monkeypatch, storage):
+    monkeypatch.setattr("gpugbm.training.digest._BLOCK_ENTRIES", 5000)
+    data = draw(1000, 400)
+    data["X"][:, :300] *= np.random.default_rng(1).random((1000, 300)) < 0.1
+    expected, _ = fit_stored("bytes", [[Part(**data)]])
+    result, binning = fit_stored(storage, deal(data, [300, 700], 2), [device.kind, "cpu"])
+    assert (binning.features["column"] == NONE).sum() >= 100
+    assert binning.features["shift"].any() == (storage == "mixed")
+    assert result == expected
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_the_digest_sees_which_cell_holds_what(fit_stored, storage):
+    data = draw(50, 400)
+    moves = [[[0, 1], [1, 0]], [[1, 0], [0, 1]], [[1, 1], [0, 0]], [[0, 0], [1, 0]]]
+    digests = set()
+    for cells in moves:
+        data["X"][:2, [0, 8]] = cells
+        (_, digest), _ = fit_stored(storage, [[Part(**data)]])
+        digests.add(digest)
+    assert len(digests) == len(moves)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "n_columns"),
+    [([2] * 17, 3), ([3, 4, 2, 16, 5, 17], 4), ([2, 2, 99, 99, 99], 5), ([2, 2, 99, 99], 3)],
+)
+def test_bytes_are_shared_where_that_saves_a_quarter(sizes, n_columns):
+    counts = np.array(sizes) - 1
+    values = np.concatenate([np.arange(count) + 0.5 for count in counts])
+    cuts = Cuts(values, counts, np.zeros(len(sizes), bool), np.full(len(sizes), 50))
+    assert lay_out(cuts, Schema(len(sizes)), 100).n_columns == n_columns
