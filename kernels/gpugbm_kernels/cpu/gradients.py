@@ -38,7 +38,7 @@ def _kernel_for(loss: int) -> Callable[..., None]:
         for row in range(np.uint64(len(scores))):
             _put(pairs, row, losses.derivatives(loss, parameter, target[row], scores[row]), weight)
 
-    # Numba does not lock its cache: processes that save under one name can mix up their entries.
+    # Cached code is linked by name, so two losses must not share one.
     derive.__qualname__ = f"_derive_{loss}"
     return kernel(derive)
 

@@ -1,12 +1,13 @@
 """How CPU kernels are compiled."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from numba import njit, typeof, types
 
+from gpugbm_kernels.caching import cached
 from gpugbm_kernels.intrinsics import Function
-from gpugbm_kernels.sources import stamped
 
 # Rewrites only serve array expressions, and take compile time.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
@@ -17,7 +18,7 @@ def kernel(function: Function) -> Function:
 
     Without Numba's runtime, threads do not fight over the reference counts of shared arrays.
     """
-    return njit(nogil=True, cache=True, **_OPTIONS)(stamped(function, "cpu"))
+    return cached(partial(njit, nogil=True, **_OPTIONS), function, "cpu")
 
 
 def subroutine(function: Function) -> Function:

@@ -6,8 +6,8 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+from gpugbm_kernels.caching import cached
 from gpugbm_kernels.intrinsics import Function
-from gpugbm_kernels.sources import stamped
 
 # Numba-CUDA 0.30 still refers to this name, which NumPy 2.5 dropped.
 vars(np).setdefault("row_stack", np.vstack)
@@ -24,7 +24,7 @@ cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    return cuda.jit(cache=True)(stamped(function, "cuda"))
+    return cached(cuda.jit, function, "cuda")
 
 
 def device_function(function: Function) -> Function:
