@@ -87,12 +87,32 @@ def test_the_digest_sees_which_cell_holds_what(fit_stored, storage):
     assert len(digests) == len(moves)
 
 
+def lay_out_features(sizes, nonzero_shares):
+    counts = np.array(sizes) - 1
+    values = np.concatenate([np.arange(count) + 0.5 for count in counts])
+    n_nonzero = np.broadcast_to(np.multiply(nonzero_shares, 10_000), len(sizes))
+    cuts = Cuts(values, counts, np.zeros(len(sizes), bool), n_nonzero)
+    return lay_out(cuts, Schema(len(sizes)), 10_000)
+
+
 @pytest.mark.parametrize(
     ("sizes", "n_columns"),
     [([2] * 17, 3), ([3, 4, 2, 16, 5, 17], 4), ([2, 2, 99, 99, 99], 5), ([2, 2, 99, 99], 3)],
 )
 def test_bytes_are_shared_where_that_saves_a_quarter(sizes, n_columns):
-    counts = np.array(sizes) - 1
-    values = np.concatenate([np.arange(count) + 0.5 for count in counts])
-    cuts = Cuts(values, counts, np.zeros(len(sizes), bool), np.full(len(sizes), 50))
-    assert lay_out(cuts, Schema(len(sizes)), 100).n_columns == n_columns
+    assert lay_out_features(sizes, 0.5).n_columns == n_columns
+
+
+@pytest.mark.parametrize(
+    ("n_numbers", "n_flags", "share", "n_columns"),
+    [
+        pytest.param(4, 400, 0.02, 54, id="shared bytes are faster"),
+        pytest.param(4, 400, 0.001, 4, id="entries are faster"),
+        pytest.param(4, 5000, 0.005, 4, id="entries are far smaller"),
+        pytest.param(300, 100, 0.01, 300, id="too few to share"),
+        pytest.param(700, 250, 0.001, 700, id="too few to fill a group if shared"),
+    ],
+)
+def test_rare_flags_never_take_a_byte_each(n_numbers, n_flags, share, n_columns):
+    sizes, shares = [99] * n_numbers + [2] * n_flags, [1] * n_numbers + [share] * n_flags
+    assert lay_out_features(sizes, shares).n_columns == n_columns

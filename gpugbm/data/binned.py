@@ -84,8 +84,8 @@ class _Binner:
         bins = self._device.bin_values(values, features, self._features, self._edges)
         columns = self._column[features]
         if table.is_sparse:
-            in_bytes = columns != NONE
-            self._write_bytes(first, n_rows, at[in_bytes], features[in_bytes], bins[in_bytes])
+            has_byte = columns != NONE
+            self._write_bytes(first, n_rows, at[has_byte], features[has_byte], bins[has_byte])
         if not len(self._with_entries):
             return None
         kept = (columns == NONE) & (bins != self._zero_bin[features])

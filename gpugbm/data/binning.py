@@ -9,11 +9,11 @@ from gpugbm.data.schema import Schema
 from gpugbm_kernels.layout import BYTE_BINS, BYTE_BITS, COLUMN, FEATURE, GROUP_WIDTH, NONE
 
 _FIELD_BITS = np.array([1, 2, 4, BYTE_BITS])
-# Taking shared bytes apart costs time for each node, so rows must get shorter by this much.
+# Taking shared bytes apart costs time for each node, so rows must get cheaper by this much.
 _LEAST_SAVING = 0.25
-# An entry costs about as much time as this many bytes do, so rarer values are stored as entries;
-# but only if there are enough such features to save a whole group.
-_ENTRY_COST = 32
+_ENTRY_COST = 32  # the bytes of a row that take as long to add to a histogram as one entry
+# Rare flags are added faster from shared bytes, but take up to 16 times the memory of entries.
+_MOST_RARE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,26 @@ def lay_out(cuts: Cuts, schema: Schema, n_global_rows: int) -> Binning:
 
 def _choose_bits(sizes: np.ndarray, nonzero_shares: np.ndarray) -> np.ndarray:
     """How many bits of a row each feature takes: none if it has entries instead."""
-    bits = _FIELD_BITS[np.searchsorted(1 << _FIELD_BITS[:-1], sizes)]
-    is_rare = nonzero_shares * _ENTRY_COST * BYTE_BITS < bits
-    bits[is_rare & (bits[is_rare].sum() >= GROUP_WIDTH * BYTE_BITS)] = 0
-    bits[sizes > BYTE_BINS] = 0
-    n_bytes = sum(-(-bits[bits == width].sum() // BYTE_BITS) for width in _FIELD_BITS)
-    if n_bytes > (1 - _LEAST_SAVING) * np.count_nonzero(bits):
-        bits[bits > 0] = BYTE_BITS
-    return bits
+    fields = _FIELD_BITS[np.searchsorted(1 << _FIELD_BITS[:-1], sizes)] * (sizes <= BYTE_BINS)
+    own = _without_rare(BYTE_BITS * (fields > 0), nonzero_shares)
+    shared = _without_rare(fields, nonzero_shares)
+    if _count_bytes(shared[own == 0]) > _MOST_RARE_BYTES:
+        shared[own == 0] = 0
+
+    def cost(bits: np.ndarray) -> float:
+        return _count_bytes(bits) + _ENTRY_COST * nonzero_shares[bits == 0].sum()
+
+    return shared if cost(shared) <= (1 - _LEAST_SAVING) * cost(own) else own
+
+
+def _without_rare(bits: np.ndarray, nonzero_shares: np.ndarray) -> np.ndarray:
+    """Take away the bits that cost more time than entries would, if that saves a whole group."""
+    is_rare = nonzero_shares * _ENTRY_COST < bits / BYTE_BITS
+    return np.where(is_rare & (_count_bytes(bits[is_rare]) >= GROUP_WIDTH), 0, bits)
+
+
+def _count_bytes(bits: np.ndarray) -> int:
+    return sum(-(-bits[bits == width].sum() // BYTE_BITS) for width in _FIELD_BITS)
 
 
 def _fill_columns(features: np.ndarray, in_bytes: np.ndarray, bits: np.ndarray) -> np.ndarray:

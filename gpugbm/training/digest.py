@@ -30,7 +30,8 @@ def digest_data(
         hashes = _hash_rows(one, device)
         totals.append(int(hashes.sum()) + _hash_features(hashes, one, device))
     digest = hashlib.sha256(collective.allreduce(np.concatenate(totals)).tobytes())
-    digest.update(binning.edges[binning.list_bins()[2]].tobytes())
+    *_, places = binning.list_bins()
+    digest.update(binning.edges[places].tobytes())
     classes = None if shard.classes is None else shard.classes.tolist()
     digest.update(ascii((shard.schema.to_document(), classes)).encode())
     return digest.hexdigest()
@@ -68,20 +69,25 @@ def _hash_features(row_hashes: Array, shard: Shard, device: Device) -> np.ndarra
 
 def _hash_bins(row_hashes: Array, binning: Binning, bins: Bins, device: Device) -> np.ndarray:
     """Each bin of a row adds its code to the row's hash, which is then stirred."""
-    xp, n_rows = device.xp, len(row_hashes)
+    n_rows = len(row_hashes)
     if not n_rows:
         return np.zeros(1, np.int64)
     codes = _code_bins(binning, device)
     device.add_codes(row_hashes, bins.by_column, device.asarray(_code_bytes(binning, codes)))
-    codes = device.asarray(codes)
-    block_rows = max(1, _BLOCK_ENTRIES * n_rows // max(1, len(bins.entries)))
-    for rows in spans(0, n_rows if len(bins.entries) else 0, block_rows):
+    if len(bins.entries):
+        _add_entry_codes(row_hashes, bins, device.asarray(codes), device)
+    # Unstirred, the sum over the rows would not tell which row has which bins.
+    device.fold_rows(row_hashes, device.xp.zeros((n_rows, 1), np.uint32))
+    return np.array([int(row_hashes.sum())])
+
+
+def _add_entry_codes(row_hashes: Array, bins: Bins, codes: Array, device: Device) -> None:
+    xp, n_rows = device.xp, len(row_hashes)
+    for rows in spans(0, n_rows, max(1, _BLOCK_ENTRIES * n_rows // len(bins.entries))):
         starts = bins.entry_starts[rows.start : rows.stop + 1]
         running = xp.zeros(int(starts[-1] - starts[0]) + 1, np.int64)
         xp.cumsum(codes[bins.entries[int(starts[0]) : int(starts[-1])]], out=running[1:])
         row_hashes[rows] += xp.diff(running[starts - starts[0]])
-    device.fold_rows(row_hashes, xp.zeros((n_rows, 1), np.uint32))
-    return np.array([int(row_hashes.sum())])
 
 
 def _code_bins(binning: Binning, device: Device) -> np.ndarray:

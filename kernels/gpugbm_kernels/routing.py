@@ -59,8 +59,8 @@ def is_plain(rule: Rule) -> bool:
 
 @shared
 def is_low(rule: Rule, stored: int) -> bool:
-    bin_ = stored & rule.mask
-    return (bin_ < rule.first_right) | (bin_ == rule.also_left)
+    field = stored & rule.mask
+    return (field < rule.first_right) | (field == rule.also_left)
 
 
 @shared

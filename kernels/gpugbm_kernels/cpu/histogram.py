@@ -185,7 +185,7 @@ def _take_apart(wide: Any, column: np.record, sums: Any, keep: int) -> None:
         sum   a  b  c  d          remains    0: a + c    1: b + d
     """
     for field in range(column.n_features - 1, -1, -1):
-        n_words = 2 << field * column.bits
+        n_words = 2 << (field * column.bits)
         for value in range(1 << column.bits):
             block, gradient, hessian = advance(wide, value * n_words), 0, 0
             for at in range(0, n_words, 2):
@@ -208,7 +208,7 @@ def _merge(
         wide = advance(pointer(tables.wide), 2 * index * STRIDE)
         sums = advance(pointer(histogram), 2 * column.offset)
         if column.bits < BYTE_BITS:
-            _drain(narrow, 1 << column.bits * column.n_features, wide, -1)
+            _drain(narrow, 1 << (column.bits * column.n_features), wide, -1)
             _take_apart(wide, column, sums, keep)
             continue
         _drain(narrow, int64(column.size), sums, keep)

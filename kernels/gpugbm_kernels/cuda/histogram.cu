@@ -37,7 +37,7 @@ __device__ __forceinline__ void add_fields(
   const int n_values = 1 << column.bits;
 #pragma unroll 1
   for (int first = 0; first < column.size; first += n_values, byte >>= column.bits)
-    add_wide(histogram + 2 * (column.offset + first + (byte & n_values - 1)), gradient, hessian);
+    add_wide(histogram + 2 * (column.offset + first + (byte & (n_values - 1))), gradient, hessian);
 }
 
 // Both adds from one shared-memory address. Unlike atomicAdd, they return nothing to wait for.
@@ -57,16 +57,16 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
 }
 
 // As `flush`, for a lane whose byte several features share. Its cells far outnumber their bins, so
-// when all must move, each warp first sums those of one bin.
-__device__ __forceinline__ void flush_shared(
+// when all must move (`least` is 1), each warp first sums those of one bin.
+__device__ __forceinline__ void flush_fields(
     int* table, const Column& column, uint64* histogram, int least) {
   const int lane = threadIdx.x % BANKS, warp = threadIdx.x / BANKS, bits = column.bits;
-  const bool is_shared = bits < BYTE_BITS, moves_all = least == 1;
-  for (int bin = warp; is_shared && moves_all && bin < column.size; bin += WARPS) {
-    const int shift = (bin >> bits) * bits, field = (bin & (1 << bits) - 1) << shift;
+  const bool has_fields = bits < BYTE_BITS, moves_all = least == 1;
+  for (int bin = warp; has_fields && moves_all && bin < column.size; bin += WARPS) {
+    const int shift = (bin >> bits) * bits, field = (bin & ((1 << bits) - 1)) << shift;
     int64 gradient = 0, hessian = 0;
     for (int others = 0; others < BYTE_BINS >> bits; others++) {
-      const int below = others & (1 << shift) - 1;
+      const int below = others & ((1 << shift) - 1);
       const int* cell = table + ((others - below) << bits | field | below) * LINE + lane;
       gradient += cell[0];
       hessian += cell[BANKS];
@@ -74,7 +74,7 @@ __device__ __forceinline__ void flush_shared(
     add_wide(histogram + 2 * (column.offset + bin), gradient, hessian);
   }
   __syncthreads();
-  for (int byte = warp; is_shared && byte < BYTE_BINS; byte += WARPS) {
+  for (int byte = warp; has_fields && byte < BYTE_BINS; byte += WARPS) {
     int* cell = table + byte * LINE + lane;
     if (max(abs(cell[0]), abs(cell[BANKS])) < least) continue;
     if (!moves_all) add_fields(histogram, column, byte, cell[0], cell[BANKS]);
@@ -92,7 +92,7 @@ __device__ __forceinline__ void flush(
   uint64* even = histogram + 2 * columns[(lane - side) % WIDTH].offset + side;
   uint64* odd = histogram + 2 * columns[(lane - side + 1) % WIDTH].offset + side;
   __syncthreads();
-  if (SHARES_BYTES) flush_shared(table, column, histogram, least);
+  if (SHARES_BYTES) flush_fields(table, column, histogram, least);
   for (int bin = threadIdx.x / BANKS; bin < BYTE_BINS; bin += WARPS) {
     int* cell = table + bin * LINE + lane;
     const int gradient = cell[0], hessian = cell[BANKS];
