@@ -34,9 +34,9 @@ __device__ __forceinline__ void add_wide(uint64* bin, int64 gradient, int64 hess
 // To the bin of each feature that the byte holds.
 __device__ __forceinline__ void add_fields(
     uint64* histogram, const Column& column, int byte, int64 gradient, int64 hessian) {
-  const int n_values = 1 << column.bits;
+  const int bits = SHARES_BYTES ? column.bits : BYTE_BITS, n_values = 1 << bits;
 #pragma unroll 1
-  for (int first = 0; first < column.size; first += n_values, byte >>= column.bits)
+  for (int first = 0; first < column.size; first += n_values, byte >>= bits)
     add_wide(histogram + 2 * (column.offset + first + (byte & (n_values - 1))), gradient, hessian);
 }
 
@@ -156,6 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
       for (int first = threadIdx.x / LANES; first < size; first += AHEAD * ROWS_AT_ONCE) {
         float2 pair[AHEAD];
         Load load[AHEAD];
+        unsigned outliers = 0;
 #pragma unroll
         for (int k = 0; k < AHEAD; k++) {
           unsigned row = rows[min(first + k * ROWS_AT_ONCE, size - 1)];
@@ -174,13 +175,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
               add_narrow(base + __byte_perm(word, banks[turn], picks[turn % 4]), gradient, hessian);
             }
           } else {
-#pragma unroll 1
-            for (int byte = 0; byte < BYTES; byte++) {
-              const unsigned word = byte & 4 ? load[k].words[WORDS - 1] : load[k].words[0];
-              add_fields(histogram, group_columns[BYTES * piece + byte], word >> byte % 4 * 8 & 0xFF,
-                         __float2ll_rn(value.x), __float2ll_rn(value.y));
-            }
+            outliers |= 1 << k;
           }
+        }
+        // Loaded anew, as there are no registers to add them beside the rows in flight.
+        for (; outliers; outliers &= outliers - 1) {
+          const unsigned row = rows[first + (__ffs(outliers) - 1) * ROWS_AT_ONCE];
+          const float2 value = scaled(pairs[row], scales);
+          const unsigned char* bytes = (const unsigned char*)(loads + (uint64)row * LANES);
+#pragma unroll 1
+          for (int byte = 0; byte < BYTES; byte++)
+            add_fields(histogram, group_columns[BYTES * piece + byte], bytes[byte],
+                       __float2ll_rn(value.x), __float2ll_rn(value.y));
         }
       }
       // Padding is never flushed. It is only in the last group, so no real column inherits it.
