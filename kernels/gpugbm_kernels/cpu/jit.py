@@ -23,7 +23,9 @@ def kernel(function: Function) -> Function:
 
 def subroutine(function: Function) -> Function:
     """Compile a hot loop apart from its callers, so that it has the registers to itself."""
-    return njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    # Unless it is set, `forceinline` is inherited from a `@shared` caller.
+    options = {"forceinline": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return njit(**_OPTIONS, **options)(function)
 
 
 def spliced(function: Function) -> Function:
