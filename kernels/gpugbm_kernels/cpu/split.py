@@ -7,7 +7,7 @@ import numpy as np
 from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.cpu.machine import pointer
 from gpugbm_kernels.formulas import ROUNDER
-from gpugbm_kernels.gains import Split, Terms, might_beat, no_split, scan_bins, sum_bins, terms_of
+from gpugbm_kernels.gains import Split, Terms, might_beat, no_split, scan_bins, terms_of
 from gpugbm_kernels.intrinsics import bits_of, float_from, int64, shared
 from gpugbm_kernels.layout import BYTE_BINS, NONE, Books
 from gpugbm_kernels.search import bins_of, fill_zero_bin, find_child, may_use, missing_sums, offer
@@ -26,12 +26,22 @@ def _small_float(value: int) -> float:
 def _any_promising(
     terms: Terms, sums: Any, start: int, more: tuple[int, int], score: float
 ) -> bool:
-    n_promising = 0
+    found, least = False, float(terms.min_hessian)
     for bin_ in range(start, start + _STRETCH):
         left = _small_float(sums[bin_] + more[0]), _small_float(sums[BYTE_BINS + bin_] + more[1])
         right = float(terms.gradient) - left[0], float(terms.hessian) - left[1]
-        n_promising += might_beat(left, right, terms.reg_lambda, score)
-    return n_promising > 0
+        is_allowed = (left[1] >= least) & (right[1] >= least)
+        found |= is_allowed & might_beat(left, right, terms.reg_lambda, score)
+    return found
+
+
+@shared
+def _sum_pairs(words: Any, n_bins: int) -> tuple[int, int]:
+    """`sum_bins` with a stride that is known, so that it is vectorised."""
+    gradient = hessian = 0
+    for bin_ in range(n_bins):
+        gradient, hessian = gradient + words[2 * bin_], hessian + words[2 * bin_ + 1]
+    return gradient, hessian
 
 
 @subroutine
@@ -91,7 +101,7 @@ def search_numbers(books: Books, build: int, chunk: int, scratch: np.ndarray) ->
                     for word in range(2 * feature.size):
                         kept[word] = sums[word]
                 if feature.column == NONE:
-                    fill_zero_bin(terms, bins, feature, sum_bins(bins, 0, feature.size))
+                    fill_zero_bin(terms, bins, feature, _sum_pairs(sums, int64(feature.size)))
                 if not feature.categorical and may_use(books, node, at):
                     best = _scan(terms, bins, feature, at, best, scratch, state.total_size < _EXACT)
         offer(books.candidates[child, chunk], best)
