@@ -107,5 +107,8 @@ FEATURES = {
     "interactions": Feature(params={"interaction_constraints": [[0, 2], [1, 3, 4]]}),
     "categories": Feature(params={"categorical_features": [2, 7]}, more_columns="categories"),
     "rare values": Feature(more_columns="rare"),
+    "few of many columns": Feature(
+        params={"colsample_bytree": 0.3, "categorical_features": [2, 9]}, more_columns="few values"
+    ),
     "few values": Feature(params={"categorical_features": [9]}, more_columns="few values"),
 }

@@ -9,7 +9,7 @@ from gpugbm.model.tree import LEAF
 from gpugbm.training.grower import Grower
 from gpugbm_kernels.cpu import CpuDevice
 from tests.reference import ReferenceGrower
-from tests.training import awkward_columns, deal, fit, fit_on_ranks, signal_of
+from tests.training import awkward_columns, deal, few_valued_columns, fit, fit_on_ranks, signal_of
 
 SETTINGS = {
     "plain": {},
@@ -174,6 +174,24 @@ def test_threads_may_share_out_entries_either_way(monkeypatch, most_own_bins):
         expected = fit(data, n_estimators=2).fingerprint
     monkeypatch.setattr("gpugbm_kernels.cpu.entries._MOST_OWN_BINS", most_own_bins)
     assert fit(data, "cpu", 3, n_estimators=2).fingerprint == expected
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.9])
+@pytest.mark.parametrize("n_columns", [3, 30, 70])
+def test_columns_that_are_not_drawn_need_no_sums(monkeypatch, either_storage, n_columns, share):
+    rng, n_rows = np.random.default_rng(n_columns), 20_000
+    rare = rng.normal(size=(n_rows, 40)) * (rng.random((n_rows, 40)) < 0.005)
+    X = np.column_stack(
+        [rng.integers(0, 40, (n_rows, n_columns)), few_valued_columns(rng, n_rows, n_columns), rare]
+    )
+    y = np.nan_to_num(X) @ rng.normal(size=X.shape[1]) + 50 * rng.standard_cauchy(n_rows)
+    params = {"n_estimators": 8, "colsample_bytree": share, "subsample": 0.8, "max_depth": 4}
+    data, params["categorical_features"] = {"X": X, "y": y}, range(0, n_columns, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("gpugbm_kernels.cpu.columns.follow_sample", lambda *given: None)
+        expected = fit(data, **params).fingerprint
+    assert fit(data, "cpu", 3, **params).fingerprint == expected
+    assert fit_on_ranks(deal(data, [7000, 13_000], 2), **params).fingerprint == expected
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -11,7 +11,7 @@ NONE = -1
 GROUP_WIDTH = 32  # columns: a row of a group is one memory sector, with a shared-memory bank each
 BYTE_BITS = 8
 BYTE_BINS = 1 << BYTE_BITS
-LOOKAHEAD = 24  # rows between asking the cache for one and using it
+LOOKAHEAD = 64  # the most rows between asking the cache for one and using it
 N_EXPONENTS = 256  # of a float32
 N_BUCKETS = 64  # that a categorical split sorts its categories into
 

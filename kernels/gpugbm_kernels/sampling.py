@@ -47,6 +47,16 @@ def _shuffled(key: int, index: int, n: int) -> int:
 
 
 @shared
+def _place_in_draw(seed: int, stage: int, name: int, place: int, n: int) -> int:
+    return _shuffled(mix(seed + stage, name), place, n)
+
+
+@shared
+def is_in_tree(settings: np.record, seed: int, feature: int, n_features: int) -> bool:
+    return _place_in_draw(seed, 0, 0, feature, n_features) < settings.n_in_tree
+
+
+@shared
 def is_feature_sampled(
     settings: np.record, seed: int, node: np.record, feature: int, n_features: int
 ) -> bool:
@@ -62,7 +72,7 @@ def is_feature_sampled(
         else:
             name, n_kept = node.path, settings.n_in_node
         if n_kept < n:
-            place, n = _shuffled(mix(seed + stage, name), place, n), n_kept
+            place, n = _place_in_draw(seed, stage, name, place, n), n_kept
             if place >= n_kept:
                 return False
     return True

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm_kernels import nodes, search
-from gpugbm_kernels.cpu import entries, histogram, partition, split
+from gpugbm_kernels.cpu import columns, entries, histogram, partition, split
+from gpugbm_kernels.cpu.columns import Needed
 from gpugbm_kernels.cpu.histogram import Tables
 from gpugbm_kernels.cpu.jit import kernel, spliced
 from gpugbm_kernels.cpu.machine import fetch_add, load, pointer, yield_core
@@ -40,6 +41,7 @@ _BY_SHARD = tuple(
 class Scratch(NamedTuple):
     packed: np.ndarray  # int64 [row]: gradient and hessian in one word
     turns: np.ndarray  # int64 [build, group + 1, 2]: the last is for entries
+    needed: Needed
     # A thread's own:
     tables: Tables
     entry_sums: np.ndarray
@@ -74,7 +76,7 @@ def _do_task(
     n_threads: int,
 ) -> None:
     stage, n_tasks, state = line[_STAGE], line[_OPENED] - 1, books.state[0]
-    n_rows, (packed, turns, tables, entry_sums, sums) = rows.scores.shape[1], scratch
+    n_rows, (packed, turns, needed, tables, entry_sums, sums) = rows.scores.shape[1], scratch
     shard = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
         histogram.count_exponents(rows.gradients[state.output][shard], tables, books.exponents)
@@ -88,7 +90,8 @@ def _do_task(
         part, group = divmod(share, len(bins.by_row))
         if part < len(rows.segments):
             turn = pointer(turns[build, group])
-            histogram.add_group(bins, rows, books, build, group, part, packed, tables, turn)
+            chosen = needed.columns[group][: needed.n_columns[group]]
+            histogram.add_group(bins, rows, books, build, group, chosen, part, packed, tables, turn)
         else:
             part = share - len(bins.by_row) * len(rows.segments)
             turn = pointer(turns[build, len(bins.by_row)])
@@ -97,7 +100,7 @@ def _do_task(
         nodes.total_root(books, bins.columns)
     elif stage == Stage.SEARCH_NUMBERS:
         build, chunk = divmod(task, n_tasks // state.n_builds)
-        split.search_numbers(books, build, chunk, sums)
+        split.search_numbers(books, build, chunk, needed.features, sums)
     elif stage == Stage.SEARCH_CATEGORIES:
         child, chunk = divmod(task, n_tasks // (2 * state.n_builds))
         search.search_categories(books, child, chunk, sums)
@@ -162,10 +165,12 @@ class CpuEngine:
         self._recordings: dict[Callable[[], None], list[tuple[int, int]]] = {}
         packed = np.empty(rows.scores.shape[1], np.int64)
         turns = np.zeros((len(books.builds), len(bins.by_row) + 1, 2), np.int64)
+        self._needed = columns.need_all(bins, books)
         self._scratch = [
             Scratch(
                 packed,
                 turns,
+                self._needed,
                 histogram.make_tables(),
                 entries.make_table(books.features),
                 np.empty((BYTE_BINS, 2), np.int64),
@@ -176,6 +181,7 @@ class CpuEngine:
     def begin(self, state: np.ndarray) -> None:
         self._books.state[:] = state
         self._books.exponents.fill(0)
+        columns.follow_sample(self._books, self._needed)
 
     def run(self, stage: Stage, width: int = 0) -> None:
         self._queue.append((int(stage), width))

@@ -40,6 +40,8 @@ def _add_rows(
         prefetch(places, starts[rows[at + LOOKAHEAD // 2]])
         row = int64(rows[at])
         gradient, hessian = integers(floats, row, scales)
+        if gradient == 0 and hessian == 0:
+            continue
         entry, end = starts[row], starts[row + 1]
         if entry < end and places[entry] < first:
             entry = lower_bound(places, entry, end, first)

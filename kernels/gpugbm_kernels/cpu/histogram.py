@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpugbm_kernels.cpu.columns import QUAD
 from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.cpu.machine import (
     advance,
@@ -25,7 +26,6 @@ from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
     GROUP_WIDTH,
-    LOOKAHEAD,
     N_EXPONENTS,
     Bins,
     Books,
@@ -38,6 +38,7 @@ from gpugbm_kernels.routing import line_of
 STRIDE = BYTE_BINS + 8
 _NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # of the usual size, whose sums fit 32 bits
 _OUTLIER = -(1 << 63)  # stands for a row that cannot be packed, and goes straight to the wide table
+_LOOKAHEAD = 24  # rows; more would push the table out of the nearest cache
 LEAST_ROWS = 4096  # for a thread's share of a node; fewer do not pay for merging its table
 
 Scales = tuple[np.float32, np.float32]
@@ -112,10 +113,24 @@ def _drain(narrow: Any, n_bins: int, wide: Any, keep: int) -> None:
         narrow[bin_] = 0
 
 
+@shared
+def _add_cells(
+    narrow: Any, bins: Any, chosen: Any, n_columns: int, has_gaps: bool, value: int
+) -> None:
+    """Unrolled whole, so that tables lie at constant offsets; without gaps, bins do too."""
+    for quad in range(0, GROUP_WIDTH, QUAD):
+        if quad >= n_columns:
+            break
+        for at in range(quad, quad + QUAD):
+            narrow[at * STRIDE + bins[chosen[at] if has_gaps else at]] += value
+            if at == quad and at + 1 == n_columns:
+                return
+
+
 @subroutine
 def _add_rows(
     group: np.ndarray,
-    n_columns: int,
+    chosen: np.ndarray,
     order: np.ndarray,
     packed: np.ndarray,
     table: np.ndarray,
@@ -123,31 +138,28 @@ def _add_rows(
 ) -> int:
     """Add `order[start:]` up to the first outlier, and return where that is."""
     cells, width, rows, values = pointer(group), group.shape[1], pointer(order), pointer(packed)
-    narrow = pointer(table)
+    narrow, n_columns = pointer(table), len(chosen)
+    has_gaps = chosen[n_columns - 1] != n_columns - 1
     for at in range(start, len(order)):
-        coming = int64(rows[at + LOOKAHEAD])
+        coming = int64(rows[at + _LOOKAHEAD])
         prefetch(cells, coming * width)
         prefetch(values, coming)
         bins, value = advance(cells, int64(rows[at]) * width), values[rows[at]]
         if value == _OUTLIER:
             return at
-        # Unrolled whole, each column's table is at a constant offset.
-        for quad in range(0, GROUP_WIDTH, 4):
-            if quad >= n_columns:
-                break
-            narrow[quad * STRIDE + bins[quad]] += value
-            if quad + 1 == n_columns:
-                break
-            narrow[(quad + 1) * STRIDE + bins[quad + 1]] += value
-            narrow[(quad + 2) * STRIDE + bins[quad + 2]] += value
-            narrow[(quad + 3) * STRIDE + bins[quad + 3]] += value
+        if value == 0:  # as for all rows that are not drawn
+            continue
+        if has_gaps:  # as a constant, it costs the cells nothing
+            _add_cells(narrow, bins, pointer(chosen), n_columns, True, value)
+        else:
+            _add_cells(narrow, bins, pointer(chosen), n_columns, False, value)
     return len(order)
 
 
 @subroutine
 def _add_segment(
     group: np.ndarray,
-    n_columns: int,
+    chosen: np.ndarray,
     order: np.ndarray,
     pairs: np.ndarray,
     scales: Scales,
@@ -159,17 +171,17 @@ def _add_segment(
     wide, spilled, at = pointer(tables.wide), False, 0
     while at < len(order):
         if room == 0:
-            _drain(pointer(tables.narrow), n_columns * STRIDE, wide, -1)
+            _drain(pointer(tables.narrow), len(chosen) * STRIDE, wide, -1)
             room, spilled = _NARROW_ROWS, True
         stop = min(at + room, len(order))
-        reached = _add_rows(group, n_columns, order[:stop], packed, tables.narrow, at)
+        reached = _add_rows(group, chosen, order[:stop], packed, tables.narrow, at)
         room, at = room - (reached - at), reached
         if at < stop:
             gradient, hessian = integers(pointer(pairs), int64(order[at]), scales)
             bins = pointer(group[order[at]])
-            for column in range(n_columns):
-                wide[2 * (column * STRIDE + bins[column])] += gradient
-                wide[2 * (column * STRIDE + bins[column]) + 1] += hessian
+            for index in range(len(chosen)):
+                cell = advance(wide, 2 * (index * STRIDE + bins[chosen[index]]))
+                cell[0], cell[1] = cell[0] + gradient, cell[1] + hessian
             at, spilled = at + 1, True
     return room, spilled
 
@@ -199,14 +211,20 @@ def _take_apart(wide: Any, column: np.record, sums: Any, keep: int) -> None:
 
 @subroutine
 def _merge(
-    tables: Tables, spilled: bool, columns: np.ndarray, histogram: np.ndarray, keep: int
+    tables: Tables,
+    spilled: bool,
+    columns: np.ndarray,
+    chosen: np.ndarray,
+    histogram: np.ndarray,
+    keep: int,
 ) -> None:
-    for padding in range(len(columns), (len(columns) + 3) & ~3):
-        tables.narrow[padding * STRIDE] = 0
-    for index in range(len(columns)):
-        column, narrow = columns[index], advance(pointer(tables.narrow), index * STRIDE)
+    for index in range(len(chosen)):
+        column, narrow = columns[chosen[index]], advance(pointer(tables.narrow), index * STRIDE)
         wide = advance(pointer(tables.wide), 2 * index * STRIDE)
         sums = advance(pointer(histogram), 2 * column.offset)
+        if column.size == 0:  # padding, whose bytes are all zero
+            narrow[0] = wide[0] = wide[1] = 0
+            continue
         if column.bits < BYTE_BITS:
             _drain(narrow, 1 << (column.bits * column.n_features), wide, -1)
             _take_apart(wide, column, sums, keep)
@@ -225,31 +243,31 @@ def add_group(
     books: Books,
     build: int,
     group: int,
+    chosen: np.ndarray,
     part: int,
     packed: np.ndarray,
     tables: Tables,
     turns: Any,
 ) -> None:
-    """Sum one part of a build's rows over one group of byte columns.
+    """Sum one part of a build's rows over the `chosen` byte columns of a group.
 
     A large node has a part for each shard.
     """
     state, index, n_shards = books.state[0], books.builds[build].node, len(rows.segments)
     n_parts = max(1, min(n_shards, count_rows(rows.segments, index) // LEAST_ROWS))
-    if part >= n_parts:
+    if part >= n_parts or not len(chosen):
         return
-    width = bins.by_row.shape[2]
-    columns = bins.columns[group * width : min((group + 1) * width, len(bins.by_column))]
+    columns = bins.columns[group * bins.by_row.shape[2] :]
     line, pairs = rows.order[line_of(books.nodes[index])], rows.gradients[state.output]
     scales = state.gradient_scale, state.hessian_scale
     room, spilled = int64(_NARROW_ROWS), False
     for shard in range(part, n_shards, n_parts):
         order = line[rows.segments[shard, index, 0] : rows.segments[shard, index, 1]]
         room, wide = _add_segment(
-            bins.by_row[group], len(columns), order, pairs, scales, packed, tables, room
+            bins.by_row[group], chosen, order, pairs, scales, packed, tables, room
         )
         spilled |= wide
-    _merge(tables, spilled, columns, books.histograms[build], await_turn(turns))
+    _merge(tables, spilled, columns, chosen, books.histograms[build], await_turn(turns))
     end_turn(turns, n_parts)
 
 

@@ -77,7 +77,9 @@ def _scan(
 
 
 @shared
-def search_numbers(books: Books, build: int, chunk: int, scratch: np.ndarray) -> None:
+def search_numbers(
+    books: Books, build: int, chunk: int, is_needed: np.ndarray, scratch: np.ndarray
+) -> None:
     state, n_chunks, histograms = books.state[0], books.settings[0].n_chunks, books.histograms
     n_features = len(books.features)
     for child in range(2 * build, 2 * build + 2):
@@ -89,6 +91,8 @@ def search_numbers(books: Books, build: int, chunk: int, scratch: np.ndarray) ->
         best = no_split(terms, state.min_gain)
         if node.hessian // 2 >= state.min_hessian:
             for at in range(n_features * chunk // n_chunks, n_features * (chunk + 1) // n_chunks):
+                if not is_needed[at]:
+                    continue
                 feature = books.features[at]
                 bins = histograms[place][bins_of(feature)]
                 sums = pointer(bins)

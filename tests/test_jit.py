@@ -2,7 +2,8 @@ import numba
 import numpy as np
 import pytest
 
-from gpugbm_kernels.cpu.jit import kernel
+from gpugbm_kernels.cpu.jit import kernel, subroutine
+from gpugbm_kernels.intrinsics import shared
 
 
 @pytest.fixture
@@ -32,3 +33,11 @@ def test_workers_that_save_at_once_never_load_each_others_code(start_worker, tmp
     assert later(singles) == 2
     assert later.signatures == [(numba.typeof(singles),)]
     assert later.stats.cache_hits.total() == 1
+
+
+def test_a_subroutine_is_not_forced_into_a_shared_caller():
+    doubled = subroutine(lambda value: 2 * value)
+    caller = shared(lambda value: doubled(value))
+    assert numba.njit(lambda value: caller(value))(3) == 6
+    [code] = doubled.inspect_llvm().values()
+    assert "alwaysinline" not in code
