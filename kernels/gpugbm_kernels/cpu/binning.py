@@ -3,13 +3,12 @@
 import numpy as np
 
 from gpugbm_kernels.cpu.jit import any_layout, kernel, subroutine
-from gpugbm_kernels.cpu.machine import pointer, prefetch
+from gpugbm_kernels.cpu.machine import pointer
 from gpugbm_kernels.intrinsics import int64
 from gpugbm_kernels.layout import Bins
-from gpugbm_kernels.lookup import bin_of, narrow
+from gpugbm_kernels.lookup import narrow
 
 _TILE = 128  # rows, whose cache lines last until the next column needs them
-_AHEAD = 12
 
 
 @subroutine
@@ -81,17 +80,31 @@ def _bin_values(
     features: np.ndarray,
     edges: np.ndarray,
     out: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
-    last = len(values) - 1
-    for at in range(len(values)):  # a sparse row's features lie far apart in both tables
-        prefetch(pointer(features), int64(indices[min(at + 2 * _AHEAD, last)]))
-        prefetch(pointer(edges), features[indices[min(at + _AHEAD, last)]].offset + 4)
-        out[at] = bin_of(features[indices[at]], edges, values[at])
+    """`lookup.bin_of` for a tile of values in lockstep.
+
+    A sparse row's features lie far apart, so most steps miss the cache. Their waits overlap.
+    """
+    found, n_left = pointer(scratch[0]), pointer(scratch[1])
+    for start in range(0, len(values), _TILE):
+        tile, owners, most = values[start : start + _TILE], indices[start:], 0
+        for at in range(len(tile)):
+            found[at], n_left[at] = features[owners[at]].offset, features[owners[at]].n_bins
+            most = max(most, n_left[at])
+        while most > 1:
+            for at in range(len(tile)):
+                found[at] = narrow(edges, found[at], n_left[at] >> 1, tile[at])
+                n_left[at] -= n_left[at] >> 1
+            most -= most >> 1
+        for at in range(len(tile)):
+            feature = features[owners[at]]
+            out[start + at] = feature.n_bins if np.isnan(tile[at]) else found[at] - feature.offset
 
 
 def bin_values(
     values: np.ndarray, indices: np.ndarray, features: np.ndarray, edges: np.ndarray
 ) -> np.ndarray:
     out = np.empty(len(values), np.int32)
-    _bin_values(values, indices, features, edges, out)
+    _bin_values(values, indices, features, edges, out, np.empty((2, _TILE), np.int64))
     return out
