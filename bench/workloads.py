@@ -86,23 +86,27 @@ class Problem:
 
 _TALL = Workload(name="tall", n_rows=1_000_000, n_features=28, n_rounds=100, max_depth=8)
 _SMALL = replace(_TALL, name="small", n_classes=0, n_rounds=300, max_depth=6)
+_WIDE = replace(_SMALL, name="wide", n_rows=50_000, n_features=1000, n_rounds=50)
+_SPARSE = replace(_TALL, name="sparse", n_features=100_000, row_entries=50, n_rounds=5, max_depth=6)
 _ALL = (
     _TALL,
-    Workload(name="wide", n_rows=50_000, n_features=1000, n_classes=0, n_rounds=50, max_depth=6),
+    _WIDE,
     Workload(name="classes", n_rows=200_000, n_features=54, n_classes=7, n_rounds=20, max_depth=8),
     Workload(name="deep", n_rows=1_000_000, n_features=13, n_rounds=20, max_depth=12),
     replace(_SMALL, n_rows=43_152, n_features=9, origin="generated in place of diamonds"),
     replace(_TALL, name="leafwise", n_rounds=50, max_depth=None, max_leaves=255),
     replace(_TALL, name="eval", n_rounds=50, evaluates=True),
     replace(_TALL, name="sampled", n_rounds=50, share=0.6),
+    replace(_WIDE, name="thinned", share=0.2),
     replace(_TALL, name="categories", n_features=16, n_rounds=30, categorical=(0, 2, 4, 6)),
     replace(_TALL, name="onehot", n_rows=200_000, n_features=200, n_levels=20, max_depth=6),
+    replace(_SPARSE, name="words", n_rows=200_000, n_features=5000, n_rounds=20),
     replace(_SMALL, name="huge", n_rows=517_806, n_features=4719, n_nearly_zero=1024, n_rounds=5),
-    replace(_TALL, name="sparse", n_features=100_000, row_entries=50, n_rounds=5, max_depth=6),
+    _SPARSE,
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}
 HEADLINE = ("tall", "wide", "classes", "deep", "small")  # those in the geometric mean
-USUAL = (*HEADLINE, "leafwise", "eval", "sampled", "categories", "onehot")
+USUAL = (*HEADLINE, "leafwise", "eval", "sampled", "thinned", "categories", "onehot", "words")
 _ON_GPU: dict[str, dict[str, Any]] = {
     "tall": {"n_rows": 10_500_000},
     "wide": {"n_rows": 400_000, "n_features": 2000},
@@ -111,8 +115,10 @@ _ON_GPU: dict[str, dict[str, Any]] = {
     "leafwise": {"n_rows": 10_500_000},
     "eval": {"n_rows": 10_500_000},
     "sampled": {"n_rows": 10_500_000},
+    "thinned": {"n_rows": 400_000, "n_features": 2000},
     "categories": {"n_rows": 10_500_000},
     "onehot": {"n_rows": 2_000_000},
+    "words": {"n_rows": 2_000_000},
 }
 
 
