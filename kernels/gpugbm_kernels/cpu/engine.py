@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm_kernels import nodes, search
-from gpugbm_kernels.cpu import columns, entries, histogram, partition, split
+from gpugbm_kernels.cpu import columns, entries, histogram, packing, partition, split
 from gpugbm_kernels.cpu.columns import Needed
 from gpugbm_kernels.cpu.histogram import Tables
 from gpugbm_kernels.cpu.jit import kernel, spliced
@@ -82,7 +82,7 @@ def _do_task(
         histogram.count_exponents(rows.gradients[state.output][shard], tables, books.exponents)
     elif stage == _PACK_ROWS:
         scales = state.gradient_scale, state.hessian_scale
-        histogram.pack_rows(rows.gradients[state.output][shard], scales, packed[shard])
+        packing.pack_rows(rows.gradients[state.output][shard], scales, packed[shard])
     elif stage == Stage.START_TREE:
         nodes.start_tree(books, rows.segments, n_rows)
     elif stage == Stage.BUILD_HISTOGRAMS:

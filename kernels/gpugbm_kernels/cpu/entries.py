@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gpugbm_kernels.cpu.histogram import LEAST_ROWS, Scales, await_turn, end_turn, integers
+from gpugbm_kernels.cpu.histogram import LEAST_ROWS
 from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.cpu.machine import advance, pointer, prefetch
+from gpugbm_kernels.cpu.packing import Scales, integers
+from gpugbm_kernels.cpu.turns import await_turn, end_turn
 from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import LOOKAHEAD, NONE, Bins, Books, Rows
 from gpugbm_kernels.lookup import lower_bound

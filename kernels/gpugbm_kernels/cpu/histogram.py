@@ -2,7 +2,7 @@
 
 A thread adds into a small table whose cells hold both sums, 32 bits each, so that a cell costs one
 scalar add and the table stays near the core. Before a sum could overflow, the table spills into a
-wide one.
+wide one, to which outliers go directly.
 """
 
 from typing import Any, NamedTuple
@@ -11,17 +11,11 @@ import numpy as np
 
 from gpugbm_kernels.cpu.columns import QUAD
 from gpugbm_kernels.cpu.jit import subroutine
-from gpugbm_kernels.cpu.machine import (
-    advance,
-    fetch_add,
-    load,
-    nearest_integer,
-    pointer,
-    prefetch,
-    yield_core,
-)
+from gpugbm_kernels.cpu.machine import advance, fetch_add, pointer, prefetch
+from gpugbm_kernels.cpu.packing import OUTLIER, Scales, integers
+from gpugbm_kernels.cpu.turns import await_turn, end_turn
 from gpugbm_kernels.fixed_point import USUAL_BITS
-from gpugbm_kernels.intrinsics import bits_of_single, int64, shared
+from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
@@ -37,11 +31,8 @@ from gpugbm_kernels.routing import line_of
 # A cache line more than the bins need, or all first bins would fight over a few cache sets.
 STRIDE = BYTE_BINS + 8
 _NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # of the usual size, whose sums fit 32 bits
-_OUTLIER = -(1 << 63)  # stands for a row that cannot be packed, and goes straight to the wide table
 _LOOKAHEAD = 24  # rows; more would push the table out of the nearest cache
 LEAST_ROWS = 4096  # for a thread's share of a node; fewer do not pay for merging its table
-
-Scales = tuple[np.float32, np.float32]
 
 
 class Tables(NamedTuple):
@@ -70,37 +61,6 @@ def count_exponents(pairs: np.ndarray, tables: Tables, exponents: np.ndarray) ->
                 copies[copy * STRIDE + exponent] = 0
             if count:
                 fetch_add(pointer(exponents), side * N_EXPONENTS + exponent, count)
-
-
-@shared
-def _scaled(pairs: Any, row: int, scales: Scales) -> tuple[np.float32, np.float32]:
-    """A row in fixed point, once rounded. A positive hessian never becomes zero."""
-    hessian = pairs[2 * row + 1] * scales[1]
-    is_lost = (pairs[2 * row + 1] > 0) & (hessian < 1)
-    return pairs[2 * row] * scales[0], np.float32(1) if is_lost else hessian
-
-
-@shared
-def integers(pairs: Any, row: int, scales: Scales) -> tuple[int, int]:
-    gradient, hessian = _scaled(pairs, row, scales)
-    return nearest_integer(gradient), nearest_integer(hessian)
-
-
-@subroutine
-def pack_rows(pairs: np.ndarray, scales: Scales, packed: np.ndarray) -> None:
-    floats, out = pointer(pairs), pointer(packed)
-    for row in range(len(packed)):
-        gradient, hessian = _scaled(floats, row, scales)
-        both = (_round_small(gradient) << 32) + _round_small(hessian)
-        limit = np.float32(1 << USUAL_BITS)
-        out[row] = both if (abs(gradient) <= limit) & (abs(hessian) <= limit) else _OUTLIER
-
-
-@shared
-def _round_small(value: np.float32) -> int:
-    """`nearest_integer` below 2 ** 22, in a form that every vector unit has."""
-    rounder = np.float32(3 << 22)
-    return int64(bits_of_single(value + rounder)) - int64(bits_of_single(rounder))
 
 
 @shared
@@ -145,7 +105,7 @@ def _add_rows(
         prefetch(cells, coming * width)
         prefetch(values, coming)
         bins, value = advance(cells, int64(rows[at]) * width), values[rows[at]]
-        if value == _OUTLIER:
+        if value == OUTLIER:
             return at
         if value == 0:  # as for all rows that are not drawn
             continue
@@ -269,21 +229,3 @@ def add_group(
         spilled |= wide
     _merge(tables, spilled, columns, chosen, books.histograms[build], await_turn(turns))
     end_turn(turns, n_parts)
-
-
-@shared
-def await_turn(turns: Any) -> int:
-    """Parts take turns at a histogram. Returns a mask for what it holds: the first overwrites it.
-
-    `turns` counts those that have come and those that have gone.
-    """
-    turn = fetch_add(turns, 0, 1)
-    while load(turns, 1) != turn:
-        yield_core()
-    return -1 if turn else 0
-
-
-@shared
-def end_turn(turns: Any, n_parts: int) -> None:
-    if fetch_add(turns, 1, 1) == n_parts - 1:
-        turns[0] = turns[1] = 0
