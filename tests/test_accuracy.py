@@ -181,6 +181,40 @@ def test_categories_of_pure_noise_cost_next_to_nothing():
     assert typical_error(model, noisy_test, truth) < 1.03 * without
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_skewed_columns_gain_is_what_its_split_saves(device, seed):
+    """Shrinking must not move gradient from the big categories to a few rows on one side."""
+    rng = np.random.default_rng(seed)
+    codes = rng.zipf(1.3, 6000) % 300
+    y = np.sin(codes) + rng.normal(size=6000)
+    X = codes[:, None].astype(float)
+    settings = {"n_estimators": 8, "max_depth": 1, "learning_rate": 1, "reg_lambda": 0}
+    model = GBMRegressor(categorical_features=[0], device=device.kind, **settings).fit(X, y)
+    predictions = [y.mean(), *(model.predict(X, iteration_range=(0, n + 1)) for n in range(8))]
+    saved = -np.diff([np.square(y - predicted).sum() for predicted in predictions])
+    gains = np.array([tree.gain[0] for tree in model.booster_._trees])
+    assert gains[0] > 0.7 * saved[0]
+    assert (gains <= 1.05 * saved + 1e-6).all()
+
+
+def test_rows_without_a_hessian_count_on_the_side_that_they_go_to(device):
+    gradients, hessians = np.array([-1.0, -3.0, 1.0, 2.0]), np.array([1.0, 0.0, 1.0, 1.0])
+    codes = np.arange(400) % 4
+    settings = {"n_estimators": 1, "max_depth": 1, "learning_rate": 1, "reg_lambda": 0}
+    model = GBMRegressor(
+        objective=lambda y, raw: (gradients[y.astype(int)], hessians[y.astype(int)]),
+        categorical_features=[0],
+        device=device.kind,
+        **settings,
+    ).fit(codes[:, None].astype(float), codes)
+    leaves = model.apply(codes[:, None].astype(float)).ravel()
+    assert leaves[0] == leaves[1] != leaves[2] == leaves[3]
+    sides = [leaves == leaf for leaf in np.unique(leaves)]
+    scores = [gradients[codes[rows]].sum() ** 2 / hessians[codes[rows]].sum() for rows in sides]
+    before = gradients[codes].sum() ** 2 / hessians[codes].sum()
+    assert model.booster_._trees[0].gain[0] == pytest.approx(sum(scores) - before, rel=1e-4)
+
+
 def test_one_split_takes_a_whole_set_of_categories(device):
     codes = np.random.default_rng(0).integers(0, 300, 6000).astype(float)
     y = codes % 3 == 0

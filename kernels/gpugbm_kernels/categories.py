@@ -1,7 +1,7 @@
 """Splits on sets of categories.
 
 With many categories, some set always fits the noise. So each category's effect is first shrunk
-towards the node's mean, the more the fewer rows it has and the less the categories differ beyond
+towards the average one, the more the fewer rows it has and the less the categories differ beyond
 chance. The shrunk effects are sorted into buckets, which are then scanned like a number's bins.
 
 All `lanes` call these functions together, and get the same results.
@@ -27,8 +27,8 @@ _OVERALL_STEPS = 8.0  # how many pairs of bins the tree's overall noise counts f
 class Ladder(NamedTuple):
     """Maps a category's sums to its bucket."""
 
-    mean: float
-    prior: float  # a hessian, of imagined rows at the mean
+    centre: float  # the gradient per unit of hessian that effects are measured from
+    prior: float  # a hessian, of imagined rows at the centre
     lowest: float
     steps: float  # buckets per unit of effect; 0 if the categories do not differ
 
@@ -120,6 +120,27 @@ def _compare_categories(bins: Array, start: int, stop: int, mean: float) -> Sums
 
 
 @shared
+def _centre(bins: Array, prior: float) -> float:
+    """The categories' mean, each weighted by the share of its effect that shrinking leaves.
+
+    Only around this one do the shrunk gradients still add up to the node's. Any difference would
+    fall to the right child, and make a few rows there look like a huge gain.
+    """
+    gradient = weight = 0.0
+    for lane in lanes.mine():
+        start, stop = lanes.stretch(lane, len(bins))
+        lane_gradient = lane_weight = 0.0
+        for category in range(start, stop):
+            if bins[category, 1] > 0:
+                hessian = float(bins[category, 1])
+                scale = 1.0 / (hessian + prior)
+                lane_gradient = fma(float(bins[category, 0]), scale, lane_gradient)
+                lane_weight = fma(hessian, scale, lane_weight)
+        gradient, weight = gradient + lane_gradient, weight + lane_weight
+    return lanes.total(gradient) / lanes.total(weight)
+
+
+@shared
 def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
     """Empirical Bayes: the prior follows from how far the categories' spread exceeds chance."""
     mean = float(terms.gradient) / float(terms.hessian)
@@ -137,12 +158,14 @@ def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
     excess = fma(-_DOUBT, error, fma(-noise, n_free, spread))
     excess = max(excess, spread * _FREE_CATEGORIES / n_present)
     prior = noise * n_free / excess * float(terms.hessian) / n_present
+    centre = _centre(bins, prior) if prior > 0.0 else mean
     lowest = highest = 0.0
     for category in lanes.strided(len(bins)):
-        effect = _effect(bins, category, mean, prior)
+        effect = _effect(bins, category, centre, prior)
         lowest, highest = min(lowest, effect), max(highest, effect)
     lowest, highest = -lanes.greatest(-lowest), lanes.greatest(highest)
-    return Ladder(mean, prior, lowest, N_BUCKETS / (highest - lowest) if highest > lowest else 0.0)
+    steps = N_BUCKETS / (highest - lowest) if highest > lowest else 0.0
+    return Ladder(centre, prior, lowest, steps)
 
 
 @shared
@@ -163,11 +186,12 @@ def scan_categories(
         buckets[bucket, 0] = buckets[bucket, 1] = 0
     lanes.meet()
     for category in lanes.strided(len(bins)):
-        hessian = bins[category, 1]
-        if hessian > 0:
-            effect = _effect(bins, category, ladder.mean, ladder.prior)
+        gradient, hessian = bins[category, 0], bins[category, 1]
+        if gradient != 0 or hessian != 0:
+            effect = _effect(bins, category, ladder.centre, ladder.prior)
             bucket = _bucket(ladder, effect)
-            lanes.add(buckets, bucket, 0, int((ladder.mean + effect) * hessian))
+            shrunk = int((ladder.centre + effect) * hessian) if hessian > 0 else gradient
+            lanes.add(buckets, bucket, 0, shrunk)
             lanes.add(buckets, bucket, 1, hessian)
     lanes.meet()
     return scan_bins(terms, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
@@ -176,7 +200,7 @@ def scan_categories(
 @shared
 def _goes_left(ladder: Ladder, bins: Array, category: int, first_right: int) -> bool:
     """Categories that the node has not seen go where an average one would."""
-    effect = _effect(bins, category, ladder.mean, ladder.prior) if category < len(bins) else 0.0
+    effect = _effect(bins, category, ladder.centre, ladder.prior) if category < len(bins) else 0.0
     return _bucket(ladder, effect) < first_right
 
 
