@@ -171,6 +171,26 @@ def test_thousands_of_categories_beat_their_codes():
     assert error(y_test, as_sets) < 0.95 * error(y_test, as_numbers)
 
 
+def test_more_rounds_do_not_go_on_fitting_the_noise_in_categories():
+    (X, y), (X_test, y_test) = real_data.load("lectures", 80_000)
+    named = ["service", "s", "d", "dept"]
+    model = GBMRegressor(n_estimators=300, categorical_features=named, n_jobs=1).fit(X, y)
+    early, late = (
+        metrics.mean_squared_error(y_test, model.predict(X_test, iteration_range=(0, n_rounds)))
+        for n_rounds in (60, 300)
+    )
+    assert late < 1.02 * early
+
+
+def test_an_effect_that_only_pairs_of_categories_have_is_found():
+    rng = np.random.default_rng(0)
+    X = rng.integers(0, 16, (20_000, 2))
+    truth = X.sum(axis=1) % 2
+    model = GBMRegressor(categorical_features=[0, 1], **SHARED)
+    model.fit(X, truth + rng.normal(size=len(X)))
+    assert metrics.mean_squared_error(truth, model.predict(X)) < 0.1 * truth.var()
+
+
 def test_categories_of_pure_noise_cost_next_to_nothing():
     rng, X, y, X_test, truth = smooth_problem()
     noisy, noisy_test = (

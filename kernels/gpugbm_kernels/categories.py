@@ -21,6 +21,10 @@ from gpugbm_kernels.layout import N_BUCKETS, Books
 _FREE_CATEGORIES = 8.0  # a choice among so few fits noise no better than a number's cuts do
 _DOUBT = 2.0  # standard errors by which the spread must exceed chance
 _MARGIN = 1.3  # on the noise, as earlier splits on the same rows have flattered the estimate
+# A spread below this share of chance shows that earlier trees have fitted these rows' noise. Each
+# further split would fit more of it, as leaves take their true sums.
+_SPENT = 0.7
+_HARMLESS_CATEGORIES = 16.0  # so few may always split, which finds effects that only pairs have
 _OVERALL_STEPS = 8.0  # how many pairs of bins the tree's overall noise counts for
 
 
@@ -30,7 +34,7 @@ class Ladder(NamedTuple):
     centre: float  # the gradient per unit of hessian that effects are measured from
     prior: float  # a hessian, of imagined rows at the centre
     lowest: float
-    steps: float  # buckets per unit of effect; 0 if the categories do not differ
+    steps: float  # buckets per unit of effect; 0 if the categories do not differ enough
 
 
 Sums = tuple[float, float, float]
@@ -149,7 +153,7 @@ def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
         start, stop = lanes.stretch(lane, len(bins))
         sums = _added(sums, _compare_categories(bins, start, stop, mean))
     spread, squares, n_present = _totals(sums)
-    if not spread > 0.0:
+    if not spread > _SPENT * noise * max(0.0, n_present - _HARMLESS_CATEGORIES):
         return Ladder(mean, 0.0, 0.0, 0.0)
     n_free = max(0.0, n_present - _FREE_CATEGORIES)
     # The spread's own standard error: heavy tails make it larger than a chi-square's, but a few
