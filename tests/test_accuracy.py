@@ -218,21 +218,16 @@ def test_a_skewed_columns_gain_is_what_its_split_saves(device, seed):
 
 
 def test_rows_without_a_hessian_count_on_the_side_that_they_go_to(device):
-    gradients, hessians = np.array([-1.0, -3.0, 1.0, 2.0]), np.array([1.0, 0.0, 1.0, 1.0])
-    codes = np.arange(400) % 4
-    settings = {"n_estimators": 1, "max_depth": 1, "learning_rate": 1, "reg_lambda": 0}
+    gradients = np.tile([-1.0, -3.0, 1.0, 2.0], 100)
+    X = (np.arange(400.0) % 4)[:, None]
+    settings = {"n_estimators": 1, "max_depth": 1, "reg_lambda": 0, "device": device.kind}
     model = GBMRegressor(
-        objective=lambda y, raw: (gradients[y.astype(int)], hessians[y.astype(int)]),
-        categorical_features=[0],
-        device=device.kind,
-        **settings,
-    ).fit(codes[:, None].astype(float), codes)
-    leaves = model.apply(codes[:, None].astype(float)).ravel()
+        objective=lambda y, raw: (y, 1.0 * (y != -3)), categorical_features=[0], **settings
+    ).fit(X, gradients)
+    leaves = model.apply(X).ravel()
     assert leaves[0] == leaves[1] != leaves[2] == leaves[3]
-    sides = [leaves == leaf for leaf in np.unique(leaves)]
-    scores = [gradients[codes[rows]].sum() ** 2 / hessians[codes[rows]].sum() for rows in sides]
-    before = gradients[codes].sum() ** 2 / hessians[codes].sum()
-    assert model.booster_._trees[0].gain[0] == pytest.approx(sum(scores) - before, rel=1e-4)
+    left, right, whole = 400**2 / 100, 300**2 / 200, 100**2 / 300
+    assert model.booster_._trees[0].gain[0] == pytest.approx(left + right - whole, rel=1e-4)
 
 
 def test_one_split_takes_a_whole_set_of_categories(device):
