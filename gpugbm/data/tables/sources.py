@@ -1,6 +1,7 @@
 """The containers that X comes in, before any schema gives their columns a meaning."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import narwhals as nw
@@ -204,10 +205,20 @@ def open_source(X: Any) -> Source:
     array = as_array(X)
     if array.ndim == 1 and array.dtype.names:
         return RecordSource(array)
+    if array.dtype == object and array.ndim < 2 and array.size:
+        _refuse_dicts(array.flat[0])
     if array.shape == (0,):  # an empty list has no width
         array = array.reshape(0, 0)
     _check_shape(array.shape, X)
     return ArraySource(array)
+
+
+def _refuse_dicts(first: object) -> None:
+    if isinstance(first, Mapping):
+        raise TypeError(
+            f"X must be an array, a frame or a sparse matrix, not {type(first).__name__}s. Make a "
+            "frame of it, or pass each row as a list of its values in the order of the features."
+        )
 
 
 def _check_shape(shape: tuple[int, ...], X: object) -> None:
