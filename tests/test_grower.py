@@ -194,6 +194,20 @@ def test_columns_that_are_not_drawn_need_no_sums(monkeypatch, either_storage, n_
     assert fit_on_ranks(deal(data, [7000, 13_000], 2), **params).fingerprint == expected
 
 
+def test_categories_are_used_up_at_the_same_split_everywhere(device):
+    rng, n_rows = np.random.default_rng(0), 4000
+    codes = rng.zipf(1.3, n_rows) % 300
+    X = np.column_stack([codes, rng.integers(0, 200, n_rows), rng.integers(0, 3, n_rows)])
+    data = {"X": X.astype(float), "y": np.sin(codes) + rng.normal(size=n_rows)}
+    params = {"n_estimators": 8, "max_depth": 3, "learning_rate": 0.8}
+    params["categorical_features"] = [0, 1]
+    expected = fit(data, **params)
+    assert expected._trees[0].categories
+    assert not expected._trees[-1].categories
+    assert fit(data, device.kind, 3, **params).fingerprint == expected.fingerprint
+    assert fit_on_ranks(deal(data, [700, 3300], 2), **params).fingerprint == expected.fingerprint
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_laws_of_a_tree(seed):
     rng = np.random.default_rng(seed)
