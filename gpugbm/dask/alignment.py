@@ -8,6 +8,7 @@ Rows are matched by position, as in a local fit. X's blocks are used as they are
 
 import uuid
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -17,6 +18,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+from dask.delayed import Delayed
 from dask.typing import Key
 
 from gpugbm.data.columns.arrays import refuse_lazy
@@ -176,12 +178,15 @@ def sources_of(part: Part) -> dict[str, Source]:
 def persist_together(collections: Sequence[Any], persist: Any) -> list[Any]:
     """Compute what the collections share only once, so that even a random graph keeps rows paired.
 
-    In one call with arrays, Dask would optimise each frame on its own, and so copy their source.
+    Frames, arrays and data in memory each get a call of their own. In one call with the others,
+    Dask would optimise each frame alone, and so copy their source. It would also regroup arrays and
+    delayed objects by kind, and then hand their blocks back in the order of the arguments.
     """
+    places_by_kind = defaultdict(list)
+    for place, collection in enumerate(collections):
+        places_by_kind[is_frame(collection), isinstance(collection, Delayed)].append(place)
     persisted = list(collections)
-    for frames in (True, False):
-        places = [i for i, collection in enumerate(collections) if is_frame(collection) == frames]
-        if places:
-            for i, done in zip(places, persist([collections[i] for i in places]), strict=True):
-                persisted[i] = done
+    for places in places_by_kind.values():
+        for place, done in zip(places, persist([collections[i] for i in places]), strict=True):
+            persisted[place] = done
     return persisted

@@ -2,13 +2,21 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
+from dask.core import flatten
 from dask.typing import Key
 from distributed import Future, futures_of
 
-from gpugbm.dask.alignment import Recipe, check_totals, persist_together, plan, sources_of
+from gpugbm.dask.alignment import (
+    Recipe,
+    check_totals,
+    count_rows,
+    is_frame,
+    persist_together,
+    plan,
+    sources_of,
+)
 from gpugbm.dask.board import Survey
 from gpugbm.dask.recovery import CAME_BACK_DIFFERENT, Unrecoverable
 from gpugbm.dask.session import Session
@@ -44,20 +52,19 @@ class Dataset:
         """Wait until every block is in memory, and say where."""
         if not self.blocks:
             self._persist()
-        submit = self._session.client.submit
-        shapes = {
-            key: submit(np.shape, block, pure=False)
+        counts = {
+            key: self._session.submit(count_rows, block)
             for key, block in self.blocks.items()
             if key not in self._declared
         }
         try:
             while True:
-                survey = self._look(shapes)
-                if survey and self._measure(shapes):
+                survey = self._look(counts)
+                if survey and self._measure(counts):
                     return survey
         finally:
-            for shape in shapes.values():
-                shape.release()
+            for count in counts.values():
+                count.release()
 
     def drop(self, worker: str, indices: set[int]) -> None:
         """Give up these training partitions, and any others that turn out to be gone for good."""
@@ -80,36 +87,37 @@ class Dataset:
         collections = [source.collection for source in sources.values()]
         persisted = persist_together(collections, self._session.client.persist)
         for (field, source), collection in zip(sources.items(), persisted, strict=True):
-            blocks = sorted(futures_of(collection), key=_position)
+            blocks = _futures_in_order(collection)
             self.blocks |= {block.key: block for block in blocks}
             self._keys[field] = [block.key for block in blocks]
             if source.lengths is not None:
                 self._declared |= zip(self._keys[field], source.lengths, strict=True)
 
-    def _look(self, shapes: Mapping[Key, Future]) -> Survey | None:
-        """Wait a moment. The survey, if all blocks and their shapes are there."""
-        wanted = [*self.blocks, *(shapes[key].key for key in self.blocks if key in shapes)]
-        # Read before the survey, which then shows any death that made a block fail.
-        failed = {key for key, block in self.blocks.items() if block.status in _FAILED}
+    def _look(self, counts: Mapping[Key, Future]) -> Survey | None:
+        """Wait a moment. The survey, if all blocks and their lengths are there."""
+        futures = [*self.blocks.items(), *(c for c in counts.items() if c[0] in self.blocks)]
+        wanted = [future.key for _, future in futures]
+        # Read before the survey, which then shows any death that made a task fail.
+        failed = {key: future for key, future in futures if future.status in _FAILED}
         survey = self._session.survey(self.watched, wanted, wait=not failed)
         self.watched = survey.computing | survey.storing
         self._session.liveness.check_can_start(survey, survey.computing)
         if failed and self._scapegoat and self.recipes:
-            self._give_up(self.recipes, set(), failed)
+            self._give_up(self.recipes, set(), set(failed))
         elif failed:
-            raise self._explain(self.blocks[failed.pop()])
+            raise self._explain(*failed.popitem())
         has_worker = any(pulse.status == "running" for pulse in survey.workers.values())
         return survey if has_worker and all(key in survey.holders for key in wanted) else None
 
-    def _measure(self, shapes: Mapping[Key, Future]) -> bool:
+    def _measure(self, counts: Mapping[Key, Future]) -> bool:
         """Learn the lengths and make the recipes, unless a worker fails to answer."""
-        client, wanted = self._session.client, {k: shapes[k] for k in self.blocks if k in shapes}
+        client, wanted = self._session.client, {k: counts[k] for k in self.blocks if k in counts}
         if wanted:
             try:
                 found = client.sync(client.gather, wanted, callback_timeout=self._session.timeout)
             except TimeoutError:
                 return False
-            for key, (n_rows, *_) in found.items():
+            for key, n_rows in found.items():
                 if self._measured.setdefault(key, n_rows) != n_rows:
                     raise Unrecoverable(CAME_BACK_DIFFERENT)
         lengths = self._declared | self._measured
@@ -134,20 +142,23 @@ class Dataset:
         for key in self.blocks.keys() - needed:
             self.blocks.pop(key).release()
 
-    def _explain(self, block: Future) -> BaseException:
-        if block.status == "cancelled":
+    def _explain(self, key: Key, failed: Future) -> BaseException:
+        """`failed` is the block itself, or a task that looks at it."""
+        if failed.status == "cancelled":
             return Unrecoverable(
-                f"the block {block.key!r} is gone and cannot be computed again, as it was "
+                f"the block {key!r} is gone and cannot be computed again, as it was "
                 "scattered or cancelled; load the data through tasks, or replicate it"
             )
-        error = block.exception(self._session.timeout)
+        error = failed.exception(self._session.timeout)
         if not self.recipes:
             return error
-        unrecoverable = Unrecoverable(f"computing the block {block.key!r} again raised {error!r}")
+        unrecoverable = Unrecoverable(f"computing the block {key!r} again raised {error!r}")
         unrecoverable.__cause__ = error
         return unrecoverable
 
 
-def _position(block: Future) -> tuple[object, ...]:
-    """A block's key is its collection's name, and then its position."""
-    return block.key[1:] if isinstance(block.key, tuple) else ()
+def _futures_in_order(persisted: Any) -> list[Future]:
+    futures = {future.key: future for future in futures_of(persisted)}
+    # A persisted frame's own keys are aliases. Those of its futures end in the partition's number.
+    keys = sorted(futures) if is_frame(persisted) else flatten(persisted.__dask_keys__())
+    return [futures[key] for key in keys]

@@ -58,8 +58,8 @@ def map_parts(
     layouts = {}
     for name, blocks, known in zip(sources, fields, lengths, strict=True):
         if known is None:
-            shapes = add_layer([(np.shape, TaskRef(block.key)) for block in blocks], blocks[:1])
-            known = [shape[0] for shape in dask.compute(*shapes, scheduler=scheduler)]
+            counts = add_layer([(count_rows, TaskRef(block.key)) for block in blocks], blocks[:1])
+            known = dask.compute(*counts, scheduler=scheduler)
         layouts[name] = [(block.key, n_rows) for block, n_rows in zip(blocks, known, strict=True)]
     recipes = plan(layouts)
     steps = [

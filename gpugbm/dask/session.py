@@ -4,7 +4,7 @@ import operator
 import pickle
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic, sleep
@@ -117,7 +117,8 @@ class Session:
         try:
             for rank, address in enumerate(addresses):
                 seat = Seat(self._ticket, self._attempt, addresses, rank, self.timeout)
-                tasks.append(self._submit(seat, work[address], blocks[address] if blocks else ()))
+                own = blocks[address] if blocks else ()
+                tasks.append(self._start_rank(seat, work[address], own))
             return _Attempt(self, addresses, tasks, suppliers, observer).supervise()
         finally:
             with suppress(Exception):
@@ -125,12 +126,17 @@ class Session:
             for task in tasks:
                 task.release()
 
-    def _submit(self, seat: Seat, work: Work, blocks: Sequence[Future]) -> Future:
-        # Unpickled by the task itself: on the worker's loop, the imports would stop its heartbeat.
-        rank = cloudpickle.dumps(partial(run_rank, seat, work, [block.key for block in blocks]))
-        return self.client.submit(
-            operator.call,
-            Task(None, pickle.loads, rank),
+    def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Future:
+        """As `Client.submit`, but the task itself unpickles the function.
+
+        Dask would do so on the worker's loop, where the imports would stop its heartbeat.
+        """
+        unpickled = Task(None, pickle.loads, cloudpickle.dumps(function))
+        return self.client.submit(operator.call, unpickled, *arguments, pure=False, **options)
+
+    def _start_rank(self, seat: Seat, work: Work, blocks: Sequence[Future]) -> Future:
+        return self.submit(
+            partial(run_rank, seat, work, [block.key for block in blocks]),
             list(blocks),
             key=("gpugbm-" + seat.ticket, seat.attempt, seat.rank),
             workers=[seat.addresses[seat.rank]],

@@ -2,6 +2,7 @@ import inspect
 import pickle
 
 import cloudpickle
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import joblib
@@ -46,6 +47,9 @@ LAYOUTS = {
     "unknown sizes": lambda: map(forget_lengths, [*chunked(400, X), *chunked(650, y, WEIGHT)]),
     "frames": lambda: [in_frames(5)[FEATURES], in_frames(5)["y"], in_frames(3)["w"]],
     "mixed": lambda: [in_frames(4)[FEATURES], *chunked(650, y), WEIGHT.tolist()],
+    "memory between whole arrays": lambda: [*chunked(3000, X), y, *chunked(3000, WEIGHT)],
+    "memory between chunks": lambda: [*chunked(700, X), y, *chunked(500, WEIGHT)],
+    "an array between memory": lambda: [X, *chunked(3000, y), WEIGHT],
     "sparse": lambda: [
         chunked(700, X)[0].map_blocks(scipy.sparse.csr_array),
         *chunked(700, y, WEIGHT),
@@ -59,6 +63,32 @@ def test_every_layout_gives_the_local_model(client, expected, layout):
     model = DaskGBMRegressor(**SMALL).fit(*LAYOUTS[layout]())
     assert fingerprint(model) == expected
     assert model.report_.rows == np.count_nonzero(WEIGHT)
+
+
+class NoHostCopy:
+    """As cuDF's objects do, it has a shape but refuses NumPy's functions."""
+
+    def __init__(self, n_rows):
+        self.shape = (n_rows,)
+
+    def __array_function__(self, *call):
+        return NotImplemented
+
+
+def test_blocks_are_counted_without_numpy(client):
+    blocks = [da.from_delayed(dask.delayed(NoHostCopy)(n), (np.nan,), meta=y[:0]) for n in (3, 4)]
+    model = DaskGBMRegressor(**SMALL).fit(X, y)
+    for call in (model.fit, model.score):
+        with pytest.raises(ValueError, match="X has 3000 rows, but y has 7"):
+            call(*chunked(700, X), da.concatenate(blocks))
+
+
+def test_a_block_that_cannot_be_counted_is_an_error(client):
+    rowless = da.from_delayed(dask.delayed(object)(), (np.nan,), meta=y[:0])
+    model = DaskGBMRegressor(**SMALL).fit(X, y)
+    for call in (model.fit, model.score, lambda X, y: model.predict(X, base_margin=y)):
+        with pytest.raises(TypeError, match="has no len"):
+            call(*chunked(700, X), rowless)
 
 
 def test_a_filtered_frame_from_parquet(client, tmp_path):
