@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from gpugbm_kernels.interrupts import deferring_interrupts
+
 
 @cache
 def _digest(folder: str) -> str:
@@ -25,4 +27,6 @@ def cached(jit: Callable[..., Any], function: Callable[..., Any], folder: str) -
     files = compiled._cache._cache_file
     numbered = files._data_name
     files._data_name = lambda _: numbered(uuid.uuid4().int >> 64)
+    # Every miss goes through `compile`, which also loads code from the cache by way of LLVM.
+    compiled.compile = deferring_interrupts()(compiled.compile)
     return compiled

@@ -43,6 +43,8 @@ def any_layout(compiled: Any) -> Callable[..., None]:
 
     def call(*arguments: Any) -> None:
         signature = tuple(loosen(value, at == 0) for at, value in enumerate(arguments))
-        compiled.compile(signature)(*arguments)
+        if signature not in compiled.overloads:
+            compiled.compile(signature)
+        compiled.overloads[signature].entry_point(*arguments)
 
     return call
