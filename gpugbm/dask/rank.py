@@ -1,7 +1,6 @@
 """The task that a worker runs for one attempt at a fit."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from dask.typing import Key
 from distributed import Worker, get_worker, secede
 from distributed.core import error_message
 
-from gpugbm.backend import select_device
+from gpugbm.backend import find_obstacle, select_device
 from gpugbm.dask.alignment import Recipe
 from gpugbm.dask.courier import Courier, RemoteObserver
 from gpugbm.dask.gpus import returning_memory, rmm_allocator
@@ -29,7 +28,6 @@ Blocks = Mapping[Key, Any]
 Work = Callable[[Courier, Blocks], Any]
 
 _occupied: WeakKeyDictionary[Worker, threading.Lock] = WeakKeyDictionary()
-_catching_warnings = threading.Lock()  # workers may be threads of one process
 
 
 def run_rank(seat: Seat, work: Work, keys: Sequence[Key], blocks: Sequence[Any]) -> None:
@@ -71,13 +69,19 @@ def _after_predecessor(courier: Courier) -> Iterator[None]:
 
 def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Device, list[str]]:
     """The worker's device, and the warnings that the client should repeat."""
-    with _catching_warnings, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
+    warned = []
+    # `select_device` would warn here, and to catch that would change every thread's filters.
+    if request == "auto" and (obstacle := find_obstacle()):
+        request = "cpu"
+        if obstacle.has_gpu:
+            warned.append(
+                f"On {worker.address}, gpugbm is using the CPU: {obstacle.reason}. "
+                "Pass device='cpu' to silence this."
+            )
+    device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
     if isinstance(device, CpuDevice):
         device.memory_limit = worker.memory_manager.memory_limit
-    ours = [str(warning.message) for warning in caught if "gpugbm" in str(warning.message)]
-    return device, [f"On {worker.address}, {text}" for text in ours]
+    return device, warned
 
 
 @dataclass(frozen=True)

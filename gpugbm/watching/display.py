@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-import warnings
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 from gpugbm.job import Round, Scores
@@ -21,17 +21,24 @@ class Display(Protocol):
 
 def wants_bar(verbose: Any) -> bool:
     if isinstance(verbose, str) and verbose == "auto":
-        in_notebook = hasattr(getattr(sys.modules.get("IPython"), "get_ipython", bool)(), "kernel")
-        return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+        return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
     if verbose not in (False, True):
         raise ValueError(f"verbose must be True, False or 'auto', not {verbose!r}")
     return bool(verbose)
 
 
+def _in_notebook() -> bool:
+    return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", bool)(), "kernel")
+
+
 class Bar:
     def __init__(self, done: int, total: int) -> None:
-        with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets text
+        # In a notebook without widgets, `tqdm.auto` warns. To silence it would change the warning
+        # filters, which all threads share.
+        if _in_notebook() and find_spec("ipywidgets"):
             from tqdm.auto import tqdm
+        else:
+            from tqdm import tqdm
 
         class Unwatched(tqdm):
             monitor_interval = 0  # its thread would outlive the fit
