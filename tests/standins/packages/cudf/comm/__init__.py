@@ -1,0 +1,1 @@
+"""Sending frames between processes."""
