@@ -1,7 +1,10 @@
 """What an earlier release stored of a whole fit. Never replace a sample: add one beside it."""
 
+import json
 import pickle
 import shutil
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,8 @@ from sklearn.base import clone
 from sklearn.metrics import max_error
 
 import gpugbm
-from gpugbm import GBMRegressor, Huber
+from gpugbm import Booster, GBMRegressor, Huber
+from tests import released
 
 SAMPLES = Path(__file__).parent / "samples"
 row = np.arange(120)
@@ -52,3 +56,45 @@ def test_a_pickled_estimator_goes_on_by_a_warm_start(stored):
     model.set_params(warm_start=True, n_estimators=4).fit(X, y, eval_set=[(X, y)])
     assert model.booster_.n_rounds == 4
     assert model.predict(X, iteration_range=(0, 2)).tolist() == stored[0][1]
+
+
+RELEASE = SAMPLES / "0.1.0"
+EXPECTED = json.loads((RELEASE / "expected.json").read_text(encoding="utf-8"))
+
+
+def assert_as_released(booster, name):
+    assert booster.fingerprint == EXPECTED[name]["fingerprint"]
+    with warnings.catch_warnings(action="ignore"):  # of the labels that are in another order
+        found = released.predictions(booster, name, released.calls()[name][1])
+    assert found == EXPECTED[name]["predictions"]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_released_model_file_predicts_the_same_also_when_saved_again(name, tmp_path):
+    booster = Booster.load(RELEASE / "models" / f"{name}.json")
+    assert_as_released(booster, name)
+    booster.save(tmp_path / "again.json")
+    assert_as_released(Booster.load(tmp_path / "again.json"), name)
+
+
+def test_each_released_estimator_predicts_the_same_and_goes_on():
+    estimators = pickle.loads((RELEASE / "estimators.pickle").read_bytes())
+    assert len({type(model) for model in estimators.values()}) == 6
+    for title, model in estimators.items():
+        name = title.removesuffix(" on Dask")
+        assert_as_released(model.booster_, name)
+        local = model if name == title else model.to_local()
+        local.set_params(warm_start=True, n_estimators=41, early_stopping_rounds=None)
+        assert local.fit(**released.calls()[name][1]).booster_.n_rounds == 41
+
+
+# The release merged long ids, so the data that this call now trains on is not the checkpoint's.
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"long-ids"}))
+def test_a_released_checkpoint_resumes_to_the_released_model(name, tmp_path):
+    if name == "functions" and sys.version_info[:2] != (3, 11):
+        pytest.skip("a function's bytecode is part of the checkpoint's name")
+    shutil.copytree(RELEASE / "checkpoints" / name, tmp_path, dirs_exist_ok=True)
+    model, arguments = released.calls()[name]
+    model.set_params(checkpoint_dir=tmp_path).fit(**arguments)
+    assert any(note.startswith("resumed after 3 rounds") for note in model.report_.notes)
+    assert model.booster_.fingerprint == EXPECTED[name]["fingerprint"]
