@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -78,12 +79,89 @@ def test_xgboost_matches_a_frames_categories_by_value():
             "shop": pd.Categorical([90, 7, -4, 7], [90, -4, 7]),
         }
     )
-    exported = booster.to_xgboost()
+    with pytest.warns(UserWarning, match=r"plain numbers in \['shop'\] for codes"):
+        exported = booster.to_xgboost()
     reloaded = xgboost.Booster(model_file=exported.save_raw())
     for model in (exported, reloaded):
         np.testing.assert_allclose(
             model.inplace_predict(frame), booster.predict(frame), **FLOAT32_SUMS
         )
+
+
+def fit_on_categories(values, as_frame, **more_columns):
+    """Column 0 is a number and column 1 holds the values, each with an effect of its own."""
+    rng = np.random.default_rng(0)
+    codes = rng.integers(len(values), size=600)
+    X = pd.DataFrame({"size": rng.random(600).round(1), "month": np.array(values)[codes]})
+    X = X.assign(**more_columns)
+    y = X["size"] + 5 * rng.normal(size=len(values))[codes]
+    X = X if as_frame else X.to_numpy()
+    model = gpugbm.GBMRegressor(n_estimators=5, device="cpu", categorical_features=[1])
+    return model.fit(X, y.to_numpy()).booster_, X
+
+
+@pytest.mark.parametrize("values", [range(1, 13), [0, 3, 10], range(2015, 2026)])
+def test_small_integer_categories_are_their_own_codes(values):
+    booster, X = fit_on_categories(values, as_frame=False)
+    exported = booster.to_xgboost()
+    X[:20, 1] = np.resize([0, 1, 2, np.nan], 20)  # some were never seen, and count as missing
+    np.testing.assert_array_equal(exported.predict(matrix(X), pred_leaf=True), booster.apply(X))
+    np.testing.assert_allclose(exported.inplace_predict(X), booster.predict(X), **FLOAT32_SUMS)
+    assert json.loads(exported.attr("categories")) == {"1": list(range(max(values) + 1))}
+
+
+def test_months_in_a_frame_are_read_as_months():
+    booster, X = fit_on_categories(range(1, 13), as_frame=True)
+    with pytest.warns(UserWarning, match=r"\['month'\] have integers.*the numbers themselves"):
+        exported = booster.to_xgboost()
+    categorical = X.astype({"month": "category"})
+    for theirs in (
+        exported.predict(matrix(X)),
+        exported.predict(matrix(categorical)),
+        exported.inplace_predict(categorical),
+        exported.inplace_predict(X.to_numpy()),
+    ):
+        np.testing.assert_allclose(theirs, booster.predict(X), **FLOAT32_SUMS)
+
+
+def test_months_beside_text_work_as_the_warning_says():
+    booster, X = fit_on_categories(range(1, 13), True, town=pd.Categorical(["a", "b"] * 300))
+    with pytest.warns(UserWarning, match=r"\['month'\] have integers.*astype"):
+        exported = booster.to_xgboost()
+    theirs = exported.predict(matrix(X.astype({"month": "category"})))
+    np.testing.assert_allclose(theirs, booster.predict(X), **FLOAT32_SUMS)
+
+
+@pytest.mark.parametrize("values", [[-1, 0, 1], [10_115, 75_001, 90_210]])
+def test_integers_that_cannot_be_codes_are_reported(values):
+    booster, X = fit_on_categories(values, as_frame=False)
+    with pytest.warns(UserWarning, match=r"plain numbers in \[1\] for codes"):
+        exported = booster.to_xgboost()
+    listed = json.loads(exported.attr("categories"))["1"]
+    coded = np.column_stack([X[:, 0], list(map(listed.index, X[:, 1]))])
+    np.testing.assert_allclose(exported.inplace_predict(coded), booster.predict(X), **FLOAT32_SUMS)
+
+
+def test_asking_for_codes_keeps_the_positions_among_the_values_seen():
+    booster, X = fit_on_categories(range(1, 13), as_frame=False)
+    theirs = booster.to_xgboost(category_codes=True).inplace_predict(X - [0, 1])
+    np.testing.assert_allclose(theirs, booster.predict(X), **FLOAT32_SUMS)
+
+
+def test_long_text_costs_a_few_times_its_size():
+    texts = tuple(f"{index:04}" * 500 for index in range(1000))
+    booster = random_booster(schema=Schema(1, ("review",), {0: texts}), rounds=2, depth=1)
+    tracemalloc.start()
+    try:
+        exported = booster.to_xgboost()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * sum(map(len, texts))
+    frame = pd.DataFrame({"review": pd.Categorical(texts[::37])})
+    np.testing.assert_allclose(
+        exported.inplace_predict(frame), booster.predict(frame), **FLOAT32_SUMS
+    )
 
 
 def test_categories_can_be_left_as_codes():

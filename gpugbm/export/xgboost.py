@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpugbm.export.xgboost_document import (
-    FORMAT_VERSION,
-    encode_categories,
-    to_document,
-    to_float32,
-)
+from gpugbm.data.schema import Schema
+from gpugbm.export import ubjson
+from gpugbm.export.xgboost_categories import can_be_own_codes, in_code_order, is_storable, is_text
+from gpugbm.export.xgboost_document import FORMAT_VERSION, to_document, to_float32
 from gpugbm.model.contents import Model
 from gpugbm.model.tree import LEAF, Tree
 
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
 _LARGEST_DENSE_INTEGER = 2**24  # above it, float32 skips whole numbers
 # XGBoost clips a probability at 1e-6, and float32 blurs the log-odds of one above 0.9999.
 _LEAST_LOG_ODDS, _MOST_LOG_ODDS = -13.8, 9.2
+_CODES = "A value's code is its position in its column's list in the model's attr('categories')."
 _REFUSED_IN_NAMES = re.compile(r"[][<\0\ud800-\udfff]")
 
 
@@ -33,11 +32,10 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
     for caveat in _caveats(model, category_codes):
         warnings.warn(caveat, stacklevel=3)
-    categories, names = model._schema.categories, model.feature_names
-    by_value = not category_codes and all(map(encode_categories, categories.values()))
-    exported = xgboost.Booster(
-        model_file=bytearray(json.dumps(to_document(model, by_value)).encode())
-    )
+    seen, names = model._schema.categories, model.feature_names
+    by_value = not category_codes and all(map(is_storable, seen.values()))
+    categories = {at: in_code_order(values) if by_value else values for at, values in seen.items()}
+    exported = xgboost.Booster(model_file=ubjson.dumps(to_document(model, categories, by_value)))
     if names and not any(map(_REFUSED_IN_NAMES.search, names)):
         exported.feature_names = list(names)
     if categories:
@@ -64,20 +62,37 @@ def _caveats(model: Model, category_codes: bool) -> Iterator[str]:
             f"XGBoost refuses the column names {refused}, so the exported model has no names. Give "
             "it an array with the columns in their training order."
         )
-    if category_codes:
-        return
+    if not category_codes:
+        yield from _category_caveats(schema)
+
+
+def _category_caveats(schema: Schema) -> Iterator[str]:
+    names = schema.names or range(schema.n_features)
     categories = {names[column]: values for column, values in schema.categories.items()}
-    if strange := [name for name, values in categories.items() if not encode_categories(values)]:
+    if strange := [name for name, values in categories.items() if not is_storable(values)]:
         yield (
             f"XGBoost cannot store the categories of the columns {strange}, so the exported model "
-            "reads every categorical column as codes, as with category_codes=True."
+            f"reads every categorical column as codes, as with category_codes=True. {_CODES}"
         )
-    elif accented := [
-        name for name, values in categories.items() if not "".join(map(str, values)).isascii()
-    ]:
+        return
+    texts = {name: values for name, values in categories.items() if is_text(values)}
+    if accented := [name for name, values in texts.items() if not all(map(str.isascii, values))]:
         yield (
             f"The columns {accented} have categories beyond ASCII, which XGBoost misreads in a "
             "pandas frame. Give it a Polars frame, or codes."
+        )
+    integers = [name for name in categories if name not in texts]
+    misread = [name for name in integers if not can_be_own_codes(categories[name])]
+    # A model does not record whether its training frame held these as numbers or as categoricals.
+    if misread or (integers and schema.names):
+        in_arrays = (
+            f"It would take plain numbers in {misread} for codes, and predict wrongly. {_CODES}"
+            if misread
+            else "An array can hold the numbers themselves."
+        )
+        yield (
+            f"The columns {integers} have integers as categories. In a frame, give them to XGBoost "
+            f"as categoricals of int64, by astype('category'). {in_arrays}"
         )
 
 
@@ -94,5 +109,5 @@ def _coarse_columns(trees: Sequence[Tree]) -> list[int]:
         column
         for column, values in sorted(thresholds.items())
         if max(map(abs, values)) > _LARGEST_DENSE_INTEGER
-        or len(set(to_float32(list(values)))) < len(values)
+        or len(np.unique(to_float32(list(values)))) < len(values)
     ]
