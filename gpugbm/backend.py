@@ -3,9 +3,11 @@
 import ctypes
 import os
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import joblib
 
@@ -25,13 +27,16 @@ class Obstacle:
     has_gpu: bool
 
 
-def select_device(request: str, n_jobs: int | None) -> Device:
-    """The device that an estimator's `device` and `n_jobs` ask for, not yet entered."""
+def select_device(request: str, n_jobs: int | None, *, own_stream: bool = True) -> Device:
+    """The device that an estimator's `device` and `n_jobs` ask for, not yet entered.
+
+    Without `own_stream`, a GPU works on the caller's stream, and cannot grow trees.
+    """
     check_request(request, n_jobs)
     if request != "cpu":
         obstacle = find_obstacle()
         if obstacle is None:
-            return import_module("gpugbm_kernels.cuda").CudaDevice()
+            return import_module("gpugbm_kernels.cuda").CudaDevice(own_stream)
         if request == "cuda":
             raise ValueError(f"device='cuda' needs a usable GPU, but {obstacle.reason}")
         if obstacle.has_gpu:
@@ -40,6 +45,20 @@ def select_device(request: str, n_jobs: int | None) -> Device:
                 stacklevel=2,
             )
     return CpuDevice(count_threads(n_jobs))
+
+
+def user_code(device: Any) -> AbstractContextManager[object]:
+    """For a user's function that a fit calls. It gets the stream that the fit was called on.
+
+    Whichever stream it leaves current, the fit goes on with its own.
+    """
+    return device.callers_stream if device.kind == "cuda" else nullcontext()
+
+
+def wait_for_all_streams(device: Any) -> None:
+    """For arrays that pass to or from a user's function, which may work on any stream."""
+    if device.kind == "cuda":
+        device.wait_for_all_streams()
 
 
 def check_request(request: str, n_jobs: int | None) -> None:
@@ -74,8 +93,11 @@ def find_obstacle() -> Obstacle | None:
     if n_devices.value == 0:
         return Obstacle("the NVIDIA driver sees no GPU (check CUDA_VISIBLE_DEVICES)", has_gpu=False)
     try:
-        import_module("gpugbm_kernels.cuda").CudaDevice()
-    except (ImportError, RuntimeError) as error:
+        requirements = import_module("gpugbm_kernels.cuda.requirements")
+        if reason := requirements.explain_if_too_old():
+            return Obstacle(f"this machine's GPU is too old: {reason}", has_gpu=True)
+        requirements.try_compilers()
+    except Exception as error:  # each of NVIDIA's libraries has its own kinds
         version = ctypes.c_int()
         driver.cuDriverGetVersion(ctypes.byref(version))
         extra = "cu13" if version.value >= 13000 else "cu12"

@@ -69,6 +69,54 @@ def test_a_gpu_that_cannot_be_used_is_never_passed_over_in_silence(machine, fact
         assert select_device("cpu", None).kind == "cpu"
 
 
+def assert_falls_back(monkeypatch, reason):
+    monkeypatch.setattr(backend, "find_obstacle", backend.find_obstacle.__wrapped__)
+    with pytest.warns(UserWarning, match=reason):
+        assert select_device("auto", None).kind == "cpu"
+    with pytest.raises(ValueError, match=reason):
+        select_device("cuda", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("capability", "supported", "reason"),
+    [
+        ("61", (50, 90), r"too old.*capability 6\.1, and 7\.0 is needed"),
+        ("70", (75, 90), r"too old.*capability 7\.0, and 7\.5 is needed unless.*cu12"),
+    ],
+)
+def test_a_gpu_that_is_too_old(monkeypatch, capability, supported, reason):
+    from gpugbm_kernels.cuda import requirements
+
+    cuda = SimpleNamespace(
+        Device=lambda: SimpleNamespace(compute_capability=capability),
+        nvrtc=SimpleNamespace(getSupportedArchs=lambda: supported),
+    )
+    monkeypatch.setattr(requirements, "cp", SimpleNamespace(cuda=cuda))
+    assert_falls_back(monkeypatch, reason)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "cupy.cuda.compiler._NVRTCProgram.compile",
+        "numba.cuda.cudadrv.nvvm.CompilationUnit.compile",
+        "numba.cuda.cudadrv.driver._Linker.complete",
+    ],
+    ids=["NVRTC", "NVVM", "nvJitLink"],
+)
+def test_a_compiler_that_is_missing(monkeypatch, entry):
+    class LibraryNotFound(Exception):
+        pass
+
+    def fail(*arguments, **options):
+        raise LibraryNotFound("no such library")
+
+    monkeypatch.setattr(entry, fail)
+    assert_falls_back(monkeypatch, r"no such library.*\[cu1[23]\]")
+
+
 @pytest.mark.gpu
 def test_auto_takes_the_gpu():
     assert select_device("auto", None).kind == "cuda"

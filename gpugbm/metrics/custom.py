@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.backend import user_code
 from gpugbm.checks import check_flag
 from gpugbm.metrics.sample import Sample, Scorer
 from gpugbm_kernels.device import Array, to_host
@@ -61,7 +62,8 @@ def call_on_one_rank(metric: Metric, sample: Sample) -> Scorer:
         options: dict[str, Any] = {}
         if weight is not None:
             options["sample_weight"] = to_host(weight).copy()
-        value = metric.function(y_true.copy(), y_pred, **options)
+        with user_code(sample.device):
+            value = metric.function(y_true.copy(), y_pred, **options)
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
             raise TypeError(f"the metric {name_of(metric)} must return one number, not {value!r}")
         return float(value)

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.backend import user_code, wait_for_all_streams
 from gpugbm.collective import Collective
+from gpugbm.data.columns.arrays import as_array
 from gpugbm.data.shard import Shard
 from gpugbm.objectives.base import Differentiate, Objective, count_outputs, weight_or_empty
 from gpugbm_kernels.device import Array, Device
@@ -33,7 +35,7 @@ class CustomObjective(Objective):
             return lines[0].copy() if len(lines) == 1 else device.xp.stack(list(lines), axis=1)
 
         def as_lines(values: Any, what: str, shape: tuple[int, ...]) -> Array:
-            values = device.asarray(values)
+            values = device.asarray(as_array(values))
             if values.shape != shape:
                 raise ValueError(
                     f"The objective returned a {what} of shape {values.shape} for raw predictions "
@@ -46,12 +48,17 @@ class CustomObjective(Objective):
         def differentiate(scores: Array, gradients: Array) -> None:
             if not shard.n_rows:
                 return
-            raw = as_given(scores)
-            result = self.function(as_given(shard.target), raw)
+            target, raw = as_given(shard.target), as_given(scores)
+            wait_for_all_streams(device)
+            with user_code(device):
+                result = self.function(target, raw)
+            wait_for_all_streams(device)
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError("The objective must return a pair: (gradient, hessian).")
             gradient = as_lines(result[0], "gradient", raw.shape)
             hessian = as_lines(result[1], "hessian", raw.shape)
             device.store_gradients(gradient, hessian, weight, gradients)
+            # Once the result is dropped, the stream that allocated it may reuse its memory at once.
+            wait_for_all_streams(device)
 
         return differentiate

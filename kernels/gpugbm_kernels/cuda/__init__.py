@@ -33,27 +33,39 @@ def _stream_of_thread() -> cp.cuda.Stream:
 
 
 class CudaDevice:
-    """Implements `gpugbm_kernels.device.Device` on CuPy's current GPU."""
+    """Implements `gpugbm_kernels.device.Device` on CuPy's current GPU.
+
+    A fit needs `own_stream`: the default stream cannot record a graph, and a wait for another rank
+    must hold up nobody else. Without it, work and new arrays belong to the caller's stream.
+    """
 
     kind = "cuda"
     xp: ModuleType = cp
 
-    def __init__(self) -> None:
+    def __init__(self, own_stream: bool = True) -> None:
         properties = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)
         self.name = f"cuda ({properties['name'].decode()})"
+        self._has_own_stream = own_stream
 
     def __enter__(self) -> Self:
-        """Move to a stream that graphs can be captured on, behind the work already queued."""
-        self._outer = cp.cuda.get_current_stream()
-        self._stream = _stream_of_thread()
-        self._stream.wait_event(self._outer.record())
-        self._stream.use()
+        """Queue what follows behind the caller's work.
+
+        Whenever a `with stream:` block ends, CuPy returns to the stream of the enclosing block, and
+        forgets any `use()`. So the stream is entered as a block, and the caller's is restored here.
+        """
+        self.callers_stream = cp.cuda.get_current_stream()
+        self._stream = _stream_of_thread() if self._has_own_stream else self.callers_stream
+        if self._stream != self.callers_stream:
+            self._stream.wait_event(self.callers_stream.record())
+        self._stream.__enter__()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._outer.use()
-        if self._outer is not self._stream and error[0] is None:
-            self._outer.wait_event(self._stream.record())
+        self._stream.__exit__(*error)
+        self.callers_stream.use()
+        # After an error, the stream may be stuck in a sum whose other ranks are gone.
+        if self._stream != self.callers_stream and error[0] is None:
+            self.callers_stream.wait_event(self._stream.record())
 
     def memory_if_short(self, n_bytes: int) -> int | None:
         """The driver counts all of a pool such as RMM's as used, so the allocator has a say."""
@@ -68,6 +80,7 @@ class CudaDevice:
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return [function(item) for item in items]
 
+    wait_for_all_streams = staticmethod(engine.wait_for_all_streams)
     asarray = staticmethod(cp.asarray)
     exp = staticmethod(elementwise.exp)
     log = staticmethod(elementwise.log)

@@ -1,6 +1,7 @@
 """Launches a tree's stages on the current stream, and records them as CUDA graphs."""
 
 import gc
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,18 @@ from gpugbm_kernels.cuda.jit import BLOCK, launch, view
 from gpugbm_kernels.cuda.shapes import MOST_ROWS_PER_LANE, SHAPES, WARP, blocks_to_fill
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.layout import Bins, Books, Rows, Stage
+
+_recording_locks: dict[int, threading.Lock] = {}
+
+
+def _recording_lock() -> threading.Lock:
+    """To wait for a whole GPU while any thread records a graph on it would spoil the recording."""
+    return _recording_locks.setdefault(cp.cuda.runtime.getDevice(), threading.Lock())
+
+
+def wait_for_all_streams() -> None:
+    with _recording_lock():
+        cp.cuda.runtime.deviceSynchronize()
 
 
 class CudaEngine:
@@ -74,7 +87,8 @@ class CudaEngine:
             was_collecting = gc.isenabled()
             gc.disable()
             try:
-                self._graphs[queue_work] = self._record(queue_work)
+                with _recording_lock():
+                    self._graphs[queue_work] = self._record(queue_work)
             finally:
                 if was_collecting:
                     gc.enable()

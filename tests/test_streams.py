@@ -1,0 +1,111 @@
+"""Whichever streams the user works on, the results are the same.
+
+The emulator runs a stream's work only when something waits for it, so a missing wait shows as
+values that were never written.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import pytest
+
+from gpugbm import GBMRegressor, Metric
+
+pytestmark = pytest.mark.gpu
+
+X = np.random.default_rng(0).normal(size=(300, 3))
+y = X[:, 0] * X[:, 1] + X[:, 2]
+TINY = {"n_estimators": 3, "max_depth": 2, "max_bin": 16}
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    yield cupy
+    cupy.cuda.Stream.null.use()
+
+
+def new_stream():
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+@contextmanager
+def using(stream):
+    """The other way to change streams, which is never undone."""
+    yield stream.use()
+
+
+WAYS = pytest.mark.parametrize("switch", [lambda stream: stream, using], ids=["with", "use"])
+
+
+def fingerprint(device, *data, eval_set=None, **parameters):
+    model = GBMRegressor(**TINY, device=device, **parameters)
+    return model.fit(*data, eval_set=eval_set).booster_.fingerprint
+
+
+def filled_late(array):
+    """A copy on the GPU that is wrong until the work queued on the current stream has run."""
+    import cupy
+
+    halves, copy = cupy.asarray(array / 2), cupy.zeros(array.shape)
+    cupy.cuda.runtime.deviceSynchronize()
+    return cupy.add(halves, halves, out=copy)
+
+
+@WAYS
+@pytest.mark.parametrize("kind", ["cuda", "cpu"])
+def test_a_call_follows_the_callers_work_and_leaves_their_stream_current(cupy, switch, kind):
+    expected, stream = GBMRegressor(**TINY, device="cpu").fit(X, y), new_stream()
+    with switch(stream):
+        model = GBMRegressor(**TINY, device=kind).fit(filled_late(X), y)
+        assert cupy.cuda.get_current_stream() is stream
+        predicted = model.predict(filled_late(X))
+        assert cupy.cuda.get_current_stream() is stream
+        np.testing.assert_array_equal(predicted.get(), expected.predict(X))
+    assert model.booster_.fingerprint == expected.booster_.fingerprint
+
+
+def test_a_fit_that_fails_leaves_the_callers_stream_current(cupy):
+    stream = new_stream().use()
+    with pytest.raises(ZeroDivisionError):
+        fingerprint("cuda", X, y, objective=lambda y, raw: 1 / 0)
+    assert cupy.cuda.get_current_stream() is stream
+
+
+@WAYS
+def test_an_objective_may_work_on_any_stream_and_need_not_wait(cupy, switch):
+    def objective(target, raw):
+        with nullcontext() if isinstance(raw, np.ndarray) else switch(new_stream()):
+            return raw - target, raw * 0 + 1
+
+    expected = fingerprint("cpu", X, y, objective=objective)
+    assert fingerprint("cuda", X, y, objective=objective) == expected
+    assert cupy.cuda.get_current_stream() == cupy.cuda.Stream.null
+
+
+@WAYS
+def test_a_metric_starts_on_the_callers_stream_and_may_leave_it(cupy, switch):
+    seen = []
+
+    def metric(target, predicted):
+        seen.append(cupy.cuda.get_current_stream())
+        with switch(new_stream()):
+            return 0.0
+
+    with new_stream() as stream:
+        found = fingerprint("cuda", X, y, eval_set=[(X, y)], eval_metric=Metric(metric))
+    assert found == fingerprint("cpu", X, y)
+    assert seen == [stream] * TINY["n_estimators"]
+
+
+def test_objectives_wait_for_the_gpu_while_other_threads_record_graphs(cupy):
+    def fit(kind):
+        return fingerprint(kind, X, y, objective=lambda target, raw: (raw - target, raw * 0 + 1))
+
+    expected = fit("cuda")
+    with ThreadPoolExecutor(3) as threads:
+        assert set(threads.map(fit, ["cuda"] * 6)) == {expected}
