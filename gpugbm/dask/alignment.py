@@ -9,7 +9,7 @@ Rows are matched by position, as in a local fit. X's blocks are used as they are
 import uuid
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import isnan
@@ -45,6 +45,8 @@ class Recipe:
     index: int
     n_rows: int
     spans: Mapping[str, Sequence[Span]]  # by field of `Part`
+    # The fields whose whole index was compared with X's. A partition of it could mislead.
+    compared: Collection[str] = ()
 
     @property
     def keys(self) -> list[Key]:
@@ -56,6 +58,7 @@ class Recipe:
             name: concatenate([self._take(name, span, blocks[span.key]) for span in spans])
             for name, spans in self.spans.items()
         }
+        fields |= {name: relabel(fields[name], fields["X"]) for name in self.compared}
         return Part(**({"y": None} | fields), index=self.index)
 
     def _take(self, name: str, span: Span, block: Any) -> Any:
@@ -69,13 +72,15 @@ class Recipe:
         return take_rows(block, span.start, span.stop)
 
 
-def plan(layouts: Mapping[str, Layout], owner: str = "") -> list[Recipe]:
+def plan(
+    layouts: Mapping[str, Layout], owner: str = "", compared: Collection[str] = ()
+) -> list[Recipe]:
     """A recipe for each of X's blocks. `owner` starts the message if the totals differ."""
     lengths = [n_rows for _, n_rows in layouts["X"]]
     check_totals({name: [n for _, n in layout] for name, layout in layouts.items()}, owner)
     spans = {name: _cut(layout, lengths) for name, layout in layouts.items()}
     return [
-        Recipe(index, n_rows, {name: cuts[index] for name, cuts in spans.items()})
+        Recipe(index, n_rows, {name: cuts[index] for name, cuts in spans.items()}, compared)
         for index, n_rows in enumerate(lengths)
     ]
 
@@ -118,7 +123,18 @@ def concatenate(pieces: list[Any]) -> Any:
         from dask.dataframe.dispatch import concat  # unites categories
 
         return concat(pieces)
+    if any(map(np.ma.isMaskedArray, pieces)):
+        return np.ma.concatenate(pieces)  # NumPy's own would uncover the missing values
     return np.concatenate(pieces)
+
+
+def relabel(values: Any, X: Any) -> Any:
+    """Give per-row values the index of X's partition, so that they are paired by position."""
+    if values is X or not (hasattr(values, "iloc") and hasattr(X, "iloc")):
+        return values
+    values = values.copy(deep=False)
+    values.index = X.index
+    return values
 
 
 def count_rows(block: Any) -> int:
@@ -128,6 +144,15 @@ def count_rows(block: Any) -> int:
 def is_frame(collection: Any) -> bool:
     """Whether it is a Dask frame or series. Importing `dask.dataframe` would need PyArrow."""
     return hasattr(type(collection), "map_partitions")
+
+
+def are_paired(X: Any, other: Any) -> bool:
+    """Whether Dask itself would pair their partitions, as it does a frame's with its column's."""
+    if not (is_frame(X) and is_frame(other)) or other.divisions != X.divisions:
+        return False
+    from dask.dataframe.dask_expr._expr import are_co_aligned
+
+    return X.known_divisions or are_co_aligned(X.expr, other.expr)
 
 
 def whole_rows(array: da.Array) -> da.Array:

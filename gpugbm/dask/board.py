@@ -46,6 +46,11 @@ class Survey:
     storing: set[str]  # the workers that hold those keys, or inputs of those tasks
     stranded: Key | None  # one of those tasks that no worker may run
 
+    @property
+    def running(self) -> list[str]:
+        """The addresses of the workers that are neither paused nor closing, in order."""
+        return sorted(at for at, pulse in self.workers.items() if pulse.status == "running")
+
 
 class _Mailbox:
     """Letters stay until a later cursor acknowledges them, so a read can be repeated."""

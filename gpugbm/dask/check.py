@@ -13,6 +13,7 @@ from distributed import Client
 
 import gpugbm
 from gpugbm.checks import check_number
+from gpugbm.dask.builds import SOURCE_DIGEST
 from gpugbm.dask.courier import Courier
 from gpugbm.dask.gpus import identify_gpu, rmm_allocator
 from gpugbm.dask.rank import Blocks, choose_device
@@ -74,8 +75,8 @@ def check_cluster(client: Client | None = None, *, timeout: float = 30.0) -> Clu
     Returns
     -------
     object
-        What was printed. Its `problems` are sentences on silent workers, versions that differ,
-        shared GPUs and a failed trial; there are none if all is well.
+        What was printed. Its `problems` are sentences on silent workers, versions or builds that
+        differ, shared GPUs and a failed trial; there are none if all is well.
     """
     timeout = check_number("timeout", timeout, positive=True)
     with borrow_client(client) as client, Session(client, timeout, evicts=False) as session:
@@ -88,9 +89,16 @@ def check_cluster(client: Client | None = None, *, timeout: float = 30.0) -> Clu
 
 
 def _describe_workers(session: Session) -> tuple[list[WorkerCheck], list[str]]:
-    pulses = session.survey(()).workers
-    addresses = sorted(address for address in pulses if pulses[address].status == "running")
-    problems = [f"{at} is {pulses[at].status}" for at in pulses if at not in addresses]
+    """Those that have the client's build. Any other might not understand the question."""
+    survey, builds = session.survey(()), session.builds
+    pulses, running = survey.workers, survey.running
+    while not builds.ask(running, session.timeout):
+        pass  # each worker has a deadline
+    addresses = builds.matching(running)
+    problems = [f"{at} is {pulses[at].status}" for at in pulses if at not in running]
+    problems += [f"{at} did not answer the scheduler" for at in builds.silent(running)]
+    if difference := builds.difference(running):
+        problems.append(difference)
     while addresses:
         try:
             return list(session.run(dict.fromkeys(addresses, _describe)).values()), problems
@@ -141,6 +149,7 @@ def _compare(workers: list[WorkerCheck]) -> list[str]:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "gpugbm": gpugbm.__version__}
+    versions["gpugbm build"] = SOURCE_DIGEST
     for name in _PACKAGES + _GPU_PACKAGES + _NCCL_WHEELS:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)

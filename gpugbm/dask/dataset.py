@@ -11,7 +11,6 @@ from distributed import Future, futures_of
 from gpugbm.dask.alignment import (
     Recipe,
     check_totals,
-    count_rows,
     is_frame,
     persist_together,
     plan,
@@ -19,6 +18,7 @@ from gpugbm.dask.alignment import (
 )
 from gpugbm.dask.board import Survey
 from gpugbm.dask.recovery import CAME_BACK_DIFFERENT, Unrecoverable
+from gpugbm.dask.row_order import Rows, check_order, indexes_to_compare, measure_rows
 from gpugbm.dask.session import Session
 from gpugbm.data.part import Part
 
@@ -33,6 +33,7 @@ class Dataset:
         self._sources = {owner: sources_of(part) for owner, part in parts.items()}
         for owner, sources in self._sources.items():
             check_totals({name: source.lengths for name, source in sources.items()}, owner)
+        self._compared = {owner: indexes_to_compare(part) for owner, part in parts.items()}
         self.blocks: dict[Key, Future] = {}
         self.recipes: list[list[Recipe]] = []  # of each set, once the lengths are known
         self.watched: set[str] = set()  # the workers whose loss would touch the data
@@ -50,21 +51,19 @@ class Dataset:
 
     def load(self) -> Survey:
         """Wait until every block is in memory, and say where."""
+        while not self._session.check_builds(self._session.survey(self.watched)):
+            pass  # each worker has a deadline
         if not self.blocks:
             self._persist()
-        counts = {
-            key: self._session.submit(count_rows, block)
-            for key, block in self.blocks.items()
-            if key not in self._declared
-        }
+        measures = self._start_measuring()
         try:
             while True:
-                survey = self._look(counts)
-                if survey and self._measure(counts):
+                survey = self._look(measures)
+                if survey and self._measure(measures):
                     return survey
         finally:
-            for count in counts.values():
-                count.release()
+            for measure in measures.values():
+                measure.release()
 
     def drop(self, worker: str, indices: set[int]) -> None:
         """Give up these training partitions, and any others that turn out to be gone for good."""
@@ -93,41 +92,55 @@ class Dataset:
             if source.lengths is not None:
                 self._declared |= zip(self._keys[field], source.lengths, strict=True)
 
-    def _look(self, counts: Mapping[Key, Future]) -> Survey | None:
-        """Wait a moment. The survey, if all blocks and their lengths are there."""
-        futures = [*self.blocks.items(), *(c for c in counts.items() if c[0] in self.blocks)]
+    def _start_measuring(self) -> dict[Key, Future]:
+        """A task for each block whose length is unknown, or whose index is still to be compared."""
+        fields = [(owner, name) for owner, names in self._compared.items() for name in names]
+        indexed = set() if self.recipes else {key for field in fields for key in self._keys[field]}
+        return {
+            key: self._session.submit(measure_rows, block, key in indexed)
+            for key, block in self.blocks.items()
+            if key in indexed or key not in self._declared
+        }
+
+    def _look(self, measures: Mapping[Key, Future]) -> Survey | None:
+        """Wait a moment. The survey, if all blocks and their measures are there."""
+        futures = [*self.blocks.items(), *((k, measures[k]) for k in self.blocks if k in measures)]
         wanted = [future.key for _, future in futures]
         # Read before the survey, which then shows any death that made a task fail.
         failed = {key: future for key, future in futures if future.status in _FAILED}
         survey = self._session.survey(self.watched, wanted, wait=not failed)
         self.watched = survey.computing | survey.storing
         self._session.liveness.check_can_start(survey, survey.computing)
+        # A worker that has just joined with another build may be why a task failed.
+        if not self._session.check_builds(survey):
+            return None
         if failed and self._scapegoat and self.recipes:
             self._give_up(self.recipes, set(), set(failed))
         elif failed:
             raise self._explain(*failed.popitem())
-        has_worker = any(pulse.status == "running" for pulse in survey.workers.values())
-        return survey if has_worker and all(key in survey.holders for key in wanted) else None
+        return survey if survey.running and all(key in survey.holders for key in wanted) else None
 
-    def _measure(self, counts: Mapping[Key, Future]) -> bool:
+    def _measure(self, measures: Mapping[Key, Future]) -> bool:
         """Learn the lengths and make the recipes, unless a worker fails to answer."""
-        client, wanted = self._session.client, {k: counts[k] for k in self.blocks if k in counts}
-        if wanted:
+        client = self._session.client
+        found: dict[Key, Rows] = {}
+        if wanted := {key: measures[key] for key in self.blocks if key in measures}:
             try:
                 found = client.sync(client.gather, wanted, callback_timeout=self._session.timeout)
             except TimeoutError:
                 return False
-            for key, n_rows in found.items():
-                if self._measured.setdefault(key, n_rows) != n_rows:
-                    raise Unrecoverable(CAME_BACK_DIFFERENT)
-        lengths = self._declared | self._measured
-        self.recipes = self.recipes or [
-            plan(
-                {name: [(k, lengths[k]) for k in self._keys[owner, name]] for name in fields}, owner
-            )
-            for owner, fields in self._sources.items()
-        ]
+        for key, rows in found.items():
+            if self._measured.setdefault(key, rows.count) != rows.count:
+                raise Unrecoverable(CAME_BACK_DIFFERENT)
+        self.recipes = self.recipes or [self._plan(owner, found) for owner in self._sources]
         return True
+
+    def _plan(self, owner: str, found: Mapping[Key, Rows]) -> list[Recipe]:
+        lengths, compared = self._declared | self._measured, self._compared[owner]
+        keys = {name: self._keys[owner, name] for name in self._sources[owner]}
+        check_order({name: [found[key] for key in keys[name]] for name in compared}, owner)
+        layouts = {name: [(key, lengths[key]) for key in keys[name]] for name in keys}
+        return plan(layouts, owner, compared)
 
     def _give_up(self, sets: list[list[Recipe]], indices: set[int], keys: set[Key]) -> None:
         """Remove from these sets the partitions that have such an index, or need such a block."""

@@ -11,9 +11,12 @@ from distributed import Client
 from gpugbm.checks import check_choice, check_number
 from gpugbm.dask import scoring
 from gpugbm.dask.alignment import check_has_columns, is_frame
+from gpugbm.dask.builds import check_builds
 from gpugbm.dask.dataset import Dataset
+from gpugbm.dask.graphs import compare_indexes
 from gpugbm.dask.prediction import map_rows
 from gpugbm.dask.recovery import ACTIONS, Policy, train_through_losses
+from gpugbm.dask.row_order import warn_if_sorted_apart
 from gpugbm.dask.session import Session, borrow_client
 from gpugbm.dask.team import DaskTeam
 from gpugbm.data.part import Part
@@ -67,17 +70,27 @@ class DaskGBM(GBM):
         if not callable(self.on_worker_loss):
             check_choice("on_worker_loss", self.on_worker_loss, ACTIONS)
         owners = ["", *(f"eval set {name!r}: " for name in job.eval_names)]
+        parts = dict(zip(owners, [data, *eval_data], strict=True))
         with borrow_client(self.client) as client:
             session = Session(client, timeout)
-            dataset = Dataset(session, dict(zip(owners, [data, *eval_data], strict=True)))
+            dataset = Dataset(session, parts)
+            for owner, part in parts.items():
+                warn_if_sorted_apart(part, owner)
             with session, dataset:
                 team = DaskTeam(session, dataset, self.device, self.n_jobs)
                 return train_through_losses(team, job, monitor, self.on_worker_loss)
 
     def _map_rows(self, function: Predict, X: Any, base_margin: Any, output: Output) -> Any:
+        data = Part(X, None, base_margin=base_margin)
+        warn_if_sorted_apart(data)
         if not dask.is_dask_collection(X):
+            if is_frame(base_margin) or isinstance(base_margin, dask.array.Array):
+                # It is no larger than the result, which is in memory too.
+                base_margin = base_margin.compute(scheduler=self.client)
             return super()._map_rows(function, X, base_margin, output)
         self._check_columns(X)
+        check_builds(self.client)
+        compare_indexes(data, self.client)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
         return map_rows(function, X, base_margin, output, self.client)
 
@@ -85,6 +98,8 @@ class DaskGBM(GBM):
         if not any(map(dask.is_dask_collection, vars(data).values())):
             return super()._score_rows(data)
         self._check_columns(data.X)
+        check_builds(self.client)
+        warn_if_sorted_apart(data)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
         read = partial(scores.columns_of, self._task, self._booster, **options)
         return scoring.score(self._task, read, data, self.client)

@@ -28,6 +28,7 @@ from gpugbm.dask.alignment import (
     plan,
     sources_of,
 )
+from gpugbm.dask.row_order import Rows, check_order, indexes_to_compare, measure_rows
 from gpugbm.data.part import Part
 
 
@@ -55,18 +56,37 @@ def map_parts(
     if None in lengths:
         collections = persist_together(collections, lambda c: dask.persist(*c, scheduler=scheduler))
     fields = [_blocks_of(collection) for collection in collections]
-    layouts = {}
+    compared = indexes_to_compare(data)
+    layouts, measures = {}, {}
     for name, blocks, known in zip(sources, fields, lengths, strict=True):
-        if known is None:
-            counts = add_layer([(count_rows, TaskRef(block.key)) for block in blocks], blocks[:1])
-            known = dask.compute(*counts, scheduler=scheduler)
+        if known is None or name in compared:
+            measures[name] = _measure(blocks, name in compared, scheduler)
+            known = [rows.count for rows in measures[name]]
         layouts[name] = [(block.key, n_rows) for block, n_rows in zip(blocks, known, strict=True)]
-    recipes = plan(layouts)
+    recipes = plan(layouts, compared=compared)
+    check_order({name: measures[name] for name in compared})
     steps = [
         (_apply, function, TaskRef(model.key), each, references(each.keys)) for each in recipes
     ]
     results = add_layer(steps, [model, *(blocks[0] for blocks in fields)])
     return results, [recipe.n_rows for recipe in recipes]
+
+
+def compare_indexes(data: Part, scheduler: Any) -> None:
+    """Compute only the indexes that may order X's labels otherwise, and raise if one does."""
+    measures = {}
+    for name in indexes_to_compare(data):
+        given = getattr(data, name)
+        if is_frame(given):
+            measures[name] = _measure(_blocks_of(given.index), True, scheduler)
+        else:
+            measures[name] = [measure_rows(given, with_index=True)]
+    check_order(measures)
+
+
+def _measure(blocks: Sequence[Delayed], with_index: bool, scheduler: Any) -> Sequence[Rows]:
+    calls = [(measure_rows, TaskRef(block.key), with_index) for block in blocks]
+    return dask.compute(*add_layer(calls, blocks[:1]), scheduler=scheduler)
 
 
 def gather(name: str, given: Any, n_rows: int) -> Delayed:

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gpugbm.dask.builds import SOURCE_DIGEST, explain_difference, name_build
+
+BUILD = SOURCE_DIGEST  # clients of other builds look for it here
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -13,6 +17,15 @@ class Seat:
     addresses: tuple[str, ...]  # of all ranks' workers
     rank: int
     timeout: float
+    build: str = BUILD  # the client's
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A client of the first release does not ask for the workers' builds, so they refuse it."""
+        if (theirs := state.get("build", "unknown")) != BUILD:
+            worker = state["addresses"][state["rank"]]
+            builds = {"the client": f"build {theirs}", worker: name_build()}
+            raise RuntimeError(explain_difference(builds))
+        vars(self).update(state)
 
 
 @dataclass(frozen=True)

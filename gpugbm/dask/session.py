@@ -16,10 +16,11 @@ from dask.typing import Key
 from distributed import Client, Future, get_client, get_worker, worker_client
 
 from gpugbm.dask import board
+from gpugbm.dask.builds import WorkerBuilds
 from gpugbm.dask.letters import Call, CutOff, Done, Failed, Letter, Ready, Seat, Stalled
 from gpugbm.dask.liveness import Liveness
 from gpugbm.dask.rank import Work, run_rank
-from gpugbm.dask.recovery import LinksLost, WorkerLoss, WorkersLost
+from gpugbm.dask.recovery import LinksLost, Unrecoverable, WorkerLoss, WorkersLost
 from gpugbm.job import Observer
 
 _SURVEY_SECONDS = 0.25
@@ -63,6 +64,7 @@ class Session:
         self.client = client
         self.timeout = timeout
         self.liveness = Liveness(timeout)
+        self.builds = WorkerBuilds(client, timeout)
         self._evicts = evicts
         self._ticket = uuid.uuid4().hex
         self._attempt = 0
@@ -81,6 +83,7 @@ class Session:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.builds.close()
         # If this fails, the board drops the fit when the client's connection closes.
         with suppress(Exception):
             self._call("leave", seconds=_FAREWELL_SECONDS)
@@ -103,6 +106,18 @@ class Session:
         sleep(_SETTLE_SECONDS)
         causes = self.liveness.departed(self._ask("survey", (), 0), watched) | causes
         raise WorkersLost([WorkerLoss(address, cause) for address, cause in causes.items()])
+
+    def check_builds(self, survey: board.Survey) -> bool:
+        """Wait a moment, and say whether each running worker has named its build or had its time.
+
+        Raises once that is so, if one of them has another build than the client.
+        """
+        if not self.builds.ask(survey.running, _SURVEY_SECONDS):
+            return False
+        if difference := self.builds.difference(survey.running):
+            # During a recovery, the user gets the trees so far with the error.
+            raise Unrecoverable(difference) if self._attempt else RuntimeError(difference)
+        return True
 
     def run(
         self,

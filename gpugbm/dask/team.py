@@ -82,10 +82,11 @@ class DaskTeam:
     def _choose_workers(self, survey: Survey) -> tuple[list[str], list[str]]:
         """The workers that may be given partitions, and notes on the others."""
         pulses = survey.workers
-        running = sorted(address for address in pulses if pulses[address].status == "running")
-        notes = [
-            f"{at} was left out, as it was {pulses[at].status}" for at in pulses.keys() - running
-        ]
+        running = self._session.builds.matching(survey.running)
+        if not running:
+            raise ConnectionError(f"the scheduler cannot reach {', '.join(survey.running)}")
+        states = {at: pulses[at].status for at in pulses} | dict.fromkeys(survey.running, "silent")
+        notes = [f"{at} was left out, as it was {states[at]}" for at in pulses.keys() - running]
         holders = {at for r in self._dataset.recipes[0] for at in survey.holders[r.keys[0]]}
         with_gpu = [address for address in running if pulses[address].has_gpu]
         if self._device == "cpu" or not holders <= set(with_gpu):
