@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ from gpugbm.model import contributions, forest, model_file
 from gpugbm.model.contents import Model
 from gpugbm.model.links import to_target_scale
 from gpugbm.model.tree import LEAF
+from gpugbm.notices import warn
 from gpugbm.storage import Location
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.predict import Forest
@@ -31,6 +32,11 @@ if TYPE_CHECKING:
 # Under "auto", host rows go to a GPU only for this many walks from a root to a leaf. They take one
 # core about a second, and so does starting CUDA.
 _LEAST_GPU_WALKS = 1 << 27
+_NO_MARGIN = (
+    "This model was trained with a base_margin, but is given none, so its raw scores start from "
+    "zero. Pass base_margin, or zeros if you mean that, as for the rate at unit exposure. In "
+    "scikit-learn's searches, sklearn.set_config(enable_metadata_routing=True) passes it to score."
+)
 
 
 class Booster(Model):
@@ -95,9 +101,34 @@ class Booster(Model):
             On the GPU if `X` is. With two classes, the probability of the second.
         """
         link = "identity" if check_flag("raw", raw) else self._link
+        result = self._map_scores(
+            partial(to_target_scale, link),
+            (self.n_outputs,),
+            np.float64,
+            X,
+            base_margin=base_margin,
+            iteration_range=iteration_range,
+            device=device,
+            n_jobs=n_jobs,
+        )
+        return result[:, 0] if self.n_outputs == 1 else result
+
+    def _map_scores(
+        self,
+        finish: Callable[[Array, Device], Array],
+        shape: tuple[int, ...],
+        dtype: type,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+        device: str = "auto",
+        n_jobs: int | None = None,
+    ) -> Array:
+        """Finish each block of raw scores, [output, row], into [*shape, row], and join them."""
         table, trees = read_table(X, self._schema), self._tree_range(iteration_range)
-        start = self._start(base_margin, X, table)
-        with _choose_device(device, n_jobs, table, trees.stop - trees.start) as chosen:
+        start, n_trees = self._start(base_margin, X, table), trees.stop - trees.start
+        with _choose_device(device, n_jobs, table, n_trees) as chosen:
             packed = self._forest(trees, table.is_sparse, chosen)
 
             def predict_block(rows: slice) -> Array:
@@ -105,10 +136,9 @@ class Booster(Model):
                 scores[...] = chosen.asarray(start(rows))
                 if packed:
                     chosen.add_leaf_values(packed, forest.read_rows(table, rows, chosen), scores, 0)
-                return to_target_scale(link, scores, chosen)
+                return finish(scores, chosen)
 
-            result = _collect(predict_block, table, (self.n_outputs,), np.float64, chosen)
-        return result[:, 0] if self.n_outputs == 1 else result
+            return self._collect(predict_block, table, shape, dtype, n_trees, chosen)
 
     def predict_contributions(
         self,
@@ -150,7 +180,7 @@ class Booster(Model):
                     chosen.add_shap_values(packed.nodes, paths, stack_shape, block, credits)
                 return credits
 
-            result = _collect(explain_block, table, shape, np.float64, chosen)
+            result = self._collect(explain_block, table, shape, np.float64, n_nodes, chosen)
         return result[:, 0] if self.n_outputs == 1 else result
 
     def apply(
@@ -184,7 +214,7 @@ class Booster(Model):
                     chosen.find_leaves(packed, forest.read_rows(table, rows, chosen), leaves)
                 return leaves
 
-            return _collect(apply_block, table, (n_trees,), np.int32, chosen)
+            return self._collect(apply_block, table, (n_trees,), np.int32, n_trees, chosen)
 
     def feature_importances(self, kind: str = "gain") -> np.ndarray:
         """Each column's share of the splits, in the rounds up to `best_iteration`.
@@ -253,12 +283,12 @@ class Booster(Model):
 
     @classmethod
     def load(cls, path: Location) -> Self:
-        """Read a file that `save` wrote, in this or an earlier release.
+        """Read a file that `save` wrote, or a checkpoint's trees, of this or an earlier release.
 
         Parameters
         ----------
         path : str or path
-            A local file, or an fsspec URL.
+            A local file or an fsspec URL; or a `checkpoint_dir` that holds one checkpoint.
 
         Returns
         -------
@@ -307,6 +337,8 @@ class Booster(Model):
     def _start(self, base_margin: Any, X: Any, table: Table) -> Callable[[slice], Array]:
         """Gives the raw scores that a block of rows starts from, for broadcasting."""
         if base_margin is None:
+            if self._schema.inputs and self._schema.inputs.has_margin:
+                warn(_NO_MARGIN)
             return lambda rows: self._base_score[:, None]
         check_same_order(X, "base_margin", base_margin)
         margin = PerRow("base_margin", base_margin, table.n_rows).finite_numbers(None)
@@ -316,6 +348,30 @@ class Booster(Model):
                 f"but has {len(margin)}."
             )
         return lambda rows: margin[:, rows]
+
+    def _collect(
+        self,
+        compute: Callable[[slice], Array],
+        table: Table,
+        shape: tuple[int, ...],
+        dtype: type,
+        walks_per_row: int,
+        device: Device,
+    ) -> Array:
+        """Blocks of [*shape, n_rows], as one of [n_rows, *shape] that lies where the table does."""
+        xp = array_module(table.on_gpu)
+        move = xp.asarray if table.on_gpu else to_host
+        result = xp.empty((table.n_rows, *shape), dtype)
+        rows_last = result.transpose(*range(1, result.ndim), 0)
+
+        def fill(rows: slice) -> None:
+            rows_last[..., rows] = move(compute(rows))
+
+        width = max(math.prod(shape), self.n_outputs)
+        forest.map_blocks(fill, table, width, walks_per_row, device)
+        for text in self._explain_mismatches(table.mismatches()):
+            warn(text)
+        return result
 
     def _forest(self, trees: slice, sparse: bool, device: Device) -> Forest | None:
         if not self._trees:
@@ -340,23 +396,3 @@ def _choose_device(request: str, n_jobs: int | None, table: Table, walks_per_row
     if request == "auto" and not table.on_gpu and table.n_rows * walks_per_row < _LEAST_GPU_WALKS:
         request = "cpu"
     return select_device(request, n_jobs)
-
-
-def _collect(
-    compute: Callable[[slice], Array],
-    table: Table,
-    shape: tuple[int, ...],
-    dtype: type,
-    device: Device,
-) -> Array:
-    """Blocks of [*shape, n_rows], as one of [n_rows, *shape] that lies where the table does."""
-    xp = array_module(table.on_gpu)
-    move = xp.asarray if table.on_gpu else to_host
-    result = xp.empty((table.n_rows, *shape), dtype)
-    rows_last = result.transpose(*range(1, result.ndim), 0)
-
-    def fill(rows: slice) -> None:
-        rows_last[..., rows] = move(compute(rows))
-
-    forest.map_blocks(fill, table, math.prod(shape), device)
-    return result

@@ -1,11 +1,13 @@
 """What passes between the ranks that train and the process that called `fit`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 from gpugbm.booster import Booster
 from gpugbm.data.schema import Schema
 from gpugbm.model.tree import Tree
+from gpugbm.notices import Notice
 from gpugbm.params import Params
 
 # Eval set name -> metric name -> a value, or one for each round.
@@ -22,6 +24,7 @@ class Job:
     # The columns and classes of a model that is being continued; otherwise the data decides them.
     schema: Schema | None = None
     classes: tuple[object, ...] | None = None
+    n_earlier_rounds: int = 0  # those of a warm start that predictions used
     wants_digest: bool = False  # `Observer.begin` needs the data's digest
     steered: bool = False  # ranks wait for the observer's verdict on each round
 
@@ -38,15 +41,6 @@ class Round:
     scores: Scores
     best_iteration: int | None  # so far; None without early stopping
 
-    def added_to(self, history: History) -> History:
-        return {
-            name: {
-                metric: [*history.get(name, {}).get(metric, ()), score]
-                for metric, score in scores.items()
-            }
-            for name, scores in self.scores.items()
-        }
-
 
 @dataclass(frozen=True)
 class Verdict:
@@ -62,10 +56,15 @@ class Progress:
     learning_rate: float
     history: History = field(default_factory=dict)
     stopped: bool = False  # by a verdict
+    # Of progress that was just read from a checkpoint: the first round that this call would grow.
+    first_unchecked: int | None = None
 
     def add(self, round_: Round) -> None:
         self.booster = self.booster._extended(round_.trees, round_.best_iteration)
-        self.history = {**self.history, **round_.added_to(self.history)}
+        self.first_unchecked = None
+        for name, scores in round_.scores.items():
+            for metric, score in scores.items():
+                self.history.setdefault(name, {}).setdefault(metric, []).append(score)
 
     def obey(self, verdict: Verdict) -> None:
         self.stopped = verdict.stop
@@ -76,8 +75,14 @@ class Progress:
 class Observer(Protocol):
     """Hears from rank 0 alone."""
 
+    def notify(self, notices: Sequence[Notice]) -> None:
+        """The ranks have found something that the user should know."""
+
     def begin(self, blank: Progress, digest: str | None) -> Progress:
         """The data is binned. Answer with where to start: `blank`, or earlier progress."""
+
+    def reject(self) -> Progress:
+        """The checkpoint that was offered is of other functions. Answer with another start."""
 
     def observe(self, round_: Round) -> Verdict:
         """A round is done. The verdict counts only if the job is steered."""

@@ -144,7 +144,7 @@ def test_forty_rounds_continued_to_a_hundred_are_a_hundred(settings):
 
 def test_a_warm_start_does_not_compare_scores_of_different_data():
     model = GBMRegressor(**OVERFITS, early_stopping_rounds=3, warm_start=True)
-    earlier = model.fit(X, y, eval_set=VALID).booster_.n_rounds
+    earlier = model.fit(X, y, eval_set=VALID).best_iteration_ + 1
     model.fit(X, y, eval_set=[(X_valid, y_valid + 100)])
     (scores,) = model.evals_result_["validation_0"].values()
     assert np.isnan(scores[:earlier]).all()

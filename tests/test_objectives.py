@@ -26,10 +26,12 @@ def test_quantile_leaves_are_exact(data):
 
 def test_a_custom_objective_gives_the_built_in_model(data):
     X, y, weights = data
-    start = {"sample_weight": weights, "base_margin": np.zeros(len(y))}
+    built_in = GBMRegressor(n_estimators=5).fit(X, y, weights)
+    start = {"base_margin": np.full(len(y), built_in.booster_._base_score)}
     ours = GBMRegressor(objective=lambda y, raw: (raw - y, np.ones_like(y)), n_estimators=5)
-    built_in = GBMRegressor(n_estimators=5).fit(X, y, **start)
-    assert ours.fit(X, y, weights).booster_.fingerprint == built_in.booster_.fingerprint
+    ours.fit(X, y, weights, **start)
+    assert ours.booster_.trees_to_dataframe().equals(built_in.booster_.trees_to_dataframe())
+    np.testing.assert_array_equal(ours.predict(X, **start), built_in.predict(X))
 
 
 def test_a_custom_objective_for_classes_sees_a_column_for_each(data):
@@ -39,10 +41,13 @@ def test_a_custom_objective_for_classes_sees_a_column_for_each(data):
         chances = np.exp(raw) / np.exp(raw).sum(axis=1, keepdims=True)
         return chances - np.eye(3)[labels.astype(int)], 2 * chances * (1 - chances)
 
-    labels, zeros = np.digitize(y, [0, 3]), np.zeros((len(y), 3))
-    custom = GBMClassifier(objective=softmax, n_estimators=3).fit(X, labels)
-    built_in = GBMClassifier(n_estimators=3).fit(X, labels, base_margin=zeros)
-    np.testing.assert_allclose(custom.predict_proba(X), built_in.predict_proba(X), atol=1e-5)
+    labels = np.digitize(y, [0, 3])
+    built_in = GBMClassifier(n_estimators=3).fit(X, labels)
+    start = {"base_margin": np.tile(built_in.booster_._base_score, (len(y), 1))}
+    custom = GBMClassifier(objective=softmax, n_estimators=3).fit(X, labels, **start)
+    np.testing.assert_allclose(
+        custom.predict_proba(X, **start), built_in.predict_proba(X), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_each_advised_objective_and_metric_exists():
                 model = GBMClassifier()
             else:
                 model = GBMRegressor(objective="gamma")  # it takes every regression metric
-            model._plan(model.set_params(**{parameter: ours})._make_params(), ())
+            model._plan(model.set_params(**{parameter: ours})._make_params(), (), False)
 
 
 def test_another_librarys_arguments_to_fit_and_predict_get_advice():

@@ -88,7 +88,7 @@ def test_each_released_estimator_predicts_the_same_and_goes_on():
         assert local.fit(**released.calls()[name][1]).booster_.n_rounds == 41
 
 
-# The release merged long ids, so the data that this call now trains on is not the checkpoint's.
+# The release rounded long ids, so that call now trains on other categories than it did then.
 @pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"long-ids"}))
 def test_a_released_checkpoint_resumes_to_the_released_model(name, tmp_path):
     if name == "functions" and sys.version_info[:2] != (3, 11):

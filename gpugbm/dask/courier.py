@@ -2,7 +2,7 @@
 
 import asyncio
 import pickle
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -16,6 +16,7 @@ from gpugbm.dask import board
 from gpugbm.dask.letters import Call, Letter, Seat, Stalled
 from gpugbm.dask.vigil import TICK_SECONDS, Vigil
 from gpugbm.job import Progress, Round, Verdict
+from gpugbm.notices import Notice
 
 Result = TypeVar("Result")
 
@@ -118,8 +119,14 @@ class RemoteObserver:
         self._courier = courier
         self._steered = steered
 
+    def notify(self, notices: Sequence[Notice]) -> None:
+        self._courier.send(Call(0, "notify", (notices,), wants_answer=False))
+
     def begin(self, blank: Progress, digest: str | None) -> Progress:
         return self._ask("begin", blank, digest)
+
+    def reject(self) -> Progress:
+        return self._ask("reject")
 
     def observe(self, round_: Round) -> Verdict:
         if self._steered:

@@ -14,6 +14,7 @@ from typing import Literal, Protocol, get_args
 from gpugbm.checks import check_choice
 from gpugbm.errors import WorkerLostError
 from gpugbm.job import Job, Observer, Progress, Round, Verdict
+from gpugbm.notices import Notice
 from gpugbm.report import Recovery, Report
 
 logger = logging.getLogger("gpugbm")
@@ -161,6 +162,9 @@ class _Campaign:
         progress = self._monitor.progress  # its categories and classes outlive their rows
         return job if progress is None else job.continuing(progress.booster)
 
+    def notify(self, notices: Sequence[Notice]) -> None:
+        self._monitor.notify(notices)
+
     def begin(self, blank: Progress, digest: str | None) -> Progress:
         if self._digest not in (None, digest):
             raise Unrecoverable(CAME_BACK_DIFFERENT)
@@ -173,6 +177,9 @@ class _Campaign:
             warnings.warn(f"The fit goes on: it {recovery}", stacklevel=2)
         self._unmended.clear()
         return progress
+
+    def reject(self) -> Progress:
+        return self._monitor.reject()
 
     def observe(self, round_: Round) -> Verdict:
         self._n_fruitless = 0

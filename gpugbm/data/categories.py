@@ -45,7 +45,11 @@ def _add_block(counts: Counts, factors: Factors) -> None:
         counts[value] = counts.get(value, 0) + count
 
 
-def choose_categories(counts: Counts) -> tuple[Category, ...]:
+def choose_categories(counts: Counts, kept: tuple[Category, ...] = ()) -> tuple[Category, ...]:
+    """The `kept` ones, which earlier trees know, and as many of the commonest others as fit."""
+    if kept:
+        counts = _most_frequent(counts)  # several ranks know no others, so one must not use them
+        counts = counts | dict.fromkeys(kept, max(counts.values()) + 1)
     return tuple(sorted(map(canonical, _most_frequent(counts))))
 
 

@@ -1,6 +1,6 @@
 """A classifier's labels: the classes that all ranks agree on, their codes and their weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,11 @@ from gpugbm.data.floats import module_of, on_one_device
 from gpugbm.data.per_row import PerRow
 from gpugbm.data.sums import fixed_point
 from gpugbm.limits import MAX_CLASSES, check_limit
+from gpugbm.notices import Notice
 from gpugbm_kernels.device import Array, to_host
+
+# Over so many classes, with fewer than so many rows each, look like amounts.
+_TOO_FEW_ROWS = (20, 2), (200, 10), (2000, 50)
 
 
 def read_labels(y: PerRow) -> Factors:
@@ -24,6 +28,8 @@ def read_labels(y: PerRow) -> Factors:
         levels = np.asarray(y.given).reshape(-1)[row_of_level[:-1]]
         if levels.dtype == object and all(isinstance(level, np.generic) for level in levels):
             levels = np.array(list(levels))  # as objects, NumPy's times would be stored as integers
+    elif y.columns[0].kind == "number" and levels.dtype == object:
+        levels = np.array(levels.tolist())  # long ids are integers, if 64 bits hold them
     return Factors(codes, levels)
 
 
@@ -59,6 +65,21 @@ def agree_classes(labels_by_place: Sequence[tuple[str, np.ndarray]]) -> np.ndarr
             "needs two or more."
         )
     return classes
+
+
+def check_classes(classes: np.ndarray, n_rows: int, are_respelled: bool) -> Iterator[Notice]:
+    n_classes = len(classes)
+    if any(n_classes > many and n_rows < rows * n_classes for many, rows in _TOO_FEW_ROWS):
+        yield Notice(
+            f"y has {n_classes:,} distinct labels in {n_rows:,} rows, and each round grows a tree "
+            "for each of these classes. If y is an amount, such as a price, use a regressor."
+        )
+    if are_respelled:
+        yield Notice(
+            f"y holds intervals, bytes or UUIDs, which the model stores and predicts as text, such "
+            f"as {classes[0]!r}, so predict(X) == y is false in every row. Train on text, such as "
+            "y.astype(str), or on codes, such as pd.cut(..., labels=False)."
+        )
 
 
 def as_classes(classes: Sequence[object]) -> np.ndarray:

@@ -25,8 +25,10 @@ class Outline(NamedTuple):
     n_rows: int  # of nonzero weight
     n_columns: int
     names: tuple[str, ...] | None
+    is_frame: bool
     widths: dict[str, int]  # the columns of each per-row argument that was given
     labels: np.ndarray  # those in use
+    are_labels_respelled: bool
 
 
 class Piece:
@@ -57,8 +59,10 @@ class Piece:
             self.n_rows,
             self.source.n_columns,
             self.source.names,
+            self.source.is_frame,
             widths,
             used,
+            self.labels is not None and arguments["y"].columns[0].is_respelled,
         )
 
     def _open_arguments(self, part: Part) -> dict[str, PerRow]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
 from gpugbm.checks import require
@@ -16,6 +15,24 @@ Category: TypeAlias = str | int | float
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """How the training data was passed. This decides no tree, but later data is held against it."""
+
+    is_frame: bool = False  # so that even the labels 0, 1, 2, ... are labels
+    has_margin: bool = False
+    has_zone: dict[int, bool] = field(default_factory=dict)  # for each column of datetimes
+
+    def to_document(self) -> dict[str, Any]:
+        zones = [{"column": at, "has_zone": flag} for at, flag in sorted(self.has_zone.items())]
+        return {"is_frame": self.is_frame, "has_margin": self.has_margin, "datetimes": zones}
+
+    @classmethod
+    def from_document(cls, document: Any) -> Self:
+        zones = {int(entry["column"]): bool(entry["has_zone"]) for entry in document["datetimes"]}
+        return cls(bool(document["is_frame"]), bool(document["has_margin"]), zones)
+
+
+@dataclass(frozen=True)
 class Schema:
     """The columns of the training data, the same on every rank."""
 
@@ -25,24 +42,18 @@ class Schema:
     categories: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     # The columns that held times or nothing. This only checks input; it decides no prediction.
     kinds: dict[int, Kind] = field(default_factory=dict)
+    # None in a model of release 0.1.0. It is no part of `to_document`, which names checkpoints.
+    inputs: Inputs | None = field(default=None, compare=False, repr=False)
 
     def kind(self, column: int) -> Kind:
         if column in self.categories and isinstance(self.categories[column][0], str):
             return "text"
         return self.kinds.get(column, "number")
 
-    def position(self, column: object) -> int:
-        """The index of a column that a user gave by name or by index."""
-        if isinstance(column, str):
-            if column not in (self.names or ()):
-                hint = "" if self.names else ", as its columns have no names"
-                raise ValueError(f"X has no column {column!r}{hint}.")
-            return (self.names or ()).index(column)
-        if not isinstance(column, Integral) or isinstance(column, bool):
-            raise TypeError(f"{column!r} is neither the name nor the index of a column.")
-        if not 0 <= int(column) < self.n_features:
-            raise ValueError(f"X has no column {column}: they run from 0 to {self.n_features - 1}.")
-        return int(column)
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """The position of each name."""
+        return {name: position for position, name in enumerate(self.names or ())}
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -64,7 +75,8 @@ class Schema:
         }
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (self.n_features, self.names, self.categories, self.kinds)  # no cache
+        """Without the cached properties."""
+        return type(self), (self.n_features, self.names, self.categories, self.kinds, self.inputs)
 
     def to_document(self) -> dict[str, Any]:
         """Plain JSON values. Numeric categories are text, as JSON has no infinity or int64."""

@@ -9,15 +9,23 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.blame import blaming
 from gpugbm.data.floats import module_of, on_one_device
-from gpugbm.data.labels import agree_classes, as_classes, balanced, check_class_weight, class_codes
+from gpugbm.data.labels import (
+    agree_classes,
+    as_classes,
+    balanced,
+    check_class_weight,
+    check_classes,
+    class_codes,
+)
 from gpugbm.data.part import PER_ROW, Part
 from gpugbm.data.pieces import Outline, Piece, check_rows, place_name
 from gpugbm.data.schema import Schema
-from gpugbm.data.survey import agree_schema
+from gpugbm.data.survey import agree_schema, extend_schema
 from gpugbm.data.tables import Table, read_source
 from gpugbm.data.tables.subset import select_rows
+from gpugbm.notices import Notice
 from gpugbm.params import Params
-from gpugbm_kernels.device import Array
+from gpugbm_kernels.device import Array, Device
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +47,11 @@ class Shard:
     base_margin: Array | None  # float64 [n_outputs, n_rows]
     qid: Array | None  # int64 [n_rows]; one query has one number on all ranks
 
+    def on(self, device: Device) -> "Shard":
+        """With its targets and weights on a device."""
+        weight = None if self.weight is None else device.asarray(self.weight)
+        return replace(self, target=device.asarray(self.target), weight=weight)
+
     def row_numbers(self, xp: ModuleType = np) -> Array:
         """The place of each row among all ranks' rows."""
         numbers, done = xp.arange(self.n_rows, dtype=np.int64), 0
@@ -57,11 +70,14 @@ def load_shards(
     eval_names: Sequence[str],
     schema: Schema | None = None,
     classes: Sequence[object] | None = None,
+    notices: list[Notice] | None = None,
 ) -> tuple[Shard, list[Shard]]:
     """This rank's training shard, and its shard of each eval set.
 
-    `schema` and `classes` are those of a model that is being continued.
+    `schema` and `classes` are those of a model that is being continued. What the user should know
+    of their data is added to `notices`, alike on every rank.
     """
+    notices = [] if notices is None else notices
     class_weight = params.class_weight if params.task == "classification" else None
     pieces = [[Piece(part, params.task, None, class_weight) for part in parts]]
     for name, of_set in zip(eval_names, eval_parts, strict=True):
@@ -77,14 +93,19 @@ def load_shards(
         agreed = as_classes(classes)
     elif params.task == "classification":
         agreed = agree_classes([(outline.place, outline.labels) for outline in training.outlines])
+    if agreed is not None:
+        n_rows, outlines = training.n_global_rows, training.outlines
+        notices += check_classes(agreed, n_rows, any(one.are_labels_respelled for one in outlines))
     if agreed is not None and isinstance(class_weight, Mapping):
         check_class_weight(class_weight, agreed)
     for data_set in (training, *eval_sets):
         data_set.check_widths(training.widths["y"], agreed)
     if schema is None:
         schema = agree_schema(
-            training.pieces, training.outlines, params.categorical_features, collective
+            training.pieces, training.outlines, params.categorical_features, collective, notices
         )
+    else:
+        schema = extend_schema(schema, training.pieces, params.categorical_features, collective)
 
     is_weighted = isinstance(class_weight, Mapping)
     shard = training.shard(schema, agreed, is_weighted)

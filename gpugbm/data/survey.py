@@ -1,6 +1,7 @@
 """The schema of the training data, agreed over all partitions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,20 +9,25 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.blame import blaming, column_label, listed
 from gpugbm.data.categories import (
+    Counts,
     add_counts,
     choose_categories,
     count_few,
     count_values,
     leading_counts,
 )
+from gpugbm.data.category_checks import check_categories
+from gpugbm.data.column_keys import chosen_columns
 from gpugbm.data.columns.base import KIND_WORDS, Column, Factors
 from gpugbm.data.floats import FLOAT64
 from gpugbm.data.per_row import keep
 from gpugbm.data.pieces import Outline, Piece
-from gpugbm.data.schema import Kind, Schema
+from gpugbm.data.schema import Inputs, Kind, Schema
 from gpugbm.data.tables.base import BLOCK_CELLS, spans
-from gpugbm.data.tables.coded import check_unique, growing_spans, has_any_value, match_columns
+from gpugbm.data.tables.coded import growing_spans, has_any_value
+from gpugbm.data.tables.matching import check_unique, match_columns
 from gpugbm.limits import MAX_COLUMNS, check_limit
+from gpugbm.notices import Notice
 from gpugbm_kernels.device import to_host
 
 COUNTED_ROWS = 2**18  # at a time; each may become a Python object
@@ -42,62 +48,123 @@ NUMBERS = Finding("number")  # of any column that a partition does not mention
 EMPTY = Finding("empty")
 
 
+class _Agreed(NamedTuple):
+    """What all ranks' partitions show of the columns that hold anything but plain numbers."""
+
+    kinds: dict[int, Kind]
+    counts: dict[int, Counts]  # of the categorical columns' values
+    has_zone: dict[int, bool]
+
+    def unusual_kinds(self) -> dict[int, Kind]:
+        """Those that a schema lists."""
+        return {at: kind for at, kind in self.kinds.items() if kind not in ("number", "text")}
+
+
 def agree_schema(
     pieces: Sequence[Piece],
     outlines: Sequence[Outline],
     categorical_features: Any,
     collective: Collective,
+    notices: list[Notice],
 ) -> Schema:
     """`pieces` are this rank's, `outlines` all ranks'. One gather, unless a column is very rich."""
     blank = _agree_columns(outlines)
-    chosen = _chosen_columns(categorical_features, blank)
-    surveys = [_Survey(piece, blank, chosen) for piece in pieces]
+    chosen = chosen_columns(categorical_features, blank, notices)
+    surveys = [_Survey(piece, blank, np.arange(blank.n_features), chosen) for piece in pieces]
+    agreed = _agree(surveys, blank, collective)
+    categories = {column: choose_categories(counts) for column, counts in agreed.counts.items()}
+    for column, values in categories.items():
+        label, n_values = column_label(blank.names, column), sum(agreed.counts[column].values())
+        notices += check_categories(label, values, n_values, column in (chosen or ()))
+    if empty := [column for column, kind in agreed.kinds.items() if kind == "empty"]:
+        labels = listed([blank.names[column] for column in empty] if blank.names else empty)
+        notices.append(Notice(f"columns with no value in any row: {labels}", is_warning=False))
+    is_frame = all(outline.is_frame for outline in outlines)
+    inputs = Inputs(is_frame, "base_margin" in outlines[0].widths, agreed.has_zone)
+    return Schema(blank.n_features, blank.names, categories, agreed.unusual_kinds(), inputs)
 
+
+def extend_schema(
+    earlier: Schema, pieces: Sequence[Piece], categorical_features: Any, collective: Collective
+) -> Schema:
+    """A continued model's schema, with what the new rows add: categories, and empty columns."""
+    empty = [column for column, kind in earlier.kinds.items() if kind == "empty"]
+    if not empty and not earlier.categories:
+        return earlier
+    chosen = chosen_columns(categorical_features, earlier, []) if empty else None
+    columns = np.array(sorted([*empty, *earlier.categories]))
+    agreed = _agree(
+        [_Survey(piece, earlier, columns, chosen) for piece in pieces], earlier, collective
+    )
+    categories = dict(earlier.categories)
+    for column, counts in agreed.counts.items():
+        # A column of another kind is refused when it is read.
+        if earlier.kind(column) in ("empty", agreed.kinds[column]):
+            categories[column] = choose_categories(counts, kept=categories.get(column, ()))
+    kinds: dict[int, Kind] = {at: kind for at, kind in earlier.kinds.items() if kind != "empty"}
+    kinds |= {
+        at: kind for at, kind in agreed.unusual_kinds().items() if earlier.kind(at) == "empty"
+    }
+    inputs = earlier.inputs
+    if inputs is not None:
+        zones = {at: flag for at, flag in agreed.has_zone.items() if earlier.kind(at) == "empty"}
+        inputs = replace(inputs, has_zone=inputs.has_zone | zones)
+    return replace(earlier, categories=categories, kinds=kinds, inputs=inputs)
+
+
+def _agree(surveys: Sequence["_Survey"], blank: Schema, collective: Collective) -> _Agreed:
     def blocks(column: int) -> Iterator[Factors]:
         return (block for survey in surveys for block in survey.blocks(column))
 
     counted = {column for survey in surveys for column in survey.categorical}
-    counts = {column: count_few(blocks(column)) for column in counted}
-    gathered = collective.allgather(([(one.place, one.findings) for one in surveys], counts))
-    findings = _agree_findings([found for of_rank, _ in gathered for found in of_rank], blank)
+    few = {column: count_few(blocks(column)) for column in counted}
+    zoned = {column for survey in surveys for column in survey.zoned}
+    found, all_few, all_zoned = zip(
+        *collective.allgather(([(one.place, one.findings) for one in surveys], few, zoned)),
+        strict=True,
+    )
+    findings = _agree_findings([one for of_rank in found for one in of_rank], blank)
 
-    categories = {}
+    counts = {}
     for column in (column for column, finding in findings.items() if finding.is_categorical):
-        by_rank = [of_rank[column] for _, of_rank in gathered if column in of_rank]
+        by_rank = [of_rank[column] for of_rank in all_few if column in of_rank]
         if None in by_rank:
             by_rank = [leading_counts(count_values(blocks(column)), collective)]
-        categories[column] = choose_categories(add_counts(filter(None, by_rank)))
-    kinds: dict[int, Kind] = {
-        column: finding.kind
-        for column, finding in findings.items()
-        if finding.kind not in ("number", "text")
-    }
-    return Schema(blank.n_features, blank.names, categories, kinds)
+        counts[column] = add_counts(filter(None, by_rank))
+    kinds = {column: finding.kind for column, finding in findings.items()}
+    zoned = zoned.union(*all_zoned)
+    return _Agreed(kinds, counts, {at: at in zoned for at in kinds if kinds[at] == "datetime"})
 
 
 class _Survey:
-    """One partition's columns, in the order of the first partition's."""
+    """Some of one partition's columns, numbered as in the schema."""
 
-    def __init__(self, piece: Piece, blank: Schema, chosen: frozenset[int] | None) -> None:
+    def __init__(
+        self, piece: Piece, schema: Schema, columns: np.ndarray, chosen: frozenset[int] | None
+    ) -> None:
         self._piece = piece
         self.place = piece.place
         self.categorical: dict[int, Column] = {}
         self.findings: dict[int, Finding] = {}
+        self.zoned: list[int] = []
         source = piece.source
-        positions = match_columns(source, blank.n_features, blank.names)
+        with blaming(piece.place):
+            positions = match_columns(source, schema)
         is_plain = source.float_sizes[positions] > 0
-        is_plain[list(chosen or ())] = False
-        for column in self._without_values(np.flatnonzero(is_plain), positions).tolist():
+        is_plain[[*(chosen or ()), *schema.categories]] = False
+        for column in self._without_values(columns[is_plain[columns]], positions).tolist():
             self.findings[column] = EMPTY
-        for column in np.flatnonzero(~is_plain).tolist():
-            with blaming(piece.place), blaming(column_label(blank.names, column)):
+        for column in columns[~is_plain[columns]].tolist():
+            with blaming(piece.place), blaming(column_label(schema.names, column)):
                 values = source.column(int(positions[column]))
                 if not has_any_value(values, source.n_rows, piece.present):
                     self.findings[column] = EMPTY
                     continue
             is_chosen = values.is_categorical if chosen is None else column in chosen
-            if is_chosen or values.kind == "text":
+            if is_chosen or values.kind == "text" or column in schema.categories:
                 self.categorical[column] = values
+            if True in values.zones:
+                self.zoned.append(column)
             if (finding := Finding(values.kind, column in self.categorical)) != NUMBERS:
                 self.findings[column] = finding
 
@@ -155,23 +222,3 @@ def _agree_findings(
             )
         agreed[column] = next(iter(place_of), EMPTY)
     return agreed
-
-
-def _chosen_columns(choice: Any, blank: Schema) -> frozenset[int] | None:
-    """The columns that `categorical_features` names; None leaves it to their dtypes."""
-    if isinstance(choice, str) and choice == "auto":
-        return None
-    if choice is None:
-        return frozenset()
-    entries = (
-        list(choice) if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
-    )
-    if entries and all(isinstance(entry, bool | np.bool_) for entry in entries):
-        if len(entries) != blank.n_features:
-            raise ValueError(
-                f"categorical_features is a mask of {len(entries)} entries, but X has "
-                f"{blank.n_features} columns."
-            )
-        return frozenset(np.flatnonzero(entries).tolist())
-    with blaming("categorical_features"):
-        return frozenset(map(blank.position, entries))

@@ -1,6 +1,6 @@
 """What all estimators share: the way from `fit` to the training loop, and the fitted state."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -59,6 +59,9 @@ class GBM(Parameters, BaseEstimator):
     """
 
     _task: ClassVar[Task]
+    # Under scikit-learn's metadata routing, rows are scored with the margin that they have.
+    __metadata_request__fit: ClassVar = {"base_margin": True}
+    __metadata_request__score: ClassVar = {"base_margin": True}
 
     def _train(self, job: Job, data: Part, eval_data: list[Part], monitor: Monitor) -> Report:
         """Run the job. The model reaches the caller through the monitor."""
@@ -101,7 +104,7 @@ class GBM(Parameters, BaseEstimator):
         sample_weight : array-like of shape (n_rows,), optional
             A row of weight zero is as good as absent.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
-            The raw scores to start from, in place of the best constant.
+            The raw scores to start from. The first round adds the best constant to them.
         eval_set : list of (X, y) or of EvalSet, optional
             Rows to score after each round.
 
@@ -115,13 +118,14 @@ class GBM(Parameters, BaseEstimator):
         params = self._make_params()
         check_request(self.device, self.n_jobs)
         eval_data = name_eval_sets(eval_set)
-        check_parts(params, data, eval_data)
-        job, monitor = self._plan(params, tuple(eval_data))
+        notices = check_parts(params, data, eval_data)
+        job, monitor = self._plan(params, tuple(eval_data), data.base_margin is not None)
         with monitor:
+            monitor.notify(notices)
             report = self._train(job, data, list(eval_data.values()), monitor)
         progress = monitor.progress
         assert progress is not None
-        self.report_ = replace(report, notes=(*monitor.notes, *report.notes))
+        self.report_ = monitor.annotate(report)
         self.booster_: Booster = progress.booster
         self.evals_result_: History = progress.history
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
@@ -131,7 +135,9 @@ class GBM(Parameters, BaseEstimator):
         check_part(self._task, "score", data)
         return self._score_rows(data)
 
-    def _plan(self, params: Params, eval_names: tuple[str, ...]) -> tuple[Job, Monitor]:
+    def _plan(
+        self, params: Params, eval_names: tuple[str, ...], has_margin: bool
+    ) -> tuple[Job, Monitor]:
         """What the ranks are to do, and what follows them here. Checks all that needs no data."""
         refuse_foreign_values("objective", params.objective)
         refuse_foreign_values("eval_metric", params.eval_metric)
@@ -145,7 +151,7 @@ class GBM(Parameters, BaseEstimator):
             # A booster that was loaded and assigned comes with neither.
             history, ending = vars(self).get("evals_result_", {}), vars(self).get("_ending")
             warm = WarmStart(self.booster_, history, ending)
-            job, start = warm.adapt(job), partial(warm.progress, job, objective)
+            job, start = warm.adapt(job, has_margin), partial(warm.progress, job, objective)
             origin = (warm.booster._extended((), None).fingerprint, warm.history, warm.ending)
         if self.checkpoint_dir is not None:
             checkpoints = Checkpoints(self.checkpoint_dir, params, callbacks, (eval_names, origin))

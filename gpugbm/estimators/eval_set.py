@@ -1,11 +1,12 @@
 """The data that a fit is scored on as it goes."""
 
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from gpugbm.data.part import Part
+from gpugbm.notices import Notice
 from gpugbm.params import Params, Task
+from gpugbm.training.stopping_checks import stops_on_training_data
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +50,13 @@ def name_eval_sets(eval_set: Any) -> dict[str, Part]:
     return parts
 
 
-def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> None:
+def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> list[Notice]:
     """Nothing that the parameters need is missing, and nothing given would go unused."""
+    notices = []
     if not eval_data and params.early_stopping_rounds is not None:
         raise ValueError("early_stopping_rounds needs an eval set: fit(X, y, eval_set=[(X2, y2)])")
     if not eval_data and params.eval_metric is not None:
-        warnings.warn("eval_metric has no effect, as fit was given no eval_set", stacklevel=5)
+        notices.append(Notice("eval_metric has no effect, as fit was given no eval_set"))
     check_part(params.task, "fit", data)
     for name, part in eval_data.items():
         check_part(params.task, f"the eval set {name!r}", part, how="EvalSet(X, y, qid=...)")
@@ -63,6 +65,17 @@ def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> None:
                 f"fit has a base_margin, but the eval set {name!r} has none, so its scores would "
                 "mislead: pass EvalSet(X, y, base_margin=...)"
             )
+        if data.base_margin is None and part.base_margin is not None:
+            text = (
+                f"The eval set {name!r} has a base_margin, but fit has none, so its scores mislead"
+            )
+            notices.append(Notice(text))
+    if params.early_stopping_rounds is not None:
+        # The ranks compare the rows too, but they never see training rows of weight zero.
+        *_, (name, last) = eval_data.items()
+        if last.X is data.X and last.y is data.y and last.sample_weight is None:
+            notices.append(stops_on_training_data(name))
+    return notices
 
 
 def check_part(task: Task, where: str, part: Part, how: str = "qid=...") -> None:

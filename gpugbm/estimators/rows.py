@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugbm.booster import Booster
-from gpugbm_kernels.device import Array, is_on_gpu, to_host
+from gpugbm_kernels.device import Array, Device, is_on_gpu, to_host
 
 Predict = Callable[..., Array]  # (X, *, base_margin, device, n_jobs); picklable
 
@@ -46,9 +46,12 @@ def predict_proba(booster: Booster, X: Any, **options: Any) -> Array:
 
 
 def predict_code(booster: Booster, X: Any, **options: Any) -> Array:
-    """The position of each row's most likely class."""
-    scores = booster.predict(X, raw=True, **options)
-    return scores.argmax(axis=1) if booster.n_outputs > 1 else (scores > 0).astype(np.intp)
+    """The position of each row's most likely class. Only a block's scores exist at a time."""
+    return booster._map_scores(_likeliest, (), np.intp, X, **options)
+
+
+def _likeliest(scores: Array, device: Device) -> Array:
+    return scores.argmax(axis=0) if len(scores) > 1 else scores[0] > 0
 
 
 def predict_label(booster: Booster, X: Any, **options: Any) -> Array:

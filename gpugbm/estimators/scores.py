@@ -35,6 +35,7 @@ def columns_of(task: Task, booster: Booster, data: Part, **options: Any) -> list
     piece = Piece(data, task, None)
     if not piece.n_rows:
         return []
+    options["base_margin"] = data.base_margin
     if piece.labels is not None:
         if booster.classes is None:
             raise TypeError(f"booster_ is not a classifier's, but {booster!r}")

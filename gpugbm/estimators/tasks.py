@@ -37,12 +37,12 @@ class GBMRegressor(RegressorMixin, GBM):
     _task = "regression"
     objective: Any = Params.objective
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, base_margin: Any = None) -> float:
         """Measure the coefficient of determination, R², of the predictions.
 
         Parameters
         ----------
-        X, y, sample_weight
+        X, y, sample_weight, base_margin
             As in `fit`.
 
         Returns
@@ -50,7 +50,7 @@ class GBMRegressor(RegressorMixin, GBM):
         float
             With several targets, the mean of each one's.
         """
-        return self._score(Part(X, y, sample_weight))
+        return self._score(Part(X, y, sample_weight, base_margin))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -156,19 +156,19 @@ class GBMClassifier(ClassifierMixin, GBM):
         function = partial(self._booster.predict, raw=True, iteration_range=iteration_range)
         return self._map_rows(function, X, base_margin, self._raw_output)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, base_margin: Any = None) -> float:
         """Measure the share of rows whose label is predicted correctly.
 
         Parameters
         ----------
-        X, y, sample_weight
+        X, y, sample_weight, base_margin
             As in `fit`.
 
         Returns
         -------
         float
         """
-        return self._score(Part(X, y, sample_weight))
+        return self._score(Part(X, y, sample_weight, base_margin))
 
 
 @estimator
@@ -218,16 +218,18 @@ class GBMRanker(GBM):
         """
         return self._fit(Part(X, y, sample_weight, base_margin, qid), eval_set)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None) -> float:
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, base_margin: Any = None
+    ) -> float:
         """Measure the mean NDCG of the queries, as ``eval_metric="ndcg"`` does.
 
         Parameters
         ----------
-        X, y, sample_weight, qid
+        X, y, sample_weight, qid, base_margin
             As in `fit`.
 
         Returns
         -------
         float
         """
-        return self._score(Part(X, y, sample_weight, qid=qid))
+        return self._score(Part(X, y, sample_weight, base_margin, qid))

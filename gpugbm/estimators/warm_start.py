@@ -1,14 +1,14 @@
 """Goes on from an earlier fit, as if it had never stopped."""
 
 import math
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpugbm.booster import Booster
 from gpugbm.job import History, Job, Progress
 from gpugbm.metrics import resolve_metrics
+from gpugbm.notices import warn
 from gpugbm.objectives import Objective
-from gpugbm.training.evaluation import best_round
+from gpugbm.training.evaluation import EarlyStopping, has_stalled
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,28 @@ class WarmStart:
     history: History
     ending: Ending | None
 
-    def adapt(self, job: Job) -> Job:
+    def adapt(self, job: Job, has_margin: bool) -> Job:
         """The job, held to the earlier model's columns and classes."""
-        if job.params.n_estimators < self.booster.n_rounds:
+        if job.params.n_estimators < self._n_used:
             raise ValueError(
                 f"With warm_start, n_estimators is the total, so it cannot be "
-                f"{job.params.n_estimators} when the model has {self.booster.n_rounds} rounds."
+                f"{job.params.n_estimators} when the model has {self._n_used} rounds."
             )
-        if job.params.n_estimators == self.booster.n_rounds:
-            warnings.warn(
+        if job.params.n_estimators == self._n_used:
+            warn(
                 f"This warm start adds no trees: n_estimators is the total, and the model already "
-                f"has {self.booster.n_rounds} rounds. Raise n_estimators.",
-                stacklevel=6,
+                f"has {self._n_used} rounds. Raise n_estimators."
             )
-        return job.continuing(self.booster)
+        schema = self.booster._schema
+        if schema.inputs and schema.inputs.has_margin != has_margin:
+            now, before = ("a", "without") if has_margin else ("no", "with")
+            warn(
+                f"This warm start has {now} base_margin, but the model was trained {before} one, "
+                "so its trees are added to other scores than they were fitted on. A base_margin "
+                "replaces the base score: pass one to both fits, or to neither."
+            )
+            schema = replace(schema, inputs=replace(schema.inputs, has_margin=has_margin))
+        return replace(job.continuing(self.booster), schema=schema, n_earlier_rounds=self._n_used)
 
     def progress(
         self, job: Job, objective: Objective, blank: Progress, digest: str | None
@@ -47,22 +55,37 @@ class WarmStart:
         earlier, wanted = _kind_of(self.booster), _kind_of(blank.booster)
         if earlier != wanted:
             raise ValueError(f"warm_start cannot continue a model of {earlier} as one of {wanted}.")
-        rate, ending = job.params.learning_rate, self.ending
+        params, ending = job.params, self.ending
+        rate = params.learning_rate
         if ending and ending.given_rate == rate and job.steered:
             rate = ending.last_rate
         # Early stopping must not compare scores on different data.
         same_data = ending is not None and digest is not None and ending.digest == digest
-        kept = self.history if same_data or job.params.early_stopping_rounds is None else {}
-        unscored = [math.nan] * self.booster.n_rounds
-        history = {
-            name: {
-                metric: kept.get(name, {}).get(metric, unscored)
-                for metric in resolve_metrics(job.params, objective)
+        kept = self.history if same_data or params.early_stopping_rounds is None else {}
+
+        def scores_of(n_rounds: int) -> History:
+            unscored = [math.nan] * n_rounds
+            return {
+                name: {
+                    metric: kept.get(name, {}).get(metric, unscored)[:n_rounds]
+                    for metric in resolve_metrics(params, objective)
+                }
+                for name in job.eval_names
             }
-            for name in job.eval_names
-        }
-        best = best_round(history, job.params, objective)
-        return Progress(self.booster._extended((), best), rate, history)
+
+        # The rounds after the best are dropped, unless early stopping is still judging them.
+        stopping, n_rounds = EarlyStopping(params, objective), self.booster.n_rounds
+        judged = self.booster._extended((), stopping.best_round(scores_of(n_rounds)))
+        is_judging = judged.best_iteration is not None and not has_stalled(judged, params)
+        if not is_judging or params.n_estimators <= n_rounds:
+            n_rounds = self._n_used
+        history = scores_of(n_rounds)
+        best = stopping.best_round(history)
+        return Progress(self.booster._recoded(blank.booster._schema, n_rounds, best), rate, history)
+
+    @property
+    def _n_used(self) -> int:
+        return len(self.booster._used_trees) // self.booster.n_outputs
 
 
 def _kind_of(booster: Booster) -> str:

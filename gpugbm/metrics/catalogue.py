@@ -61,8 +61,8 @@ def _resolve(metric: Any, params: Params, objective: Objective) -> tuple[str, Me
     )
 
 
-def _mean_of(loss: Loss, greater_is_better: bool = False) -> Measure:
-    return Measure(partial(losses.mean_of, loss), greater_is_better)
+def _mean_of(loss: Loss, **traits: bool) -> Measure:
+    return Measure(partial(losses.mean_of, loss), **traits)
 
 
 def _regression(objective: Objective) -> dict[str, Measure]:
@@ -88,9 +88,9 @@ def _regression(objective: Objective) -> dict[str, Measure]:
 
 
 _CLASSIFICATION = {
-    "log_loss": _mean_of(losses.log_loss),
-    "error_rate": _mean_of(losses.is_wrong),
-    "accuracy": _mean_of(losses.is_right, greater_is_better=True),
+    "log_loss": _mean_of(losses.log_loss, needs_calibration=True),
+    "error_rate": _mean_of(losses.is_wrong, needs_calibration=True),
+    "accuracy": _mean_of(losses.is_right, greater_is_better=True, needs_calibration=True),
     "roc_auc": Measure(partial(ranks.area_under, ranks.roc_curve), greater_is_better=True),
     "average_precision": Measure(
         partial(ranks.area_under, ranks.precision_curve), greater_is_better=True

@@ -57,3 +57,4 @@ class Measure:
 
     prepare: Callable[[Sample], Scorer]  # does once what need not be done in every round
     greater_is_better: bool = False
+    needs_calibration: bool = False  # it judges probabilities, and not only their order

@@ -2,15 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gpugbm.data.schema import Schema
+from gpugbm.data.tables.base import Mismatch
 from gpugbm.model import label_text
 from gpugbm.model.tree import LEAF, Tree
+
+
+class _Chain(NamedTuple):
+    """Trees as a linked list, which the models of a fit's successive rounds share."""
+
+    earlier: "_Chain | None"
+    trees: tuple[Tree, ...]
 
 
 class Model:
@@ -36,7 +45,8 @@ class Model:
         self._classes = None if classes is None else np.array(classes)
         if self._classes is not None:
             self._classes.flags.writeable = False
-        self._trees = tuple(trees)
+        self._chain = _Chain(None, tuple(trees))
+        self._n_trees = len(self._chain.trees)
         self._best_iteration = None if best_iteration is None else int(best_iteration)
 
     def __repr__(self) -> str:
@@ -53,17 +63,66 @@ class Model:
             return repr(self._objective)
         return f"{self._objective.title()}({self._objective_setting!r})"
 
-    def _extended(self, trees: Iterable[Tree], best_iteration: int | None) -> Self:
+    @cached_property
+    def _trees(self) -> tuple[Tree, ...]:
+        links, link = [], self._chain
+        while link.earlier is not None:
+            links.append(link.trees)
+            link = link.earlier
+        return link.trees + tuple(tree for trees in reversed(links) for tree in trees)
+
+    def _with(self, schema: Schema, trees: Iterable[Tree], best_iteration: int | None) -> Self:
         return type(self)(
-            schema=self._schema,
+            schema=schema,
             objective=self._objective,
             objective_setting=self._objective_setting,
             link=self._link,
             base_score=self._base_score,
             classes=self._classes,
-            trees=self._trees + tuple(trees),
+            trees=trees,
             best_iteration=best_iteration,
         )
+
+    def _extended(self, trees: Iterable[Tree], best_iteration: int | None) -> Self:
+        """With more trees. The earlier ones are shared, so that a late round costs no more."""
+        model = self._with(self._schema, trees, best_iteration)
+        # Trees that have been listed already shorten the chain.
+        earlier = _Chain(None, self._trees) if "_trees" in vars(self) else self._chain
+        model._chain = _Chain(earlier, model._chain.trees)
+        model._n_trees += self._n_trees
+        return model
+
+    def _recoded(self, schema: Schema, n_rounds: int, best_iteration: int | None) -> Self:
+        """The first rounds, under a schema whose added categories go where missing values do."""
+        new_codes = {
+            column: np.array([schema.codes[column][value] for value in values], np.int32)
+            for column, values in self._schema.categories.items()
+        }
+        added = {
+            column: np.setdiff1d(np.arange(len(schema.categories[column]), dtype=np.int32), codes)
+            for column, codes in new_codes.items()
+        }
+
+        def going_left(tree: Tree, node: int) -> np.ndarray:
+            column = tree.feature[node]
+            known = new_codes[column][tree.categories[node]]
+            return np.union1d(known, added[column]) if tree.missing_left[node] else known
+
+        trees = (
+            replace(tree, categories={node: going_left(tree, node) for node in tree.categories})
+            for tree in self._trees[: n_rounds * self.n_outputs]
+        )
+        return self._with(schema, trees, best_iteration)
+
+    def _explain_mismatches(self, mismatches: Iterable[Mismatch]) -> Iterator[str]:
+        """Those that can change a prediction: a column that no tree splits on cannot."""
+        for column, text in mismatches:
+            if column is None or column in self._split_columns:
+                yield text
+
+    @cached_property
+    def _split_columns(self) -> frozenset[int]:
+        return frozenset(column for tree in self._trees for column in tree.feature.tolist())
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -83,7 +142,7 @@ class Model:
     @property
     def n_rounds(self) -> int:
         """Boosting rounds, each of one tree per output."""
-        return len(self._trees) // self.n_outputs
+        return self._n_trees // self.n_outputs
 
     @property
     def best_iteration(self) -> int | None:

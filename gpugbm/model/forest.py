@@ -17,6 +17,10 @@ Arrays = TypeVar("Arrays", bound=tuple)
 
 # Rows step in lockstep until only this share of them is still above a leaf.
 _STRAGGLERS = 0.15
+# Ctrl-C is heard only between blocks, so one takes about a quarter of a second on a core. It still
+# has rows enough for the CPU's vectors, or for the threads of a GPU.
+_BLOCK_WALKS = {"cpu": 1 << 25, "cuda": 1 << 34}
+_LEAST_ROWS = {"cpu": 32, "cuda": 1 << 16}
 
 
 def joined(trees: Sequence[Tree], *names: str) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -110,10 +114,16 @@ def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
     return device.asarray(table.dense(rows, ALL))
 
 
-def map_blocks(function: Callable[[slice], None], table: Table, width: int, device: Device) -> None:
-    """Call `function(rows)` on blocks that are small both as read and at `width` results a row."""
+def map_blocks(
+    function: Callable[[slice], None], table: Table, width: int, walks: int, device: Device
+) -> None:
+    """Call `function(rows)` on blocks that are small as read, in their results and in their work.
+
+    A row has `width` results, and takes as long as `walks` walks from a root to a leaf.
+    """
     cells = table.block_cells(device)
-    most_rows = cells // max(width, 1)
+    in_time = max(_BLOCK_WALKS[device.kind] // max(walks, 1), _LEAST_ROWS[device.kind])
+    most_rows = min(cells // max(width, 1), in_time)
     blocks = [
         rows
         for block in table.row_blocks(cells)
@@ -140,7 +150,7 @@ def add_scores(
             block = read_rows(table, rows, device)
             device.add_leaf_values(forests[table.is_sparse], block, scores, first + rows.start)
 
-        map_blocks(add_block, table, 1, device)
+        map_blocks(add_block, table, 1, len(trees), device)
 
     first = 0
     for table in tables:

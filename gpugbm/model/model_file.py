@@ -6,14 +6,15 @@ Kernels do not check their indices, so whatever is read here is checked in full.
 import hashlib
 import json
 import math
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from gpugbm import storage
 from gpugbm.checks import require
-from gpugbm.data.schema import Schema
-from gpugbm.model import label_text
+from gpugbm.data.schema import Inputs, Schema
+from gpugbm.model import checkpoint_file, label_text
 from gpugbm.model.contents import Model
 from gpugbm.model.links import LINKS
 from gpugbm.model.tree import LEAF, Tree
@@ -43,8 +44,12 @@ def write(model: Model, location: storage.Location) -> None:
 
 def read(cls: type[AnyModel], location: storage.Location) -> AnyModel:
     files, path = storage.locate(location)
+    if files.isdir(path):
+        path = checkpoint_file.only_one_in(files, path)
     content = files.cat_file(path)
     try:
+        if checkpoint_file.is_checkpoint(content):
+            return from_document(cls, checkpoint_file.unpack(content).get("booster"))
         try:
             document = json.loads(content)
         except (ValueError, RecursionError) as error:
@@ -67,6 +72,7 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def to_document(model: Model) -> dict[str, Any]:
+    inputs = model._schema.inputs
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -77,6 +83,7 @@ def to_document(model: Model) -> dict[str, Any]:
         "best_iteration": model.best_iteration,
         "classes": None if model.classes is None else label_text.to_document(model.classes),
         "schema": model._schema.to_document(),
+        **({"inputs": inputs.to_document()} if inputs else {}),
         "trees": [_tree_to_document(tree) for tree in model._trees],
     }
 
@@ -101,6 +108,8 @@ def from_document(cls: type[AnyModel], document: Any) -> AnyModel:
     _check_header(document)
     try:
         schema = Schema.from_document(document["schema"])
+        if "inputs" in document:
+            schema = replace(schema, inputs=Inputs.from_document(document["inputs"]))
         classes, best_iteration = document["classes"], document["best_iteration"]
         require(best_iteration is None or type(best_iteration) is int, "a round is no integer")
         model = cls(

@@ -83,14 +83,14 @@ class Objective:
             return _quantiles(shard, self.leaf_quantile or 0.5, device, collective)
 
         if shard.classes is not None:
-            totals = _class_totals(shard, len(shard.classes), device, collective)
-            logs = _log(totals / totals.max())
+            totals = class_totals(shard, len(shard.classes), device, collective)
+            logs = safe_log(totals / totals.max())
             return logs[1:] - logs[0] if self.loss == Loss.LOGISTIC else logs
         lines, weight = shard.target, float(shard.n_global_rows)
         if shard.weight is not None:
             lines, weight = lines * shard.weight, exact_sum(shard.weight, collective)
         means = np.array([exact_sum(line, collective) for line in lines]) / weight
-        return _log(means) if self.link == "exp" else means
+        return safe_log(means) if self.link == "exp" else means
 
     def bind(self, shard: Shard, device: Device, collective: Collective) -> Differentiate:
         weight = weight_or_empty(shard, device)
@@ -117,9 +117,10 @@ def _quantiles(shard: Shard, level: float, device: Device, collective: Collectiv
     )
 
 
-def _class_totals(
+def class_totals(
     shard: Shard, n_classes: int, device: Device, collective: Collective
 ) -> np.ndarray:
+    """Each class's weight over all ranks, as integers in some unit."""
     xp, weights = device.xp, integer_weights(shard.weight, collective)
     codes = shard.target[0].astype(np.intp)
     if weights is None:
@@ -129,7 +130,7 @@ def _class_totals(
     return to_host(collective.allreduce(totals.view(np.int64)))
 
 
-def _log(values: np.ndarray) -> np.ndarray:
+def safe_log(values: np.ndarray) -> np.ndarray:
     return host.log(np.maximum(values, _LEAST_MEAN))
 
 

@@ -5,59 +5,74 @@ from typing import Any
 
 import numpy as np
 
-from gpugbm.data.blame import blaming
+from gpugbm.data.column_keys import as_keys, by_label, find_columns
 from gpugbm.data.schema import Schema
+from gpugbm.data.shard import Shard
+from gpugbm.notices import Notice
 from gpugbm.params import Params
 
 
-def check_constraints(params: Params, schema: Schema) -> None:
-    monotone_directions(params.monotone_constraints, schema)
-    interaction_groups(params.interaction_constraints, schema)
+def check_constraints(params: Params, shard: Shard, notices: list[Notice]) -> None:
+    directions = monotone_directions(params.monotone_constraints, shard.schema, notices)
+    interaction_groups(params.interaction_constraints, shard.schema, notices)
+    if directions.any() and shard.classes is not None and len(shard.classes) > 2:
+        text = (
+            f"With {len(shard.classes)} classes, monotone_constraints holds for each class's raw "
+            "score (decision_function), but not for any probability or for the predicted class. "
+            "For monotone probabilities, fit a classifier of two classes for each."
+        )
+        notices.append(Notice(text))
 
 
-def monotone_directions(constraints: Any, schema: Schema) -> np.ndarray:
+def monotone_directions(
+    constraints: Any, schema: Schema, notices: list[Notice] | None = None
+) -> np.ndarray:
     """-1, 0 or 1 for each feature."""
+    parameter, notices = "monotone_constraints", [] if notices is None else notices
     directions = np.zeros(schema.n_features, np.int32)
     if constraints is None:
         return directions
-    if not isinstance(constraints, Mapping):
-        listed = _as_list(constraints, "monotone_constraints must be a dict or a list")
-        if len(listed) != schema.n_features:
+    constraints = by_label(parameter, constraints, schema, notices)
+    if isinstance(constraints, Mapping):
+        positions = find_columns(parameter, list(constraints), schema, notices)
+    else:
+        constraints = dict(
+            enumerate(_iterable(constraints, f"{parameter} must be a dict or a list"))
+        )
+        positions = list(constraints)
+        if len(positions) != schema.n_features:
             raise ValueError(
-                f"monotone_constraints lists {len(listed)} directions for {schema.n_features} "
+                f"{parameter} lists {len(positions)} directions for {schema.n_features} "
                 "columns. Give one for each, or a dict of column: direction."
             )
-        constraints = dict(enumerate(listed))
-    for column, direction in constraints.items():
-        index = _find_column(column, schema, "monotone_constraints")
+    for position, (column, direction) in zip(positions, constraints.items(), strict=True):
         if direction not in (-1, 0, 1):
-            raise ValueError(f"monotone_constraints[{column!r}] is {direction!r}, not -1, 0 or 1.")
-        if direction and index in schema.categories:
-            raise ValueError(
-                f"monotone_constraints names {column!r}, whose categories have no order."
-            )
-        directions[index] = direction
+            raise ValueError(f"{parameter}[{column!r}] is {direction!r}, not -1, 0 or 1.")
+        if direction and position in schema.categories:
+            raise ValueError(f"{parameter} names {column!r}, whose categories have no order.")
+        directions[position] = direction
     return directions
 
 
-def interaction_groups(constraints: Any, schema: Schema) -> np.ndarray:
+def interaction_groups(
+    constraints: Any, schema: Schema, notices: list[Notice] | None = None
+) -> np.ndarray:
     """int64 [feature, word]: a bit for each group that holds it. No groups means no limit."""
-    expected = "interaction_constraints must be a list of lists of columns"
-    groups = [] if constraints is None else _as_list(constraints, expected)
+    parameter, notices = "interaction_constraints", [] if notices is None else notices
+    expected = f"{parameter} must be a list of lists of columns"
+    given = [] if constraints is None else _iterable(constraints, expected)
+    groups = [as_keys(_iterable(group, expected), schema) for group in given]
+    keys = [key for group in groups for key in group]
+    numbers = (number for number, group in enumerate(groups) for _ in group)
     members = np.zeros((schema.n_features, -(-len(groups) // 64)), np.uint64)
-    for number, group in enumerate(groups):
-        for column in _as_list(group, expected):
-            index = _find_column(column, schema, "interaction_constraints")
-            members[index, number // 64] |= np.uint64(1 << number % 64)
+    for number, position in zip(
+        numbers, find_columns(parameter, keys, schema, notices), strict=True
+    ):
+        members[position, number // 64] |= np.uint64(1 << number % 64)
     return members.view(np.int64)
 
 
-def _as_list(items: Any, expected: str) -> list[Any]:
+def _iterable(items: Any, expected: str) -> Iterable[Any]:
     if isinstance(items, str) or not isinstance(items, Iterable):
         raise TypeError(f"{expected}, not {items!r}.")
-    return list(items)
-
-
-def _find_column(column: Any, schema: Schema, parameter: str) -> int:
-    with blaming(parameter):
-        return schema.position(column)
+    return items

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+import narwhals as nw
 import numpy as np
 
 from gpugbm.collective import Collective
@@ -10,6 +11,8 @@ from gpugbm.data.binning import Binning
 from gpugbm.data.counting import line_of_entries
 from gpugbm.data.shard import Shard
 from gpugbm.data.tables.base import ALL, spans
+from gpugbm.params import Params
+from gpugbm.training.constraints import monotone_directions
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BYTE_BINS, Bins
 
@@ -17,6 +20,7 @@ _BLOCK_ENTRIES = 1 << 22
 
 
 def digest_data(
+    params: Params,
     shard: Shard,
     eval_shards: Sequence[Shard],
     binning: Binning,
@@ -34,16 +38,39 @@ def digest_data(
     digest.update(binning.edges[places].tobytes())
     classes = None if shard.classes is None else shard.classes.tolist()
     digest.update(ascii((shard.schema.to_document(), classes)).encode())
+    # A checkpoint's name covers the values of a series, but not the labels that may reorder them.
+    if nw.dependencies.is_pandas_like_series(constraints := params.monotone_constraints):
+        directions = monotone_directions(constraints, shard.schema).tolist()
+        digest.update(b"" if directions == constraints.tolist() else str(directions).encode())
     return digest.hexdigest()
+
+
+def have_same_rows(one: Shard, other: Shard, device: Device, collective: Collective) -> bool:
+    """Whether two sets hold the same targets and features, in any order. A collective call."""
+
+    def total(shard: Shard, with_features: bool) -> int:
+        hashes = device.xp.zeros(shard.n_rows, np.int64)
+        _fold_values(hashes, shard.target, device)
+        mine = _hash_features(hashes, shard, device) if with_features else [int(hashes.sum())]
+        return collective.allreduce(np.array(mine, np.int64)).item()
+
+    # The features, which take longest, are read only if all else agrees.
+    return one.n_global_rows == other.n_global_rows and all(
+        total(one, with_features) == total(other, with_features) for with_features in (False, True)
+    )
 
 
 def _hash_rows(shard: Shard, device: Device) -> Array:
     hashes = shard.row_numbers(device.xp)
     for values in (shard.target, shard.weight, shard.base_margin, shard.qid):
-        if values is not None and shard.n_rows:
-            for line in device.asarray(values).reshape(-1, shard.n_rows):
-                device.fold_rows(hashes, line.view(np.uint32).reshape(-1, 2))
+        if values is not None:
+            _fold_values(hashes, values, device)
     return hashes
+
+
+def _fold_values(hashes: Array, values: Array, device: Device) -> None:
+    for line in device.asarray(values).reshape(-1, len(hashes)) if len(hashes) else ():
+        device.fold_rows(hashes, line.view(np.uint32).reshape(-1, 2))
 
 
 def _hash_features(row_hashes: Array, shard: Shard, device: Device) -> np.ndarray:

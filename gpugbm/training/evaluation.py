@@ -1,7 +1,9 @@
 """Scores the eval sets round by round, and finds the best round."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from gpugbm.collective import Collective
 from gpugbm.data.blame import blaming
 from gpugbm.data.pieces import place_name
 from gpugbm.data.shard import Shard
-from gpugbm.job import History, Scores
+from gpugbm.job import History, Progress, Scores
 from gpugbm.metrics import Measure, Sample, resolve_metrics
 from gpugbm.model import forest
 from gpugbm.model.links import to_target_scale
@@ -18,6 +20,8 @@ from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
 from gpugbm_kernels.device import Array, Device
+
+Value = TypeVar("Value")
 
 
 def start_scores(booster: Booster, shard: Shard, device: Device) -> Array:
@@ -49,7 +53,7 @@ class EvalSets:
         }
 
     def score(self, trees: Sequence[Tree]) -> Scores:
-        """Add one round's trees, and measure over all ranks' rows. A collective call."""
+        """Add whole rounds of trees, and measure over all ranks' rows. A collective call."""
         return {name: watched.score(trees) for name, watched in self._sets.items()}
 
 
@@ -71,15 +75,33 @@ class _Watched:
         return {name: scorer(predicted) for name, scorer in self._scorers.items()}
 
 
-def best_round(history: History, params: Params, objective: Objective) -> int | None:
-    """The first round with the best value of the last metric on the last eval set.
+class EarlyStopping:
+    """Follows the last metric on the last eval set. The first round with its best value wins."""
 
-    None without early stopping, or while that metric has no value but NaN.
-    """
-    if params.early_stopping_rounds is None or not history:
-        return None
-    *_, (name, measure) = resolve_metrics(params, objective).items()
-    values = np.array([*history.values()][-1][name], np.float64)
-    if np.isnan(values).all():
-        return None
-    return int(np.nanargmax(values) if measure.greater_is_better else np.nanargmin(values))
+    def __init__(self, params: Params, objective: Objective) -> None:
+        self._is_on = params.early_stopping_rounds is not None
+        *_, (self._metric, measure) = resolve_metrics(params, objective).items()
+        self._sign = -1.0 if measure.greater_is_better else 1.0
+
+    def best_round(self, history: History) -> int | None:
+        """None without early stopping, or while the metric has no value but NaN."""
+        if not self._is_on or not history:
+            return None
+        losses = self._sign * np.array(self._followed(history), np.float64)
+        return None if np.isnan(losses).all() else int(np.nanargmin(losses))
+
+    def best_with(self, scores: Scores, progress: Progress) -> int | None:
+        """The best round once these scores are added, without a look at the rounds between."""
+        best, loss = progress.booster.best_iteration, self._sign * self._followed(scores)
+        if not self._is_on or math.isnan(loss):
+            return best
+        is_better = best is None or loss < self._sign * self._followed(progress.history)[best]
+        return progress.booster.n_rounds if is_better else best
+
+    def _followed(self, by_set: Mapping[str, Mapping[str, Value]]) -> Value:
+        return [*by_set.values()][-1][self._metric]
+
+
+def has_stalled(booster: Booster, params: Params) -> bool:
+    best, patience = booster.best_iteration, params.early_stopping_rounds
+    return patience is not None and best is not None and booster.n_rounds - 1 - best >= patience

@@ -1,11 +1,5 @@
-"""A fit's progress, saved where the same call will find it.
+"""A fit's progress, saved where the same call will find it."""
 
-A file is two lines of JSON: a header with the version and the second line's SHA-256, then the
-progress.
-"""
-
-import hashlib
-import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -14,11 +8,11 @@ from time import monotonic
 from gpugbm import storage
 from gpugbm.booster import Booster
 from gpugbm.job import Progress
+from gpugbm.model import checkpoint_file
 from gpugbm.params import Params
 from gpugbm.watching.callbacks import Callback
 from gpugbm.watching.description import digest_of
 
-FORMAT, VERSION = "gpugbm checkpoint", 1
 # The wait after a save is at least this long, and this many times what the save took.
 _LEAST_WAIT_SECONDS = 1.0
 _WAIT_PER_COST = 200
@@ -49,6 +43,7 @@ class Checkpoints:
             for steered in (True, False)
         }
         self.steered = False
+        self._n_passed_over = 0
         self._saved: tuple[str, int] | None = None  # the path, and the rounds in it
         self._due = monotonic() + _LEAST_WAIT_SECONDS
 
@@ -71,6 +66,11 @@ class Checkpoints:
             return progress, path
         return None
 
+    def pass_over(self) -> None:
+        """Leave the file that `load` gave to the call that made it, and use the next name."""
+        self._n_passed_over += 1
+        self.steered, self._saved = False, None
+
     def is_due(self) -> bool:
         return monotonic() >= self._due
 
@@ -90,7 +90,8 @@ class Checkpoints:
 
     def _path(self, data_digest: str, steered: bool) -> str:
         name = digest_of((data_digest, steered, self._calls[steered]))[:32]
-        return f"{self._folder.rstrip('/')}/{name}.checkpoint"
+        number = f"-{self._n_passed_over}" if self._n_passed_over else ""
+        return f"{self._folder.rstrip('/')}/{name}{number}{checkpoint_file.SUFFIX}"
 
 
 def _chosen(params: Params) -> dict[str, object]:
@@ -103,24 +104,14 @@ def _chosen(params: Params) -> dict[str, object]:
 
 
 def encode(progress: Progress) -> bytes:
-    document = vars(progress) | {"booster": progress.booster._to_document()}
-    body = json.dumps(document, separators=(",", ":")).encode()
-    header = {"format": FORMAT, "version": VERSION, "sha256": hashlib.sha256(body).hexdigest()}
-    return b"%s\n%s\n" % (json.dumps(header).encode(), body)
+    document = {name: getattr(progress, name) for name in ("learning_rate", "history", "stopped")}
+    return checkpoint_file.pack({"booster": progress.booster._to_document(), **document})
 
 
 def decode(content: bytes) -> Progress:
     """Undo `encode`, or raise ValueError."""
-    first_line, _, body = content.strip().partition(b"\n")
+    document = checkpoint_file.unpack(content)
     try:
-        header = json.loads(first_line)
-        if header["format"] != FORMAT:
-            raise ValueError("It is not a gpugbm checkpoint.")
-        if header["version"] > VERSION:
-            raise ValueError(f"Its version, {header['version']}, needs a newer gpugbm.")
-        if header["sha256"] != hashlib.sha256(body).hexdigest():
-            raise ValueError("It is damaged: its checksum does not match.")
-        document = json.loads(body)
-        return Progress(**document | {"booster": Booster._from_document(document["booster"])})
-    except (json.JSONDecodeError, UnicodeError, LookupError, RecursionError, TypeError) as error:
+        return Progress(Booster._from_document(document.pop("booster")), **document)
+    except (LookupError, TypeError) as error:
         raise ValueError(f"It is damaged: {error!r}.") from error

@@ -5,9 +5,16 @@ from dataclasses import replace
 from typing import Self
 
 from gpugbm.job import Progress, Round, Verdict
+from gpugbm.notices import Notice, warn
+from gpugbm.report import Report
 from gpugbm.watching.callbacks import Callback, run_callbacks
 from gpugbm.watching.checkpoints import Checkpoints
 from gpugbm.watching.display import Bar, Display, Log, logger
+
+_PASSED_OVER = Notice(
+    "left a checkpoint alone, as the objective or a metric no longer gives the results in it",
+    is_warning=False,
+)
 
 
 class Monitor:
@@ -28,12 +35,14 @@ class Monitor:
     ) -> None:
         self.progress: Progress | None = None
         self.digest: str | None = None
-        self.notes: list[str] = []  # for the report
+        self._resumed: list[str] = []
+        self._notices: list[str] = []
         self._n_rounds = n_rounds
         self._callbacks = callbacks
         self._bar = bar
         self._checkpoints = checkpoints
         self._start = start  # turns a blank progress into that of a warm start
+        self._unresumed: Progress | None = None  # where the fit starts without a checkpoint
         self._display: Display | None = None
         # As of the last round whose callbacks all returned; its history may run a round ahead.
         self._settled: Progress | None = None
@@ -46,18 +55,33 @@ class Monitor:
             self._display.close()
         self._save()
 
+    def notify(self, notices: Sequence[Notice]) -> None:
+        """Each is shown once, however many attempts the fit takes."""
+        for text, is_warning in notices:
+            if text not in self._notices:
+                self._notices.append(text)
+                (warn if is_warning else logger.info)(text)
+
     def begin(self, blank: Progress, digest: str | None) -> Progress:
         if self.progress is None:
             self.digest = digest
-            earlier = self._start(blank, digest) if self._start else blank
-            self.progress = _copy(self._resume() or earlier)
-            display = Bar if self._bar else Log
-            self._display = display(self.progress.booster.n_rounds, self._n_rounds)
+            self._unresumed = self._start(blank, digest) if self._start else blank
+            self.progress = self._resume()
         elif digest != self.digest:
             # Rows were dropped, so no later call would train this model.
             self._save()
             self.digest, self._checkpoints = digest, None
         return _copy(self.progress)
+
+    def reject(self) -> Progress:
+        assert self._checkpoints is not None
+        self._checkpoints.pass_over()
+        self.notify([_PASSED_OVER])
+        self.progress = self._resume()
+        return _copy(self.progress)
+
+    def annotate(self, report: Report) -> Report:
+        return replace(report, notes=(*self._resumed, *report.notes, *self._notices))
 
     def observe(self, round_: Round) -> Verdict:
         assert self.progress is not None and self._display is not None
@@ -72,14 +96,23 @@ class Monitor:
                 self._save()
         return verdict
 
-    def _resume(self) -> Progress | None:
-        found = self._checkpoints and self.digest and self._checkpoints.load(self.digest)
-        if not found:
-            return None
-        progress, path = found
-        self.notes.append(f"resumed after {progress.booster.n_rounds} rounds from {path}")
-        logger.info(self.notes[-1])
-        return progress
+    def _resume(self) -> Progress:
+        """From the checkpoint of this call, if there is one."""
+        progress, self._resumed = self._unresumed, []
+        assert progress is not None
+        if found := self._checkpoints and self.digest and self._checkpoints.load(self.digest):
+            (saved, path), earlier = found, progress.booster
+            # A checkpoint of release 0.1.0 lacks the schema's `inputs`.
+            booster = saved.booster._with(
+                earlier._schema, saved.booster._trees, saved.booster.best_iteration
+            )
+            progress = replace(saved, booster=booster, first_unchecked=earlier.n_rounds)
+            self._resumed = [f"resumed after {booster.n_rounds} rounds from {path}"]
+            logger.info(*self._resumed)
+        if self._display:
+            self._display.close()
+        self._display = (Bar if self._bar else Log)(progress.booster.n_rounds, self._n_rounds)
+        return _copy(progress)
 
     def _save(self) -> None:
         if self._checkpoints and self.digest and self._settled:

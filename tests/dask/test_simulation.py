@@ -72,7 +72,7 @@ class LossyMail:
     """An unsteered rank 0 does not wait for the client, so its last rounds may die with it."""
 
     def __init__(self, observer, n_delivered):
-        self.begin, self.observer = observer.begin, observer
+        self.begin, self.notify, self.observer = observer.begin, observer.notify, observer
         self.n_delivered, self.undelivered = n_delivered, []
 
     def observe(self, round_):

@@ -44,6 +44,9 @@ def load_on_ranks(parts_by_rank, **params):
 
 
 class Recorder:
+    def notify(self, notices):
+        pass
+
     def begin(self, blank, digest):
         self.progress = copy.deepcopy(blank)
         return blank

@@ -200,9 +200,10 @@ def test_a_given_schema_and_classes_are_kept_and_checked():
         **CLASSIFY,
     }
     shard = load([["z"], ["new"]], ["r", "r"], **given)
-    assert shard.schema is given["schema"] and shard.classes.tolist() == ["p", "q", "r"]
+    assert shard.schema == Schema(1, None, {0: ("a", "m", "new", "z")})
+    assert shard.classes.tolist() == ["p", "q", "r"]
     assert shard.target.tolist() == [[2, 2]]
-    assert_reads_as(shard.tables[0], [[2], [NAN]])
+    assert_reads_as(shard.tables[0], [[3], [2]])
     with pytest.raises(ValueError, match="y holds 's', but the model's classes"):
         load([["z"]], ["s"], **given)
     with pytest.raises(ValueError, match="expecting 1 features"):

@@ -1,10 +1,19 @@
 """Columns that NumPy or CuPy holds."""
 
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from gpugbm.data.columns.base import Column, FactorColumn, ValueColumn, complex_data, unusable
+from gpugbm.data.columns.base import (
+    EXACT_INTEGERS,
+    Column,
+    FactorColumn,
+    ValueColumn,
+    complex_data,
+    unusable,
+)
 from gpugbm.data.columns.objects import factorize_text, object_column
 from gpugbm.data.floats import REAL, array_module
 from gpugbm_kernels.device import Array, is_on_gpu
@@ -17,10 +26,29 @@ def as_array(values: Any) -> Array:
     if is_on_gpu(values):
         return array_module(on_gpu=True).asarray(values)
     refuse_lazy(values)
+    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
+        return np.asarray(values)
+    # NumPy would pad all values to the longest text, and turn numbers and NaNs into text too.
+    types = _types_in(values)
+    if any(issubclass(one, str | bytes) for one in types):
+        return np.asarray(values, object)
     array = np.asarray(values)
-    if array.dtype.kind in "US" and not isinstance(values, np.ndarray):
-        return np.asarray(values, object)  # or the numbers and NaNs of a list would become text
+    was_widened = array.dtype.kind == "f" and any(issubclass(one, Integral) for one in types)
+    if was_widened and (abs(array) >= EXACT_INTEGERS).any():
+        return np.asarray(values, object)  # floats beside long ids would merge them
     return array
+
+
+def _types_in(values: Sequence[Any]) -> set[type]:
+    """Of the values of a list, or of a list of rows."""
+    types = set(map(type, values))
+    if any(issubclass(one, Sequence | np.ndarray) for one in types - {str, bytes}):
+        for row in values:
+            if isinstance(row, np.ndarray) and row.dtype != object:
+                types.add(row.dtype.type)
+            elif isinstance(row, Sequence | np.ndarray) and not isinstance(row, str | bytes):
+                types.update(map(type, row))
+    return types
 
 
 def refuse_lazy(values: Any) -> None:
@@ -44,7 +72,9 @@ def array_column(values: Array) -> Column:
     if kind in REAL or kind in "Mm":
         return ValueColumn(values.dtype, values.__getitem__)
     if kind in "UST":
-        return FactorColumn("text", lambda rows: factorize_text(values[rows].tolist()))
+        return FactorColumn(
+            "text", lambda rows: factorize_text(values[rows].tolist()), is_respelled=kind == "S"
+        )
     if kind == "O":
         if isinstance(values, np.ma.MaskedArray):
             values = np.where(np.ma.getmaskarray(values), np.asarray(None), values.data)

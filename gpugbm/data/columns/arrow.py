@@ -9,6 +9,7 @@ import numpy as np
 from gpugbm.data.columns.base import (
     MISSING,
     Column,
+    DecimalColumn,
     FactorColumn,
     Factors,
     ValueColumn,
@@ -16,7 +17,7 @@ from gpugbm.data.columns.base import (
     unusable,
 )
 from gpugbm.data.columns.objects import factorize_text
-from gpugbm.data.floats import FLOAT64, REAL
+from gpugbm.data.floats import REAL
 
 Fetch = Callable[[slice], Any]
 
@@ -27,16 +28,38 @@ def arrow_column(array: Any) -> Column:
 
     array = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
     is_categorical = pa.types.is_dictionary(array.type)
-    values = array.type.value_type if is_categorical else array.type
-    fetch = _casting(array.__getitem__, values) if is_categorical else array.__getitem__
+    values, fetch = _decoding(array.type, array.__getitem__)
     if (dtype := numpy_dtype(values)) is not None:
-        column: Column = ValueColumn(dtype, lambda rows: _values(fetch(rows), dtype))
+        column: Column = ValueColumn(
+            dtype,
+            lambda rows: _values(fetch(rows), dtype),
+            has_zone=bool(getattr(values, "tz", "")),
+        )
     elif array.null_count == len(array):
         column = empty_column(len(array))
     else:
         column = _converted_column(values, fetch)
     column.is_categorical = is_categorical
     return column
+
+
+def _decoding(arrow_type: Any, fetch: Fetch) -> tuple[Any, Fetch]:
+    """The plain type behind a dictionary, runs or views, and what fetches slices as that type."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    # Arrow has few kernels for views, which is how Polars hands over its text.
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    if pa.types.is_dictionary(arrow_type):
+        values = plain.get(arrow_type.value_type, arrow_type.value_type)
+        return values, _casting(
+            _casting(fetch, pa.dictionary(arrow_type.index_type, values)), values
+        )
+    if pa.types.is_run_end_encoded(arrow_type):
+        return _decoding(arrow_type.value_type, lambda rows: pc.run_end_decode(fetch(rows)))
+    if arrow_type in list(plain):
+        return plain[arrow_type], _casting(fetch, plain[arrow_type])
+    return arrow_type, fetch
 
 
 @cache
@@ -63,20 +86,23 @@ def _values(block: Any, dtype: np.dtype) -> np.ndarray:
 def _converted_column(values: Any, fetch: Fetch) -> Column:
     import pyarrow as pa
 
-    if values in (pa.string_view(), pa.binary_view()):
-        values = pa.large_string() if values == pa.string_view() else pa.large_binary()
-        fetch = _casting(fetch, values)
-    if values in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return FactorColumn("text", lambda rows: _factorize(fetch(rows)))
+    is_binary = values in (pa.binary(), pa.large_binary())
+    if is_binary or values in (pa.string(), pa.large_string()):
+        return FactorColumn("text", lambda rows: _factorize(fetch(rows)), is_respelled=is_binary)
     if (
         pa.types.is_fixed_size_binary(values)
         or getattr(values, "extension_name", "") == "arrow.uuid"
     ):
-        return FactorColumn("text", lambda rows: factorize_text(fetch(rows).to_pylist()))
+        return FactorColumn(
+            "text", lambda rows: factorize_text(fetch(rows).to_pylist()), is_respelled=True
+        )
     if pa.types.is_decimal(values):
         # A direct cast can miss the nearest float. Parsing the digits does not.
-        parsed = _casting(_casting(fetch, pa.string()), pa.float64())
-        return ValueColumn(FLOAT64, lambda rows: parsed(rows).to_numpy())
+        digits = _casting(fetch, pa.string())
+        parsed = _casting(digits, pa.float64())
+        return DecimalColumn(
+            lambda rows: parsed(rows).to_numpy(), lambda rows: _factorize(digits(rows))
+        )
     if pa.types.is_time(values):
         ticks = _casting(_casting(fetch, pa.time64("ns")), pa.int64())
         durations = _casting(ticks, pa.duration("ns"))

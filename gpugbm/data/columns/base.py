@@ -1,7 +1,9 @@
 """One column of values, whatever holds it, read a slice of rows at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from gpugbm.data.schema import Kind
 from gpugbm_kernels.device import Array, to_host
 
 MISSING = -1  # as a code; it indexes the entry that `Factors.translate` appends
+EXACT_INTEGERS = 2**53  # from here on, a float64 skips whole numbers
 KIND_WORDS: dict[Kind, str] = {
     "number": "numbers",
     "text": "text",
@@ -28,7 +31,7 @@ class Factors(NamedTuple):
     """
 
     codes: Array  # integers, on the values' device
-    levels: np.ndarray  # real numbers, or Python strings as objects
+    levels: np.ndarray  # real numbers; or, as objects, strings or numbers that no dtype holds
 
     def counts(self) -> np.ndarray:
         """How often each level occurs."""
@@ -47,6 +50,10 @@ class Column(ABC):
     kind: Kind
     dtype = FLOAT64  # of `numbers`
     is_categorical = False  # by its own dtype
+    zones: frozenset[bool] = (
+        frozenset()
+    )  # for datetimes: True if some have a zone, False if some don't
+    is_respelled = False  # its text stands for values that do not equal it, such as bytes
 
     @abstractmethod
     def numbers(self, rows: slice) -> Array:
@@ -62,11 +69,15 @@ class Column(ABC):
 class ValueColumn(Column):
     """`fetch` gives a slice as an array of either device, which may be masked."""
 
-    def __init__(self, dtype: np.dtype, fetch: Callable[[slice], Array]) -> None:
+    def __init__(
+        self, dtype: np.dtype, fetch: Callable[[slice], Array], *, has_zone: bool = False
+    ) -> None:
         self.kind = (
             "datetime" if dtype.kind == "M" else "timedelta" if dtype.kind == "m" else "number"
         )
         self.dtype = float_dtype(dtype)
+        if self.kind == "datetime":
+            self.zones = frozenset([has_zone])
         self._fetch = fetch
 
     def _values(self, rows: slice) -> Array:
@@ -86,11 +97,36 @@ class ValueColumn(Column):
         return to_host(numbers == numbers)
 
 
+class DecimalColumn(ValueColumn):
+    """Numbers that may have more digits than a float64, which they keep as categories or ids.
+
+    `exact` gives a slice as factors whose levels are the numbers or their digits.
+    """
+
+    def __init__(self, fetch: Callable[[slice], Array], exact: Callable[[slice], Factors]) -> None:
+        super().__init__(FLOAT64, fetch)
+        self._exact = exact
+
+    def factors(self, rows: slice) -> Factors:
+        rounded = super().factors(rows)
+        if not (abs(rounded.levels) >= EXACT_INTEGERS).any():
+            return rounded
+        codes, levels = self._exact(rows)
+        return Factors(codes, np.array(list(map(_whole_or_float, levels.tolist())), object))
+
+
+def _whole_or_float(number: Any) -> int | float:
+    exact = Decimal(number) if isinstance(number, str) else number
+    return int(exact) if math.isfinite(exact) and exact == int(exact) else float(exact)
+
+
 class FactorColumn(Column):
     """`fetch` gives a slice as factors."""
 
-    def __init__(self, kind: Kind, fetch: Callable[[slice], Factors]) -> None:
-        self.kind = kind
+    def __init__(
+        self, kind: Kind, fetch: Callable[[slice], Factors], *, is_respelled: bool = False
+    ) -> None:
+        self.kind, self.is_respelled = kind, is_respelled
         self._fetch = fetch
 
     def numbers(self, rows: slice) -> Array:
@@ -129,7 +165,7 @@ def _factorize_complete(values: Array) -> Factors:
     if not len(values):
         return Factors(values.astype(np.int64), np.empty(0))
     low, high = values.min().item(), values.max().item()
-    if high - low < len(values) and max(-low, high) < 2**53:
+    if high - low < len(values) and max(-low, high) < EXACT_INTEGERS:
         whole = values.astype(np.int64)
         if values.dtype.kind != "f" or (whole == values).all():
             whole -= int(low)

@@ -31,18 +31,49 @@ def pandas_column(values: Any) -> Column:
     if isinstance(dtype, pd.CategoricalDtype):
         return _categorical_column(array)
     if isinstance(dtype, pd.DatetimeTZDtype):
-        return ValueColumn(dtype.base, lambda rows: array[rows].tz_convert(None).to_numpy())
+        return ValueColumn(
+            dtype.base, lambda rows: array[rows].tz_convert(None).to_numpy(), has_zone=True
+        )
     if isinstance(dtype, pd.PeriodDtype):
         return ValueColumn(np.dtype("M8[s]"), lambda rows: array[rows].to_timestamp().to_numpy())
     if isinstance(dtype, pd.IntervalDtype):  # what `pandas.cut` gives
-        return FactorColumn("text", lambda rows: _factorize_intervals(array[rows]))
-    if isinstance(dtype, pd.SparseDtype) and dtype.kind in REAL:
-        return ValueColumn(
-            dtype.subtype if dtype.kind == "f" else FLOAT64, lambda rows: np.asarray(array[rows])
+        return FactorColumn(
+            "text", lambda rows: _factorize_intervals(array[rows]), is_respelled=True
         )
+    if is_sparse_dtype(dtype):
+        return sparse_column(array)
     if dtype.kind in REAL and hasattr(dtype, "numpy_dtype"):
         return ValueColumn(dtype.numpy_dtype, lambda rows: _masked(array[rows]))
     return object_column(np.asarray(array, object))
+
+
+def is_sparse_dtype(dtype: Any) -> bool:
+    """Whether it is pandas' sparse dtype, with a real number or NaN in the cells that it skips."""
+    import pandas as pd
+
+    if not isinstance(dtype, pd.SparseDtype) or dtype.kind not in REAL:
+        return False
+    return dtype.fill_value is not pd.NA
+
+
+def stored_cells(array: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ascending rows, and the values, of the cells that a sparse array stores."""
+    return array.sp_index.to_int_index().indices, array.sp_values
+
+
+def sparse_column(array: Any) -> Column:
+    """pandas' own slices of a sparse array take a pass over all its rows or entries."""
+    (at, stored), n_rows, fill = stored_cells(array), len(array), array.fill_value
+    dtype = stored.dtype if fill == fill or stored.dtype.kind == "f" else FLOAT64
+
+    def fetch(rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(n_rows)
+        block = np.full(max(stop - start, 0), fill, dtype)
+        inside = slice(*at.searchsorted(np.array([start, stop], at.dtype)))
+        block[at[inside] - start] = stored[inside]
+        return block
+
+    return ValueColumn(dtype, fetch)
 
 
 def _masked(block: Any) -> np.ndarray:
@@ -74,6 +105,7 @@ def _categorical_column(array: Any) -> Column:
         recoded[known] = values.codes
         return Factors(recoded.take(used.codes), values.levels)
 
-    column = FactorColumn(pandas_column(categories).kind, fetch)
-    column.is_categorical = True
+    levels = pandas_column(categories)
+    column = FactorColumn(levels.kind, fetch, is_respelled=levels.is_respelled)
+    column.is_categorical, column.zones = True, levels.zones
     return column

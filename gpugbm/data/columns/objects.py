@@ -13,6 +13,7 @@ from gpugbm.data.columns.base import (
     KIND_WORDS,
     MISSING,
     Column,
+    DecimalColumn,
     FactorColumn,
     Factors,
     ValueColumn,
@@ -50,10 +51,20 @@ def object_column(values: np.ndarray) -> Column:
         mixed = " and ".join(KIND_WORDS[kind] for kind in kinds)
         raise TypeError(f"The values mix {mixed}. Convert them to one type.")
     if kinds == ["text"]:
-        return FactorColumn("text", lambda rows: factorize_text(values[rows].tolist()))
+        return FactorColumn(
+            "text",
+            lambda rows: factorize_text(values[rows].tolist()),
+            is_respelled=not all(issubclass(one, str) for one in types),
+        )
     if kinds == ["number"]:
         return _number_column(values, types, has_nulls)
-    return FactorColumn(kinds[0], lambda rows: _factorize(values[rows].tolist(), _seconds, FLOAT64))
+    column = FactorColumn(
+        kinds[0], lambda rows: _factorize(values[rows].tolist(), _seconds, FLOAT64)
+    )
+    if column.kind == "datetime":
+        times = (time for time in values if not _is_missing(time))
+        column.zones = frozenset(getattr(time, "tzinfo", None) is not None for time in times)
+    return column
 
 
 def factorize_text(values: list[Any]) -> Factors:
@@ -83,7 +94,16 @@ def _number_column(values: np.ndarray, types: set[type], has_nulls: bool) -> Col
         missing = np.fromiter(map(_is_missing, block), bool, len(block))
         return np.ma.array(np.where(missing, 0, block).astype(dtype), mask=missing)
 
-    return ValueColumn(dtype, fetch)
+    if dtype != FLOAT64 or all(issubclass(one, float | np.floating) for one in types):
+        return ValueColumn(dtype, fetch)
+    return DecimalColumn(
+        fetch, lambda rows: _factorize(list(map(_plain, values[rows])), _plain, np.dtype(object))
+    )
+
+
+def _plain(number: Any) -> Any:
+    """NumPy would compare its integers with floats as floats, and Python does not."""
+    return number.item() if isinstance(number, np.generic) else number
 
 
 def _may_be_whole(types: set[type]) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from gpugbm.data.columns.base import (
     MISSING,
     Column,
+    DecimalColumn,
     FactorColumn,
     Factors,
     ValueColumn,
@@ -15,7 +16,6 @@ from gpugbm.data.columns.base import (
     unusable,
 )
 from gpugbm.data.columns.objects import factorize_text, object_column
-from gpugbm.data.floats import FLOAT64
 
 Series = nw.Series[Any]
 
@@ -39,11 +39,13 @@ def series_column(series: Series) -> Column:
         return ValueColumn(NUMBER_DTYPES[family], lambda rows: _numbers(series[rows]))
     if family in (nw.Datetime, nw.Date, nw.Duration):
         times = np.dtype("m8[s]" if family is nw.Duration else "M8[s]")
-        return ValueColumn(times, lambda rows: series[rows].to_numpy())
+        has_zone = bool(getattr(series.dtype, "time_zone", None))
+        return ValueColumn(times, lambda rows: series[rows].to_numpy(), has_zone=has_zone)
     if family in (nw.Decimal, nw.Int128, nw.UInt128):
         # A direct cast can miss the nearest float. Parsing the digits does not.
-        return ValueColumn(
-            FLOAT64, lambda rows: series[rows].cast(nw.String).cast(nw.Float64).to_numpy()
+        return DecimalColumn(
+            lambda rows: series[rows].cast(nw.String).cast(nw.Float64).to_numpy(),
+            lambda rows: _factorize(series[rows].cast(nw.String)),
         )
     if family in (nw.String, nw.Categorical, nw.Enum):
         return FactorColumn("text", lambda rows: _factorize(series[rows]))

@@ -7,7 +7,8 @@ import numpy as np
 from gpugbm.data.floats import REAL, float_dtype
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ArrayTable, Table
-from gpugbm.data.tables.coded import CodedTable, check_width
+from gpugbm.data.tables.coded import CodedTable
+from gpugbm.data.tables.matching import check_width
 from gpugbm.data.tables.sources import Source, open_source
 
 __all__ = ["Table", "read_source", "read_table"]
@@ -37,6 +38,7 @@ def _with_codes(X: np.ndarray, schema: Schema) -> np.ndarray:
 
 def read_source(source: Source, schema: Schema) -> Table:
     if source.table is None or not schema.is_numeric:
-        return CodedTable(source, schema)
+        table = CodedTable(source, schema)
+        return table.sparse() if source.is_mostly_zeros() else table
     check_width(source.n_columns, schema.n_features)
     return source.table

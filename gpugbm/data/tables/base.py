@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,13 @@ _CACHED_CELLS, _STREAMED_CELLS, _RESIDENT_CELLS = 2**20, 2**21, 2**25
 Compressed: TypeAlias = tuple[Array, Array, Array]
 
 
+class Mismatch(NamedTuple):
+    """A way in which data differs from the training data, and is probably misread."""
+
+    column: int | None  # None if it concerns them all
+    text: str
+
+
 class Table(ABC):
     """One partition's features, in the schema's order. Several threads may read it at once.
 
@@ -30,10 +37,15 @@ class Table(ABC):
     on_gpu: bool
     dtype: np.dtype  # float32 if that holds every possible value exactly, else float64
     is_sparse = False
+    origin: "Table | None" = None  # the table that this one takes its values from
 
     @abstractmethod
     def dense(self, rows: slice, columns: slice) -> Array:
         """A block of any strides, with NaN for missing values and codes for categories."""
+
+    def mismatches(self) -> Iterator[Mismatch]:
+        """Those that have shown so far, so ask after reading the table."""
+        return iter(()) if self.origin is None else self.origin.mismatches()
 
     @property
     def n_entries(self) -> int:

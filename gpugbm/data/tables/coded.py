@@ -1,24 +1,30 @@
 """A source read under a schema: columns matched by name, and categories by value."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from gpugbm.data.blame import blaming, column_label, listed
+from gpugbm.data.blame import blaming, column_label
 from gpugbm.data.columns.base import KIND_WORDS, Column, empty_column
 from gpugbm.data.floats import FLOAT32, FLOAT64, array_module, as_floats
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables.base import BLOCK_CELLS, Table, bounded
+from gpugbm.data.tables.base import ALL, BLOCK_CELLS, Mismatch, Table, bounded
+from gpugbm.data.tables.matching import explain_displaced, match_columns
 from gpugbm.data.tables.sources import Source
+from gpugbm.data.tables.sparse import from_columns
 from gpugbm_kernels.device import Array
+
+_LARGE_BATCH = 100  # rows; fewer may well be all of one new category
+_NEARLY_ALL = 0.9
 
 
 class CodedTable(Table):
     def __init__(self, source: Source, schema: Schema) -> None:
-        self._source = source
+        self._source, self._schema = source, schema
         self._codes = schema.codes
-        self._positions = match_columns(source, schema.n_features, schema.names)
+        self._positions = match_columns(source, schema)
+        # For each block that was read: its values that are no category, and all its values.
+        self._unseen: dict[int, list[tuple[int, int]]] = {column: [] for column in self._codes}
         sizes = source.float_sizes[self._positions]
         self._is_plain = sizes > 0
         self._is_plain[list(schema.categories)] = False
@@ -36,7 +42,7 @@ class CodedTable(Table):
 
     def _open(self, column: int, schema: Schema) -> Column:
         n_rows, expected = self._source.n_rows, schema.kind(column)
-        with blaming(column_label(schema.names or self._source.names, column)):
+        with blaming(self._label(column)):
             values = self._source.column(int(self._positions[column]))
             if values.kind == expected or (values.kind, expected) == ("number", "empty"):
                 return values
@@ -61,38 +67,70 @@ class CodedTable(Table):
             by_column[place] = xp.asarray(self._read(columns.start + place, rows))
         return by_column.T
 
+    def sparse(self) -> Table:
+        """The same values as entries, of a source whose columns are mostly stored so."""
+        rows, values = [], []
+        for column, position in enumerate(self._positions.tolist()):
+            entries = None if column in self._codes else self._source.entries(position)
+            if entries is None or self._columns[column].kind == "empty":
+                cells = self.dense(ALL, slice(column, column + 1))[:, 0]
+                entries = np.flatnonzero(cells), cells[cells != 0]
+            rows.append(entries[0])
+            values.append(entries[1])
+        table = from_columns(rows, values, self.n_rows, self.dtype)
+        table.origin = self
+        return table
+
+    def mismatches(self) -> Iterator[Mismatch]:
+        if text := explain_displaced(self._source, self._schema, self._positions):
+            yield Mismatch(None, text)
+        for column, has_zone in self._schema.inputs.has_zone.items() if self._schema.inputs else ():
+            if (not has_zone) in self._columns[column].zones:
+                yield Mismatch(column, _explain_zones(self._label(column), has_zone))
+        for column, counts in self._unseen.items() if self.n_rows >= _LARGE_BATCH else ():
+            n_unseen, n_values = np.sum(counts, axis=0) if counts else (0, 0)
+            if n_unseen >= max(_NEARLY_ALL * n_values, _LARGE_BATCH / 2):
+                yield Mismatch(column, _explain_unseen(self._label(column)))
+
+    def _label(self, column: int) -> str:
+        return column_label(self._schema.names or self._source.names, column)
+
     def _read(self, column: int, rows: slice) -> Array:
         values = self._columns[column]
-        if column in self._codes:
-            factors, code_of = values.factors(rows), self._codes[column]
-            return factors.translate([code_of.get(one, np.nan) for one in factors.levels.tolist()])
-        return as_floats(values.numbers(rows), self.dtype)
+        if column not in self._codes:
+            return as_floats(values.numbers(rows), self.dtype)
+        factors, code_of = values.factors(rows), self._codes[column]
+        levels = factors.levels.tolist()
+        if (
+            self._schema.inputs is None
+            and values.kind == "number"
+            and factors.levels.dtype == object
+        ):
+            levels = list(map(float, levels))  # as release 0.1.0 rounded long ids for this model
+        codes = np.array([code_of.get(level, np.nan) for level in levels], np.float64)
+        tally = 0, rows.stop - rows.start
+        if self.n_rows >= _LARGE_BATCH and (is_unseen := np.isnan(codes)).any():
+            counts = factors.counts()
+            tally = counts[is_unseen].sum(), counts.sum()
+        self._unseen[column].append(tally)
+        return factors.translate(codes)
 
 
-def match_columns(source: Source, n_columns: int, names: tuple[str, ...] | None) -> np.ndarray:
-    """Where each expected column lies: by name if both sides have names, else by position."""
-    if names is None or source.names is None or names == source.names:
-        check_width(source.n_columns, n_columns)
-        return np.arange(n_columns)
-    position_of = {name: position for position, name in enumerate(source.names)}
-    if absent := [name for name in names if name not in position_of]:
-        raise ValueError(f"X lacks columns of the training data: {listed(absent)}.")
-    if len(position_of) < source.n_columns:
-        wanted = set(names)
-        check_unique(tuple(name for name in source.names if name in wanted))
-    return np.array([position_of[name] for name in names])
+def _explain_zones(label: str, had_zone: bool) -> str:
+    now, before = ("without", "with") if had_zone else ("with", "without")
+    return (
+        f"The {label} holds times {now} a time zone, but the training data has them {before} one. "
+        "Times without a zone are taken as UTC, so they are shifted if they are local. Use "
+        "tz_localize to make them alike."
+    )
 
 
-def check_width(found: int, expected: int) -> None:
-    if found != expected:
-        raise ValueError(
-            f"X has {found} features, but gpugbm is expecting {expected} features as input."
-        )
-
-
-def check_unique(names: tuple[str, ...]) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"X has more than one column named {listed(repeated)}.")
+def _explain_unseen(label: str) -> str:
+    return (
+        f"Nearly all values of the {label} are categories that training did not see, so they count "
+        "as missing. Give it the dtype and spelling that it had in training (float32 holds other "
+        "fractions than float64), or train on it as numbers if it is an amount or a year."
+    )
 
 
 def has_any_value(column: Column, n_rows: int, present: np.ndarray | None = None) -> bool:

@@ -10,12 +10,19 @@ import numpy as np
 from gpugbm.data.columns.arrays import array_column, as_array, refuse_lazy
 from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
 from gpugbm.data.columns.base import Column
-from gpugbm.data.columns.extensions import pandas_column
+from gpugbm.data.columns.extensions import (
+    is_sparse_dtype,
+    pandas_column,
+    sparse_column,
+    stored_cells,
+)
 from gpugbm.data.columns.series import NUMBER_DTYPES, series_column
 from gpugbm.data.floats import REAL, array_module, as_floats, float_dtype
 from gpugbm.data.tables.base import ALL, ArrayTable, Table
 from gpugbm.data.tables.sparse import is_sparse, open_sparse
 from gpugbm_kernels.device import Array, is_on_gpu
+
+_SPARSE_SHARE = 0.75  # of zeros, from which a frame's entries are quicker to read than its cells
 
 
 class Source(ABC):
@@ -24,6 +31,7 @@ class Source(ABC):
     n_rows: int
     n_columns: int
     names: tuple[str, ...] | None = None
+    is_frame = False  # its columns have labels, even if these are only 0, 1, 2, ...
     on_gpu = False
     # For each column, the bytes of the float that holds it if it is plain, and 0 if it is not.
     float_sizes: np.ndarray
@@ -35,6 +43,14 @@ class Source(ABC):
     def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         """A block of plain columns."""
         raise NotImplementedError
+
+    def is_mostly_zeros(self) -> bool:
+        """Whether `entries` would leave out so many cells that a sparse table is the cheaper."""
+        return False
+
+    def entries(self, position: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """The rows and values of a column's nonzero cells, if it stores only those."""
+        return None
 
 
 class ArraySource(Source):
@@ -58,7 +74,7 @@ class RecordSource(Source):
 
     def __init__(self, records: np.ndarray) -> None:
         self._records = records
-        self.names = records.dtype.names
+        self.names, self.is_frame = records.dtype.names, True
         self.n_rows, self.n_columns = len(records), len(self.names or ())
         self.float_sizes = np.zeros(self.n_columns, np.int8)
 
@@ -89,16 +105,41 @@ class SparseSource(Source):
 class PandasSource(Source):
     """Read directly: pandas slices a thousand columns of one dtype as cheaply as one."""
 
+    is_frame = True
+
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.n_rows, self.n_columns = frame.shape
         self.names = _names(frame.columns.tolist())
-        self.float_sizes = _float_sizes(list(frame.dtypes))
+        dtypes = list(frame.dtypes)
+        self.float_sizes = _float_sizes(dtypes)
+        self._sparse = {
+            position: self._series(position).array
+            for position in np.flatnonzero(self.float_sizes == 0).tolist()
+            if is_sparse_dtype(dtypes[position])
+        }
 
     def column(self, position: int) -> Column:
+        if position in self._sparse:
+            return sparse_column(self._sparse[position])
+        return pandas_column(self._series(position))
+
+    def is_mostly_zeros(self) -> bool:
+        arrays = (array for array in self._sparse.values() if array.fill_value == 0)
+        n_zeros = sum(self.n_rows - array.npoints for array in arrays)
+        return n_zeros > _SPARSE_SHARE * self.n_rows * self.n_columns
+
+    def entries(self, position: int) -> tuple[np.ndarray, np.ndarray] | None:
+        array = self._sparse.get(position)
+        if array is None or array.fill_value != 0:
+            return None
+        rows, values = stored_cells(array)
+        return rows[values != 0], values[values != 0]
+
+    def _series(self, position: int) -> Any:
         label = self._frame.columns[position]
         is_name = isinstance(label, str) and self._frame.columns.is_unique
-        return pandas_column(self._frame[label] if is_name else self._frame.iloc[:, position])
+        return self._frame[label] if is_name else self._frame.iloc[:, position]
 
     def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         return as_floats(self._block(rows, positions).to_numpy(dtype), dtype)
@@ -133,6 +174,8 @@ class CudfSource(PandasSource):
 
 
 class ArrowSource(Source):
+    is_frame = True
+
     def __init__(self, table: Any) -> None:
         self._columns = table.columns
         self.n_rows, self.n_columns = table.shape
@@ -152,6 +195,8 @@ class ArrowSource(Source):
 
 class FrameSource(Source):
     """Polars, and whatever else narwhals reads eagerly."""
+
+    is_frame = True
 
     def __init__(self, frame: nw.DataFrame[Any]) -> None:
         self.n_rows, self.n_columns = frame.shape

@@ -135,6 +135,16 @@ class SparseTable(Table):
         return lines.indptr, indices, as_floats(lines.values, self.dtype)
 
 
+def from_columns(
+    rows: list[np.ndarray], values: list[np.ndarray], n_rows: int, dtype: np.dtype
+) -> SparseTable:
+    """From the ascending rows, and the nonzero values, of each column's entries on the host."""
+    indptr = np.cumsum([0, *map(len, rows)])
+    indices = np.concatenate(rows, dtype=np.int32)
+    entries = np.concatenate(values, dtype=dtype, casting="unsafe")
+    return SparseTable(Lines(indptr, indices, entries, n_rows), by_rows=False)
+
+
 def sparse_table_on(table: Table, device: Device) -> Table:
     indptr, indices, values = map(device.asarray, table.csr(ALL))
     return SparseTable(Lines(indptr, indices, values, table.n_columns), by_rows=True)

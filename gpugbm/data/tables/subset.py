@@ -18,7 +18,7 @@ def select_rows(table: Table, present: np.ndarray) -> Table:
 
 class Subset(Table):
     def __init__(self, table: Table, present: np.ndarray) -> None:
-        self._table = table
+        self._table = self.origin = table
         self._present = present
         self._kept = np.flatnonzero(present)
         self._xp = array_module(table.on_gpu)

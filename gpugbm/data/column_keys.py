@@ -1,0 +1,116 @@
+"""The columns that a parameter means, where users give names, labels or positions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from gpugbm.data.blame import blaming
+from gpugbm.data.schema import Schema
+from gpugbm.notices import Notice
+
+
+def find_columns(
+    parameter: str, keys: Sequence[Any], schema: Schema, notices: list[Notice]
+) -> list[int]:
+    """The position of each key. Integers are positions, unless they can only be labels."""
+    integers = [key for key in keys if _is_integer(key)]
+    as_labels = [_label_position(key, schema) for key in integers]
+    are_labels = None not in as_labels and not all(0 <= key < schema.n_features for key in integers)
+    with blaming(parameter):
+        positions = [_position(key, are_labels, schema) for key in keys]
+    for key, other in zip(integers, as_labels, strict=True):
+        if not are_labels and schema.names and other is not None and other != key:
+            meant, labelled = schema.names[key], schema.names[other]
+            text = (
+                f"{parameter} takes {key} as a position, which is the column labelled {meant}, "
+                f"but X also has a column labelled {labelled}. Write the label as text, "
+                f"{labelled!r} or {meant!r}, to say which you mean."
+            )
+            notices.append(Notice(text))
+            break
+    return positions
+
+
+def as_keys(columns: Iterable[Any], schema: Schema) -> list[Any]:
+    """A pandas index is a selection of a frame's columns, so even its integers are labels."""
+    keys = list(columns)
+    if nw.dependencies.is_pandas_like_index(columns) and _are_labels(keys, schema):
+        return list(map(str, keys))
+    return keys
+
+
+def by_label(parameter: str, values: Any, schema: Schema, notices: list[Notice]) -> Any:
+    """A series whose index names columns as a dict by label. Anything else is left as it is."""
+    if not nw.dependencies.is_pandas_like_series(values):
+        return values
+    labels = values.index.tolist()
+    if _are_labels(labels, schema):
+        return dict(zip(map(str, labels), values.tolist(), strict=True))
+    if not schema.names and set(labels) == set(range(schema.n_features)):
+        return dict(zip(labels, values.tolist(), strict=True))
+    if schema.names and labels != list(range(len(labels))):
+        text = (
+            f"{parameter} is read by position, as its index has labels that X's columns lack. "
+            "Give it the columns' labels, or pass a list."
+        )
+        notices.append(Notice(text))
+    return values
+
+
+def chosen_columns(choice: Any, schema: Schema, notices: list[Notice]) -> frozenset[int] | None:
+    """The columns that `categorical_features` names; None leaves it to their dtypes."""
+    parameter = "categorical_features"
+    if isinstance(choice, str) and choice == "auto":
+        return None
+    if choice is None:
+        return frozenset()
+    if isinstance(choice, str) or not isinstance(choice, Iterable):
+        choice = [choice]
+    keys = as_keys(choice, schema)
+    if _are_flags(keys):
+        choice = by_label(parameter, choice, schema, notices)
+    if isinstance(choice, Mapping) and _are_flags(list(choice.values())):
+        keys = [key for key, is_chosen in choice.items() if is_chosen]
+    elif _are_flags(keys):
+        if len(keys) != schema.n_features:
+            raise ValueError(
+                f"{parameter} is a mask of {len(keys)} entries, but X has "
+                f"{schema.n_features} columns."
+            )
+        return frozenset(np.flatnonzero(keys).tolist())
+    return frozenset(find_columns(parameter, keys, schema, notices))
+
+
+def _position(key: Any, integers_are_labels: bool, schema: Schema) -> int:
+    if _is_integer(key) and not integers_are_labels:
+        if not 0 <= key < schema.n_features:
+            raise ValueError(f"X has no column {key}: they run from 0 to {schema.n_features - 1}.")
+        return int(key)
+    if (position := _label_position(key, schema)) is not None:
+        return position
+    if not isinstance(key, str):
+        raise TypeError(f"{key!r} is neither the name nor the index of a column.")
+    hint = "" if schema.names else ", as its columns have no names"
+    raise ValueError(f"X has no column {key!r}{hint}.")
+
+
+def _label_position(key: Any, schema: Schema) -> int | None:
+    position = schema.positions.get(str(key))
+    if position is None and _is_integer(key):
+        return schema.positions.get(f"{key}.0")  # to pandas, the labels 1 and 1.0 are one
+    return position
+
+
+def _are_labels(keys: Sequence[Any], schema: Schema) -> bool:
+    return all(str(key) in schema.positions for key in keys)
+
+
+def _is_integer(key: Any) -> bool:
+    return isinstance(key, Integral) and not isinstance(key, bool)
+
+
+def _are_flags(entries: Sequence[Any]) -> bool:
+    return bool(entries) and all(isinstance(entry, bool | np.bool_) for entry in entries)

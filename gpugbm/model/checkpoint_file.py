@@ -1,0 +1,48 @@
+"""A checkpoint's file, which holds a model among a fit's progress.
+
+It is two lines of JSON: a header with the version and the second line's SHA-256, then the progress.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+FORMAT, VERSION = "gpugbm checkpoint", 1
+SUFFIX = ".checkpoint"
+
+
+def pack(document: dict[str, Any]) -> bytes:
+    body = json.dumps(document, separators=(",", ":")).encode()
+    header = {"format": FORMAT, "version": VERSION, "sha256": hashlib.sha256(body).hexdigest()}
+    return b"%s\n%s\n" % (json.dumps(header).encode(), body)
+
+
+def is_checkpoint(content: bytes) -> bool:
+    return content.startswith(b'{"format": "%s"' % FORMAT.encode())
+
+
+def unpack(content: bytes) -> dict[str, Any]:
+    """Undo `pack`, or raise ValueError."""
+    first_line, _, body = content.strip().partition(b"\n")
+    try:
+        header = json.loads(first_line)
+        if header["format"] != FORMAT:
+            raise ValueError("It is not a gpugbm checkpoint.")
+        if header["version"] > VERSION:
+            raise ValueError(f"Its version, {header['version']}, needs a newer gpugbm.")
+        if header["sha256"] != hashlib.sha256(body).hexdigest():
+            raise ValueError("It is damaged: its checksum does not match.")
+        return dict(json.loads(body))
+    except (json.JSONDecodeError, UnicodeError, LookupError, RecursionError, TypeError) as error:
+        raise ValueError(f"It is damaged: {error!r}.") from error
+
+
+def only_one_in(files: Any, folder: str) -> str:
+    """The path of the checkpoint in a folder of an fsspec file system."""
+    paths = sorted(path for path in files.ls(folder, detail=False) if path.endswith(SUFFIX))
+    if len(paths) != 1:
+        advice = f"Name one of them, such as {paths[0]}." if paths else "Name a model's file."
+        raise IsADirectoryError(
+            f"Cannot load {folder}: it is a folder with {len(paths)} checkpoints. {advice}"
+        )
+    return paths[0]

@@ -1,0 +1,121 @@
+"""Looks back on a fit: why it has learned nothing, or which data it has probably misread."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpugbm.booster import Booster
+from gpugbm.collective import Collective
+from gpugbm.data.binning import Binning
+from gpugbm.data.pieces import place_name
+from gpugbm.data.shard import Shard
+from gpugbm.job import Job
+from gpugbm.model.tree import Tree
+from gpugbm.notices import Notice
+from gpugbm.params import Params
+
+# Grows the next round under other parameters, and leaves the fit as it is. A collective call.
+Trial = Callable[[Params], tuple[Tree, ...]]
+
+# The parameters that can forbid every split, each with the value that forbids none.
+_UNRESTRICTED: dict[str, Any] = {
+    "min_child_weight": 0.0,
+    "min_split_loss": 0.0,
+    "reg_alpha": 0.0,
+    "monotone_constraints": None,
+    "subsample": 1.0,
+    "colsample_bytree": 1.0,
+    "colsample_bylevel": 1.0,
+    "colsample_bynode": 1.0,
+}
+# Hessians are too small if all rows together count for less than 10, and each for less than 1/20.
+_FEW_ROWS, _ROWS_PER_UNIT = 10, 20
+
+
+def diagnose(
+    job: Job, booster: Booster, shard: Shard, binning: Binning, trial: Trial
+) -> Iterator[Notice]:
+    """Every rank has the same trees, and so runs the same trials."""
+    params, trees = job.params, booster._trees[job.n_earlier_rounds * booster.n_outputs :]
+    if not trees:
+        return
+    hessian = max(tree.cover[0] for tree in trees[: booster.n_outputs])
+    is_weighted = shard.weight is not None
+    unit = min(1.0, max(params.min_child_weight, params.reg_lambda))
+    if not _has_split(trees):
+        cause = _explain_no_split(params, hessian, is_weighted, binning, trial)
+        yield Notice(f"No tree of this fit has a split, so it learned only a constant: {cause}.")
+    elif hessian < min(_FEW_ROWS * unit, shard.n_global_rows / _ROWS_PER_UNIT):
+        yield Notice(
+            f"This fit can learn little: the hessians of all {shard.n_global_rows:,} rows add up "
+            f"to {hessian:.3g}, beside min_child_weight={params.min_child_weight:g} and "
+            f"reg_lambda={params.reg_lambda:g}. {_advise_on_hessians(is_weighted)}."
+        )
+    elif booster.best_iteration == 0 and booster.n_rounds > (params.early_stopping_rounds or 0):
+        yield Notice(
+            "Early stopping kept only the first round, as no later one improved the last metric on "
+            "the last eval set. Check that this set resembles the training data, or use a smoother "
+            "eval_metric, a lower learning_rate or more early_stopping_rounds."
+        )
+
+
+def explain_mismatches(
+    job: Job, booster: Booster, shards: Sequence[Shard], collective: Collective
+) -> Iterator[Notice]:
+    """How any rank's training rows, then eval sets, differ from what the model expects."""
+    mine = [{one for table in shard.tables for one in table.mismatches()} for shard in shards]
+    for name, *by_rank in zip([None, *job.eval_names], *collective.allgather(mine), strict=True):
+        for text in sorted(booster._explain_mismatches(set().union(*by_rank))):
+            yield Notice(f"In {place_name(None, name) or 'the rows to train on'}: {text}")
+
+
+def _explain_no_split(
+    params: Params, hessian: float, is_weighted: bool, binning: Binning, trial: Trial
+) -> str:
+    if binning.features["size"].max() < 2:
+        return "each column of X has one value in all rows"
+
+    def splits_without(*names: str) -> bool:
+        return _has_split(
+            trial(replace(params, max_depth=1, **{n: _UNRESTRICTED[n] for n in names}))
+        )
+
+    suspects = [
+        name
+        for name, free in _UNRESTRICTED.items()
+        if (getattr(params, name) is not None if free is None else getattr(params, name) != free)
+    ]
+    if not suspects or not splits_without(*suspects):
+        return _blame_data(params, hessian)
+    culprits = [name for name in suspects if splits_without(name)] or suspects
+    if "min_child_weight" in culprits:
+        others = [name for name in culprits if name != "min_child_weight"]
+        return (
+            f"no split leaves both sides min_child_weight={params.min_child_weight:g} in hessians, "
+            f"of which all rows have {hessian:.3g}. {_advise_on_hessians(is_weighted)}"
+        ) + "".join(f", or relax {name}" for name in others)
+    return f"every split is ruled out by {' and '.join(culprits)}. Relax that"
+
+
+def _blame_data(params: Params, hessian: float) -> str:
+    if params.task == "ranking" and hessian <= 0:
+        return "no query has rows of different relevance. Check that qid groups several rows"
+    if hessian <= 0:
+        return "the objective's hessians do not add up to a positive number"
+    return (
+        "no split of any column lowers the loss. Either y is constant, or fitted already, or the "
+        "columns say nothing of it, as with categories that have a row or two each"
+    )
+
+
+def _advise_on_hessians(is_weighted: bool) -> str:
+    if is_weighted:
+        return "Scale sample_weight to a mean of 1, or lower min_child_weight and reg_lambda"
+    return (
+        "Lower min_child_weight and reg_lambda: a rare class, or a tiny target under a log link, "
+        "has small hessians"
+    )
+
+
+def _has_split(trees: tuple[Tree, ...]) -> bool:
+    return any(len(tree.feature) > 1 for tree in trees)
