@@ -119,7 +119,7 @@ def take_rows(block: Any, start: int, stop: int) -> Any:
 def concatenate(pieces: list[Any]) -> Any:
     if len(pieces) == 1:
         return pieces[0]
-    if hasattr(pieces[0], "iloc"):
+    if hasattr(pieces[0], "iloc") or hasattr(pieces[0], "nlevels"):  # or is an index
         from dask.dataframe.dispatch import concat  # unites categories
 
         return concat(pieces)
@@ -133,7 +133,9 @@ def relabel(values: Any, X: Any) -> Any:
     if values is X or not (hasattr(values, "iloc") and hasattr(X, "iloc")):
         return values
     values = values.copy(deep=False)
-    values.index = X.index
+    # cuDF takes pandas' indexes, but pandas cannot read cuDF's.
+    is_foreign = hasattr(X, "to_pandas") and not hasattr(values, "to_pandas")
+    values.index = X.index.to_pandas() if is_foreign else X.index
     return values
 
 

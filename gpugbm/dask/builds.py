@@ -108,9 +108,13 @@ class WorkerBuilds:
         others = {at: build for at, build in self._known(addresses).items() if build != ours}
         return explain_difference({"the client": ours} | others)
 
+    def forget(self, addresses: Collection[str]) -> None:
+        """These workers have left, and others may take their addresses."""
+        for address in self._answers.keys() & addresses:
+            self._answers.pop(address).cancel()
+
     def close(self) -> None:
-        for answer in self._answers.values():
-            answer.cancel()
+        self.forget(list(self._answers))
 
     def _known(self, addresses: Collection[str]) -> dict[str, str]:
         done = (at for at in sorted(addresses) if at in self._answers and self._answers[at].done())

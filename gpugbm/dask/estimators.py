@@ -22,8 +22,9 @@ from gpugbm.dask.team import DaskTeam
 from gpugbm.data.part import Part
 from gpugbm.data.tables import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator, scores
-from gpugbm.estimators.rows import Output, Predict
+from gpugbm.estimators.rows import Output, Predict, find_leaves
 from gpugbm.job import Job
+from gpugbm.notices import warn
 from gpugbm.report import Report
 from gpugbm.watching.monitor import Monitor
 
@@ -82,14 +83,13 @@ class DaskGBM(GBM):
 
     def _map_rows(self, function: Predict, X: Any, base_margin: Any, output: Output) -> Any:
         data = Part(X, None, base_margin=base_margin)
-        warn_if_sorted_apart(data)
         if not dask.is_dask_collection(X):
+            warn_if_sorted_apart(data)
             if is_frame(base_margin) or isinstance(base_margin, dask.array.Array):
                 # It is no larger than the result, which is in memory too.
                 base_margin = base_margin.compute(scheduler=self.client)
             return super()._map_rows(function, X, base_margin, output)
-        self._check_columns(X)
-        check_builds(self.client)
+        self._check_call(data, takes_margin=getattr(function, "func", None) is not find_leaves)
         compare_indexes(data, self.client)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
         return map_rows(function, X, base_margin, output, self.client)
@@ -97,9 +97,7 @@ class DaskGBM(GBM):
     def _score_rows(self, data: Part) -> float:
         if not any(map(dask.is_dask_collection, vars(data).values())):
             return super()._score_rows(data)
-        self._check_columns(data.X)
-        check_builds(self.client)
-        warn_if_sorted_apart(data)
+        self._check_call(data, takes_margin=True)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
         read = partial(scores.columns_of, self._task, self._booster, **options)
         return scoring.score(self._task, read, data, self.client)
@@ -109,17 +107,17 @@ class DaskGBM(GBM):
         """A worker already predicts a partition on each of its threads."""
         return 1 if self.n_jobs is None else self.n_jobs
 
-    def _check_columns(self, X: Any) -> None:
-        """Fail now, not when the lazy result is computed."""
-        check_has_columns(X)
-        schema = self._booster._schema
-        if is_frame(X):
-            read_table(X._meta, schema)
-        elif isinstance(X, dask.array.Array):
-            if not np.isnan(X.shape[1]):
-                read_table(np.empty((0, X.shape[1])), schema)
-        elif dask.is_dask_collection(X):
-            raise TypeError(f"X must be a Dask array or frame, not {type(X).__name__}")
+    def _check_call(self, data: Part, *, takes_margin: bool) -> None:
+        """Fail or warn here and now, where that needs no rows, rather than later on a worker."""
+        booster = self._booster
+        template = _template_of(data.X, booster._schema.n_features)
+        table = read_table(template, booster._schema)
+        for text in booster._explain_mismatches(table.mismatches()):
+            warn(text)
+        if takes_margin and data.base_margin is None:
+            booster._start(None, template, table)  # warns if the model was trained with one
+        warn_if_sorted_apart(data)
+        check_builds(self.client)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"client": None}
@@ -127,6 +125,18 @@ class DaskGBM(GBM):
     def __sklearn_clone__(self) -> Any:
         """A client is a connection, so clones share it."""
         return GBM.__sklearn_clone__(copy(self)).set_params(client=self.client)
+
+
+def _template_of(X: Any, n_features: int) -> Any:
+    """Data in memory that has X's columns."""
+    check_has_columns(X)
+    if is_frame(X):
+        return X._meta
+    if isinstance(X, dask.array.Array):
+        return np.empty((0, n_features if np.isnan(X.shape[1]) else X.shape[1]))
+    if dask.is_dask_collection(X):
+        raise TypeError(f"X must be a Dask array or frame, not {type(X).__name__}")
+    return X
 
 
 @estimator

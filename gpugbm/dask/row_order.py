@@ -4,9 +4,9 @@ Rows are paired by position, so `check_same_order` refuses an index that has X's
 order. On a cluster no partition can see that, as the two sides' labels lie in different partitions.
 Instead each block gives two sums over the hashes of its labels, and the client adds them up. One
 sum ignores the order and the other does not, and neither depends on where the blocks were cut.
+Labels that are few are also listed, so that it does not matter how often each occurs.
 """
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 
 from gpugbm.dask.alignment import are_paired, count_rows, is_frame
 from gpugbm.data.part import PER_ROW, Part
+from gpugbm.notices import warn
 
 _MODULUS = 2**64  # at which uint64 wraps
 _BASE = 0x9E3779B97F4A7C15  # odd, so that none of its powers is zero
@@ -95,14 +96,13 @@ def warn_if_sorted_apart(part: Part, owner: str = "") -> None:
     This is no error, as the argument may have been made from the sorted frame.
     """
     fields = {"X": part.X} | _per_row(part)
-    unlabelled = [name for name, given in fields.items() if _is_plain_data(given)]
-    moved = [name for name, given in fields.items() if unlabelled and _was_sorted(given)]
-    if moved:
-        warnings.warn(
+    moved = [name for name, given in fields.items() if _was_sorted(given)]
+    unlabelled = [name for name, given in fields.items() if moved and _is_plain_data(given)]
+    if unlabelled:
+        warn(
             f"{owner}dd.from_pandas sorted the rows of {moved[0]} by their index, but "
             f"{unlabelled[0]} has no index and is paired with them by position. If it is in the "
-            "order from before, give from_pandas sort=False; if not, sort the pandas frame first.",
-            stacklevel=2,
+            "order from before, give from_pandas sort=False; if not, sort the pandas frame first."
         )
 
 
@@ -111,13 +111,13 @@ def _per_row(part: Part) -> dict[str, Any]:
 
 
 def _has_index(given: Any) -> bool:
-    return hasattr(given, "iloc") or is_frame(given)
+    return hasattr(given._meta if is_frame(given) else given, "iloc")
 
 
 def _is_plain_data(given: Any) -> bool:
     """Whether it has no index, and cannot have been computed from a Dask frame."""
     if not isinstance(given, da.Array):
-        return not _has_index(given)
+        return not (is_frame(given) or _has_index(given))
     # Dask gives this name to the layer of `da.from_array`.
     inputs = (name for name, below in given.dask.dependencies.items() if not below)
     return all(name.startswith(("array-", "original-array-")) for name in inputs)

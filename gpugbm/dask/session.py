@@ -95,7 +95,7 @@ class Session:
 
         Raises `WorkersLost` if a watched worker has left or is frozen.
         """
-        survey = self._ask("survey", keys, _SURVEY_SECONDS if wait else 0)
+        survey = self._look(keys, _SURVEY_SECONDS if wait else 0)
         causes = self.liveness.departed(survey, watched)
         for address, cause in self.liveness.frozen(survey, watched).items():
             causes[address] = cause
@@ -104,8 +104,13 @@ class Session:
         if not causes:
             return survey
         sleep(_SETTLE_SECONDS)
-        causes = self.liveness.departed(self._ask("survey", (), 0), watched) | causes
+        causes = self.liveness.departed(self._look((), 0), watched) | causes
         raise WorkersLost([WorkerLoss(address, cause) for address, cause in causes.items()])
+
+    def _look(self, keys: Sequence[Key], seconds: float) -> board.Survey:
+        survey = self._ask("survey", keys, seconds)
+        self.builds.forget(survey.departed)
+        return survey
 
     def check_builds(self, survey: board.Survey) -> bool:
         """Wait a moment, and say whether each running worker has named its build or had its time.

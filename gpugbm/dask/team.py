@@ -1,6 +1,5 @@
 """Runs attempts at a fit on a Dask cluster, with a rank on each worker that has partitions."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from gpugbm.dask.rank import Trained, Training
 from gpugbm.dask.recovery import WorkersLost
 from gpugbm.dask.session import Session
 from gpugbm.job import Job, Observer
+from gpugbm.notices import warn
 from gpugbm.report import Report, join_summaries
 
 # A worker's partitions of the training set, then of each eval set.
@@ -42,7 +42,7 @@ class DaskTeam:
             ) from None
         warned = dict.fromkeys(text for result in results.values() for text in result.warnings)
         for text in warned:
-            warnings.warn(text, stacklevel=2)
+            warn(text)
         summaries = {address: result.summary for address, result in results.items()}
         transport = next(iter(results.values())).transport
         return join_summaries(summaries, transport, [*notes, *warned])

@@ -63,11 +63,11 @@ def missing(folder):
 
 
 @contextmanager
-def worker_from(folder, client):
+def worker_from(folder, client, address=":0"):
     """A worker process that imports from this folder first. Gives its address."""
     before = set(client.nthreads())
     options = ["--no-nanny", "--no-dashboard", "--nthreads", "1", "--host", "127.0.0.1"]
-    options += ["--dashboard-address", "127.0.0.1:0"]
+    options += ["--dashboard-address", "127.0.0.1:0", "--worker-port", address.split(":")[-1]]
     command = [sys.executable, "-m", "distributed.cli.dask_worker", client.scheduler.address]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
     with subprocess.Popen([*command, *options], env=environment, cwd=folder) as process:
@@ -100,17 +100,19 @@ def test_another_build_is_named_before_any_work(pair, tmp_path, install):
     assert {worker.address for worker in found.workers} == ours and "MB by" in found.trial
 
 
-def test_another_build_that_joins_before_a_recovery_is_refused(pair, tmp_path):
-    build, victim, odd = without_a_digest(tmp_path), min(pair.nthreads()), []
+def test_another_build_that_takes_a_lost_workers_address_is_refused(pair, tmp_path):
+    build, victim = without_a_digest(tmp_path), pair.cluster.workers[0]
+    address = victim.address
 
     def replace_a_worker(event):
         if event.round == 2:
-            odd.append(workers.enter_context(worker_from(tmp_path, pair)))
-            pair.sync(pair.scheduler.unregister, address=victim, stimulus_id="test")
+            pair.sync(victim.close, executor_wait=False)
+            eventually(lambda: address not in pair.nthreads())
+            workers.enter_context(worker_from(tmp_path, pair, address))
 
     with ExitStack() as workers, pytest.raises(WorkerLostError) as raised:
         DaskGBMRegressor(**SMALL, callbacks=[replace_a_worker]).fit(*chunked(200, X, y))
-    raised.match(f"{build} on {odd[0]}")
+    raised.match(f"{build} on {address}")
     assert raised.value.booster.n_rounds >= 3
 
 

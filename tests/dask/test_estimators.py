@@ -368,6 +368,22 @@ def test_wrong_columns_fail_before_anything_is_computed(classifier):
         classifier.predict(in_frames(2)[FEATURES[:5]])
 
 
+def test_doubts_that_need_no_rows_are_told_to_the_caller(client):
+    rows = FRAME.assign(day=DAYS.dt.tz_localize("Europe/Oslo"))[["a", "day"]]
+    model = DaskGBMRegressor(**SMALL).fit(rows, y, base_margin=y / 2)
+    zoned, naive = (dd.from_pandas(each, 2) for each in (rows, rows.assign(day=DAYS)))
+    for call, doubt in [
+        (lambda: model.predict(zoned), "trained with a base_margin"),
+        (lambda: model.score(zoned, y), "trained with a base_margin"),
+        (lambda: model.predict(naive, base_margin=y), "without a time zone"),
+        (lambda: model.score(naive, y, base_margin=y), "without a time zone"),
+        (lambda: model.apply(naive), "without a time zone"),
+    ]:
+        with pytest.warns(UserWarning, match=doubt) as warned:
+            call()
+        assert [each.filename for each in warned if each.category is UserWarning] == [__file__]
+
+
 def test_scores_equal_local_ones(client, classifier):
     lazy = [in_frames(4)[FEATURES], *chunked(700, LABELS, WEIGHT)]
     assert classifier.score(*lazy) == pytest.approx(classifier.to_local().score(X, LABELS, WEIGHT))

@@ -145,6 +145,13 @@ def test_partitions_that_each_count_from_zero_are_paired_by_position(client, tmp
     assert model.score(rows, target) == pytest.approx(local.score(gathered, target))
 
 
+def test_an_index_can_be_an_argument(client):
+    rows = FRAME.set_index("query")
+    queries = lazy(rows.iloc[::-1], 3, sort=False).index  # values, with no index of their own
+    model = DaskGBMRanker(**SMALL).fit(lazy(rows)[FEATURES], y > 0, qid=queries)
+    assert fingerprint(model) == fingerprint(local_twin(model, X, y > 0, qid=rows.index[::-1]))
+
+
 def test_the_columns_of_one_frame_have_their_index_left_unread(monkeypatch):
     monkeypatch.setattr(row_order, "_hash_labels", None)
     rows = lazy(SHUFFLED, sort=False)
