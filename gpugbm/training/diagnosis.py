@@ -75,25 +75,25 @@ def _explain_no_split(
     if binning.features["size"].max() < 2:
         return "each column of X has one value in all rows"
 
-    def splits_without(*names: str) -> bool:
-        return _has_split(
-            trial(replace(params, max_depth=1, **{n: _UNRESTRICTED[n] for n in names}))
-        )
+    def splits_without(names: list[str]) -> bool:
+        relaxed = {name: _UNRESTRICTED[name] for name in names}
+        return bool(names) and _has_split(trial(replace(params, max_depth=1, **relaxed)))
 
-    suspects = [
+    culprits = [
         name
         for name, free in _UNRESTRICTED.items()
         if (getattr(params, name) is not None if free is None else getattr(params, name) != free)
     ]
-    if not suspects or not splits_without(*suspects):
+    if not splits_without(culprits):
         return _blame_data(params, hessian)
-    culprits = [name for name in suspects if splits_without(name)] or suspects
+    for name in culprits[::-1]:
+        if splits_without(others := [other for other in culprits if other != name]):
+            culprits = others
     if "min_child_weight" in culprits:
-        others = [name for name in culprits if name != "min_child_weight"]
         return (
             f"no split leaves both sides min_child_weight={params.min_child_weight:g} in hessians, "
             f"of which all rows have {hessian:.3g}. {_advise_on_hessians(is_weighted)}"
-        ) + "".join(f", or relax {name}" for name in others)
+        ) + "".join(f". Relax {name} too" for name in culprits[1:])
     return f"every split is ruled out by {' and '.join(culprits)}. Relax that"
 
 
