@@ -54,8 +54,9 @@ def diagnose(
     elif booster.best_iteration == 0 and booster.n_rounds > (params.early_stopping_rounds or 0):
         yield Notice(
             "Early stopping kept only the first round, as no later one improved the last metric on "
-            "the last eval set. Check that this set resembles the training data, or use a smoother "
-            "eval_metric, a lower learning_rate or more early_stopping_rounds."
+            "the last eval set. Check that this set resembles the training data, and a Metric's "
+            "greater_is_better; or use a smoother eval_metric, a lower learning_rate or more "
+            "early_stopping_rounds."
         )
 
 
