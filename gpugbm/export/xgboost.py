@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from gpugbm.export.xgboost_categories import can_be_own_codes, in_code_order, is
 from gpugbm.export.xgboost_document import FORMAT_VERSION, to_document, to_float32
 from gpugbm.model.contents import Model
 from gpugbm.model.tree import LEAF, Tree
+from gpugbm.notices import warn
 
 if TYPE_CHECKING:
     import xgboost
@@ -31,7 +31,7 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
     if list(map(int, xgboost.__version__.split(".")[:2])) < FORMAT_VERSION[:2]:
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
     for caveat in _caveats(model, category_codes):
-        warnings.warn(caveat, stacklevel=3)
+        warn(caveat)
     seen, names = model._schema.categories, model.feature_names
     by_value = not category_codes and all(map(is_storable, seen.values()))
     categories = {at: in_code_order(values) if by_value else values for at, values in seen.items()}
