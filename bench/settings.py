@@ -46,10 +46,11 @@ def for_xgboost(workload: Workload, device: str, threads: int | None) -> dict[st
 
 
 def for_xgboost_matrix(workload: Workload) -> dict[str, Any]:
+    settings = {"max_bin": _MAX_BIN, "enable_categorical": True}
     if not workload.categorical:
-        return {"max_bin": _MAX_BIN}
+        return settings
     types = ["c" if at in workload.categorical else "q" for at in range(workload.n_features)]
-    return {"max_bin": _MAX_BIN, "feature_types": types, "enable_categorical": True}
+    return {**settings, "feature_types": types}
 
 
 def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:

@@ -27,6 +27,12 @@ STUDIES = {
         tables.comparison,
         tables.leads,
     ),
+    "frames": Study(
+        "CPU time on small real frames with categories, on one thread",
+        "real_frames:time_frames",
+        tables.frame,
+        tables.frame_leads,
+    ),
     "limits": Study(
         "over 2^31 cells, and 100,000 sparse columns", "compare:stretch", tables.comparison
     ),

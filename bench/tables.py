@@ -144,6 +144,26 @@ def leads(records: Sequence[Record]) -> str:
     return f"{align(rows)}\n  The mean is over {', '.join(over)}."
 
 
+def frame(record: Record) -> str:
+    size = f"{record['n_rows']:,} x {record['n_features']}, {record['n_categorical']} categorical"
+    times = (f"{name} {result['fit_seconds']:.3f}" for name, result in finished(record).items())
+    return f"{record['name']}: {size}, {record['growth']}\n  CPU seconds: {', '.join(times)}"
+
+
+def frame_leads(records: Sequence[Record]) -> str:
+    """Over the tables, for each peer and shape of a tree."""
+    leads: dict[str, list[float]] = {}
+    for record in records:
+        for peer in finished(record):
+            if ratio := lead(record, peer=peer):
+                leads.setdefault(f"{peer}, {record['growth']}", []).append(ratio)
+    rows = [
+        [name, *(f"{summary(ratios):.2f}" for summary in (geometric_mean, min, max))]
+        for name, ratios in sorted(leads.items())
+    ]
+    return align([["times faster than", "geometric mean", "least", "most"], *rows]) if rows else ""
+
+
 def growth(records: Sequence[Record]) -> str:
     """Each workload's largest size over its smallest."""
     rows = [["growth", "rows", "time", "memory"]]

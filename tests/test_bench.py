@@ -77,6 +77,23 @@ def test_a_parquet_file_stands_in(run, tmp_path):
     assert record["libraries"]["gpugbm"]["loss"] < 0.5
 
 
+def test_real_frames_keep_their_categories(run, capsys):
+    records = run("frames", "--rounds", "1")
+    assert {record["growth"] for record in records} == {"depth 6", "31 leaves"}
+    for record in records:
+        assert record["n_categorical"] > 0
+        assert list(record["libraries"]) == ["gpugbm", "xgboost", "lightgbm"]
+    assert "lightgbm, 31 leaves" in capsys.readouterr().out
+
+
+def test_the_lead_on_frames_is_a_peers_time_over_ours():
+    records = [
+        {"growth": "g", "libraries": {"gpugbm": {"fit_seconds": 2}, "peer": {"fit_seconds": spent}}}
+        for spent in (1, 16)
+    ]
+    assert tables.frame_leads(records).split()[-5:] == ["peer,", "g", "2.00", "0.50", "8.00"]
+
+
 def test_losses_fall_along_the_curve_to_that_of_the_whole_model(run):
     whole = run("compare", "-w", "tall")[0]["libraries"]
     for name, curve in run("curve")[0]["libraries"].items():
