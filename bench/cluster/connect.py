@@ -20,7 +20,7 @@ from bench.generators import Source
 from bench.options import Options
 from bench.workloads import Data, Problem, to_gpu
 
-_LOOPBACK = {
+LOOPBACK = {
     "host": "127.0.0.1",
     "scheduler_port": 0,
     "dashboard_address": None,
@@ -47,9 +47,9 @@ def _start_cluster(options: Options, n_workers: int) -> LocalCluster:
     if options.device == "cuda":
         from dask_cuda import LocalCUDACluster
 
-        return LocalCUDACluster(n_workers=n_workers, **_LOOPBACK)
+        return LocalCUDACluster(n_workers=n_workers, **LOOPBACK)
     n_threads = max(1, options.threads // n_workers)
-    return LocalCluster(n_workers=n_workers, threads_per_worker=n_threads, **_LOOPBACK)
+    return LocalCluster(n_workers=n_workers, threads_per_worker=n_threads, **LOOPBACK)
 
 
 def _upload_benchmark(client: Client) -> None:
