@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +11,7 @@ from typing import Any
 import joblib
 
 from gpugbm.checks import check_choice, check_integer
+from gpugbm.notices import warn
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Device
 
@@ -40,10 +40,7 @@ def select_device(request: str, n_jobs: int | None, *, own_stream: bool = True) 
         if request == "cuda":
             raise ValueError(f"device='cuda' needs a usable GPU, but {obstacle.reason}")
         if obstacle.has_gpu:
-            warnings.warn(
-                f"gpugbm is using the CPU: {obstacle.reason}. Pass device='cpu' to silence this.",
-                stacklevel=2,
-            )
+            warn(f"gpugbm is using the CPU: {obstacle.reason}. Pass device='cpu' to silence this.")
     return CpuDevice(count_threads(n_jobs))
 
 

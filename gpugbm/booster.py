@@ -12,6 +12,7 @@ from gpugbm.backend import select_device
 from gpugbm.checks import check_choice, check_flag
 from gpugbm.data.floats import array_module
 from gpugbm.data.per_row import PerRow, check_same_order
+from gpugbm.data.proxies import is_proxy
 from gpugbm.data.tables import Table, read_table
 from gpugbm.data.tables.base import ALL
 from gpugbm.export.dataframe import trees_to_dataframe
@@ -138,7 +139,7 @@ class Booster(Model):
                     chosen.add_leaf_values(packed, forest.read_rows(table, rows, chosen), scores, 0)
                 return finish(scores, chosen)
 
-            return self._collect(predict_block, table, shape, dtype, n_trees, chosen)
+            return self._collect(predict_block, X, table, shape, dtype, n_trees, chosen)
 
     def predict_contributions(
         self,
@@ -180,7 +181,7 @@ class Booster(Model):
                     chosen.add_shap_values(packed.nodes, paths, stack_shape, block, credits)
                 return credits
 
-            result = self._collect(explain_block, table, shape, np.float64, n_nodes, chosen)
+            result = self._collect(explain_block, X, table, shape, np.float64, n_nodes, chosen)
         return result[:, 0] if self.n_outputs == 1 else result
 
     def apply(
@@ -214,7 +215,7 @@ class Booster(Model):
                     chosen.find_leaves(packed, forest.read_rows(table, rows, chosen), leaves)
                 return leaves
 
-            return self._collect(apply_block, table, (n_trees,), np.int32, n_trees, chosen)
+            return self._collect(apply_block, X, table, (n_trees,), np.int32, n_trees, chosen)
 
     def feature_importances(self, kind: str = "gain") -> np.ndarray:
         """Each column's share of the splits, in the rounds up to `best_iteration`.
@@ -352,15 +353,17 @@ class Booster(Model):
     def _collect(
         self,
         compute: Callable[[slice], Array],
+        X: Any,
         table: Table,
         shape: tuple[int, ...],
         dtype: type,
         walks_per_row: int,
         device: Device,
     ) -> Array:
-        """Blocks of [*shape, n_rows], as one of [n_rows, *shape] that lies where the table does."""
-        xp = array_module(table.on_gpu)
-        move = xp.asarray if table.on_gpu else to_host
+        """Blocks of [*shape, n_rows], as one of [n_rows, *shape] that lies where X seems to."""
+        on_gpu = table.on_gpu and not is_proxy(X)
+        xp = array_module(on_gpu)
+        move = xp.asarray if on_gpu else to_host
         result = xp.empty((table.n_rows, *shape), dtype)
         rows_last = result.transpose(*range(1, result.ndim), 0)
 
@@ -395,4 +398,4 @@ class Booster(Model):
 def _choose_device(request: str, n_jobs: int | None, table: Table, walks_per_row: int) -> Device:
     if request == "auto" and not table.on_gpu and table.n_rows * walks_per_row < _LEAST_GPU_WALKS:
         request = "cpu"
-    return select_device(request, n_jobs)
+    return select_device(request, n_jobs, own_stream=False)

@@ -109,3 +109,30 @@ def test_objectives_wait_for_the_gpu_while_other_threads_record_graphs(cupy):
     expected = fit("cuda")
     with ThreadPoolExecutor(3) as threads:
         assert set(threads.map(fit, ["cuda"] * 6)) == {expected}
+
+
+def test_a_dropped_prediction_is_not_reused_while_the_callers_stream_has_yet_to_read_it(cupy):
+    """CuPy's pool at once lends freed memory to the stream that it was allocated on."""
+    model = GBMRegressor(**TINY, device="cpu").fit(X, y)
+    expected = model.predict(X)
+    first, second, slow = cupy.asarray(X), cupy.asarray(-X), new_stream()
+    cupy.cuda.runtime.deviceSynchronize()
+    model.set_params(device="cuda")
+    with slow:
+        doubled = 2 * model.predict(first)
+    with new_stream():
+        model.predict(second).get()
+    np.testing.assert_array_equal(doubled.get(slow), 2 * expected)
+
+
+def test_the_threads_of_a_cpu_fit_read_only_after_the_callers_work(cupy):
+    """A continued fit looks at no value before its threads do."""
+
+    def continued(convert):
+        model = GBMRegressor(**TINY, device="cpu", n_jobs=2, warm_start=True).fit(wide, target)
+        return model.set_params(n_estimators=4).fit(convert(wide), target).booster_.fingerprint
+
+    wide = np.random.default_rng(0).normal(size=(2**15 + 1, 32))  # of several blocks
+    target = wide[:, 0]
+    with new_stream():
+        assert continued(filled_late) == continued(np.copy)

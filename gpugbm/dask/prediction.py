@@ -1,20 +1,28 @@
 """Lazy predictions, a task for each partition."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
-from gpugbm.dask.alignment import is_frame, take_rows, whole_rows
+from gpugbm.dask.alignment import are_paired, is_frame, relabel, take_rows, whole_rows
+from gpugbm.dask.forwarding import ForwardingWarnings
 from gpugbm.dask.gpus import rmm_allocator
 from gpugbm.dask.graphs import gather, map_parts, ship
+from gpugbm.data.columns.cudf import is_cudf
+from gpugbm.data.default_stream import on_default_stream
 from gpugbm.data.part import Part
+from gpugbm.data.proxies import is_proxy
+from gpugbm.data.tables.sparse import is_sparse
 from gpugbm.estimators.rows import Output, Predict
 from gpugbm_kernels.device import Array, is_on_gpu
 
-Framing = dict[str, Any] | None  # keywords for a series' or frame's constructor; None for an array
+Framing = Callable[[Any, Array], Any]  # makes a partition's results a series or frame like it
+_NAME = "prediction"
 
 
 def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: Any) -> Any:
@@ -25,10 +33,18 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
     """
     shape = output.shape
     as_frame = is_frame(X) and len(shape) < 2
-    framing = _framing_of(output) if as_frame else None
-    template = _template(X._meta, np.empty((0, *shape), output.dtype), framing)
+    framing: Framing | None = None
+    empty = np.empty((0, *shape), output.dtype)
+    if as_frame and output.labels is not None:
+        # An array on a GPU cannot hold text or times, but a series there can.
+        function, empty = partial(function, as_codes=True), np.empty(0, np.intp)
+        framing = partial(_take_labels, _series_of_labels(output.labels, is_cudf(X._meta)))
+    elif as_frame:
+        naming = {"columns": list(output.names)} if shape else {"name": _NAME}
+        framing = partial(_like_frame, **naming)
+    template = _template(X._meta, empty, framing)
     block: Callable[..., Any] = partial(_predict_block, framing=framing)
-    model = ship(function)
+    model = ship(ForwardingWarnings(function))
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
         return da.blockwise(
@@ -40,7 +56,7 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
         )
     if as_frame:
         arguments = [margin]
-        if margin is not None and not _are_paired(X, margin):
+        if margin is not None and not are_paired(X, margin):
             block = partial(_predict_span, block)
             n_rows = int(X.shape[0].compute(scheduler=scheduler))
             arguments = [gather("base_margin", margin, n_rows), _spans_of(X)]
@@ -59,15 +75,6 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
     return da.concatenate(arrays)
 
 
-def _are_paired(X: Any, margin: Any) -> bool:
-    """Whether Dask itself would pair their partitions, as it does a frame's with its column's."""
-    from dask.dataframe.dask_expr._expr import are_co_aligned
-
-    if not is_frame(margin) or margin.divisions != X.divisions:
-        return False
-    return X.known_divisions or are_co_aligned(X.expr, margin.expr)
-
-
 def _spans_of(X: Any) -> Any:
     """For each partition, the positions at which its rows start and stop.
 
@@ -76,14 +83,16 @@ def _spans_of(X: Any) -> Any:
     """
     import pandas as pd
 
+    # Dask would give a series made from X itself X's index, which pandas cannot take from cuDF.
+    index = X.map_partitions(attrgetter("index"), meta=X._meta.index, enforce_metadata=False)
     meta = pd.Series(dtype=np.int64)
-    return X.map_partitions(_zero_and_length, meta=meta, enforce_metadata=False).cumsum()
+    return index.map_partitions(_zero_and_length, meta=meta, enforce_metadata=False).cumsum()
 
 
-def _zero_and_length(X: Any) -> Any:
+def _zero_and_length(index: Any) -> Any:
     import pandas as pd
 
-    return pd.Series([0, len(X)])
+    return pd.Series([0, len(index)])
 
 
 def _predict_span(
@@ -95,46 +104,67 @@ def _predict_span(
             "base_margin cannot be paired with this selection of X's partitions. Make it a column "
             "of the frame that X comes from, and pass that column."
         )
-    return block(X, function, take_rows(margin, start, stop))
+    return block(X, function, relabel(take_rows(margin, start, stop), X))
 
 
-def _predict_block(X: Any, function: Predict, margin: Any = None, *, framing: Framing) -> Any:
-    with rmm_allocator():
+def _predict_block(
+    X: Any, function: Predict, margin: Any = None, *, framing: Framing | None
+) -> Any:
+    with rmm_allocator(), _stream_for(X):
         values = function(X, base_margin=margin)
-    return values if framing is None else _like_frame(X, values, framing)
+        return values if framing is None else framing(X, values)
+
+
+def _stream_for(X: Any) -> AbstractContextManager[None]:
+    """cuDF's containers belong to the default stream, even if Dask computes on the caller's."""
+    return on_default_stream() if is_cudf(X) else nullcontext()
 
 
 def _predict_part(block: Callable[..., Any], function: Predict, part: Part) -> Any:
     return block(part.X, function, part.base_margin)
 
 
-def _template(meta: Any, empty: np.ndarray, framing: Framing) -> Any:
+def _template(meta: Any, empty: np.ndarray, framing: Framing | None) -> Any:
     """An empty result, from which Dask learns its type."""
     if framing is not None:
-        return _like_frame(meta, empty, framing)
-    if empty.dtype.kind in "biuf" and (is_on_gpu(getattr(meta, "data", meta)) or is_on_gpu(meta)):
+        with _stream_for(meta):
+            return framing(meta, empty)
+    if empty.dtype.kind in "biuf" and _gets_gpu_arrays(meta):
         import cupy
 
         return cupy.asarray(empty)
     return empty
 
 
-def _framing_of(output: Output) -> dict[str, Any]:
-    if output.shape:
-        return {"columns": list(output.names)}
-    if output.labels is None or output.labels.dtype != object:
-        return {"name": "prediction"}
+def _gets_gpu_arrays(meta: Any) -> bool:
+    if is_proxy(meta):
+        return False
+    return is_cudf(meta) or is_on_gpu(meta.data if is_sparse(meta) else meta)
+
+
+def _series_of_labels(labels: np.ndarray, for_cudf: bool) -> Any:
+    """Dask cannot tell what a column of objects holds, and so cannot write it to Parquet."""
     import pandas as pd
     import pyarrow as pa
 
-    # Dask cannot tell what a column of objects holds, and so cannot write it to Parquet.
-    is_text = isinstance(output.labels[0], str)
-    dtype = "string" if is_text else pd.ArrowDtype(pa.array(output.labels).type)
-    return {"name": "prediction", "dtype": dtype}
+    dtype = None
+    if isinstance(labels[0], str):
+        dtype = "string"
+    elif labels.dtype == object and not for_cudf:  # which takes time zones only in pandas' dtype
+        dtype = pd.ArrowDtype(pa.array(labels).type)
+    return pd.Series(labels, dtype=dtype, name=_NAME)
 
 
-def _like_frame(X: Any, values: Array, framing: dict[str, Any]) -> Any:
+def _take_labels(labels: Any, X: Any, codes: Array) -> Any:
+    from dask.dataframe.utils import meta_series_constructor
+
+    predicted = meta_series_constructor(X)(labels).take(codes)
+    predicted.index = X.index
+    return predicted
+
+
+def _like_frame(X: Any, values: Array, **naming: Any) -> Any:
     from dask.dataframe.utils import meta_frame_constructor, meta_series_constructor
 
     constructor = meta_series_constructor if values.ndim == 1 else meta_frame_constructor
-    return constructor(X)(values, index=X.index, **framing)
+    return constructor(X)(values, index=X.index, **naming)

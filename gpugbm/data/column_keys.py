@@ -8,6 +8,7 @@ import narwhals as nw
 import numpy as np
 
 from gpugbm.data.blame import blaming
+from gpugbm.data.columns.cudf import to_pandas
 from gpugbm.data.schema import Schema
 from gpugbm.notices import Notice
 
@@ -36,7 +37,7 @@ def find_columns(
 
 def as_keys(columns: Iterable[Any], schema: Schema) -> list[Any]:
     """A pandas index is a selection of a frame's columns, so even its integers are labels."""
-    keys = list(columns)
+    keys = list(to_pandas(columns))
     if nw.dependencies.is_pandas_like_index(columns) and _are_labels(keys, schema):
         return list(map(str, keys))
     return keys
@@ -44,6 +45,7 @@ def as_keys(columns: Iterable[Any], schema: Schema) -> list[Any]:
 
 def by_label(parameter: str, values: Any, schema: Schema, notices: list[Notice]) -> Any:
     """A series whose index names columns as a dict by label. Anything else is left as it is."""
+    values = to_pandas(values)
     if not nw.dependencies.is_pandas_like_series(values):
         return values
     labels = values.index.tolist()

@@ -10,9 +10,12 @@ _MOST_GPU_CODES = 1 << 12
 
 
 def count_codes(codes: Array, n_codes: int) -> np.ndarray:
-    if n_codes > _MOST_GPU_CODES or not len(codes):  # CuPy refuses an empty array
-        codes = to_host(codes)
-    return to_host(module_of(codes).bincount(codes, minlength=n_codes))
+    if not len(codes):  # which CuPy refuses
+        return np.zeros(n_codes, np.int64)
+    xp = module_of(codes)
+    if is_on_gpu(codes) and n_codes > _MOST_GPU_CODES:
+        return np.diff(to_host(xp.searchsorted(xp.sort(codes), xp.arange(n_codes + 1))))
+    return to_host(xp.bincount(codes, minlength=n_codes))
 
 
 def line_of_entries(starts: Array, n_entries: int) -> Array:

@@ -9,6 +9,7 @@ from gpugbm_kernels.device import Array, is_on_gpu
 FLOAT32: np.dtype = np.dtype(np.float32)
 FLOAT64: np.dtype = np.dtype(np.float64)
 REAL = "biuf"  # as `dtype.kind`
+NAT = -(2**63)  # the ticks of a missing time
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -56,12 +57,14 @@ def _widen_on_gpu(array: Array) -> Array:
     return cupy.where(magnitude < 2**23, denormal, array.astype(FLOAT64))
 
 
-def seconds(times: np.ndarray) -> np.ndarray:
+def seconds(times: Array) -> Array:
     """datetime64 (counted from 1970) or timedelta64 as float64 seconds, and NaT as NaN."""
     unit, _ = np.datetime_data(times.dtype)
     unit = "ns" if unit in ("ps", "fs", "as") else unit if unit in TICKS_PER_SECOND else "s"
-    ticks = times.astype(f"{times.dtype.kind}8[{unit}]", copy=False).view(np.int64)
-    return np.where(np.isnat(times), np.nan, seconds_of_ticks(ticks, TICKS_PER_SECOND[unit]))
+    dtype = np.dtype(f"{times.dtype.kind}8[{unit}]")
+    ticks = (times if times.dtype == dtype else times.astype(dtype)).view(np.int64)
+    counted = seconds_of_ticks(ticks, TICKS_PER_SECOND[unit])
+    return module_of(ticks).where(ticks == NAT, np.nan, counted)
 
 
 def seconds_of_ticks(ticks: Array, per_second: int) -> Array:

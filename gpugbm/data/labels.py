@@ -8,6 +8,7 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.blame import listed
 from gpugbm.data.columns.base import Factors
+from gpugbm.data.columns.cudf import to_pandas
 from gpugbm.data.floats import module_of, on_one_device
 from gpugbm.data.per_row import PerRow
 from gpugbm.data.sums import fixed_point
@@ -23,9 +24,10 @@ def read_labels(y: PerRow) -> Factors:
     """Times keep their own type, as predictions must compare equal to them."""
     codes, levels = y.require_one_column().factors()
     if y.columns[0].kind in ("datetime", "timedelta"):
-        row_of_level = np.full(len(levels) + 1, np.argmax(codes))  # an unused level gets any time
-        row_of_level[codes] = np.arange(len(codes))
-        levels = np.asarray(y.given).reshape(-1)[row_of_level[:-1]]
+        by_row = to_host(codes)
+        row_of_level = np.full(len(levels) + 1, np.argmax(by_row))  # an unused level gets any time
+        row_of_level[by_row] = np.arange(len(by_row))
+        levels = to_host(to_pandas(y.given)).reshape(-1)[row_of_level[:-1]]
         if levels.dtype == object and all(isinstance(level, np.generic) for level in levels):
             levels = np.array(list(levels))  # as objects, NumPy's times would be stored as integers
     elif y.columns[0].kind == "number" and levels.dtype == object:

@@ -12,7 +12,10 @@ from gpugbm.data.categories import canonical
 from gpugbm.data.columns import open_series
 from gpugbm.data.columns.arrays import as_array
 from gpugbm.data.columns.base import KIND_WORDS, MISSING, Column, Factors
+from gpugbm.data.columns.cudf import is_cudf, to_pandas
+from gpugbm.data.default_stream import on_default_stream
 from gpugbm.data.floats import as_floats, module_of
+from gpugbm.data.proxies import unwrap
 from gpugbm.data.schema import Category
 from gpugbm.data.tables.base import ALL
 from gpugbm.data.tables.sources import ArraySource, open_frame
@@ -25,10 +28,10 @@ class PerRow:
 
     def __init__(self, name: str, values: Any, n_rows: int) -> None:
         self.name = name
-        self.given = values
+        self.given = unwrap(values)
         self._is_matrix = False
         with blaming(name):
-            length, self.columns = self._open(values)
+            length, self.columns = self._open(self.given)
         if length != n_rows:
             raise ValueError(f"X has {n_rows:,} rows, but {name} has {length:,}.")
 
@@ -115,10 +118,15 @@ def _query_number(query: Category) -> int:
 
 def check_same_order(X: Any, name: str, values: Any) -> None:
     """Rows are paired by position. An index that would pair them otherwise is ambiguous."""
+    X, values = unwrap(X), unwrap(values)
     indexed = (nw.dependencies.is_pandas_like_dataframe, nw.dependencies.is_pandas_like_series)
     if not all(any(is_one(item) for is_one in indexed) for item in (X, values)):
         return
-    ours, theirs = X.index, values.index
+    if is_cudf(X) and is_cudf(values):
+        with on_default_stream():
+            if X.index.equals(values.index):  # as usual, and neither has left the GPU
+                return
+    ours, theirs = to_pandas(X.index), to_pandas(values.index)
     if ours.equals(theirs) or ours.nlevels != theirs.nlevels:
         return
     same_labels = theirs.isin(ours).all() and ours.isin(theirs).all()

@@ -54,8 +54,11 @@ def _likeliest(scores: Array, device: Device) -> Array:
     return scores.argmax(axis=0) if len(scores) > 1 else scores[0] > 0
 
 
-def predict_label(booster: Booster, X: Any, **options: Any) -> Array:
+def predict_label(booster: Booster, X: Any, *, as_codes: bool = False, **options: Any) -> Array:
+    """`as_codes` leaves the labels to a caller whose container holds more types than an array."""
     codes = predict_code(booster, X, **options)
+    if as_codes:
+        return codes
     classes = booster.classes
     assert classes is not None
     if is_on_gpu(codes) and classes.dtype.kind in "biuf":  # a GPU holds no other labels

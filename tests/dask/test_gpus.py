@@ -1,4 +1,4 @@
-"""dask-cuda workers: NCCL, a shared GPU, a mix with CPUs, and RMM."""
+"""dask-cuda workers: NCCL, dask-cudf, a shared GPU, a mix with CPUs, and RMM."""
 
 import os
 import signal
@@ -8,14 +8,16 @@ from unittest import mock
 
 import dask
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client, Nanny, get_worker
 
-from gpugbm import DaskGBMClassifier, DaskGBMRegressor, check_cluster
+from gpugbm import DaskGBMClassifier, DaskGBMRanker, DaskGBMRegressor, EvalSet, check_cluster
 from gpugbm.dask.rank import choose_device
 from gpugbm.dask.session import Session
 from gpugbm.dask.transport import connect
 from gpugbm.training.rounds import Rounds
+from tests import real_data, standins
 from tests.dask.clusters import (
     LOCAL_ONLY,
     PATIENT,
@@ -28,6 +30,7 @@ from tests.dask.clusters import (
     make_rows,
 )
 from tests.dask.test_same_bits import assert_matches_a_local_fit
+from tests.gpu_frames import every_kind
 from tests.matrix import FEATURES
 
 pytestmark = pytest.mark.gpu
@@ -72,6 +75,91 @@ def test_two_gpus_train_over_nccl_and_predict_on_the_device(client):
     assert type(lazy._meta) is type(features._meta)
     assert np.array_equal(lazy.compute().get(), local.predict_proba(X))
     assert model.score(features, target) == pytest.approx(local.score(X, labels))
+
+
+@pytest.fixture
+def lazy(client):
+    """Makes a dask-cudf collection of a pandas one, with its rows in their order."""
+    cudf, dask_cudf = standins.import_rapids()
+    client.run(standins.install)
+    return lambda data, n_partitions=4: dask_cudf.from_cudf(
+        cudf.from_pandas(data), n_partitions, sort=False
+    )
+
+
+def gathered(collection):
+    """As pandas holds it. It must be dask-cudf's, and of the type that it declares."""
+    assert type(collection).__module__.partition(".")[0] == "dask_cudf"
+    found, declared = collection.compute().to_pandas(), collection._meta.to_pandas()
+    assert type(found) is type(declared) and np.all(found.dtypes == declared.dtypes)
+    return found
+
+
+def test_flights_in_dask_cudf_give_the_local_cpus_model(lazy, n_rows=3000):
+    (features, delay), (later, later_delay) = real_data.flights(n_rows)
+    features = features.astype({"origin": "str", "dest": "str"})
+    training, test = lazy(features.assign(delay=delay)), lazy(later.assign(delay=later_delay), 3)
+    columns = list(features)
+    model = DaskGBMRegressor(**TINY, device="cuda")
+    model.fit(training[columns], training["delay"], eval_set=[(test[columns], test["delay"])])
+    local = local_twin(model, features, delay, eval_set=[(later, later_delay)])
+    assert (fingerprint(model), model.evals_result_) == (fingerprint(local), local.evals_result_)
+    assert (model.report_.transport, len(model.report_.workers)) == ("nccl", 2)
+    expected = pd.Series(local.predict(later), later.index, name="prediction")
+    pd.testing.assert_series_equal(gathered(model.predict(test)), expected, check_exact=True)
+    assert model.score(test, test["delay"]) == pytest.approx(local.score(later, later_delay))
+
+
+def test_dask_cudf_gives_results_of_its_own_kind(lazy):
+    import cupy
+
+    frame, target = every_kind()
+    frame.index = frame.index[::-1] // 2
+    labels = pd.Series(np.array(["low", "mid", "top"])[pd.qcut(target, 3, False)], frame.index)
+    features = lazy(frame)
+    model = DaskGBMClassifier(**TINY).fit(features, lazy(labels, 3))
+    local = local_twin(model, frame, labels)
+    assert fingerprint(model) == fingerprint(local)
+    for name in "predict", "predict_proba", "decision_function", "apply":
+        found = gathered(getattr(model, name)(features))
+        assert found.index.equals(frame.index)
+        np.testing.assert_array_equal(found, getattr(local, name)(frame))
+    contributions = model.predict_contributions(features)
+    assert isinstance(contributions._meta, cupy.ndarray)
+    np.testing.assert_array_equal(contributions.compute().get(), local.predict_contributions(frame))
+
+
+def test_dask_cudf_predicts_times_with_a_zone_as_labels(lazy):
+    frame = pd.DataFrame({"a": np.arange(40) % 2})
+    labels = pd.to_datetime(frame["a"], unit="D").dt.tz_localize("Asia/Kolkata")
+    model = DaskGBMClassifier(**TINY)
+    model.booster_ = local_twin(model, frame, labels).booster_
+    assert (gathered(model.predict(lazy(frame))) == labels).all()
+
+
+@pytest.mark.parametrize("holder", ["column", "dask-cudf", "cudf", "numpy"])
+def test_dask_cudf_beside_per_row_values_in_any_container(lazy, holder):
+    frame = pd.DataFrame(X[:240]).add_prefix("x")
+    frame = frame.assign(y=frame.index % 3, weight=frame.index % 4, margin=y[:240])
+    frame = frame.assign(query=(frame.index // 7).astype(str))
+    rows, columns = lazy(frame), ["x0", "x1", "x2"]
+    hold = {
+        "column": lambda name: rows[name],
+        "dask-cudf": lambda name: lazy(frame[name], 3),
+        "cudf": lambda name: lazy(frame[name]).compute(),
+        "pandas": lambda name: frame[name],
+        "numpy": lambda name: frame[name].to_numpy(),
+    }[holder]
+
+    def arguments(get):
+        return {"sample_weight": get("weight"), "base_margin": get("margin"), "qid": get("query")}
+
+    data, given = (rows[columns], hold("y")), arguments(hold)
+    model = DaskGBMRanker(**TINY).fit(*data, **given, eval_set=[EvalSet(*data, **given)])
+    local = local_twin(model, frame[columns], frame["y"], **arguments(frame.get))
+    assert fingerprint(model) == fingerprint(local)
+    found = gathered(model.predict(data[0], base_margin=given["base_margin"]))
+    np.testing.assert_array_equal(found, local.predict(frame, base_margin=frame["margin"]))
 
 
 def test_an_nccl_allreduce_replays_in_a_graph(client):

@@ -6,6 +6,7 @@ import narwhals as nw
 
 from gpugbm.data.columns.arrow import arrow_column
 from gpugbm.data.columns.base import Column
+from gpugbm.data.columns.cudf import cudf_column, is_cudf
 from gpugbm.data.columns.extensions import pandas_column
 from gpugbm.data.columns.series import series_column
 
@@ -17,7 +18,7 @@ def open_series(values: Any) -> Column | None:
         return pandas_column(values)
     if pa and isinstance(values, pa.Array | pa.ChunkedArray):
         return arrow_column(values)
-    if nw.dependencies.is_cudf_series(values):
-        return arrow_column(values.to_arrow())
+    if is_cudf(values) and values.ndim == 1:
+        return cudf_column(values if hasattr(values, "iloc") else values.to_series())
     series = nw.from_native(values, series_only=True, pass_through=True)
     return series_column(series) if isinstance(series, nw.Series) else None

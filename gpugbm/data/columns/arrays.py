@@ -16,11 +16,13 @@ from gpugbm.data.columns.base import (
 )
 from gpugbm.data.columns.objects import factorize_text, object_column
 from gpugbm.data.floats import REAL, array_module
+from gpugbm.data.proxies import unwrap
 from gpugbm_kernels.device import Array, is_on_gpu
 
 
 def as_array(values: Any) -> Array:
     """A plain or masked array of either device, sharing memory where there is any to share."""
+    values = unwrap(values)
     if isinstance(values, np.ma.MaskedArray) and np.ma.getmask(values) is not np.ma.nomask:
         return np.ma.array(np.asarray(values.data), mask=values.mask)  # it may hold a matrix
     if is_on_gpu(values):

@@ -84,7 +84,9 @@ class ValueColumn(Column):
         values = self._fetch(rows)
         if self.kind == "number":
             return values
-        return np.ma.array(seconds(np.ma.getdata(values)), mask=np.ma.getmask(values))
+        if isinstance(values, np.ma.MaskedArray):
+            return np.ma.array(seconds(values.data), mask=values.mask)
+        return seconds(values)
 
     def numbers(self, rows: slice) -> Array:
         return as_floats(self._values(rows), self.dtype)

@@ -1,5 +1,6 @@
 """Columns that pandas holds. Most are NumPy or Arrow arrays underneath, and are read as such."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpugbm.data.columns.base import (
 )
 from gpugbm.data.columns.objects import factorize_text, object_column
 from gpugbm.data.floats import FLOAT64, REAL
+from gpugbm_kernels.device import Array
 
 
 def pandas_column(values: Any) -> Column:
@@ -29,7 +31,10 @@ def pandas_column(values: Any) -> Column:
     if isinstance(array, pd.arrays.ArrowExtensionArray):
         return arrow_column(array.__arrow_array__())
     if isinstance(dtype, pd.CategoricalDtype):
-        return _categorical_column(array)
+        categories = array.categories
+        return categorical_column(
+            array.codes.__getitem__, categories.array.take, pandas_column(categories)
+        )
     if isinstance(dtype, pd.DatetimeTZDtype):
         return ValueColumn(
             dtype.base, lambda rows: array[rows].tz_convert(None).to_numpy(), has_zone=True
@@ -93,19 +98,23 @@ def _interval_text(interval: Any) -> str:
     return f"{'(['[interval.closed_left]}{left}, {right}{')]'[interval.closed_right]}"
 
 
-def _categorical_column(array: Any) -> Column:
-    codes, categories = array.codes, array.categories
+def categorical_column(
+    codes: Callable[[slice], Array], take: Callable[[np.ndarray], Any], sample: Column
+) -> Column:
+    """`codes` gives a slice's codes on either device, and `take` some categories in pandas' types.
+
+    `sample` holds enough of the categories to show what kind of values they are.
+    """
 
     def fetch(rows: slice) -> Factors:
         # Only the categories that these rows may use are converted; there can be millions.
-        used = factorize_numbers(codes[rows])
+        used = factorize_numbers(codes(rows))
         known = used.levels != MISSING
-        values = pandas_column(categories.array.take(used.levels[known])).factors(slice(None))
+        values = pandas_column(take(used.levels[known])).factors(slice(None))
         recoded = np.full(len(known), MISSING)
         recoded[known] = values.codes
-        return Factors(recoded.take(used.codes), values.levels)
+        return Factors(used.translate(recoded, MISSING, np.int64), values.levels)
 
-    levels = pandas_column(categories)
-    column = FactorColumn(levels.kind, fetch, is_respelled=levels.is_respelled)
-    column.is_categorical, column.zones = True, levels.zones
+    column = FactorColumn(sample.kind, fetch, is_respelled=sample.is_respelled)
+    column.is_categorical, column.zones = True, sample.zones
     return column

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.data.default_stream import make_default_stream_wait
 from gpugbm.data.floats import REAL, float_dtype
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ArrayTable, Table
@@ -26,7 +27,7 @@ def read_table(X: Any, schema: Schema) -> Table:
             return ArrayTable(X)
         if len(X) <= _FEW_ROWS and schema.has_only_numbers:
             return ArrayTable(_with_codes(X, schema))
-    return read_source(open_source(X), schema)
+    return _under_schema(open_source(X), schema)
 
 
 def _with_codes(X: np.ndarray, schema: Schema) -> np.ndarray:
@@ -37,6 +38,13 @@ def _with_codes(X: np.ndarray, schema: Schema) -> np.ndarray:
 
 
 def read_source(source: Source, schema: Schema) -> Table:
+    """For a fit. On a CPU its threads share the reading, and each starts on the default stream."""
+    if source.on_gpu:
+        make_default_stream_wait()
+    return _under_schema(source, schema)
+
+
+def _under_schema(source: Source, schema: Schema) -> Table:
     if source.table is None or not schema.is_numeric:
         table = CodedTable(source, schema)
         return table.sparse() if source.is_mostly_zeros() else table

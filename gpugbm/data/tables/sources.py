@@ -10,6 +10,7 @@ import numpy as np
 from gpugbm.data.columns.arrays import array_column, as_array, refuse_lazy
 from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
 from gpugbm.data.columns.base import Column
+from gpugbm.data.columns.cudf import cudf_column, is_cudf, numpy_dtype_of
 from gpugbm.data.columns.extensions import (
     is_sparse_dtype,
     pandas_column,
@@ -17,7 +18,9 @@ from gpugbm.data.columns.extensions import (
     stored_cells,
 )
 from gpugbm.data.columns.series import NUMBER_DTYPES, series_column
-from gpugbm.data.floats import REAL, array_module, as_floats, float_dtype
+from gpugbm.data.default_stream import adopt, on_default_stream
+from gpugbm.data.floats import REAL, as_floats, float_dtype
+from gpugbm.data.proxies import unwrap
 from gpugbm.data.tables.base import ALL, ArrayTable, Table
 from gpugbm.data.tables.sparse import is_sparse, open_sparse
 from gpugbm_kernels.device import Array, is_on_gpu
@@ -154,23 +157,30 @@ class PandasSource(Source):
         return block.take(columns, axis=1)
 
 
-class CudfSource(PandasSource):
-    """Numbers stay on the GPU. Any other column is converted on the host."""
+class CudfSource(Source):
+    """Every column is read on the GPU."""
 
-    on_gpu = True
+    is_frame = on_gpu = True
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self.n_rows, self.n_columns = frame.shape
+        self.names = _names(frame.columns.tolist())
+        # Not `frame.dtypes`, which refuses decimals under `cudf.pandas`.
+        self._series = [frame[label] for label in frame.columns]
+        self._has_nulls = np.array([series.has_nulls for series in self._series], bool)
+        self.float_sizes = _float_sizes([numpy_dtype_of(series.dtype) for series in self._series])
 
     def column(self, position: int) -> Column:
-        return arrow_column(self._frame.iloc[:, position].to_arrow())
+        return cudf_column(self._series[position])
 
     def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
-        """cuDF fills and frees its arrays on the default stream, and tells no other to wait."""
-        cuda = array_module(on_gpu=True).cuda
-        with cuda.Stream.null as default:
-            theirs = self._block(rows, positions).astype(dtype).to_cupy(na_value=np.nan)
-            default.synchronize()
-        ours = theirs.copy("K")
-        cuda.get_current_stream().synchronize()
-        return ours
+        # Without a value for nulls, cuDF copies all columns in one call.
+        null = np.nan if self._has_nulls[positions].any() else None
+        with on_default_stream():
+            block = self._frame.iloc[rows, positions.tolist()].astype(dtype, copy=False)
+            values = block.to_cupy(na_value=null)
+        return adopt(values)
 
 
 class ArrowSource(Source):
@@ -241,12 +251,15 @@ def open_frame(X: Any) -> Source | None:
 
 
 def open_source(X: Any) -> Source:
+    X = unwrap(X)
     if not isinstance(X, np.ndarray):
         if is_sparse(X):
             _check_shape(X.shape, X)
             return SparseSource(open_sparse(X))
         if frame := open_frame(X):
             return frame
+        if is_cudf(X):  # a series, which CuPy may not be able to read
+            _check_shape(X.shape, X)
     array = as_array(X)
     if array.ndim == 1 and array.dtype.names:
         return RecordSource(array)

@@ -228,7 +228,8 @@ def from_host(values, nan_as_null=True):
     dtype, missing = values.dtype, values.isna().to_numpy()
     if isinstance(dtype, pd.SparseDtype | pd.PeriodDtype):
         raise NotImplementedError(f"cuDF does not yet support {type(dtype).__name__}")
-    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_date(dtype.pyarrow_dtype):
+    arrow_type = getattr(dtype, "pyarrow_dtype", pa.null())
+    if pa.types.is_date(arrow_type) or getattr(arrow_type, "tz", None):
         raise NotImplementedError(f"cuDF does not yet support {dtype}")
     if dtype == np.float16:
         raise TypeError("Unsupported type float16")

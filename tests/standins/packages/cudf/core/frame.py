@@ -199,6 +199,9 @@ class Index(SingleColumnFrame):
     def isna(self):
         return self._column.isnull().data
 
+    def to_series(self):
+        return Series(self._column, self, name=self.name)
+
     def equals(self, other):
         return isinstance(other, Index) and self.to_pandas().equals(other.to_pandas())
 
@@ -281,6 +284,14 @@ class _Positions:
 
 class IndexedFrame(Frame):
     groupby = mean = _left_out
+
+    @property
+    def index(self):
+        return self._index
+
+    @index.setter
+    def index(self, labels):
+        self._index = _as_index(labels, len(self._columns[0]) if self._columns else len(labels))
 
     @property
     def iloc(self):

@@ -1,0 +1,25 @@
+"""Brings the warnings of lazy predictions from the workers to the user."""
+
+from collections.abc import Callable
+from typing import Any
+
+import distributed
+
+from gpugbm.notices import redirecting_warnings
+
+
+class ForwardingWarnings:
+    """A function whose warnings reach the cluster's clients, each once from each worker."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._sent: set[str] = set()
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        with redirecting_warnings(self._send):
+            return self._function(*arguments, **options)
+
+    def _send(self, text: str) -> None:
+        if text not in self._sent:
+            self._sent.add(text)
+            distributed.warn(text)

@@ -1,0 +1,119 @@
+"""Columns that cuDF holds. Their rows stay on the GPU, and only distinct values reach the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from gpugbm.data.columns.base import (
+    MISSING,
+    Column,
+    DecimalColumn,
+    FactorColumn,
+    Factors,
+    ValueColumn,
+    empty_column,
+    unusable,
+)
+from gpugbm.data.columns.extensions import categorical_column, pandas_column
+from gpugbm.data.default_stream import adopt, on_default_stream
+from gpugbm.data.floats import FLOAT64, NAT, REAL
+from gpugbm_kernels.device import Array
+
+
+def is_cudf(value: object) -> bool:
+    cudf = nw.dependencies.get_cudf()
+    return cudf is not None and isinstance(value, cudf.DataFrame | cudf.Series | cudf.Index)
+
+
+def to_pandas(value: Any) -> Any:
+    """Anything but cuDF's containers stays as it is."""
+    if not is_cudf(value):
+        return value
+    with on_default_stream():
+        return value.to_pandas()
+
+
+def cudf_column(series: Any) -> Column:
+    import pandas as pd
+
+    dtype = series.dtype
+    if dtype.name == "category":
+        return _categorical_column(series)
+    if dtype.kind in REAL:
+        return _number_column(series)
+    if dtype.kind in "Mm":
+        return _time_column(series)
+    if dtype.name.startswith("decimal"):
+        return _decimal_column(series)
+    if (is_interval := dtype.name.startswith("interval")) or pd.api.types.is_string_dtype(dtype):
+        return FactorColumn("text", lambda rows: _factorize(series, rows), is_respelled=is_interval)
+    if series.null_count == len(series):
+        return empty_column(len(series))
+    raise unusable(dtype)
+
+
+def numpy_dtype_of(dtype: Any) -> Any:
+    """cuDF keeps pandas' nullable and Arrow dtypes, though it stores them as it does NumPy's."""
+    return getattr(dtype, "numpy_dtype", dtype)
+
+
+def _fetching(series: Any, dtype: Any, null: Any) -> Callable[[slice], Array]:
+    """What gives a slice as a CuPy array of a dtype, with a value for its nulls."""
+
+    def fetch(rows: slice) -> Array:
+        with on_default_stream():
+            block = series.iloc[rows].astype(dtype, copy=False)
+            values = block.to_cupy(na_value=null if block.has_nulls else None)
+        return adopt(values)
+
+    return fetch
+
+
+def _number_column(series: Any) -> Column:
+    dtype = numpy_dtype_of(series.dtype)
+    if series.has_nulls and dtype.kind != "f":  # as floats, long integers would merge
+        return FactorColumn("number", lambda rows: _factorize(series, rows))
+    return ValueColumn(dtype, _fetching(series, dtype, np.nan))
+
+
+def _time_column(series: Any) -> Column:
+    """With or without a zone, cuDF counts ticks from the epoch in UTC."""
+    dtype, ticks = numpy_dtype_of(series.dtype).base, _fetching(series, np.int64, NAT)
+    zone = getattr(getattr(series.dtype, "pyarrow_dtype", series.dtype), "tz", None)
+    return ValueColumn(dtype, lambda rows: ticks(rows).view(dtype), has_zone=zone is not None)
+
+
+def _decimal_column(series: Any) -> Column:
+    """cuDF's own cast can miss the nearest float, and it cannot factorise decimals. Digits can."""
+
+    def digits(rows: slice) -> Factors:
+        return _factorize(series, rows, as_text=True)
+
+    def parsed(rows: slice) -> Array:
+        factors = digits(rows)
+        return factors.translate(factors.levels.astype(FLOAT64))
+
+    return DecimalColumn(parsed, digits)
+
+
+def _categorical_column(series: Any) -> Column:
+    with on_default_stream():
+        codes, categories = series.cat.codes, series.cat.categories
+
+    def take(positions: np.ndarray) -> Any:
+        with on_default_stream():
+            return categories.take(positions).to_pandas()
+
+    sample = pandas_column(take(np.arange(min(len(categories), 1))))
+    return categorical_column(_fetching(codes, codes.dtype, MISSING), take, sample)
+
+
+def _factorize(series: Any, rows: slice, as_text: bool = False) -> Factors:
+    with on_default_stream():
+        block = series.iloc[rows]
+        codes, distinct = (block.astype("str") if as_text else block).factorize()
+    # They are read as pandas' would be, which may merge some of them or find some missing.
+    recoded, levels = pandas_column(to_pandas(distinct)).factors(slice(None))
+    return Factors(Factors(adopt(codes), levels).translate(recoded, MISSING, np.int64), levels)

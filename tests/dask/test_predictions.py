@@ -1,0 +1,43 @@
+"""What lazy predictions must carry between the client and its workers, besides the values."""
+
+import warnings
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+
+from gpugbm import DaskGBMRegressor, GBMRegressor
+from tests.dask.clusters import SMALL, eventually
+
+FRAME = pd.DataFrame({"shop": ["a", "b"] * 600})
+y = np.arange(len(FRAME)) % 2
+
+
+def fitted(**options):
+    model = DaskGBMRegressor(**SMALL)
+    model.booster_ = GBMRegressor(**SMALL).fit(FRAME, y, **options).booster_
+    return model
+
+
+def test_a_workers_warning_reaches_the_client_but_not_once_for_each_partition(client):
+    renamed = dd.from_pandas(FRAME + "!", npartitions=8)
+    n_before = len(client.get_events("warn"))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fitted().predict(renamed).compute()
+        eventually(lambda: any("did not see" in str(warning.message) for warning in caught))
+    assert 1 <= len(client.get_events("warn")) - n_before <= len(client.nthreads())
+
+
+def test_without_a_cluster_the_warning_is_an_ordinary_one():
+    predicted = fitted(base_margin=y / 2).predict(dd.from_pandas(FRAME, npartitions=2))
+    with pytest.warns(UserWarning, match="trained with a base_margin"):
+        predicted.compute(scheduler="threads")
+
+
+def test_a_margin_is_paired_by_position_though_one_partition_has_its_labels_reordered():
+    labels = [*range(599, -1, -1), *range(600)]
+    frame = dd.from_pandas(FRAME.set_axis(labels), npartitions=2, sort=False)
+    margin, model = pd.Series(np.arange(len(FRAME))), fitted(base_margin=y / 2)
+    found = model.predict(frame, base_margin=margin).compute(scheduler="sync")
+    np.testing.assert_array_equal(found, model.predict(FRAME, base_margin=margin))
