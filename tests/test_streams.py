@@ -102,6 +102,21 @@ def test_a_metric_starts_on_the_callers_stream_and_may_leave_it(cupy, switch):
     assert seen == [stream] * TINY["n_estimators"]
 
 
+@WAYS
+def test_a_callback_starts_on_the_callers_stream_and_may_leave_it(cupy, switch):
+    seen = []
+
+    def callback(event):
+        seen.append(cupy.cuda.get_current_stream())
+        with switch(new_stream()):
+            pass
+
+    with new_stream() as stream:
+        found = fingerprint("cuda", X, y, callbacks=[callback])
+    assert found == fingerprint("cpu", X, y)
+    assert seen == [stream] * TINY["n_estimators"]
+
+
 def test_objectives_wait_for_the_gpu_while_other_threads_record_graphs(cupy):
     def fit(kind):
         return fingerprint(kind, X, y, objective=lambda target, raw: (raw - target, raw * 0 + 1))

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpugbm.backend import user_code
 from gpugbm.booster import Booster
 from gpugbm.collective import Collective
 from gpugbm.data.binned import bin_rows
@@ -116,7 +117,8 @@ def train(
                     found = eval_sets.score(trees)
                     round_ = Round(index, trees, found, stopping.best_with(found, progress))
             progress.add(round_)
-            verdict = observer.observe(round_) if observer else None
+            with user_code(device):  # the callbacks
+                verdict = observer.observe(round_) if observer else None
             if job.steered:
                 progress.obey(_from_rank_0(verdict, collective))
     del rounds  # a trial needs its memory
