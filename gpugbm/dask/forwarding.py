@@ -1,6 +1,6 @@
 """Brings the warnings of lazy predictions from the workers to the user."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import distributed
@@ -9,11 +9,14 @@ from gpugbm.notices import redirecting_warnings
 
 
 class ForwardingWarnings:
-    """A function whose warnings reach the cluster's clients, each once from each worker."""
+    """A function whose warnings reach the cluster's clients, each once from each worker.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    `told` are the texts that the caller has already been given.
+    """
+
+    def __init__(self, function: Callable[..., Any], told: Iterable[str] = ()) -> None:
         self._function = function
-        self._sent: set[str] = set()
+        self._sent = set(told)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         with redirecting_warnings(self._send):

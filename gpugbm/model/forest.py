@@ -17,9 +17,9 @@ Arrays = TypeVar("Arrays", bound=tuple)
 
 # Rows step in lockstep until only this share of them is still above a leaf.
 _STRAGGLERS = 0.15
-# Ctrl-C is heard only between blocks, so one takes about a quarter of a second on a core. It still
+# Ctrl-C is heard only between blocks, so one takes up to a quarter of a second on a core. It still
 # has rows enough for the CPU's vectors, or for the threads of a GPU.
-_BLOCK_WALKS = {"cpu": 1 << 25, "cuda": 1 << 34}
+_BLOCK_WALKS = {"cpu": 1 << 24, "cuda": 1 << 34}
 _LEAST_ROWS = {"cpu": 32, "cuda": 1 << 16}
 
 

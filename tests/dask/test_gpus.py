@@ -137,7 +137,7 @@ def test_dask_cudf_predicts_times_with_a_zone_as_labels(lazy):
     assert (gathered(model.predict(lazy(frame))) == labels).all()
 
 
-@pytest.mark.parametrize("holder", ["column", "dask-cudf", "cudf", "numpy"])
+@pytest.mark.parametrize("holder", ["column", "dask-cudf", "cudf", "pandas", "numpy"])
 def test_dask_cudf_beside_per_row_values_in_any_container(lazy, holder):
     frame = pd.DataFrame(X[:240]).add_prefix("x")
     frame = frame.assign(y=frame.index % 3, weight=frame.index % 4, margin=y[:240])

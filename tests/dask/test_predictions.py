@@ -30,8 +30,8 @@ def test_a_workers_warning_reaches_the_client_but_not_once_for_each_partition(cl
 
 
 def test_without_a_cluster_the_warning_is_an_ordinary_one():
-    predicted = fitted(base_margin=y / 2).predict(dd.from_pandas(FRAME, npartitions=2))
-    with pytest.warns(UserWarning, match="trained with a base_margin"):
+    predicted = fitted().predict(dd.from_pandas(FRAME + "!", npartitions=2))
+    with pytest.warns(UserWarning, match="did not see"):
         predicted.compute(scheduler="threads")
 
 
