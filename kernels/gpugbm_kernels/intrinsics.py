@@ -19,45 +19,47 @@ def shared(function: Function) -> Function:
     )(function)
 
 
+# Numba 0.64 keeps one emitter for each intrinsic, whichever device last compiled it, and the other
+# device then cannot find it. So the emitters are not closures, and both devices know the same ones.
+def _emit_fma(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.fma(*args)
+
+
+def _emit_select(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    chosen = builder.select(*args)
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
+
+
+def _emit_bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded once."""
-    signature = types.float64(types.float64, types.float64, types.float64)
-    return signature, lambda context, builder, signature, args: builder.fma(*args)
+    return types.float64(types.float64, types.float64, types.float64), _emit_fma
 
 
 @intrinsic
 def either(typing: Any, condition: Any, then: Any, otherwise: Any) -> Any:
     """One of two integers, for a condition that is a coin toss. LLVM must not make it a branch."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        chosen = builder.select(*args)
-        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
-        return chosen
-
-    return types.int64(types.boolean, types.int64, types.int64), emit
-
-
-def _reinterpret(source: types.Type, target: types.Type) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(target))
-
-    return target(source), emit
+    return types.int64(types.boolean, types.int64, types.int64), _emit_select
 
 
 @intrinsic
 def bits_of(typing: Any, value: Any) -> Any:
     """The bits of a float64, as an int64."""
-    return _reinterpret(types.float64, types.int64)
+    return types.int64(types.float64), _emit_bitcast
 
 
 @intrinsic
 def bits_of_single(typing: Any, value: Any) -> Any:
     """The bits of a float32, as an int32."""
-    return _reinterpret(types.float32, types.int32)
+    return types.int32(types.float32), _emit_bitcast
 
 
 @intrinsic
 def float_from(typing: Any, bits: Any) -> Any:
     """The float64 with these bits."""
-    return _reinterpret(types.int64, types.float64)
+    return types.float64(types.int64), _emit_bitcast
