@@ -32,6 +32,7 @@ class Feature:
     target: str = "number"
     params: dict = field(default_factory=dict)
     weights: bool = True
+    counts: str | None = None  # "of targets" or "of means": the table is grouped
     margin: bool = False
     more_columns: str | None = None
 
@@ -54,6 +55,8 @@ class Feature:
     def data(self):
         """The arguments of `fit`."""
         rng = np.random.default_rng(0)
+        if self.counts:
+            return self.grouped_data(rng)
         X = awkward_columns(rng, N_ROWS)
         signal = signal_of(X, rng)
         if self.more_columns == "categories":
@@ -79,6 +82,18 @@ class Feature:
         if self.task == "ranking":
             data["qid"] = np.arange(N_ROWS) // 37
         return data
+
+    def grouped_data(self, rng):
+        """Clicks on 40 adverts, with counts as weights: for each outcome, or behind each rate."""
+        row = np.arange(N_ROWS)
+        advert, hour, clicked = row // 60, row // 2 % 30, row % 2
+        rate = 0.4 + np.sin(advert) / 4 + hour / 300
+        shown = np.ceil(rng.lognormal(4, 1.5, N_ROWS // 2)).astype(int).repeat(2) + 2
+        clicks = 1 + rng.binomial(shown - 2, rate)
+        X = np.column_stack([advert, hour]).astype(np.float32)
+        if self.counts == "of means":
+            return {"X": X, "y": clicks / shown, "sample_weight": shown}
+        return {"X": X, "y": clicked, "sample_weight": np.where(clicked, clicks, shown - clicks)}
 
 
 FEATURES = {
@@ -106,6 +121,10 @@ FEATURES = {
     "monotone": Feature(params={"monotone_constraints": {0: 1, 1: 1, 4: -1}}),
     "interactions": Feature(params={"interaction_constraints": [[0, 2], [1, 3, 4]]}),
     "categories": Feature(params={"categorical_features": [2, 7]}, more_columns="categories"),
+    "counts of targets": Feature(
+        "binary", {"categorical_features": [0], "class_weight": "balanced"}, counts="of targets"
+    ),
+    "counts of means": Feature(params={"categorical_features": [0]}, counts="of means"),
     "rare values": Feature(more_columns="rare"),
     "few of many columns": Feature(
         params={"colsample_bytree": 0.3, "categorical_features": [2, 9]}, more_columns="few values"

@@ -22,7 +22,7 @@ def example_arguments():
     lines, block, pairs, table = array("f8", 2), array("f4", 2), array("f4", 3), array("i8", 2)
     features, columns = array(layout.FEATURE), array(layout.COLUMN)
     bins = layout.Bins(array("u1", 3), array("u1", 2), columns, i8, array("u4"))
-    rows = layout.Rows(pairs, lines, array("u4", 2), array("i4", 3), i4)
+    rows = layout.Rows(pairs, lines, array("u4", 2), array("i4", 3), i4, i8)
     books = layout.Books(
         settings=array(layout.SETTINGS),
         state=array(layout.STATE),
@@ -77,6 +77,7 @@ def example_arguments():
         "quantiles._write_keys": (block, array("i4", 2)),
         "ranking._damp": (i8, i8, pulls),
         "ranking._pull": (ranking.Ranked(i8, f8, f8, f8, f8), i8, pulls),
+        "repeats.count_repeated_exponents": (rows, books),
         "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
         "split.pick_splits": (books,),
         "split.search_categories": (books,),

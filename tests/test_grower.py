@@ -235,6 +235,85 @@ def test_laws_of_a_tree(seed):
         assert (tree.gain[~is_leaf] > 0).all()
 
 
+def exact_levels(weights):
+    """One column decides the target, with a level near the mean. The others can only fit noise."""
+    rng, n_rows = np.random.default_rng(0), 3000
+    X = np.column_stack([np.arange(n_rows) % 3, rng.normal(size=(n_rows, 2))])
+    X = np.column_stack([X, rng.integers(0, 12, n_rows)])
+    weight = {
+        "even": rng.uniform(1, 2, n_rows),
+        "wide": rng.lognormal(size=n_rows),
+        "by a column": np.where(X[:, 1] > 0, 0.3, 0.7),
+    }[weights]
+    return X, X[:, 0].astype(int), weight
+
+
+@pytest.mark.parametrize("weights", ["wide", "by a column"])
+@pytest.mark.parametrize(
+    ("params", "levels"),
+    [
+        ({}, [0.1, 0.1, 7.3]),
+        ({"categorical_features": [0, 3]}, [-1, 0, 1]),
+        ({"reg_lambda": 1e-9, "grow_policy": "lossguide", "max_leaves": 20}, [-1, 0, 1]),
+        ({"objective": "poisson"}, [0, 2, 5]),
+        ({"objective": "gamma"}, [1, 2, 5]),
+        ({"task": "classification", "objective": "log_loss", "class_weight": {1: 3.3}}, [0, 0, 1]),
+    ],
+)
+def test_no_split_fits_the_rounding_of_weighted_rows(device, weights, params, levels):
+    X, level, weight = exact_levels(weights)
+    data = {"X": X, "y": np.array(levels)[level], "sample_weight": weight}
+    params = {"reg_lambda": 0, "min_child_weight": 0, "n_estimators": 4, **params}
+    for tree in fit(data, device.kind, **params)._trees:
+        assert tree.feature[tree.feature != LEAF].tolist() == [0] * (len(set(levels)) - 1)
+
+
+def test_no_split_fits_rounding_as_the_gradients_vanish():
+    """Whole steps take the residuals of the zeros down through all of a float32's range."""
+    X, level, weight = exact_levels("even")
+    data = {"X": X, "y": 1.0 * (level == 2), "sample_weight": weight}
+    booster = fit(data, reg_lambda=0, learning_rate=0.9, n_estimators=50)
+    assert {feature for tree in booster._trees for feature in tree.feature} == {0, LEAF}
+
+
+def test_no_split_fits_the_rounding_of_exposures():
+    X, level, exposure = exact_levels("wide")
+    data = {"X": X, "y": exposure * (1 + level), "base_margin": np.log(exposure)}
+    for tree in fit(data, objective="poisson", reg_lambda=0, n_estimators=4)._trees:
+        assert tree.feature[tree.feature != LEAF].tolist() == [0, 0]
+
+
+def test_a_small_true_step_is_not_taken_for_rounding(device):
+    X, level, weight = exact_levels("even")
+    data = {"X": X, "y": (level == 2) + 1e-4 * (X[:, 3] > 5), "sample_weight": weight}
+    [tree] = fit(data, device.kind, reg_lambda=0, n_estimators=1)._trees
+    assert tree.feature[tree.feature != LEAF].tolist() == [0, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"max_depth": None, "min_child_weight": 25},
+        {"max_depth": 5},
+        {"max_depth": None, "max_leaves": 33},
+        {"max_depth": None, "max_leaves": 32, "grow_policy": "lossguide"},
+        {"max_depth": 9, "max_leaves": 300, "grow_policy": "lossguide", "min_child_weight": 25},
+        {"max_depth": 5, "objective": "absolute_error"},
+    ],
+)
+def test_tables_that_a_tree_outgrows_change_nothing(device, monkeypatch, params):
+    rng = np.random.default_rng(0)
+    X = awkward_columns(rng, 1500)
+    data = {"X": X, "y": signal_of(X, rng)}
+    params = {"n_estimators": 3, "max_bin": 16, "categorical_features": [2], **params}
+    expected = fit(data, **params)
+    assert min(len(tree.feature) for tree in expected._trees) > 32
+    monkeypatch.setattr("gpugbm.training.workspace._FIRST_LEAVES", 8)
+    monkeypatch.setattr("gpugbm.training.workspace._FIRST_BYTES", 0)
+    assert fit(data, device.kind, **params).fingerprint == expected.fingerprint
+    assert fit_on_ranks(deal(data, [500, 1000], 2), **params).fingerprint == expected.fingerprint
+
+
 def test_a_positive_hessian_never_rounds_to_zero(device):
     X = np.repeat([[0.0], [1.0]], [999, 1], axis=0)
     hessian = np.where(X[:, 0], 1e-60, 1.0)

@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from gpugbm.job import Job
 from gpugbm.params import Params
 from gpugbm.training import boosting, workspace
 from gpugbm_kernels.cpu import CpuDevice
+from gpugbm_kernels.layout import FEATURE
 
 
 def peak_of(fit):
@@ -48,6 +50,38 @@ def test_the_estimate_counts_each_shards_segments(monkeypatch):
     assert 0.85 * peak < sum(estimates[-1].values()) < 1.05 * peak
 
 
+def many_categories(n_rows):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.arange(n_rows) % 16_000, rng.random(n_rows)]).astype(np.float32)
+    return X, X[:, 1] + rng.normal(size=n_rows) / 100
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"max_depth": None},
+        {"max_depth": 16},
+        {"max_depth": None, "max_leaves": 50_000, "grow_policy": "lossguide"},
+    ],
+)
+def test_memory_follows_the_tree_and_not_its_limits(monkeypatch, limits):
+    (X, y), estimates = many_categories(100_000), []
+    monkeypatch.setattr(boosting, "check_memory", lambda needs, _: estimates.append(needs))
+    model = GBMRegressor(n_estimators=1, min_child_weight=2000, categorical_features=[0], **limits)
+    peak = peak_of(lambda: model.set_params(device="cpu", n_jobs=1).fit(X, y))
+    assert 30 < len(model.booster_._trees[0].feature) < 100
+    assert 0.85 * peak < sum(estimates[-1].values()) < 1.05 * peak < 250e6
+
+
+def test_larger_tables_are_checked_before_they_are_allocated(monkeypatch):
+    X, y = many_categories(32_000)
+    monkeypatch.setattr(CpuDevice, "memory_if_short", lambda _, need: 1e8 if need > 1e8 else None)
+    model = GBMRegressor(n_estimators=1, max_depth=None, categorical_features=[0], device="cpu")
+    model.set_params(reg_lambda=0, min_child_weight=500).fit(X, y)
+    with pytest.raises(MemoryError, match=r"100 MB are free.*histograms \(lower max_bin"):
+        model.set_params(min_child_weight=20).fit(X, y)
+
+
 def test_sparse_memory_follows_the_entries():
     X = scipy.sparse.random_array((20_000, 20_000), density=0.001, format="csr", rng=0)
     y = X[:, :2000].sum(axis=1)
@@ -57,10 +91,13 @@ def test_sparse_memory_follows_the_entries():
 
 
 def test_histograms_are_bounded_at_any_depth_and_width():
-    binning = type("Binning", (), {"n_bins": 4719 * 256})
+    binning = type("Binning", (), {"n_bins": 4719 * 256, "features": np.zeros(4719, FEATURE)})
     for lone_cpu in (True, False):
         device = type("Device", (), {"kind": "cpu" if lone_cpu else "cuda"})
-        capacity = workspace.plan_capacity(Params(max_depth=12), 517_806, binning, device, Solo())
+        plan = partial(workspace.plan_capacity, Params(max_depth=12), 517_806, binning, device)
+        capacity = plan(Solo())
+        while capacity.is_provisional:
+            capacity = plan(Solo(), capacity)
         assert (capacity.n_builds + capacity.n_slots) * binning.n_bins * 16 < 0.81e9
 
 

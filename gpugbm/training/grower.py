@@ -13,9 +13,10 @@ from gpugbm.data.binning import Binning
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.model.tree import Tree
 from gpugbm.training.assembly import assemble
-from gpugbm.training.workspace import Capacity
+from gpugbm.training.memory import check_memory
+from gpugbm.training.workspace import Capacity, Workspace
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import STATE, Bins, Books, Rows, Stage
+from gpugbm_kernels.layout import STATE, Bins, Stage
 
 # Steps between two looks at whether a tree of unknown shape is done. An idle one costs little.
 _STEPS_PER_LOOK = {"cpu": 16, "cuda": 4}
@@ -28,23 +29,20 @@ class Grower:
         self,
         binning: Binning,
         bins: Bins,
-        rows: Rows,
-        books: Books,
-        capacity: Capacity,
+        workspace: Workspace,
         device: Device,
         collective: Collective,
     ) -> None:
-        self._binning, self._books, self._capacity = binning, books, capacity
-        self._collective = collective
-        self._engine = device.make_engine(bins, rows, books)
+        self._binning, self._bins, self._workspace = binning, bins, workspace
+        self._device, self._collective = device, collective
         self._by_host = collective.size > 1 and not collective.on_stream
         self._steps_per_look = 1 if self._by_host else _STEPS_PER_LOOK[device.kind]
-        self._traffic: dict[str, tuple[int, int]] = {}  # the calls and bytes of each recording
-        self._device, self._rows = device, rows
         self._numbers = np.empty(0, np.int64)  # in the books, of each node of the last tree
+        self._allocate(workspace.plan())
 
     def close(self) -> None:
-        self._engine.close()
+        if hasattr(self, "_engine"):  # it is gone if larger tables were refused
+            self._engine.close()
 
     def grow(self, output: int, seed: int, learning_rate: float) -> Tree:
         state = np.zeros(1, STATE)
@@ -56,6 +54,9 @@ class Grower:
         self._replay(self._top_levels)
         while self._look()["n_builds"]:
             self._replay(self._more_steps)
+        if self._has_outgrown_tables():
+            self._enlarge_tables()
+            return self.grow(output, seed, learning_rate)  # no score has been touched yet
         self._replay(self._leaves)
         n_nodes = self._look()["n_nodes"]
         self._sum(self._books.counts[:n_nodes])
@@ -65,7 +66,25 @@ class Grower:
         """Each row's node in the last tree, if `rows.leaves` is in use."""
         places = np.zeros(self._numbers.max() + 1, np.int32)
         places[self._numbers] = np.arange(len(self._numbers))
-        return self._device.asarray(places)[self._rows.leaves]
+        return self._device.asarray(places)[self._workspace.rows.leaves]
+
+    def _allocate(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        rows, self._books = self._workspace.allocate(capacity)
+        self._engine = self._device.make_engine(self._bins, rows, self._books)
+        self._traffic: dict[str, tuple[int, int]] = {}  # the calls and bytes of each recording
+
+    def _has_outgrown_tables(self) -> bool:
+        capacity = self._capacity
+        return capacity.is_provisional and self._look()["n_nodes"] >= 2 * capacity.max_leaves - 1
+
+    def _enlarge_tables(self) -> None:
+        """The old ones go first, so that the two never take memory together."""
+        capacity = self._workspace.plan(outgrown=self._capacity)
+        self._engine.close()
+        del self._engine, self._books
+        check_memory(self._workspace.count_bytes(capacity), self._device)
+        self._allocate(capacity)
 
     def _whole_tree(self) -> None:
         self._top_levels()

@@ -8,9 +8,9 @@ from gpugbm.data.cuts import Cuts
 from gpugbm.data.shard import Shard
 from gpugbm.objectives import count_outputs
 from gpugbm.params import Params
-from gpugbm.training.workspace import BIN_BYTES, plan_capacity
+from gpugbm.training.workspace import plan_capacity, table_bytes
 from gpugbm_kernels.device import Device
-from gpugbm_kernels.layout import NODE, NONE
+from gpugbm_kernels.layout import NONE
 
 _REMEDIES = {
     "bins": "add workers, or drop rows or columns",
@@ -21,7 +21,6 @@ _REMEDIES = {
 }
 _OUTPUT_BYTES = 16  # a row's score, gradient and hessian
 _ORDER_BYTES = 20  # its three places in `Rows.order`, and its packed gradient or its leaf
-_SEGMENT_BYTES = 8  # where a node's rows start and stop, in one shard of `Rows.segments`
 _ENTRY_BYTES = 8  # 4, and as much again while the blocks are joined
 
 
@@ -47,17 +46,13 @@ def tree_bytes(
     device: Device,
     collective: Collective,
 ) -> dict[str, int]:
+    """The bins, and the first tables for a tree. Larger ones are checked when a tree needs them."""
     capacity = plan_capacity(params, shard.n_global_rows, binning, device, collective)
     features = binning.features
     entries_per_row = cuts.n_nonzero[features["column"] == NONE].sum() / shard.n_global_rows
     per_row = binning.columns.size + binning.n_columns + entries_per_row * _ENTRY_BYTES
-    set_bytes = int((features["size"] * features["categorical"]).max()) // 8
     n_shards, _ = device.shape_work(shard.n_rows, shard.schema.n_features)
-    return {
-        "bins": int(shard.n_rows * per_row),
-        "histograms": (capacity.n_builds + capacity.n_slots) * binning.n_bins * BIN_BYTES,
-        "nodes": capacity.n_nodes * (NODE.itemsize + 32 + set_bytes + n_shards * _SEGMENT_BYTES),
-    }
+    return {"bins": int(shard.n_rows * per_row), **table_bytes(capacity, binning, n_shards)}
 
 
 def check_memory(needs: dict[str, int], device: Device) -> None:

@@ -8,9 +8,10 @@ from gpugbm.data.shard import Shard
 from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
+from gpugbm.training.count_weights import find_repeats
 from gpugbm.training.grower import Grower
 from gpugbm.training.refit import QuantileLeaves
-from gpugbm.training.workspace import make_books, make_rows, plan_capacity
+from gpugbm.training.workspace import Workspace
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import Bins
 
@@ -38,11 +39,11 @@ class Rounds:
         level, self._leaves = objective.leaf_quantile, None
         if level is not None:
             self._leaves = QuantileLeaves(level, params, shard, device, collective)
-        capacity = plan_capacity(params, shard.n_global_rows, binning, device, collective)
-        n_shards, n_chunks = device.shape_work(shard.n_rows, shard.schema.n_features)
-        self._rows = make_rows(scores, capacity, n_shards, level is not None, device)
-        books = make_books(params, shard, binning, capacity, n_chunks, device, collective)
-        self._grower = Grower(binning, bins, self._rows, books, capacity, device, collective)
+        repeats = find_repeats(params, shard, binning, bins, device, collective)
+        refit = level is not None
+        workspace = Workspace(params, shard, binning, scores, repeats, refit, device, collective)
+        self._rows = workspace.rows
+        self._grower = Grower(binning, bins, workspace, device, collective)
 
     def close(self) -> None:
         self._grower.close()

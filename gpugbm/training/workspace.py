@@ -11,11 +11,16 @@ from gpugbm.data.sums import bits_per_row
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.params import Params
 from gpugbm.training.constraints import interaction_groups, monotone_directions
+from gpugbm.training.count_weights import Repeats
 from gpugbm_kernels import layout
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import Books, Rows
 
-BIN_BYTES = 16
+_BIN_BYTES = 16
+_SEGMENT_BYTES = 8  # where a node's rows start and stop, in one shard of `Rows.segments`
+_NODE_EXTRA_BYTES = 32  # its count, and its places in the lists of splits and of work
+# A fit's first tables hold a full tree of depth 8, and more leaves if they stay this small.
+_FIRST_LEAVES, _FIRST_BYTES = 1 << 8, 1 << 26
 # Histograms never take more than these two, whatever the depth, unless three of them already do.
 _BATCH_BYTES, _POOL_BYTES = 1 << 28, 1 << 29
 _MOST_BUILDS = 1024
@@ -36,6 +41,8 @@ class Capacity:
 
     max_depth: int
     max_leaves: int
+    # Whether the parameters allow more leaves, so that a tree that fills the tables needs larger.
+    is_provisional: bool
     best_first: bool
     n_nodes: int
     n_builds: int  # histograms that one step builds
@@ -45,18 +52,46 @@ class Capacity:
 
 
 def plan_capacity(
-    params: Params, n_global_rows: int, binning: Binning, device: Device, collective: Collective
+    params: Params,
+    n_global_rows: int,
+    binning: Binning,
+    device: Device,
+    collective: Collective,
+    outgrown: Capacity | None = None,
 ) -> Capacity:
+    """The first tables of a fit, or those that follow `outgrown`.
+
+    Most trees end far below what their parameters allow. So tables start small, and double in
+    their leaves or their bytes, whichever gives more, each time that a tree fills them.
+    """
     lone_cpu = collective.size == 1 and device.kind == "cpu"
+    n_leaves, budget = _FIRST_LEAVES, _FIRST_BYTES
+    if outgrown is not None:
+        n_leaves, budget = 2 * outgrown.max_leaves, 2 * sum(table_bytes(outgrown, binning).values())
+    capacity = _capacity_for(n_leaves, params, n_global_rows, binning, lone_cpu)
+    while capacity.is_provisional:
+        larger = _capacity_for(2 * capacity.max_leaves, params, n_global_rows, binning, lone_cpu)
+        if sum(table_bytes(larger, binning).values()) > budget:
+            break
+        capacity = larger
+    return capacity
+
+
+def _capacity_for(
+    room: int, params: Params, n_global_rows: int, binning: Binning, lone_cpu: bool
+) -> Capacity:
+    """For trees of at most `room` leaves."""
     max_leaves = min(params.max_leaves or MAX_LEAVES, MAX_LEAVES)
     max_depth = min(params.max_depth or max_leaves, max_leaves)
     full = min(1 << min(max_depth, 62), n_global_rows)  # leaves, were it not for `max_leaves`
     best_first = params.grow_policy == "lossguide" and max_leaves < min(full, MAX_LEAVES)
+    is_provisional = room < min(full, max_leaves)
+    max_leaves = room if is_provisional else max_leaves
     # Best-first growth may split twice as many nodes as it keeps, on speculation.
     n_leaves = 3 * max_leaves if best_first else min(full, max_leaves)
     widest = max(1, min(1 << min(max(max_depth - 2, 0), 62), n_leaves))
 
-    histogram_bytes = binning.n_bins * BIN_BYTES
+    histogram_bytes = binning.n_bins * _BIN_BYTES
     most = min(_MOST_BUILDS, _BATCH_BYTES // histogram_bytes)
     wanted = _CACHED_BATCH_BYTES // histogram_bytes if lone_cpu else most
     if best_first:
@@ -64,87 +99,116 @@ def plan_capacity(
         wanted = max(wanted, max_leaves // _BEST_FIRST_STEPS)
     n_builds = max(2, min(widest, wanted, most))
     n_slots = max(1, min(widest, _POOL_BYTES // histogram_bytes))
-    is_fixed = not best_first and max_depth <= 16 and widest <= min(n_builds, n_slots)
-    return Capacity(max_depth, max_leaves, best_first, 2 * n_leaves, n_builds, n_slots, is_fixed)
-
-
-def make_rows(
-    scores: Array, capacity: Capacity, n_shards: int, refit: bool, device: Device
-) -> Rows:
-    xp, (n_outputs, n_rows) = device.xp, scores.shape
-    order = xp.zeros((3, n_rows + layout.LOOKAHEAD), np.uint32)
-    order[0, :n_rows] = xp.arange(n_rows, dtype=np.uint32)
-    return Rows(
-        gradients=xp.empty((n_outputs, n_rows, 2), np.float32),
-        scores=scores,
-        order=order,
-        segments=xp.zeros((n_shards, capacity.n_nodes, 2), np.int32),
-        leaves=xp.empty(n_rows if refit else 0, np.int32),
+    fits_a_step = max_depth <= 16 and widest <= min(n_builds, n_slots)
+    is_fixed = fits_a_step and not best_first and not is_provisional
+    return Capacity(
+        max_depth, max_leaves, is_provisional, best_first, 2 * n_leaves, n_builds, n_slots, is_fixed
     )
 
 
-def make_books(
-    params: Params,
-    shard: Shard,
-    binning: Binning,
-    capacity: Capacity,
-    n_chunks: int,
-    device: Device,
-    collective: Collective,
-) -> Books:
-    xp, features = device.xp, binning.features.copy()
-    features["monotone"] = monotone_directions(params.monotone_constraints, shard.schema)
-    categorical = np.flatnonzero(features["categorical"]).astype(np.int32)
-    n_words = -(-int(features["size"][categorical].max(initial=0)) // 32)
-    all_chunks = n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
-    return Books(
-        settings=device.asarray(_make_settings(params, shard, capacity, n_chunks, collective)),
-        state=xp.zeros(1, layout.STATE),
-        features=device.asarray(features),
-        categorical=device.asarray(categorical),
-        gauges=device.asarray(_choose_gauges(features)),
-        interactions=device.asarray(
-            interaction_groups(params.interaction_constraints, shard.schema)
-        ),
-        exponents=xp.zeros((2, layout.N_EXPONENTS), np.int64),
-        nodes=xp.zeros(capacity.n_nodes, layout.NODE),
-        counts=xp.zeros(capacity.n_nodes, np.int64),
-        category_sets=xp.zeros((capacity.n_nodes, n_words), np.uint32),
-        splits=xp.zeros(capacity.n_nodes // 2, np.int32),
-        builds=xp.zeros(capacity.n_builds, layout.BUILD),
-        heap=xp.zeros(capacity.max_leaves + 1 if capacity.best_first else 0, np.int32),
-        histograms=xp.zeros((capacity.n_builds + capacity.n_slots, binning.n_bins, 2), np.int64),
-        candidates=xp.zeros((2 * capacity.n_builds, all_chunks), layout.CANDIDATE),
-    )
-
-
-def _make_settings(
-    params: Params,
-    shard: Shard,
-    capacity: Capacity,
-    n_chunks: int,
-    collective: Collective,
-) -> np.ndarray:
-    n_in_tree = max(1, int(params.colsample_bytree * shard.schema.n_features))
-    n_in_level = max(1, int(params.colsample_bylevel * n_in_tree))
-    values = {
-        "reg_lambda": params.reg_lambda,
-        "reg_alpha": params.reg_alpha,
-        "min_child_weight": params.min_child_weight,
-        "min_split_loss": params.min_split_loss,
-        "max_delta_step": params.max_delta_step or np.inf,
-        "max_depth": capacity.max_depth,
-        "max_leaves": capacity.max_leaves,
-        "best_first": capacity.best_first,
-        "by_rows": collective.size == 1,
-        "extra_bits": max(0, _weight_spread(shard.weight, collective) - _FREE_WEIGHT_BITS),
-        "most_bits": bits_per_row(shard.n_global_rows),
-        "n_in_tree": n_in_tree,
-        "n_in_level": n_in_level,
-        "n_in_node": max(1, int(params.colsample_bynode * n_in_level)),
-        "n_chunks": n_chunks,
+def table_bytes(capacity: Capacity, binning: Binning, n_shards: int = 1) -> dict[str, int]:
+    per_node = layout.NODE.itemsize + _NODE_EXTRA_BYTES + n_shards * _SEGMENT_BYTES
+    return {
+        "histograms": (capacity.n_builds + capacity.n_slots) * binning.n_bins * _BIN_BYTES,
+        "nodes": capacity.n_nodes * (per_node + 4 * _count_set_words(binning.features)),
     }
-    return np.array([tuple(values[name] for name in layout.SETTINGS.names or ())], layout.SETTINGS)
+
+
+def _count_set_words(features: np.ndarray) -> int:
+    return -(-int((features["size"] * features["categorical"]).max()) // 32)
+
+
+class Workspace:
+    """A rank's arrays for growing trees. `allocate` adds those whose size follows the tree."""
+
+    def __init__(
+        self,
+        params: Params,
+        shard: Shard,
+        binning: Binning,
+        scores: Array,
+        repeats: Repeats | None,
+        refit: bool,
+        device: Device,
+        collective: Collective,
+    ) -> None:
+        self._params, self._shard, self._binning = params, shard, binning
+        self._device, self._collective = device, collective
+        self._n_shards, self._n_chunks = device.shape_work(shard.n_rows, shard.schema.n_features)
+        self._extra_bits = max(0, _weight_spread(shard.weight, collective) - _FREE_WEIGHT_BITS)
+        self._repeats = repeats
+        xp, (n_outputs, n_rows) = device.xp, scores.shape
+        order = xp.zeros((3, n_rows + layout.LOOKAHEAD), np.uint32)
+        order[0, :n_rows] = xp.arange(n_rows, dtype=np.uint32)
+        self.rows = Rows(
+            gradients=xp.empty((n_outputs, n_rows, 2), np.float32),
+            scores=scores,
+            order=order,
+            segments=None,
+            leaves=xp.empty(n_rows if refit else 0, np.int32),
+            repeats=xp.empty(0, np.int64) if repeats is None else repeats.counts,
+        )
+
+    def plan(self, outgrown: Capacity | None = None) -> Capacity:
+        n_rows = self._shard.n_global_rows
+        return plan_capacity(
+            self._params, n_rows, self._binning, self._device, self._collective, outgrown
+        )
+
+    def count_bytes(self, capacity: Capacity) -> dict[str, int]:
+        return table_bytes(capacity, self._binning, self._n_shards)
+
+    def allocate(self, capacity: Capacity) -> tuple[Rows, Books]:
+        params, schema, device = self._params, self._shard.schema, self._device
+        xp, features, n_bins = device.xp, self._binning.features.copy(), self._binning.n_bins
+        features["monotone"] = monotone_directions(params.monotone_constraints, schema)
+        categorical = np.flatnonzero(features["categorical"]).astype(np.int32)
+        all_chunks = self._n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
+        books = Books(
+            settings=device.asarray(self._make_settings(capacity)),
+            state=xp.zeros(1, layout.STATE),
+            features=device.asarray(features),
+            categorical=device.asarray(categorical),
+            gauges=device.asarray(_choose_gauges(features)),
+            interactions=device.asarray(interaction_groups(params.interaction_constraints, schema)),
+            exponents=xp.zeros((4 if self._repeats else 2, layout.N_EXPONENTS), np.int64),
+            nodes=xp.zeros(capacity.n_nodes, layout.NODE),
+            counts=xp.zeros(capacity.n_nodes, np.int64),
+            category_sets=xp.zeros((capacity.n_nodes, _count_set_words(features)), np.uint32),
+            splits=xp.zeros(capacity.n_nodes // 2, np.int32),
+            builds=xp.zeros(capacity.n_builds, layout.BUILD),
+            heap=xp.zeros(capacity.max_leaves + 1 if capacity.best_first else 0, np.int32),
+            histograms=xp.zeros((capacity.n_builds + capacity.n_slots, n_bins, 2), np.int64),
+            candidates=xp.zeros((2 * capacity.n_builds, all_chunks), layout.CANDIDATE),
+        )
+        segments = xp.zeros((self._n_shards, capacity.n_nodes, 2), np.int32)
+        return self.rows._replace(segments=segments), books
+
+    def _make_settings(self, capacity: Capacity) -> np.ndarray:
+        params, shard = self._params, self._shard
+        n_in_tree = max(1, int(params.colsample_bytree * shard.schema.n_features))
+        n_in_level = max(1, int(params.colsample_bylevel * n_in_tree))
+        values = {
+            "reg_lambda": params.reg_lambda,
+            "reg_alpha": params.reg_alpha,
+            "min_child_weight": params.min_child_weight,
+            "min_split_loss": params.min_split_loss,
+            "max_delta_step": params.max_delta_step or np.inf,
+            "max_depth": capacity.max_depth,
+            "max_leaves": capacity.max_leaves,
+            "best_first": capacity.best_first,
+            "by_rows": self._collective.size == 1,
+            "extra_bits": self._extra_bits,
+            "most_bits": bits_per_row(shard.n_global_rows),
+            "repeats_per_observation": self._repeats.per_observation if self._repeats else 1.0,
+            "n_in_tree": n_in_tree,
+            "n_in_level": n_in_level,
+            "n_in_node": max(1, int(params.colsample_bynode * n_in_level)),
+            "n_chunks": self._n_chunks,
+        }
+        return np.array(
+            [tuple(values[name] for name in layout.SETTINGS.names or ())], layout.SETTINGS
+        )
 
 
 def _choose_gauges(features: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 With many categories, some set always fits the noise. So each category's effect is first shrunk
 towards the average one, the more the fewer rows it has and the less the categories differ beyond
 chance. The shrunk effects are sorted into buckets, which are then scanned like a number's bins.
+`tests/reference_categories.py` does the same in plain NumPy.
 
 All `lanes` call these functions together, and get the same results.
 """
@@ -16,7 +17,7 @@ from gpugbm_kernels import lanes
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.gains import Split, Terms, scan_bins
 from gpugbm_kernels.intrinsics import fma, shared
-from gpugbm_kernels.layout import N_BUCKETS, Books
+from gpugbm_kernels.layout import N_BUCKETS, NONE, Books
 
 _FREE_CATEGORIES = 8.0  # a choice among so few fits noise no better than a number's cuts do
 _DOUBT = 2.0  # standard errors by which the spread must exceed chance
@@ -26,6 +27,9 @@ _MARGIN = 1.3  # on the noise, as earlier splits on the same rows have flattered
 _SPENT = 0.7
 _HARMLESS_CATEGORIES = 16.0  # so few may always split, which finds effects that only pairs have
 _OVERALL_STEPS = 8.0  # how many pairs of bins the tree's overall noise counts for
+_BUCKET_BITS = N_BUCKETS.bit_length() - 1
+_FINE_BITS = 3 * _BUCKET_BITS  # a crowded bucket may be divided anew three times
+_LARGEST_SUM = 2.0**62  # of gradients in fixed point
 
 
 class Ladder(NamedTuple):
@@ -173,18 +177,26 @@ def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
 
 
 @shared
-def _bucket(ladder: Ladder, effect: float) -> int:
-    return int(min((effect - ladder.lowest) * ladder.steps, N_BUCKETS - 1.0))
+def _position(ladder: Ladder, effect: float) -> int:
+    """An effect's bucket, followed by `_FINE_BITS` bits for its place within that bucket."""
+    position = (effect - ladder.lowest) * ladder.steps * (1 << _FINE_BITS)
+    return int(min(position, (N_BUCKETS << _FINE_BITS) - 1.0))
 
 
 @shared
-def scan_categories(
-    terms: Terms, bins: Array, noise: float, feature: int, buckets: Array, best: Split
-) -> Split:
-    """The better of `best` and this feature's sets. `buckets` is scratch, int64 [N_BUCKETS, 2]."""
-    ladder = _ladder(terms, bins, noise)
-    if ladder.steps == 0.0:
-        return best
+def _shrunk_gradient(ladder: Ladder, gradient: int, hessian: int, effect: float) -> int:
+    if hessian <= 0:
+        return gradient
+    if abs(ladder.centre) * hessian < _LARGEST_SUM:
+        return int((ladder.centre + effect) * hessian)
+    # The effect all but cancels such a centre, and the error of their sum could overflow.
+    share = hessian / (hessian + ladder.prior)
+    return int(fma(ladder.centre, ladder.prior, float(gradient)) * share)
+
+
+@shared
+def _fill_buckets(ladder: Ladder, bins: Array, first: int, shift: int, buckets: Array) -> None:
+    """Each takes `1 << shift` positions, from `first` on. The outer two also take all beyond."""
     lanes.meet()
     for bucket in lanes.strided(N_BUCKETS):
         buckets[bucket, 0] = buckets[bucket, 1] = 0
@@ -193,19 +205,58 @@ def scan_categories(
         gradient, hessian = bins[category, 0], bins[category, 1]
         if gradient != 0 or hessian != 0:
             effect = _effect(bins, category, ladder.centre, ladder.prior)
-            bucket = _bucket(ladder, effect)
-            shrunk = int((ladder.centre + effect) * hessian) if hessian > 0 else gradient
-            lanes.add(buckets, bucket, 0, shrunk)
+            bucket = min(max((_position(ladder, effect) - first) >> shift, 0), N_BUCKETS - 1)
+            lanes.add(buckets, bucket, 0, _shrunk_gradient(ladder, gradient, hessian, effect))
             lanes.add(buckets, bucket, 1, hessian)
     lanes.meet()
-    return scan_bins(terms, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
+
+
+@shared
+def _find_crowded(terms: Terms, buckets: Array) -> int:
+    """The bucket that holds nearly all, if too little lies beside it for any cut; else NONE.
+
+    A few rows with an extreme effect do this, by stretching the range that the buckets divide.
+    """
+    below = 0
+    for bucket in range(N_BUCKETS):
+        if below + buckets[bucket, 1] >= terms.min_hessian:
+            above = terms.hessian - below - buckets[bucket, 1]
+            is_blocked = min(below, above) >= 0 and above < terms.min_hessian
+            return bucket if is_blocked and below + above < terms.hessian // N_BUCKETS else NONE
+        below += buckets[bucket, 1]
+    return NONE
+
+
+@shared
+def scan_categories(
+    terms: Terms, bins: Array, noise: float, feature: int, buckets: Array, best: Split
+) -> Split:
+    """The better of `best` and this feature's sets. `buckets` is scratch, int64 [N_BUCKETS, 2].
+
+    The `bin` of such a split is the first position that goes right.
+    """
+    ladder = _ladder(terms, bins, noise)
+    if ladder.steps == 0.0:
+        return best
+    first, shift = 0, _FINE_BITS
+    while True:
+        _fill_buckets(ladder, bins, first, shift, buckets)
+        crowded = _find_crowded(terms, buckets)
+        if crowded == NONE or shift == 0:
+            break
+        first, shift = first + (crowded << shift), shift - _BUCKET_BITS
+    best = scan_bins(terms, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
+    if best.feature != feature:
+        return best
+    first_right = first + (best.bin << shift)
+    return Split(best.score, best.left_gradient, best.left_hessian, feature, first_right, 0)
 
 
 @shared
 def _goes_left(ladder: Ladder, bins: Array, category: int, first_right: int) -> bool:
     """Categories that the node has not seen go where an average one would."""
     effect = _effect(bins, category, ladder.centre, ladder.prior) if category < len(bins) else 0.0
-    return _bucket(ladder, effect) < first_right
+    return _position(ladder, effect) < first_right
 
 
 @shared

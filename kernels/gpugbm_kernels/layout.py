@@ -83,6 +83,7 @@ SETTINGS = _record(
     by_rows="i8",  # a lone rank knows which child has fewer rows; several go by the hessian
     extra_bits="i8",  # of precision, for widely spread weights
     most_bits="i8",  # that one row may take, so that the sum of all fits an int64
+    repeats_per_observation="f8",  # see `Rows.repeats`
     n_in_tree="i8",  # features sampled
     n_in_level="i8",
     n_in_node="i8",
@@ -135,6 +136,7 @@ class Rows(NamedTuple):
     order: Array  # uint32 [3, row + LOOKAHEAD]
     segments: Array  # int32 [shard, node, 2]: start and stop; each CPU thread has a shard of rows
     leaves: Array  # int32 [row]; if it is not empty, a tree writes here and leaves the scores alone
+    repeats: Array  # int64 [row]: how many like rows each stands for; empty unless weights count
 
 
 class Books(NamedTuple):
@@ -146,7 +148,9 @@ class Books(NamedTuple):
     categorical: Array  # int32: those features
     gauges: Array  # int32: finely cut numbers, whose bins show how noisy a node is
     interactions: Array  # int64 [feature, word]: a bit for each group; no words if unconstrained
-    exponents: Array  # int64 [2, N_EXPONENTS]: how many gradients and hessians have each
+    # How many rows' gradients and hessians have each exponent. If any rank has `Rows.repeats`, two
+    # more lines count those of the repeated rows.
+    exponents: Array  # int64 [2 or 4, N_EXPONENTS]
     nodes: Array  # NODE [node]
     counts: Array  # int64 [node]: rows in each leaf
     category_sets: Array  # uint32 [node, word]: a bit for each bin that goes left

@@ -7,7 +7,7 @@ from gpugbm_kernels.formulas import exp, sigmoid
 from gpugbm_kernels.intrinsics import fma, shared
 
 # GPUs may treat a smaller float32 as zero, so none is stored.
-_LEAST_NORMAL = 2.0**-126
+LEAST_NORMAL = 2.0**-126
 # Poisson's hessian is taken this far up the curve, which keeps a Newton step from overshooting.
 _POISSON_DAMPING = 2.0
 
@@ -59,8 +59,8 @@ def weighted(pair: tuple[float, float], weight: Array, row: int) -> tuple[float,
     """A row's gradient and hessian as they are stored. An empty `weight` is all ones."""
     factor = weight[row] if len(weight) else 1.0
     gradient, hessian = pair[0] * factor, pair[1] * factor
-    least = _LEAST_NORMAL if hessian > 0.0 else 0.0
+    least = LEAST_NORMAL if hessian > 0.0 else 0.0
     return (
-        0.0 if abs(gradient) < _LEAST_NORMAL else gradient,
-        least if abs(hessian) < _LEAST_NORMAL else hessian,
+        0.0 if abs(gradient) < LEAST_NORMAL else gradient,
+        least if abs(hessian) < LEAST_NORMAL else hessian,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from gpugbm_kernels import lanes
 from gpugbm_kernels.categories import estimate_noise, list_categories, scan_categories
 from gpugbm_kernels.device import Array
+from gpugbm_kernels.fixed_point import is_rounding
 from gpugbm_kernels.gains import Split, Terms, leaf, no_split, outranks, terms_of
 from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import NONE, Books
@@ -126,7 +127,7 @@ def pick_split(books: Books, child: int) -> None:
         best = list_categories(
             terms, bins, estimate_noise(books, terms, place), best, feature.n_bins, words
         )
-    if not lanes.is_first():
+    if not lanes.is_first() or is_rounding(books, node, best.left_gradient, best.left_hessian):
         return
     node.gain = best.score - leaf(terms, node.gradient, node.hessian)[1]
     node.left_gradient = best.left_gradient

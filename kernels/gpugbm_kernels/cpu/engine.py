@@ -79,7 +79,11 @@ def _do_task(
     n_rows, (packed, turns, needed, tables, entry_sums, sums) = rows.scores.shape[1], scratch
     shard = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
-        histogram.count_exponents(rows.gradients[state.output][shard], tables, books.exponents)
+        pairs = rows.gradients[state.output][shard]
+        histogram.count_exponents(pairs, tables, books.exponents)
+        if len(rows.repeats):
+            repeats = rows.repeats[shard]
+            histogram.count_repeated_exponents(pairs, repeats, tables, books.exponents[2:])
     elif stage == _PACK_ROWS:
         scales = state.gradient_scale, state.hessian_scale
         packing.pack_rows(rows.gradients[state.output][shard], scales, packed[shard])

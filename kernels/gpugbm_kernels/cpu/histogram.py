@@ -14,7 +14,7 @@ from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.cpu.machine import advance, fetch_add, pointer, prefetch
 from gpugbm_kernels.cpu.packing import OUTLIER, Scales, integers
 from gpugbm_kernels.cpu.turns import await_turn, end_turn
-from gpugbm_kernels.fixed_point import USUAL_BITS
+from gpugbm_kernels.fixed_point import USUAL_BITS, repeated_exponent
 from gpugbm_kernels.intrinsics import int64, shared
 from gpugbm_kernels.layout import (
     BYTE_BINS,
@@ -53,6 +53,23 @@ def count_exponents(pairs: np.ndarray, tables: Tables, exponents: np.ndarray) ->
     words, copies = pointer(pairs.view(np.uint32)), pointer(tables.narrow)
     for at in range(2 * len(pairs)):
         copies[(at & 7) * STRIDE + ((int64(words[at]) >> 23) & 0xFF)] += 1
+    _merge_exponents(copies, exponents)
+
+
+@subroutine
+def count_repeated_exponents(
+    pairs: np.ndarray, repeats: np.ndarray, tables: Tables, exponents: np.ndarray
+) -> None:
+    """What `count_exponents` would find if each row were divided into its repeats."""
+    floats, copies = pointer(pairs), pointer(tables.narrow)
+    for at in range(2 * len(repeats)):
+        count = repeats[at >> 1]
+        copies[(at & 7) * STRIDE + repeated_exponent(floats[at], count)] += count
+    _merge_exponents(copies, exponents)
+
+
+@shared
+def _merge_exponents(copies: Any, exponents: np.ndarray) -> None:
     for side in range(2):
         for exponent in range(N_EXPONENTS):
             count = 0

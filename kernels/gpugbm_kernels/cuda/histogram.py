@@ -6,7 +6,8 @@ from pathlib import Path
 import cupy as cp
 import numpy as np
 
-from gpugbm_kernels.cuda.jit import BLOCK
+from gpugbm_kernels.cuda.jit import BLOCK, launch
+from gpugbm_kernels.cuda.repeats import count_repeated_exponents
 from gpugbm_kernels.cuda.shapes import SHAPES, WARP, blocks_to_fill
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.fixed_point import USUAL_BITS
@@ -57,6 +58,8 @@ class Histograms:
         _clear(exponents)
         arguments = self._rows.gradients, self._output, exponents, self._n_rows
         self._count_exponents(self._row_grid, (BLOCK,), arguments)
+        if len(self._rows.repeats):
+            launch(count_repeated_exponents, self._row_grid, BLOCK, self._rows, self._books)
 
     def build(self, spans: Array, width: int) -> None:
         bins, rows, histograms = self._bins, self._rows, self._books.histograms

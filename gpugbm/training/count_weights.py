@@ -1,0 +1,207 @@
+"""Whether weights count observations, which decides how much of a category's effect is noise.
+
+A row of weight 1,000 may be one observation that matters much, or a thousand that were alike. The
+weights cannot tell which, but the rows can: grouping leaves a table in a shape that a sample of
+single observations does not take by chance. A *cell* is a set of rows with the same bins.
+
+    by features and target         by features, with the mean as target
+    advert  clicked  count         advert  site  rate   count
+    a       no       950           a       x     0.05   1000
+    a       yes      50            a       y     0.125  40
+    b       no       35            b       x     0.02   350
+
+Any other table's rows are taken as single observations, which errs on the side of not splitting.
+"""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.binning import Binning
+from gpugbm.data.counting import count_codes
+from gpugbm.data.row_hashes import fold_bins, fold_values
+from gpugbm.data.shard import Shard
+from gpugbm.data.sums import bits_per_row, largest_size
+from gpugbm.params import Params
+from gpugbm_kernels.device import Array, Device, to_host
+from gpugbm_kernels.layout import Bins
+
+_MOST_CELLS, _MOST_ROWS, _MOST_CELL_ROWS = 1 << 12, 1 << 16, 1 << 11  # that are looked at
+_LIGHTEST = 64  # distinct weights, from which their common divisor is found
+_MOST_LIGHTEST_COUNT = 1 << 20  # a float64 ratio does not reveal a larger denominator
+_DOUBT = 4.0  # standard errors by which a cell's targets must differ more than chance makes them
+_LEAST_COLLISIONS = 8.0  # that chance would have made, if their absence is to mean anything
+_LEAST_FRACTIONS = 16  # so many targets do not give whole totals by accident
+_KEY_SHARE = 0.75  # a column with this many values for each row names the rows
+_PRECISE_COUNT = 8  # a mean of fewer observations is mostly their noise
+
+
+class Repeats(NamedTuple):
+    """How many like rows each row stands for, and how many of those make one observation."""
+
+    counts: Array  # int64 [row]
+    per_observation: float
+
+
+class _Cells(NamedTuple):
+    """A sample of whole cells, the same on all ranks."""
+
+    sizes: np.ndarray  # the rows in each
+    # For each target that occurs in a cell of several rows: the cell, a code for it, and its rows.
+    cell: np.ndarray
+    target: np.ndarray
+    n_rows: np.ndarray
+
+
+def find_repeats(
+    params: Params,
+    shard: Shard,
+    binning: Binning,
+    bins: Bins,
+    device: Device,
+    collective: Collective,
+) -> Repeats | None:
+    """None if each row is one observation, or if no categorical column needs to know."""
+    if shard.weight is None or shard.qid is not None or not shard.schema.categories:
+        return None
+    counts = _read_counts(shard, params.class_weight is not None, device, collective)
+    if counts is None:
+        return None
+    cells = _sample_cells(shard, binning, bins, device, collective)
+    if _lists_targets(cells):
+        return Repeats(counts, 1.0)
+    return _read_means(cells, counts, shard, binning, device, collective)
+
+
+def _read_counts(
+    shard: Shard, has_class_weight: bool, device: Device, collective: Collective
+) -> Array | None:
+    """The whole numbers that the weights are, or were before scaling; None unless some exceed 1."""
+    xp = device.xp
+    counts: Array = shard.weight
+    if has_class_weight and shard.classes is not None:
+        codes = shard.target[0].astype(np.intp)
+        by_class = (counts[codes == code] for code in range(len(shard.classes)))
+        units = [_find_unit(weights, device, collective) for weights in by_class]
+        counts = counts / xp.asarray(units)[codes]
+    elif _total(counts != xp.rint(counts), collective):
+        counts = counts / _find_unit(counts, device, collective)
+    if not 1.5 < largest_size(counts, collective) < 2.0 ** bits_per_row(shard.n_global_rows):
+        return None
+    whole = xp.maximum(xp.rint(counts), 1)
+    if _total(abs(counts - whole) > whole * 2.0**-45, collective):
+        return None
+    return whole.astype(np.int64)
+
+
+def _find_unit(weights: Array, device: Device, collective: Collective) -> float:
+    """The largest weight of which the lightest are all multiples, or NaN if there is none."""
+    lightest, count = _lowest_distinct(weights, _LIGHTEST, device, collective).tolist(), 1
+    for weight in lightest[1:]:
+        ratio = Fraction(weight) / Fraction(lightest[0])
+        count = math.lcm(count, ratio.limit_denominator(_MOST_LIGHTEST_COUNT).denominator)
+        if count > _MOST_LIGHTEST_COUNT:
+            return math.nan
+    return lightest[0] / count if lightest else 1.0
+
+
+def _sample_cells(
+    shard: Shard, binning: Binning, bins: Bins, device: Device, collective: Collective
+) -> _Cells:
+    """Those with the lowest hashes, which no order or placement of the rows can change."""
+    xp = device.xp
+    hashes = xp.zeros(shard.n_rows, np.int64)
+    fold_bins(hashes, binning, bins, device)
+    lowest = _lowest_distinct(hashes, _MOST_CELLS, device, collective)
+    rows = xp.flatnonzero(hashes <= lowest[-1])
+    cells = xp.searchsorted(device.asarray(lowest), hashes[rows])
+    sizes = collective.allreduce(count_codes(cells, len(lowest)).astype(np.int64))
+
+    is_listed = (sizes > 1) & (sizes <= _MOST_CELL_ROWS)
+    is_listed &= np.cumsum(sizes * is_listed) <= _MOST_ROWS
+    kept = device.asarray(is_listed)[cells]
+    rows, cells = rows[kept], cells[kept]
+    targets = xp.zeros(len(rows), np.int64)
+    fold_values(targets, shard.target.take(rows, axis=1), device)
+    cell, target = np.hstack(collective.allgather(to_host(xp.stack([cells, targets]))))
+    _, codes = np.unique(target, return_inverse=True)
+    pairs, n_rows = np.unique(cell * _MOST_ROWS + codes, return_counts=True)
+    return _Cells(sizes, pairs // _MOST_ROWS, pairs % _MOST_ROWS, n_rows)
+
+
+def _lists_targets(cells: _Cells) -> bool:
+    """Whether two rows of one cell share their target less often than rows of two cells do.
+
+    Among single observations it is the other way round, or equal if the features say nothing.
+    """
+    sizes = cells.sizes[np.unique(cells.cell)]
+    n_cells, size = len(sizes), cells.sizes[cells.cell]
+    if n_cells < 2:
+        return False
+    share = cells.n_rows / size
+    overall = np.bincount(cells.target, share) / n_cells
+    squares, cubes = math.fsum(overall * overall), math.fsum(overall * overall * overall)
+    within = math.fsum(share * (cells.n_rows - 1) / (size - 1)) / n_cells
+    between = (squares * n_cells - math.fsum(share * share) / n_cells) / (n_cells - 1)
+    pair_variance = max(0.0, squares - 2 * cubes + squares * squares)
+    error = math.sqrt(pair_variance * math.fsum(2 / (sizes * (sizes - 1)))) / n_cells
+    return between - within > _DOUBT * error > 0
+
+
+def _read_means(
+    cells: _Cells,
+    counts: Array,
+    shard: Shard,
+    binning: Binning,
+    device: Device,
+    collective: Collective,
+) -> Repeats | None:
+    """None unless each target is a mean over its count.
+
+    That takes two signs of three, as single observations can show any one of them.
+    """
+    xp, n_rows, total = device.xp, shard.n_global_rows, _total(counts, collective)
+    is_fraction = (shard.target != xp.rint(shard.target)).any(axis=0)
+    are_fractions = 2 * _total(counts * is_fraction, collective) > total
+    n_values = [float(size) for size in binning.features["size"] if size > 1]
+    has_one_column, has_key = len(n_values) == 1, max(n_values, default=0) >= _KEY_SHARE * n_rows
+
+    # No two rows share a cell, though cells are so few that chance would make some. Beside other
+    # columns, an id keeps rows apart too, and so does a survey that asks each person each question.
+    n_collisions = len(cells.sizes) * n_rows / (2 * math.prod(n_values))
+    is_cross_table = bool(cells.sizes.max() == 1) and n_collisions >= _LEAST_COLLISIONS
+    is_cross_table &= has_one_column or (are_fractions and not has_key)
+
+    # A rate times its count is a whole number of events, as far as a float32 rate can show.
+    events = abs(shard.target * counts)
+    is_off = abs(events - xp.rint(events)) > xp.minimum(events * 2.0**-22, 2.0**-6)
+    n_off, n_fractions = _total(is_off, collective), _total(is_fraction, collective)
+    are_rates = are_fractions and n_fractions >= _LEAST_FRACTIONS and not n_off
+
+    # Round weights, such as 1,000 for each row, make whole numbers of any rounded target.
+    are_coprime = math.gcd(*_lowest_distinct(counts, _LIGHTEST, device, collective).tolist()) == 1
+    if is_cross_table + are_rates + are_coprime < 2:
+        return None
+
+    # Repeating a mean does not bring back the noise that it averaged. So means are taken at their
+    # word only if they are all that is known of their cells, and rest on many observations.
+    # Otherwise their scatter is the noise, as in weighted least squares.
+    are_precise = 2 * _total(counts >= _PRECISE_COUNT, collective) > n_rows
+    is_taken_as_exact = (is_cross_table or has_key) and (are_precise or has_one_column)
+    return Repeats(counts, 1.0 if is_taken_as_exact else total / n_rows)
+
+
+def _lowest_distinct(values: Array, n: int, device: Device, collective: Collective) -> np.ndarray:
+    """Over all ranks, ascending."""
+    values = device.xp.sort(values)
+    is_first = device.xp.ones(len(values), bool)
+    is_first[1:] = values[1:] != values[:-1]
+    return np.unique(np.concatenate(collective.allgather(to_host(values[is_first][:n]))))[:n]
+
+
+def _total(values: Array, collective: Collective) -> int:
+    """The sum of integers or booleans over all ranks."""
+    return int(collective.allreduce(np.array([int(values.sum())]))[0])
