@@ -2,6 +2,7 @@
 
 import pickle
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -28,6 +29,14 @@ def test_a_frame_survives_the_gpu_a_pickle_and_dask(frame):
         assert type(copy) is type(frame)
         found = copy.to_pandas().astype({"text": "str"})
         pd.testing.assert_frame_equal(found, X, check_index_type=False)
+
+
+@pytest.mark.parametrize("columns", ["category", list(X)], ids=["series", "frame"])
+def test_dask_accepts_partitions_one_by_one(frame, columns):
+    _, dask_cudf = standins.import_rapids()
+    pieces = [dask.delayed(frame[columns].iloc[rows]) for rows in (slice(9), slice(9, None))]
+    lazy = dask_cudf.from_delayed(pieces, meta=frame[columns].head(0))
+    assert lazy.compute(scheduler="sync").shape == X[columns].shape
 
 
 @pytest.mark.parametrize(

@@ -340,6 +340,10 @@ class Series(SingleColumnFrame, IndexedFrame):
         return DataFrame
 
     @property
+    def dtypes(self):
+        return self.dtype
+
+    @property
     def null_count(self):
         return self._column.null_count
 
