@@ -95,11 +95,12 @@ def find_obstacle() -> Obstacle | None:
             return Obstacle(f"this machine's GPU is too old: {reason}", has_gpu=True)
         requirements.try_compilers()
     except Exception as error:  # each of NVIDIA's libraries has its own kinds
+        cause = str(error).partition("\n")[0]  # a search for a library lists every file it saw
         version = ctypes.c_int()
         driver.cuDriverGetVersion(ctypes.byref(version))
         extra = "cu13" if version.value >= 13000 else "cu12"
         return Obstacle(
-            f"the CUDA packages for this machine's GPU are missing or broken ({error}); "
+            f"the CUDA packages for this machine's GPU are missing or broken ({cause}); "
             f"install gpugbm's {extra} extra (in its source folder: pip install '.[{extra}]')",
             has_gpu=True,
         )

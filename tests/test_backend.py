@@ -111,10 +111,10 @@ def test_a_compiler_that_is_missing(monkeypatch, entry):
         pass
 
     def fail(*arguments, **options):
-        raise LibraryNotFound("no such library")
+        raise LibraryNotFound("no such library\nin these folders")
 
     monkeypatch.setattr(entry, fail)
-    assert_falls_back(monkeypatch, r"no such library.*\[cu1[23]\]")
+    assert_falls_back(monkeypatch, r"\(no such library\).*\[cu1[23]\]")
 
 
 @pytest.mark.gpu

@@ -11,6 +11,10 @@ import numpy as np
 import pytest
 
 from gpugbm import GBMRegressor, Metric
+from gpugbm.data.schema import Schema
+from gpugbm.data.tables import read_source
+from gpugbm.data.tables.base import ALL
+from gpugbm.data.tables.sources import open_source
 
 pytestmark = pytest.mark.gpu
 
@@ -140,14 +144,8 @@ def test_a_dropped_prediction_is_not_reused_while_the_callers_stream_has_yet_to_
     np.testing.assert_array_equal(doubled.get(slow), 2 * expected)
 
 
-def test_the_threads_of_a_cpu_fit_read_only_after_the_callers_work(cupy):
-    """A continued fit looks at no value before its threads do."""
-
-    def continued(convert):
-        model = GBMRegressor(**TINY, device="cpu", n_jobs=2, warm_start=True).fit(wide, target)
-        return model.set_params(n_estimators=4).fit(convert(wide), target).booster_.fingerprint
-
-    wide = np.random.default_rng(0).normal(size=(2**15 + 1, 32))  # of several blocks
-    target = wide[:, 0]
-    with new_stream():
-        assert continued(filled_late) == continued(np.copy)
+def test_other_threads_of_a_fit_read_its_table_only_after_the_callers_work(cupy):
+    with new_stream(), ThreadPoolExecutor(1) as helper:
+        table = read_source(open_source(filled_late(X)), Schema(X.shape[1], None))
+        found = helper.submit(lambda: table.dense(ALL, ALL).get()).result()
+    np.testing.assert_array_equal(found, X)

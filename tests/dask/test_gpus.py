@@ -95,8 +95,8 @@ def gathered(collection):
     return found
 
 
-def test_flights_in_dask_cudf_give_the_local_cpus_model(lazy, n_rows=3000):
-    (features, delay), (later, later_delay) = real_data.flights(n_rows)
+def test_flights_in_dask_cudf_give_the_local_cpus_model(lazy):
+    (features, delay), (later, later_delay) = real_data.flights(3000)
     features = features.astype({"origin": "str", "dest": "str"})
     training, test = lazy(features.assign(delay=delay)), lazy(later.assign(delay=later_delay), 3)
     columns = list(features)
