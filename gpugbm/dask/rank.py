@@ -12,7 +12,7 @@ from dask.typing import Key
 from distributed import Worker, get_worker, secede
 from distributed.core import error_message
 
-from gpugbm.backend import find_obstacle, select_device
+from gpugbm.backend import select_device
 from gpugbm.dask.alignment import Recipe
 from gpugbm.dask.courier import Courier, RemoteObserver
 from gpugbm.dask.gpus import returning_memory, rmm_allocator
@@ -20,6 +20,7 @@ from gpugbm.dask.letters import CutOff, Done, Failed, Letter, Seat
 from gpugbm.dask.transport import connect
 from gpugbm.dask.vigil import TICK_SECONDS, Dismissed, LinkBroken
 from gpugbm.job import Job, RankSummary
+from gpugbm.notices import redirecting_warnings
 from gpugbm.training import boosting
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Device
@@ -69,19 +70,12 @@ def _after_predecessor(courier: Courier) -> Iterator[None]:
 
 def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Device, list[str]]:
     """The worker's device, and the warnings that the client should repeat."""
-    warned = []
-    # `select_device` would warn here, and to catch that would change every thread's filters.
-    if request == "auto" and (obstacle := find_obstacle()):
-        request = "cpu"
-        if obstacle.has_gpu:
-            warned.append(
-                f"On {worker.address}, gpugbm is using the CPU: {obstacle.reason}. "
-                "Pass device='cpu' to silence this."
-            )
-    device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
+    warned: list[str] = []
+    with redirecting_warnings(warned.append):
+        device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
     if isinstance(device, CpuDevice):
         device.memory_limit = worker.memory_manager.memory_limit
-    return device, warned
+    return device, [f"On {worker.address}, {text}" for text in warned]
 
 
 @dataclass(frozen=True)
