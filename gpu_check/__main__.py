@@ -1,6 +1,7 @@
 """The command line, and the list of checks. Only the checks' own processes import any library."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -67,4 +68,8 @@ def main(arguments: Sequence[str] | None = None, checks: Sequence[Check] = CHECK
 
 
 if __name__ == "__main__":
+    # A check has a session of its own, and ends only if this process unwinds as it does for Ctrl-C.
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     sys.exit(main())
