@@ -13,6 +13,7 @@ from gpugbm.dask import scoring
 from gpugbm.dask.alignment import check_has_columns, is_frame
 from gpugbm.dask.builds import check_builds
 from gpugbm.dask.dataset import Dataset
+from gpugbm.dask.forwarding import ForwardingWarnings
 from gpugbm.dask.graphs import compare_indexes
 from gpugbm.dask.prediction import map_rows
 from gpugbm.dask.recovery import ACTIONS, Policy, train_through_losses
@@ -24,7 +25,7 @@ from gpugbm.data.tables import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator, scores
 from gpugbm.estimators.rows import Output, Predict, find_leaves
 from gpugbm.job import Job
-from gpugbm.notices import warn
+from gpugbm.notices import redirecting_warnings, warn
 from gpugbm.report import Report
 from gpugbm.watching.monitor import Monitor
 
@@ -89,35 +90,42 @@ class DaskGBM(GBM):
                 # It is no larger than the result, which is in memory too.
                 base_margin = base_margin.compute(scheduler=self.client)
             return super()._map_rows(function, X, base_margin, output)
-        self._check_call(data, takes_margin=getattr(function, "func", None) is not find_leaves)
+        takes_margin = getattr(function, "func", None) is not find_leaves
+        told = self._check_call(data, takes_margin=takes_margin)
         compare_indexes(data, self.client)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
-        return map_rows(function, X, base_margin, output, self.client)
+        return map_rows(ForwardingWarnings(function, told), X, base_margin, output, self.client)
 
     def _score_rows(self, data: Part) -> float:
         if not any(map(dask.is_dask_collection, vars(data).values())):
             return super()._score_rows(data)
-        self._check_call(data, takes_margin=True)
+        told = self._check_call(data, takes_margin=True)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
         read = partial(scores.columns_of, self._task, self._booster, **options)
-        return scoring.score(self._task, read, data, self.client)
+        return scoring.score(self._task, ForwardingWarnings(read, told), data, self.client)
 
     @property
     def _n_jobs_per_partition(self) -> int:
         """A worker already predicts a partition on each of its threads."""
         return 1 if self.n_jobs is None else self.n_jobs
 
-    def _check_call(self, data: Part, *, takes_margin: bool) -> None:
-        """Fail or warn here and now, where that needs no rows, rather than later on a worker."""
+    def _check_call(self, data: Part, *, takes_margin: bool) -> list[str]:
+        """Fail or warn now, where that needs no rows, rather than later on a worker.
+
+        Returns the warnings, so that the workers do not repeat them.
+        """
         booster = self._booster
         template = _template_of(data.X, booster._schema.n_features)
         table = read_table(template, booster._schema)
-        for text in booster._explain_mismatches(table.mismatches()):
-            warn(text)
+        doubts = list(booster._explain_mismatches(table.mismatches()))
         if takes_margin and data.base_margin is None:
-            booster._start(None, template, table)  # warns if the model was trained with one
+            with redirecting_warnings(doubts.append):
+                booster._start(None, template, table)  # warns if the model was trained with one
+        for text in doubts:
+            warn(text)
         warn_if_sorted_apart(data)
         check_builds(self.client)
+        return doubts
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"client": None}

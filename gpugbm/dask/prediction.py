@@ -10,7 +10,6 @@ import dask.array as da
 import numpy as np
 
 from gpugbm.dask.alignment import are_paired, is_frame, relabel, take_rows, whole_rows
-from gpugbm.dask.forwarding import ForwardingWarnings
 from gpugbm.dask.gpus import rmm_allocator
 from gpugbm.dask.graphs import gather, map_parts, ship
 from gpugbm.data.columns.cudf import is_cudf
@@ -44,7 +43,7 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
         framing = partial(_like_frame, **naming)
     template = _template(X._meta, empty, framing)
     block: Callable[..., Any] = partial(_predict_block, framing=framing)
-    model = ship(ForwardingWarnings(function))
+    model = ship(function)
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
         return da.blockwise(

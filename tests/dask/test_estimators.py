@@ -384,6 +384,16 @@ def test_doubts_that_need_no_rows_are_told_to_the_caller(client):
         assert [each.filename for each in warned if each.category is UserWarning] == [__file__]
 
 
+def test_a_lazy_score_passes_on_the_workers_warnings_and_repeats_none():
+    rows, labels = pd.DataFrame({"shop": ["a", "b"] * 200}), np.arange(400) % 2
+    model = DaskGBMRegressor(**SMALL)
+    model.booster_ = model.to_local().fit(rows, labels, base_margin=labels / 2).booster_
+    with dask.config.set(scheduler="synchronous"), pytest.warns(UserWarning) as warned:
+        model.score(dd.from_pandas(rows + "!", npartitions=2), labels)
+    margin, unseen = (str(each.message) for each in warned if each.category is UserWarning)
+    assert "trained with a base_margin" in margin and "did not see" in unseen
+
+
 def test_scores_equal_local_ones(client, classifier):
     lazy = [in_frames(4)[FEATURES], *chunked(700, LABELS, WEIGHT)]
     assert classifier.score(*lazy) == pytest.approx(classifier.to_local().score(X, LABELS, WEIGHT))
