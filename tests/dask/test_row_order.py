@@ -11,6 +11,7 @@ from gpugbm import DaskGBMRanker, DaskGBMRegressor, EvalSet, GBMRegressor
 from gpugbm.dask import row_order
 from gpugbm.dask.row_order import check_order, measure_rows
 from gpugbm.data.per_row import check_same_order
+from tests import standins
 from tests.dask.clusters import SMALL, fingerprint, local_twin, make_rows
 
 N_ROWS = 600
@@ -78,6 +79,14 @@ def test_blocks_cut_anywhere_give_the_local_verdict(kind, n_listed, monkeypatch)
             measures[name] = [measure_rows(side.iloc[block], with_index=True) for block in blocks]
         assert refuses(check_same_order, sides["X"], "y", sides["y"]) == expected
         assert refuses(check_order, measures) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["range", "repeated", "text", "nanoseconds", "levels"])
+def test_an_index_of_cudf_is_measured_as_that_of_pandas(kind):
+    cudf, _ = standins.import_rapids()
+    column = pd.Series(0, INDEXES[kind][1])
+    assert measure_rows(cudf.from_pandas(column), True) == measure_rows(column, True)
 
 
 def test_a_few_labels_need_not_be_equally_frequent():
