@@ -92,7 +92,8 @@ def find_kernels():
             importlib.import_module(f"{package.__name__}.{module.name}")
         ).items():
             if hasattr(value, "py_func") and not value.targetoptions.get("device"):
-                yield f"{module.name}.{name}", value.py_func
+                home = value.py_func.__module__.rpartition(".")[2]  # it may be imported here
+                yield f"{home}.{name}", value.py_func
 
 
 def test_numba_kernels(arch, monkeypatch):
