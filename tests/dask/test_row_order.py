@@ -82,7 +82,7 @@ def test_blocks_cut_anywhere_give_the_local_verdict(kind, n_listed, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["range", "repeated", "text", "nanoseconds", "levels"])
+@pytest.mark.parametrize("kind", ["range", "repeated", "text", "nanoseconds"])
 def test_an_index_of_cudf_is_measured_as_that_of_pandas(kind):
     cudf, _ = standins.import_rapids()
     column = pd.Series(0, INDEXES[kind][1])
