@@ -32,7 +32,7 @@ INDEXES = {
     "floats": (NUMBERS, NUMBERS.astype(float)),
     "fractions": (NUMBERS / 8, (NUMBERS / 8).astype("float32")),
     "objects": (NUMBERS, NUMBERS.astype(object)),
-    "19 digits": (NUMBERS + 2**62, (NUMBERS + 2**62).astype("uint64")),
+    "19 digits": (NUMBERS + 2**62, (NUMBERS + 2**62).astype("Int64")),
     "missing": (GAPS, GAPS),
     "repeated": (NUMBERS // 9, NUMBERS // 9),
     "text": (TEXT.astype("string[pyarrow]"), TEXT),
