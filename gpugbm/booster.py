@@ -38,6 +38,11 @@ _NO_MARGIN = (
     "zero. Pass base_margin, or zeros if you mean that, as for the rate at unit exposure. In "
     "scikit-learn's searches, sklearn.set_config(enable_metadata_routing=True) passes it to score."
 )
+_UNEXPECTED_MARGIN = (
+    "This model was trained without a base_margin, so the one given replaces its base score, and "
+    "is not added to it. To add an offset, add it to the raw scores. Exposures "
+    "belong in fit too."
+)
 
 
 class Booster(Model):
@@ -167,9 +172,10 @@ class Booster(Model):
         shape = (self.n_outputs, self._schema.n_features + 1)
         n_nodes = sum(len(tree.feature) for tree in self._trees[trees])  # each costs about a walk
         with _choose_device(device, n_jobs, table, n_nodes) as chosen:
-            mean = np.zeros((self.n_outputs, 1))
+            mean, work = np.zeros((self.n_outputs, 1)), n_nodes
             if packed := self._forest(trees, False, chosen):
                 paths, stack_shape, means = self._explainer
+                work *= stack_shape[1]  # a deep tree's nodes are visited for each quadrature point
                 paths = forest.moved(paths._replace(trees=paths.trees[trees]), chosen)
                 mean[:, 0] = list(map(math.fsum, means[trees].reshape(-1, self.n_outputs).T))
 
@@ -181,7 +187,7 @@ class Booster(Model):
                     chosen.add_shap_values(packed.nodes, paths, stack_shape, block, credits)
                 return credits
 
-            result = self._collect(explain_block, X, table, shape, np.float64, n_nodes, chosen)
+            result = self._collect(explain_block, X, table, shape, np.float64, work, chosen)
         return result[:, 0] if self.n_outputs == 1 else result
 
     def apply(
@@ -335,11 +341,20 @@ class Booster(Model):
             )
         return slice(start * self.n_outputs, stop * self.n_outputs)
 
+    def _explain_margin(self, is_given: bool) -> str | None:
+        """A warning, unless a margin is given exactly if training had one."""
+        inputs = self._schema.inputs
+        if inputs is None or inputs.has_margin == is_given:
+            return None
+        if not is_given:
+            return _NO_MARGIN
+        return _UNEXPECTED_MARGIN if self._base_score.any() else None
+
     def _start(self, base_margin: Any, X: Any, table: Table) -> Callable[[slice], Array]:
         """Gives the raw scores that a block of rows starts from, for broadcasting."""
+        if text := self._explain_margin(base_margin is not None):
+            warn(text)
         if base_margin is None:
-            if self._schema.inputs and self._schema.inputs.has_margin:
-                warn(_NO_MARGIN)
             return lambda rows: self._base_score[:, None]
         check_same_order(X, "base_margin", base_margin)
         margin = PerRow("base_margin", base_margin, table.n_rows).finite_numbers(None)

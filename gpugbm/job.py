@@ -26,6 +26,7 @@ class Job:
     classes: tuple[object, ...] | None = None
     n_earlier_rounds: int = 0  # those of a warm start that predictions used
     wants_digest: bool = False  # `Observer.begin` needs the data's digest
+    has_checkpoints: bool = False
     steered: bool = False  # ranks wait for the observer's verdict on each round
 
     def continuing(self, booster: Booster) -> Self:

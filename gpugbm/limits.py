@@ -16,7 +16,7 @@ MAX_CLASSES = 2**16
 # limit refuses nothing: a column's rarer values count as missing.
 MAX_CATEGORIES = 2**14 - 1
 
-# A tree's tables are allocated before it grows, at about 150 bytes a node.
+# A tree's tables take about 150 bytes a node, and are doubled whenever a tree fills them.
 MAX_LEAVES = 2**20
 
 

@@ -20,8 +20,9 @@ def fit(frame, **params):
 
 
 @pytest.mark.parametrize(("trained", "given"), [([0, 1, 2], [1, 0, 2]), ([1, 0, 2], [0, 1, 2])])
-def test_integer_labels_are_matched_by_label(trained, given, tmp_path):
-    frame = pd.DataFrame(X)
+@pytest.mark.parametrize("dtype", [int, float])
+def test_integer_labels_are_matched_by_label(trained, given, dtype, tmp_path):
+    frame = pd.DataFrame(X, columns=np.arange(3, dtype=dtype))
     model = fit(frame[trained])
     model.booster_.save(tmp_path / "model.json")
     expected = model.predict(X[:, trained])

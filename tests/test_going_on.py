@@ -1,6 +1,7 @@
 """Warm starts on new rows, checkpoints of changed functions, and fits of very many rounds."""
 
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -60,6 +61,7 @@ y = X[:, 0] + rng.normal(size=900)
 FIRST, SECOND, VALID = ((X[start::3], y[start::3]) for start in range(3))
 
 
+@pytest.mark.filterwarnings("ignore:Early stopping kept only")
 @pytest.mark.parametrize("patience", [None, 50])
 def test_a_model_that_stopped_early_goes_on_from_its_best_round(patience):
     model = GBMRegressor(learning_rate=0.3, early_stopping_rounds=30, warm_start=True)
@@ -71,6 +73,12 @@ def test_a_model_that_stopped_early_goes_on_from_its_best_round(patience):
         one.fit(*SECOND, eval_set=[VALID])
     assert model.booster_.fingerprint == expected.booster_.fingerprint
     assert len(model.evals_result_["validation_0"]["rmse"]) == n_best + 5
+
+
+def test_a_warm_start_whose_rounds_all_hurt_says_so():
+    model = GBMRegressor(early_stopping_rounds=3, warm_start=True).fit(*FIRST, eval_set=[VALID])
+    with pytest.warns(UserWarning, match="only the first round of this fit"):
+        model.fit(SECOND[0], -SECOND[1], eval_set=[VALID])
 
 
 def test_on_the_same_rows_a_stalled_model_goes_on_under_its_new_parameters():
@@ -111,7 +119,10 @@ def test_a_checkpoint_is_of_the_functions_as_they_are_now(
 
     monkeypatch.setattr(Settings, "reach", reach)
     for cost, resumes in (1, False), (20, False), (1, True), (20, True):
-        model, expected = fit(cost, tmp_path), fit(cost, None)
+        is_passed_over = (cost, resumes) == (20, False)
+        with pytest.warns(UserWarning, match="starts afresh") if is_passed_over else nullcontext():
+            model = fit(cost, tmp_path)
+        expected = fit(cost, None)
         assert model.booster_.fingerprint == expected.booster_.fingerprint
         assert model.evals_result_ == expected.evals_result_
         assert any(note.startswith("resumed after 7") for note in model.report_.notes) == resumes

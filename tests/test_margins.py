@@ -115,6 +115,12 @@ def test_a_model_that_had_a_margin_warns_without_one(tmp_path):
     model.apply(X)
 
 
+def test_a_model_that_had_no_margin_warns_that_one_replaces_its_base_score():
+    model = GBMRegressor(objective="poisson", n_estimators=1).fit(X, events)
+    with pytest.warns(UserWarning, match="replaces its base score"):
+        model.predict(X, base_margin=np.log(exposure))
+
+
 @pytest.mark.parametrize("margins", [(margin, None), (None, margin)])
 def test_a_warm_start_warns_when_the_margin_comes_or_goes(margins):
     model = GBMRegressor(n_estimators=2, warm_start=True).fit(X, X[:, 0], base_margin=margins[0])

@@ -97,4 +97,5 @@ def test_a_released_checkpoint_resumes_to_the_released_model(name, tmp_path):
     model, arguments = released.calls()[name]
     model.set_params(checkpoint_dir=tmp_path).fit(**arguments)
     assert any(note.startswith("resumed after 3 rounds") for note in model.report_.notes)
+    assert any("fitted no constant" in note for note in model.report_.notes) == (name == "margin")
     assert model.booster_.fingerprint == EXPECTED[name]["fingerprint"]

@@ -65,6 +65,7 @@ def test_weights_that_sum_to_one(device):
         (regressor(monotone_constraints=[-1]), (y[:, None], y), "by monotone_constraints"),
         (regressor(), (X * 0, y), "each column of X has one value"),
         (regressor(), (X, y * 0 + 5), "y is constant"),
+        (regressor(objective="poisson"), (X, np.exp(np.c_[y, y - 14])), "targets 1 .*log link"),
         (regressor(objective=lambda y, raw: (raw - y, 0 * y)), (X, y), "objective's hessians"),
     ],
 )
@@ -99,6 +100,7 @@ DAYS = [dt.date(2024, 1, 1) + dt.timedelta(int(day)) for day in rng.integers(200
         (PRICES[:100] * 10, "numbers"),
         ([f"${price:,}" for price in PRICES], "numbers"),
         ([*PRICES[1:], "n/a"], "numbers"),
+        ([str(price).replace(".", ",") for price in PRICES[:100] * 10], "numbers"),
         (range(N), "numbers"),
         (DAYS, "dates"),
     ],
@@ -115,6 +117,8 @@ def test_numbers_and_dates_as_text(values, what):
         (pd.Categorical(rng.integers(2020, 2024, N)), "numbers as categories.*astype"),
         (rng.integers(10_000, 10_100, N).astype(str), "numbers as categories"),
         ([f"user{number}" for number in range(N)], "another value in nearly every row"),
+        ([f"10.5.{number // 200}.{number % 200}" for number in range(N)], "nearly every row"),
+        ([f"{number:05}" for number in range(N)], "nearly every row"),
         (np.full(N, np.nan), "no value in any row: 'c'"),
     ],
 )
@@ -133,7 +137,29 @@ def test_a_batch_of_unseen_categories():
     text = only_warning(model.fit, doses, doses[:, 0], eval_set=[(narrow, doses[:, 0])])
     assert text.startswith("In eval set 'validation_0'")
     model.predict(narrow[:50])
-    model.predict(np.vstack([narrow, doses[:200]]))
+    model.predict(np.vstack([doses + 1, doses[:200]]))
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        ([0.5, 1.0, 1.1], np.float32([0.5, 1.0, 1.1])),
+        (np.float32([0.5, 1.0, 1.1]), [0.5, 1.0, 1.1]),
+        ([1, 2, 10**18 + 1], [1.0, 2.0, 1e18]),
+        (["Oslo", "Lima", "Bern"], ["Oslo", "Lima", "BERN "]),
+    ],
+)
+def test_categories_that_come_back_in_another_dtype_or_spelling(trained, given):
+    before, now = (pd.DataFrame({"c": np.tile(values, 50)}) for values in (trained, given))
+    target = np.tile([0, 1, 5], 50)
+    model = regressor(categorical_features=["c"], warm_start=True).fit(before, target)
+    assert "only in case, padding or dtype" in only_warning(model.predict, now)
+    assert "only in case" in only_warning(model.set_params(n_estimators=4).fit, now, target)
+
+
+def test_a_few_positives_are_enough_for_a_note_only():
+    (note,) = classifier().fit(X, y > np.sort(y)[-9]).report_.notes
+    assert "can learn little" in note
 
 
 def test_unseen_categories_of_a_column_that_no_tree_uses_are_harmless():

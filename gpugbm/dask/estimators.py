@@ -25,7 +25,7 @@ from gpugbm.data.tables import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator, scores
 from gpugbm.estimators.rows import Output, Predict, find_leaves
 from gpugbm.job import Job
-from gpugbm.notices import redirecting_warnings, warn
+from gpugbm.notices import warn
 from gpugbm.report import Report
 from gpugbm.watching.monitor import Monitor
 
@@ -118,9 +118,8 @@ class DaskGBM(GBM):
         template = _template_of(data.X, booster._schema.n_features)
         table = read_table(template, booster._schema)
         doubts = list(booster._explain_mismatches(table.mismatches()))
-        if takes_margin and data.base_margin is None:
-            with redirecting_warnings(doubts.append):
-                booster._start(None, template, table)  # warns if the model was trained with one
+        if takes_margin and (text := booster._explain_margin(data.base_margin is not None)):
+            doubts.append(text)
         for text in doubts:
             warn(text)
         warn_if_sorted_apart(data)

@@ -8,8 +8,12 @@ from gpugbm.limits import MAX_CATEGORIES
 from gpugbm.notices import Notice
 
 # As exports spell them: 12.50, 1e-3, $1,200, 3,5 €, 7%.
-_NUMBER = re.compile(r"\s*[-+]?[$€£¥]?\s?[.,]?\d[\d,.]*([eE][-+]?\d+)?\s?[%€]?\s*")
-_FRACTION = re.compile(r"\.0*[1-9]")
+# Leading zeros, and dots that group no thousands, mark codes such as 01234 and 3.1.1.
+_NUMBER = re.compile(
+    r"\s*[-+]?[$€£¥]?\s?(?=[.,]?\d)(0|[1-9]\d*|[1-9]\d{0,2}([.,]\d{3})+)?([.,]\d+)?"
+    r"([eE][-+]?\d+)?\s?[%€]?\s*"
+)
+_FRACTION = re.compile(r"[.,]0*[1-9]")
 _DATE = re.compile(r"(\d{4}[-/]\d\d[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]\d.*)?")
 _LONGEST = 64  # characters of any number or date
 _MOST_LOOKED_AT = 1000
@@ -50,6 +54,14 @@ def check_categories(
     elif are_distinct and len(categories) >= _NEARLY_ALL * n_values:
         text = f"{label} has another value in nearly every row, so it teaches nothing. Leave it out"
         yield Notice(text, is_warning=False)
+
+
+def explain_look_alikes(label: str) -> str:
+    return (
+        f"Some values of the {label} differ from the training data's categories only in case, "
+        "padding or dtype (float32 holds other fractions than float64), and so are other "
+        "categories. Give the column the spelling and dtype that it had in training."
+    )
 
 
 def _share(texts: Sequence[str], pattern: re.Pattern[str]) -> float:

@@ -1,9 +1,12 @@
 """What a model knows of its columns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
 
 from gpugbm.checks import require
 from gpugbm.limits import MAX_CATEGORIES, MAX_COLUMNS
@@ -74,6 +77,19 @@ class Schema:
             for column, values in self.categories.items()
         }
 
+    def find_look_alike(self, column: int, values: Iterable[Category]) -> Category | None:
+        """One of these new values that is a category but for its case, padding or dtype."""
+        if column not in self._rough_categories:
+            self._rough_categories[column] = frozenset(map(_roughly, self.categories[column]))
+        known = self._rough_categories[column]
+        # Exact integers are what they are, however near to another.
+        inexact = (value for value in values if not isinstance(value, int))
+        return next((value for value in inexact if _roughly(value) in known), None)
+
+    @cached_property
+    def _rough_categories(self) -> dict[int, frozenset[Category]]:
+        return {}
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Without the cached properties."""
         return type(self), (self.n_features, self.names, self.categories, self.kinds, self.inputs)
@@ -131,6 +147,13 @@ class Schema:
                 values[0] == values[0] and all(low < high for low, high in pairwise(values)),
                 "the categories are not ascending",
             )
+
+
+def _roughly(value: Category) -> Category:
+    """What is left of a value after a change of case or of padding, or a cast to a float."""
+    if isinstance(value, str):
+        return value.strip().casefold()
+    return float(value) if abs(value) >= 2**24 else float(np.float32(value))
 
 
 def _parse_categories(entry: dict[str, Any]) -> tuple[Category, ...]:

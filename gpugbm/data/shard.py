@@ -105,7 +105,9 @@ def load_shards(
             training.pieces, training.outlines, params.categorical_features, collective, notices
         )
     else:
-        schema = extend_schema(schema, training.pieces, params.categorical_features, collective)
+        schema = extend_schema(
+            schema, training.pieces, params.categorical_features, collective, notices
+        )
 
     is_weighted = isinstance(class_weight, Mapping)
     shard = training.shard(schema, agreed, is_weighted)

@@ -16,7 +16,7 @@ from gpugbm.data.categories import (
     count_values,
     leading_counts,
 )
-from gpugbm.data.category_checks import check_categories
+from gpugbm.data.category_checks import check_categories, explain_look_alikes
 from gpugbm.data.column_keys import chosen_columns
 from gpugbm.data.columns.base import KIND_WORDS, Column, Factors
 from gpugbm.data.floats import FLOAT64
@@ -85,7 +85,11 @@ def agree_schema(
 
 
 def extend_schema(
-    earlier: Schema, pieces: Sequence[Piece], categorical_features: Any, collective: Collective
+    earlier: Schema,
+    pieces: Sequence[Piece],
+    categorical_features: Any,
+    collective: Collective,
+    notices: list[Notice],
 ) -> Schema:
     """A continued model's schema, with what the new rows add: categories, and empty columns."""
     empty = [column for column, kind in earlier.kinds.items() if kind == "empty"]
@@ -101,6 +105,10 @@ def extend_schema(
         # A column of another kind is refused when it is read.
         if earlier.kind(column) in ("empty", agreed.kinds[column]):
             categories[column] = choose_categories(counts, kept=categories.get(column, ()))
+        if column in earlier.categories and earlier.kind(column) == agreed.kinds[column]:
+            added = set(categories[column]) - set(earlier.categories[column])
+            if earlier.find_look_alike(column, filter(added.__contains__, counts)) is not None:
+                notices.append(Notice(explain_look_alikes(column_label(earlier.names, column))))
     kinds: dict[int, Kind] = {at: kind for at, kind in earlier.kinds.items() if kind != "empty"}
     kinds |= {
         at: kind for at, kind in agreed.unusual_kinds().items() if earlier.kind(at) == "empty"

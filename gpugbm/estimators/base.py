@@ -144,8 +144,14 @@ class GBM(Parameters, BaseEstimator):
         objective = resolve_objective(params, 2 if params.task == "classification" else None)
         resolve_metrics(params, objective)
         callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
-        wants_digest = self.checkpoint_dir is not None or params.early_stopping_rounds is not None
-        job = Job(params, eval_names, wants_digest=wants_digest, steered=bool(callbacks))
+        has_checkpoints = self.checkpoint_dir is not None
+        job = Job(
+            params,
+            eval_names,
+            wants_digest=has_checkpoints or params.early_stopping_rounds is not None,
+            has_checkpoints=has_checkpoints,
+            steered=bool(callbacks),
+        )
         start = checkpoints = origin = None
         if check_flag("warm_start", self.warm_start) and "booster_" in vars(self):
             # A booster that was loaded and assigned comes with neither.

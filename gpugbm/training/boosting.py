@@ -93,7 +93,7 @@ def train(
         blank = Progress(_blank_booster(objective, shard, device, collective), params.learning_rate)
         digest = None
         if job.wants_digest:
-            digest = digest_data(params, shard, eval_shards, binning, bins, device, collective)
+            digest = digest_data(job, shard, eval_shards, binning, bins, device, collective)
         progress = _from_rank_0(observer.begin(blank, digest) if observer else None, collective)
         replay = Replay(job, shard, device, partial(open_rounds, params), open_eval_sets)
         while not replay.reproduces(progress):
@@ -127,7 +127,9 @@ def train(
         with closing(open_rounds(params, scores.copy())) as rounds:
             return rounds.grow(progress.booster.n_rounds, progress.learning_rate)
 
-    notify(diagnose(replace(job, params=params), progress.booster, shard, binning, trial))
+    notify(
+        diagnose(replace(job, params=params), progress.booster, shard, binning, trial, collective)
+    )
     notify(explain_mismatches(job, progress.booster, [shard, *eval_shards], collective))
     return RankSummary(
         device.name, shard.n_rows, dict(clock.seconds), collective.calls, collective.bytes

@@ -7,12 +7,15 @@ from typing import Any
 from gpugbm.booster import Booster
 from gpugbm.collective import Collective
 from gpugbm.data.binning import Binning
+from gpugbm.data.blame import listed
 from gpugbm.data.pieces import place_name
 from gpugbm.data.shard import Shard
+from gpugbm.data.sums import exact_sum
 from gpugbm.job import Job
 from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
 from gpugbm.params import Params
+from gpugbm.training.evaluation import has_stalled
 
 # Grows the next round under other parameters, and leaves the fit as it is. A collective call.
 Trial = Callable[[Params], tuple[Tree, ...]]
@@ -30,33 +33,58 @@ _UNRESTRICTED: dict[str, Any] = {
 }
 # Hessians are too small if all rows together count for less than 10, and each for less than 1/20.
 _FEW_ROWS, _ROWS_PER_UNIT = 10, 20
+_LIGHT_WEIGHT = 0.5  # a mean below which the weights are to blame
+_SCALE_WEIGHTS = "Scale sample_weight to a mean of 1, or lower min_child_weight and reg_lambda"
+_LOWER_PARAMETERS = (
+    "Lower min_child_weight and reg_lambda: a rare class, or a tiny target under a log link, has "
+    "small hessians"
+)
 
 
 def diagnose(
-    job: Job, booster: Booster, shard: Shard, binning: Binning, trial: Trial
+    job: Job, booster: Booster, shard: Shard, binning: Binning, trial: Trial, collective: Collective
 ) -> Iterator[Notice]:
-    """Every rank has the same trees, and so runs the same trials."""
-    params, trees = job.params, booster._trees[job.n_earlier_rounds * booster.n_outputs :]
+    """Every rank has the same trees, and so makes the same collective calls."""
+    params, width = job.params, booster.n_outputs
+    trees = booster._trees[job.n_earlier_rounds * width :]
     if not trees:
         return
-    hessian = max(tree.cover[0] for tree in trees[: booster.n_outputs])
-    is_weighted = shard.weight is not None
+
+    def advise() -> str:
+        is_light = shard.weight is not None and (
+            exact_sum(shard.weight, collective) < _LIGHT_WEIGHT * shard.n_global_rows
+        )
+        return _SCALE_WEIGHTS if is_light else _LOWER_PARAMETERS
+
+    # A class may do without splits, as the others' shape its probability. A target may not.
+    constant = [output for output in range(width) if not _has_split(trees[output::width])]
+    if len(constant) == width or (constant and params.task == "regression"):
+        hessian = max(trees[output].cover[0] for output in constant)
+
+        def splits_under(params: Params) -> bool:
+            stumps = trial(replace(params, max_depth=1))
+            return _has_split([stumps[output] for output in constant])
+
+        cause = _explain_no_split(params, hessian, binning, splits_under, advise)
+        which = "" if len(constant) == width else f" for the targets {listed(constant)}"
+        yield Notice(f"No tree of this fit{which} has a split, so it learned a constant: {cause}.")
+        return
+    hessian = max(tree.cover[0] for tree in trees[:width])
     unit = min(1.0, max(params.min_child_weight, params.reg_lambda))
-    if not _has_split(trees):
-        cause = _explain_no_split(params, hessian, is_weighted, binning, trial)
-        yield Notice(f"No tree of this fit has a split, so it learned only a constant: {cause}.")
-    elif hessian < min(_FEW_ROWS * unit, shard.n_global_rows / _ROWS_PER_UNIT):
-        yield Notice(
+    if hessian < min(_FEW_ROWS * unit, shard.n_global_rows / _ROWS_PER_UNIT):
+        advice = advise()
+        text = (
             f"This fit can learn little: the hessians of all {shard.n_global_rows:,} rows add up "
             f"to {hessian:.3g}, beside min_child_weight={params.min_child_weight:g} and "
-            f"reg_lambda={params.reg_lambda:g}. {_advise_on_hessians(is_weighted)}."
+            f"reg_lambda={params.reg_lambda:g}. {advice}."
         )
-    elif booster.best_iteration == 0 and booster.n_rounds > (params.early_stopping_rounds or 0):
+        yield Notice(text, is_warning=advice == _SCALE_WEIGHTS)  # a few positives may be enough
+    if booster.best_iteration == job.n_earlier_rounds and has_stalled(booster, params):
         yield Notice(
-            "Early stopping kept only the first round, as no later one improved the last metric on "
-            "the last eval set. Check that this set resembles the training data, and a Metric's "
-            "greater_is_better; or use a smoother eval_metric, a lower learning_rate or more "
-            "early_stopping_rounds."
+            "Early stopping kept only the first round of this fit, as no later one improved the "
+            "last metric on the last eval set. Check that this set resembles the training data, "
+            "and a Metric's greater_is_better; or use a smoother eval_metric, a lower "
+            "learning_rate or more early_stopping_rounds."
         )
 
 
@@ -71,14 +99,18 @@ def explain_mismatches(
 
 
 def _explain_no_split(
-    params: Params, hessian: float, is_weighted: bool, binning: Binning, trial: Trial
+    params: Params,
+    hessian: float,
+    binning: Binning,
+    splits_under: Callable[[Params], bool],
+    advise: Callable[[], str],
 ) -> str:
     if binning.features["size"].max() < 2:
         return "each column of X has one value in all rows"
 
     def splits_without(names: list[str]) -> bool:
         relaxed = {name: _UNRESTRICTED[name] for name in names}
-        return bool(names) and _has_split(trial(replace(params, max_depth=1, **relaxed)))
+        return bool(names) and splits_under(replace(params, **relaxed))
 
     culprits = [
         name
@@ -93,7 +125,7 @@ def _explain_no_split(
     if "min_child_weight" in culprits:
         return (
             f"no split leaves both sides min_child_weight={params.min_child_weight:g} in hessians, "
-            f"of which all rows have {hessian:.3g}. {_advise_on_hessians(is_weighted)}"
+            f"of which all rows have {hessian:.3g}. {advise()}"
         ) + "".join(f". Relax {name} too" for name in culprits[1:])
     return f"every split is ruled out by {' and '.join(culprits)}. Relax that"
 
@@ -109,14 +141,5 @@ def _blame_data(params: Params, hessian: float) -> str:
     )
 
 
-def _advise_on_hessians(is_weighted: bool) -> str:
-    if is_weighted:
-        return "Scale sample_weight to a mean of 1, or lower min_child_weight and reg_lambda"
-    return (
-        "Lower min_child_weight and reg_lambda: a rare class, or a tiny target under a log link, "
-        "has small hessians"
-    )
-
-
-def _has_split(trees: tuple[Tree, ...]) -> bool:
+def _has_split(trees: Sequence[Tree]) -> bool:
     return any(len(tree.feature) > 1 for tree in trees)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import narwhals as nw
 import numpy as np
@@ -12,7 +13,7 @@ from gpugbm.data.counting import line_of_entries
 from gpugbm.data.row_hashes import fold_bins, fold_values
 from gpugbm.data.shard import Shard
 from gpugbm.data.tables.base import ALL
-from gpugbm.params import Params
+from gpugbm.job import Job
 from gpugbm.training.constraints import monotone_directions
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import Bins
@@ -21,7 +22,7 @@ _BLOCK_ENTRIES = 1 << 22
 
 
 def digest_data(
-    params: Params,
+    job: Job,
     shard: Shard,
     eval_shards: Sequence[Shard],
     binning: Binning,
@@ -34,6 +35,8 @@ def digest_data(
     fold_bins(hashes, binning, bins, device)
     totals = [np.array([int(hashes.sum())])]
     for one in eval_shards:
+        if job.has_checkpoints:  # whether a frame is read as entries depends on its partitioning
+            one = replace(one, tables=tuple(table.as_given() for table in one.tables))
         hashes = _hash_rows(one, device)
         totals.append(int(hashes.sum()) + _hash_features(hashes, one, device))
     digest = hashlib.sha256(collective.allreduce(np.concatenate(totals)).tobytes())
@@ -42,7 +45,7 @@ def digest_data(
     classes = None if shard.classes is None else shard.classes.tolist()
     digest.update(ascii((shard.schema.to_document(), classes)).encode())
     # A checkpoint's name covers the values of a series, but not the labels that may reorder them.
-    if nw.dependencies.is_pandas_like_series(constraints := params.monotone_constraints):
+    if nw.dependencies.is_pandas_like_series(constraints := job.params.monotone_constraints):
         directions = monotone_directions(constraints, shard.schema).tolist()
         digest.update(b"" if directions == constraints.tolist() else str(directions).encode())
     return digest.hexdigest()

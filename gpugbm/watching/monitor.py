@@ -12,8 +12,13 @@ from gpugbm.watching.checkpoints import Checkpoints
 from gpugbm.watching.display import Bar, Display, Log, logger
 
 _PASSED_OVER = Notice(
-    "left a checkpoint alone, as the objective or a metric no longer gives the results in it",
-    is_warning=False,
+    "The fit starts afresh beside a checkpoint of the same call, as the objective or a metric no "
+    "longer gives the results saved in it. A function that keeps state between calls, or draws "
+    "random numbers, cannot resume, and that check has already called it."
+)
+_NO_INTERCEPT = Notice(
+    "This checkpoint is from release 0.1.0, which fitted no constant on top of a base_margin, so "
+    "its predictions can be far too high or low overall. Delete the file to train with one."
 )
 
 
@@ -76,8 +81,9 @@ class Monitor:
     def reject(self) -> Progress:
         assert self._checkpoints is not None
         self._checkpoints.pass_over()
-        self.notify([_PASSED_OVER])
         self.progress = self._resume()
+        if not self._resumed:
+            self.notify([_PASSED_OVER])
         return _copy(self.progress)
 
     def annotate(self, report: Report) -> Report:
@@ -109,6 +115,9 @@ class Monitor:
             progress = replace(saved, booster=booster, first_unchecked=earlier.n_rounds)
             self._resumed = [f"resumed after {booster.n_rounds} rounds from {path}"]
             logger.info(*self._resumed)
+            inputs, needs_none = earlier._schema.inputs, earlier._objective in ("custom", "ndcg")
+            if inputs and inputs.has_margin and not needs_none and not saved.booster._schema.inputs:
+                self.notify([_NO_INTERCEPT])
         if self._display:
             self._display.close()
         self._display = (Bar if self._bar else Log)(progress.booster.n_rounds, self._n_rounds)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pytest
 import scipy.sparse
 
-from gpugbm import GBMClassifier, GBMRanker, GBMRegressor
+from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
 from gpugbm.data.tables import read_table
 from tests.data.loading import assert_reads_as, load
 
@@ -134,6 +134,22 @@ def test_a_sparse_frame_is_read_as_entries_and_gives_the_dense_frames_model(dumm
     np.testing.assert_array_equal(model.predict(sparse), expected.predict(dense))
 
 
+def test_a_checkpoint_does_not_depend_on_whether_a_frame_is_read_as_entries(dummies, tmp_path):
+    *frames, target = dummies
+    for X in frames:
+        valid = EvalSet(X, target, sample_weight=np.arange(len(X)) % 3)
+        model = GBMRegressor(n_estimators=2, checkpoint_dir=tmp_path)
+        model.fit(X, target, eval_set=[valid])
+    assert model.report_.notes[0].startswith("resumed")
+
+
+def test_a_memoryview_is_an_array():
+    assert (
+        fit(memoryview(y[:, None].copy())).booster_.fingerprint
+        == fit(y[:, None]).booster_.fingerprint
+    )
+
+
 def test_a_frame_of_a_sparse_matrix_gives_the_matrixs_model():
     matrix = scipy.sparse.random_array((300, 50), density=0.05, rng=0, format="csr")
     frame = pd.DataFrame(matrix.toarray()).astype(pd.SparseDtype(float, 0.0))
@@ -142,13 +158,14 @@ def test_a_frame_of_a_sparse_matrix_gives_the_matrixs_model():
     assert fit(frame, target).booster_.fingerprint == fit(matrix, target).booster_.fingerprint
 
 
-def test_labels_are_predicted_and_scored_a_block_at_a_time():
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_labels_are_predicted_and_scored_a_block_at_a_time(n_jobs):
     labels = np.arange(2000) % 200
-    model = GBMClassifier(n_estimators=1, max_depth=2, min_child_weight=0, device="cpu", n_jobs=1)
-    model.fit(labels[:, None], labels)
-    many = np.tile(labels, 30)
+    model = GBMClassifier(n_estimators=1, max_depth=2, min_child_weight=0, device="cpu")
+    model.set_params(n_jobs=n_jobs).fit(labels[:, None], labels)
+    many = np.tile(labels, 100)
     all_scores = 8 * len(many) * 200
     assert peak_bytes(lambda: model.predict(many[:, None])) < all_scores / 4
     assert peak_bytes(lambda: model.score(many[:, None], many)) < all_scores / 4
     expected = model.predict_proba(labels[:, None]).argmax(axis=1)
-    np.testing.assert_array_equal(model.predict(many[:, None]), np.tile(expected, 30))
+    np.testing.assert_array_equal(model.predict(many[:, None]), np.tile(expected, 100))

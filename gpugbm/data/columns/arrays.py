@@ -28,7 +28,7 @@ def as_array(values: Any) -> Array:
     if is_on_gpu(values):
         return array_module(on_gpu=True).asarray(values)
     refuse_lazy(values)
-    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
+    if not isinstance(values, Sequence) or isinstance(values, str | bytes | memoryview):
         return np.asarray(values)
     # NumPy would pad all values to the longest text, and turn numbers and NaNs into text too.
     types = _types_in(values)
@@ -36,7 +36,7 @@ def as_array(values: Any) -> Array:
         return np.asarray(values, object)
     array = np.asarray(values)
     was_widened = array.dtype.kind == "f" and any(issubclass(one, Integral) for one in types)
-    if was_widened and (abs(array) >= EXACT_INTEGERS).any():
+    if was_widened and np.isfinite(array[abs(array) >= EXACT_INTEGERS]).any():
         return np.asarray(values, object)  # floats beside long ids would merge them
     return array
 

@@ -47,7 +47,8 @@ def pandas_column(values: Any) -> Column:
         )
     if is_sparse_dtype(dtype):
         return sparse_column(array)
-    if dtype.kind in REAL and hasattr(dtype, "numpy_dtype"):
+    masked = pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.BooleanArray
+    if isinstance(array, masked):
         return ValueColumn(dtype.numpy_dtype, lambda rows: _masked(array[rows]))
     return object_column(np.asarray(array, object))
 
@@ -82,10 +83,10 @@ def sparse_column(array: Any) -> Column:
 
 
 def _masked(block: Any) -> np.ndarray:
-    dtype = block.dtype.numpy_dtype
-    if dtype.kind == "f":
-        return block.to_numpy(dtype, na_value=np.nan)
-    return np.ma.array(block.to_numpy(dtype, na_value=dtype.type(0)), mask=block.isna())
+    """`to_numpy` swaps the process's warning filters, which threads would restore wrongly."""
+    if block.dtype.kind == "f":
+        return np.where(block.isna(), np.nan, block._data)
+    return np.ma.array(block._data, mask=block.isna())
 
 
 def _factorize_intervals(block: Any) -> Factors:

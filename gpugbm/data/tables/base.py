@@ -47,6 +47,10 @@ class Table(ABC):
         """Those that have shown so far, so ask after reading the table."""
         return iter(()) if self.origin is None else self.origin.mismatches()
 
+    def as_given(self) -> "Table":
+        """Sparse only if the user's container is a sparse matrix, and not if it is a frame."""
+        return self.origin or self
+
     @property
     def n_entries(self) -> int:
         return self.n_rows * self.n_columns

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpugbm.data.blame import blaming, column_label
+from gpugbm.data.category_checks import explain_look_alikes
 from gpugbm.data.columns.base import KIND_WORDS, Column, empty_column
 from gpugbm.data.floats import FLOAT32, FLOAT64, array_module, as_floats
 from gpugbm.data.schema import Schema
@@ -15,7 +16,7 @@ from gpugbm.data.tables.sparse import from_columns
 from gpugbm_kernels.device import Array
 
 _LARGE_BATCH = 100  # rows; fewer may well be all of one new category
-_NEARLY_ALL = 0.9
+_NEARLY_ALL, _COMMON = 0.9, 0.05
 
 
 class CodedTable(Table):
@@ -25,6 +26,7 @@ class CodedTable(Table):
         self._positions = match_columns(source, schema)
         # For each block that was read: its values that are no category, and all its values.
         self._unseen: dict[int, list[tuple[int, int]]] = {column: [] for column in self._codes}
+        self._respelled: set[int] = set()
         sizes = source.float_sizes[self._positions]
         self._is_plain = sizes > 0
         self._is_plain[list(schema.categories)] = False
@@ -91,6 +93,8 @@ class CodedTable(Table):
             n_unseen, n_values = np.sum(counts, axis=0) if counts else (0, 0)
             if n_unseen >= max(_NEARLY_ALL * n_values, _LARGE_BATCH / 2):
                 yield Mismatch(column, _explain_unseen(self._label(column)))
+            elif column in self._respelled:
+                yield Mismatch(column, explain_look_alikes(self._label(column)))
 
     def _label(self, column: int) -> str:
         return column_label(self._schema.names or self._source.names, column)
@@ -101,17 +105,21 @@ class CodedTable(Table):
             return as_floats(values.numbers(rows), self.dtype)
         factors, code_of = values.factors(rows), self._codes[column]
         levels = factors.levels.tolist()
-        if (
-            self._schema.inputs is None
-            and values.kind == "number"
-            and factors.levels.dtype == object
+        if self._schema.inputs is None and (values.kind, factors.levels.dtype) == (
+            "number",
+            object,
         ):
-            levels = list(map(float, levels))  # as release 0.1.0 rounded long ids for this model
+            # Release 0.1.0 rounded long ids, so its models know them as floats.
+            levels = [level if level in code_of else float(level) for level in levels]
         codes = np.array([code_of.get(level, np.nan) for level in levels], np.float64)
         tally = 0, rows.stop - rows.start
         if self.n_rows >= _LARGE_BATCH and (is_unseen := np.isnan(codes)).any():
             counts = factors.counts()
             tally = counts[is_unseen].sum(), counts.sum()
+            # A few strays are normal, so only a value that is common in the block is looked into.
+            common = factors.levels[is_unseen & (counts > _COMMON * tally[1])].tolist()
+            if common and self._schema.find_look_alike(column, common) is not None:
+                self._respelled.add(column)
         self._unseen[column].append(tally)
         return factors.translate(codes)
 

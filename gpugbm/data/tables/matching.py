@@ -14,10 +14,7 @@ def match_columns(source: Source, schema: Schema) -> np.ndarray:
     ours, theirs = schema.names, source.names
     if (ours is None) != (theirs is None) and _is_frame(schema) and source.is_frame:
         # One frame has pandas' default labels, which count if the other has such labels too.
-        numbered = (
-            ours or _default_labels(schema.n_features),
-            theirs or _default_labels(source.n_columns),
-        )
+        numbered = _as_numbered(ours, schema.n_features), _as_numbered(theirs, source.n_columns)
         if set(numbered[0]) <= set(numbered[1]):
             ours, theirs = numbered
     if ours is None or theirs is None or ours == theirs:
@@ -36,10 +33,9 @@ def explain_displaced(source: Source, schema: Schema, positions: np.ndarray) -> 
     """A warning if integer labels were matched by position, although they suggest another way."""
     if (schema.names is None) == (source.names is None) or not source.is_frame:
         return None
-    default = _default_labels(schema.n_features)
     if source.n_columns != schema.n_features or (positions != np.arange(len(positions))).any():
         return None  # they were matched by label
-    ours, theirs = schema.names or default, source.names or default
+    ours, theirs = (_as_numbered(names, len(positions)) for names in (schema.names, source.names))
     shared = set(ours) & set(theirs)
     displaced = any(one in shared and one != other for one, other in zip(ours, theirs, strict=True))
     # A model of an array has no labels, so only a shuffle of all positions is suspect.
@@ -68,5 +64,6 @@ def _is_frame(schema: Schema) -> bool:
     return schema.inputs is not None and schema.inputs.is_frame
 
 
-def _default_labels(n_columns: int) -> tuple[str, ...]:
-    return tuple(map(str, range(n_columns)))
+def _as_numbered(names: tuple[str, ...] | None, n_columns: int) -> tuple[str, ...]:
+    """The labels, spelled for comparison with the default ones: to pandas, 1.0 is 1."""
+    return tuple(str(name).removesuffix(".0") for name in names or range(n_columns))

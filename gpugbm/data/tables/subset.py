@@ -25,6 +25,9 @@ class Subset(Table):
         self.n_rows, self.n_columns = len(self._kept), table.n_columns
         self.on_gpu, self.dtype = table.on_gpu, table.dtype
 
+    def as_given(self) -> Table:
+        return select_rows(self._table.as_given(), self._present)
+
     def dense(self, rows: slice, columns: slice) -> Array:
         kept = self._kept[rows]
         width = len(range(self.n_columns)[columns])

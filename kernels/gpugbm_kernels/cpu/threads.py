@@ -7,6 +7,7 @@ release the GIL, and each fit or prediction runs them on a pool of its own.
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import Self
 
@@ -39,22 +40,28 @@ class Threads:
         n_helpers = min(self.n_threads, len(todo)) - 1
         if n_helpers <= 0:
             return [function(item) for item in todo]
-        unclaimed = enumerate(todo)
+        # A cancelled helper's `work` stays in the pool's queue for as long as the pool is busy. So
+        # it holds only these two, which end up empty, and not the function with its arrays.
+        unclaimed = deque(enumerate(partial(function, item) for item in todo))
         results: dict[int, Result] = {}
 
         def work() -> None:
-            for index, item in unclaimed:
-                results[index] = function(item)
+            while True:
+                try:
+                    index, call = unclaimed.popleft()
+                except IndexError:
+                    return
+                results[index] = call()
 
         helpers = [self.start(work) for _ in range(n_helpers)]
         try:
             work()
         finally:
-            deque(unclaimed, maxlen=0)  # after an error or Ctrl-C, the helpers start nothing new
+            unclaimed.clear()  # after an error or Ctrl-C, the helpers start nothing new
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
-        return [results[index] for index in range(len(todo))]
+        return [results.pop(index) for index in range(len(todo))]
 
     def map_ranges(
         self, function: Callable[[int, int], Result], n: int, least: int
