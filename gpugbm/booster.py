@@ -33,16 +33,6 @@ if TYPE_CHECKING:
 # Under "auto", host rows go to a GPU only for this many walks from a root to a leaf. They take one
 # core about a second, and so does starting CUDA.
 _LEAST_GPU_WALKS = 1 << 27
-_NO_MARGIN = (
-    "This model was trained with a base_margin, but is given none, so its raw scores start from "
-    "zero. Pass base_margin, or zeros if you mean that, as for the rate at unit exposure. In "
-    "scikit-learn's searches, sklearn.set_config(enable_metadata_routing=True) passes it to score."
-)
-_UNEXPECTED_MARGIN = (
-    "This model was trained without a base_margin, so the one given replaces its base score, and "
-    "is not added to it. To add an offset, add it to the raw scores. Exposures "
-    "belong in fit too."
-)
 
 
 class Booster(Model):
@@ -340,15 +330,6 @@ class Booster(Model):
                 f"rounds, but is {iteration_range!r}. Pass None for all rounds up to the best."
             )
         return slice(start * self.n_outputs, stop * self.n_outputs)
-
-    def _explain_margin(self, is_given: bool) -> str | None:
-        """A warning, unless a margin is given exactly if training had one."""
-        inputs = self._schema.inputs
-        if inputs is None or inputs.has_margin == is_given:
-            return None
-        if not is_given:
-            return _NO_MARGIN
-        return _UNEXPECTED_MARGIN if self._base_score.any() else None
 
     def _start(self, base_margin: Any, X: Any, table: Table) -> Callable[[slice], Array]:
         """Gives the raw scores that a block of rows starts from, for broadcasting."""

@@ -100,6 +100,7 @@ FEATURES = {
     "regression": Feature(),
     "unweighted": Feature(weights=False),
     "binary": Feature("binary"),
+    "binary with margin": Feature("binary", margin=True),
     "multiclass": Feature("classes"),
     "class weights": Feature("classes", {"class_weight": "balanced"}),
     "regularised": Feature(params={"reg_alpha": 3, "min_split_loss": 2, "max_delta_step": 1.5}),

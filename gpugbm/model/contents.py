@@ -14,6 +14,17 @@ from gpugbm.data.tables.base import Mismatch
 from gpugbm.model import label_text
 from gpugbm.model.tree import LEAF, Tree
 
+_NO_MARGIN = (
+    "This model was trained with a base_margin, but is given none, so its raw scores start from "
+    "zero. Pass base_margin, or zeros if you mean that, as for the rate at unit exposure. In "
+    "scikit-learn's searches, sklearn.set_config(enable_metadata_routing=True) passes it to score."
+)
+_UNEXPECTED_MARGIN = (
+    "This model was trained without a base_margin, so the one given replaces its base score, and "
+    "is not added to it. To add an offset, add it to the raw scores. Exposures "
+    "belong in fit too."
+)
+
 
 class _Chain(NamedTuple):
     """Trees as a linked list, which the models of a fit's successive rounds share."""
@@ -113,6 +124,15 @@ class Model:
             for tree in self._trees[: n_rounds * self.n_outputs]
         )
         return self._with(schema, trees, best_iteration)
+
+    def _explain_margin(self, is_given: bool) -> str | None:
+        """A warning, unless a margin is given exactly if training had one."""
+        inputs = self._schema.inputs
+        if inputs is None or inputs.has_margin == is_given:
+            return None
+        if not is_given:
+            return _NO_MARGIN
+        return _UNEXPECTED_MARGIN if self._base_score.any() else None
 
     def _explain_mismatches(self, mismatches: Iterable[Mismatch]) -> Iterator[str]:
         """Those that can change a prediction: a column that no tree splits on cannot."""
