@@ -26,7 +26,7 @@ _LEAST_ROWS = {"cpu": 32, "cuda": 1 << 16}
 def joined(trees: Sequence[Tree], *names: str) -> tuple[np.ndarray, list[np.ndarray]]:
     """The roots and some node arrays of trees laid end to end. `left` then counts over them all."""
     sizes = np.array([len(tree.feature) for tree in trees], np.int64)
-    check_limit(sizes.sum(), predict.MAX_NODES, "nodes", "Grow fewer or smaller trees.")
+    check_limit(int(sizes.sum()), predict.MAX_NODES, "nodes", "Grow fewer or smaller trees.")
     roots = np.cumsum(sizes) - sizes
     arrays = {name: np.concatenate([getattr(tree, name) for tree in trees]) for name in names}
     arrays["left"] = arrays["left"] + np.repeat(roots, sizes)
