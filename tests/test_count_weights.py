@@ -66,6 +66,30 @@ def test_sixty_adverts(device):
     assert r2_score(rates, model.predict_proba(data["X"][:60])[:, 1]) > 0.99
 
 
+def test_a_few_adverts_of_which_some_have_no_clicks():
+    clicks = np.maximum(0, np.arange(20) - 5) * 3
+    table = pd.DataFrame(
+        {
+            "advert": pd.Categorical(np.tile(np.arange(20), 2)),
+            "y": np.repeat([1, 0], 20),
+            "n": np.concatenate([clicks, 1000 - clicks]),
+        }
+    )
+    assert_learns_what_repeated_rows_do(GBMClassifier(**SHORT), table, ["advert"])
+
+
+def rates_of_equal_counts():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"advert": np.arange(500), "site": rng.integers(0, 5, 500)})
+    rates = rng.binomial(1000, rng.uniform(0.01, 0.1, 500)) / 1000
+    return table.astype("category").assign(y=rates, n=1000)
+
+
+def test_rates_of_equal_counts_beside_another_column():
+    model = GBMRegressor(**SHORT)
+    assert_learns_what_repeated_rows_do(model, rates_of_equal_counts(), ["advert", "site"])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("task", TASKS)
 def test_rows_grouped_by_features_and_target(task, layout):
@@ -106,6 +130,14 @@ def test_rates_of_skewed_counts_show_a_real_column_and_not_a_noisy_one():
     y = rng.binomial(shown.astype(int), rates) / shown
     model = GBMRegressor(categorical_features=[0, 1], **SHORT).fit(X, y, shown)
     assert r2_score(rates, model.predict(np.column_stack([X[:, 0], X[::-1, 1]]))) > 0.95
+
+
+def test_two_rates_for_each_advert():
+    rng, X = np.random.default_rng(0), np.arange(1000)[:, None] // 2
+    shown, rates = rng.integers(1, 1001, 1000), rng.uniform(0.01, 0.9, 500)[X[:, 0]]
+    model = GBMRegressor(categorical_features=[0], **SHORT)
+    model.fit(X, rng.binomial(shown, rates) / shown, shown)
+    assert r2_score(rates, model.predict(X)) > 0.95
 
 
 @pytest.fixture
@@ -169,7 +201,25 @@ def test_large_weights_make_no_noise_look_real(weights):
     assert r2_score(truth, model.predict(X)) > 0.9
 
 
-@pytest.mark.parametrize("group", [counted, averaged])
+def test_weights_on_a_panel_of_measurements_make_no_noise_look_real():
+    rng, X = np.random.default_rng(0), np.indices((300, 10)).reshape(2, -1).T
+    truth, model = np.sin(X[:, 1]), GBMRegressor(categorical_features=[0], **SHORT)
+    model.fit(X, rng.normal(truth), rng.integers(1, 1000, len(X)))
+    assert r2_score(truth, model.predict(X)) > 0.9
+
+
+@pytest.mark.parametrize("n_years", [1, 4])
+def test_days_of_exposure_make_no_noise_look_real(n_years):
+    rng, n_rows = np.random.default_rng(0), 2000
+    policy = np.arange(n_rows) // n_years
+    X = np.column_stack([policy, np.arange(n_rows) % 4])
+    truth, days = np.exp(X[:, 1] / 4) / 100, rng.integers(1, 366, n_rows)
+    model = GBMRegressor(objective="poisson", categorical_features=[0], **SHORT)
+    model.fit(X, rng.poisson(truth * days) / days, days)
+    assert r2_score(truth, model.predict(X)) > 0.9
+
+
+@pytest.mark.parametrize("group", [counted, averaged, lambda *_: rates_of_equal_counts()])
 def test_a_sample_of_the_cells_is_the_same_on_any_ranks(device, monkeypatch, found, group):
     monkeypatch.setattr("gpugbm.training.count_weights._MOST_CELLS", 100)
     monkeypatch.setattr("gpugbm.training.count_weights._MOST_ROWS", 150)

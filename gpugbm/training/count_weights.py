@@ -24,7 +24,7 @@ from gpugbm.data.binning import Binning
 from gpugbm.data.counting import count_codes
 from gpugbm.data.row_hashes import fold_bins, fold_values
 from gpugbm.data.shard import Shard
-from gpugbm.data.sums import bits_per_row, largest_size
+from gpugbm.data.sums import bits_per_row, exact_sum, largest_size
 from gpugbm.params import Params
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import Bins
@@ -33,10 +33,12 @@ _MOST_CELLS, _MOST_ROWS, _MOST_CELL_ROWS = 1 << 12, 1 << 16, 1 << 11  # that are
 _LIGHTEST = 64  # distinct weights, from which their common divisor is found
 _MOST_LIGHTEST_COUNT = 1 << 20  # a float64 ratio does not reveal a larger denominator
 _DOUBT = 4.0  # standard errors by which a cell's targets must differ more than chance makes them
+_SMALL_TABLE_DOUBT = 2.75  # eight cells with a row for each of two targets exceed it
 _LEAST_COLLISIONS = 8.0  # that chance would have made, if their absence is to mean anything
 _LEAST_FRACTIONS = 16  # so many targets do not give whole totals by accident
 _KEY_SHARE = 0.75  # a column with this many values for each row names the rows
 _PRECISE_COUNT = 8  # a mean of fewer observations is mostly their noise
+_UNEVEN = 1.5  # counts' mean square over their squared mean; evenly spread ones have 4 / 3
 
 
 class Repeats(NamedTuple):
@@ -148,7 +150,9 @@ def _lists_targets(cells: _Cells) -> bool:
     between = (squares * n_cells - math.fsum(share * share) / n_cells) / (n_cells - 1)
     pair_variance = max(0.0, squares - 2 * cubes + squares * squares)
     error = math.sqrt(pair_variance * math.fsum(2 / (sizes * (sizes - 1)))) / n_cells
-    return between - within > _DOUBT * error > 0
+    # A small table cannot give much evidence. If it shows no exception, less will do.
+    is_pure = within == 0 and 2 * sizes.sum() >= cells.sizes.sum()
+    return between - within > (_SMALL_TABLE_DOUBT if is_pure else _DOUBT) * error > 0
 
 
 def _read_means(
@@ -181,17 +185,46 @@ def _read_means(
     n_off, n_fractions = _total(is_off, collective), _total(is_fraction, collective)
     are_rates = are_fractions and n_fractions >= _LEAST_FRACTIONS and not n_off
 
-    # Round weights, such as 1,000 for each row, make whole numbers of any rounded target.
-    are_coprime = math.gcd(*_lowest_distinct(counts, _LIGHTEST, device, collective).tolist()) == 1
-    if is_cross_table + are_rates + are_coprime < 2:
+    # Round weights, such as 1,000 for each row, make whole numbers of any rounded target. But it
+    # would be a coincidence if that lay between 0 and 1 and had just the digits that they allow.
+    are_shares = are_rates and not _total((shard.target < 0) | (shard.target > 1), collective)
+    divisor = _find_divisor(counts, device, collective)
+    if are_shares:
+        whole_events = xp.rint(events).astype(np.int64).ravel()
+        divisor = math.gcd(divisor, _find_divisor(whole_events, device, collective))
+    if is_cross_table + are_rates + (divisor == 1) < 2:
         return None
 
     # Repeating a mean does not bring back the noise that it averaged. So means are taken at their
-    # word only if they are all that is known of their cells, and rest on many observations.
+    # word only if they are all that is known of their cells, and are precise. Beside other columns
+    # they must be rates, as a panel of single measurements has the same shape.
     # Otherwise their scatter is the noise, as in weighted least squares.
-    are_precise = 2 * _total(counts >= _PRECISE_COUNT, collective) > n_rows
-    is_taken_as_exact = (is_cross_table or has_key) and (are_precise or has_one_column)
-    return Repeats(counts, 1.0 if is_taken_as_exact else total / n_rows)
+    are_precise = are_rates and 2 * _total(counts >= _PRECISE_COUNT, collective) > n_rows
+    are_precise = are_precise and any(
+        _differ_beyond_chance(rates, counts, are_shares, n_rows, collective)
+        for rates in shard.target
+    )
+    if (is_cross_table or has_key) and (are_precise or has_one_column):
+        return Repeats(counts, 1.0)
+
+    # In doubt, single observations are the safer guess, unless uneven counts make it hide effects.
+    relative = counts * (n_rows / total)
+    is_uneven = exact_sum(relative * relative, collective) > _UNEVEN * n_rows
+    return Repeats(counts, total / n_rows) if are_precise or is_uneven else None
+
+
+def _differ_beyond_chance(
+    rates: Array, counts: Array, are_shares: bool, n_rows: int, collective: Collective
+) -> bool:
+    """Whether under half of their scatter is chance, so that each is better than their mean."""
+    mean = exact_sum(rates * counts, collective) / _total(counts, collective)
+    scatter = exact_sum((rates - mean) * (rates - mean) * counts, collective) / n_rows
+    return scatter > 2 * (mean * (1 - mean) if are_shares else abs(mean))
+
+
+def _find_divisor(numbers: Array, device: Device, collective: Collective) -> int:
+    """The greatest one that the lowest of these whole numbers share."""
+    return math.gcd(*_lowest_distinct(numbers, _LIGHTEST, device, collective).tolist())
 
 
 def _lowest_distinct(values: Array, n: int, device: Device, collective: Collective) -> np.ndarray:
