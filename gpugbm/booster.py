@@ -333,10 +333,12 @@ class Booster(Model):
 
     def _start(self, base_margin: Any, X: Any, table: Table) -> Callable[[slice], Array]:
         """Gives the raw scores that a block of rows starts from, for broadcasting."""
-        if text := self._explain_margin(base_margin is not None):
+        margin = None if base_margin is None else self._read_margin(base_margin, X, table)
+        if text := self._explain_margin(margin is not None):
             warn(text)
-        if base_margin is None:
-            return lambda rows: self._base_score[:, None]
+        return lambda rows: self._base_score[:, None] if margin is None else margin[:, rows]
+
+    def _read_margin(self, base_margin: Any, X: Any, table: Table) -> Array:
         check_same_order(X, "base_margin", base_margin)
         margin = PerRow("base_margin", base_margin, table.n_rows).finite_numbers(None)
         if len(margin) != self.n_outputs:
@@ -344,7 +346,7 @@ class Booster(Model):
                 f"base_margin needs a column for each of the model's {self.n_outputs} outputs, "
                 f"but has {len(margin)}."
             )
-        return lambda rows: margin[:, rows]
+        return margin
 
     def _collect(
         self,
