@@ -110,6 +110,29 @@ def test_an_absent_entry_of_a_categorical_column_is_the_category_zero():
     assert_reads_as(shard.tables[0], [[0, 1], [1, 0], [2, 2]])
 
 
+@pytest.mark.parametrize("form", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_long_ids_stay_apart_as_categories(form, dtype):
+    ids = np.array([[2**62 + 1, 3], [0, 0], [2**62, 5]], dtype)
+    shard = load(sparse.coo_array(ids).asformat(form), categorical_features=[0])
+    assert shard.schema.categories == {0: (0, 2**62, 2**62 + 1)}
+    assert_reads_as(shard.tables[0], [[2, 3], [0, 0], [1, 5]])
+
+
+def test_a_schema_from_the_first_release_finds_the_ids_that_it_rounded():
+    schema = Schema(1, None, {0: (0, 2**62, 2**62 + 4096)})
+    table = read_table(sparse.csr_array([[2**62 + 4097], [0], [2**62 + 1]]), schema)
+    assert_reads_as(table, [[2], [0], [1]])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.float32])
+def test_categories_of_a_sparse_matrix_are_those_of_its_dense_twin(dtype):
+    dense = np.array([[1, 3], [0, 0], [7, 5]], dtype)
+    shard, twin = (load(X, categorical_features=[0]) for X in (sparse.csr_array(dense), dense))
+    assert repr(shard.schema.categories) == repr(twin.schema.categories)
+    assert_reads_as(shard.tables[0], twin.tables[0].dense(ALL, ALL))
+
+
 def test_threads_read_columns_at_once():
     matrix = sparse.random_array((200, 64), density=0.2, format="csr", rng=0)
     table = read_table(matrix, Schema(64))

@@ -11,7 +11,7 @@ from gpugbm.data.floats import FLOAT32, FLOAT64, array_module, as_floats
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ALL, BLOCK_CELLS, Mismatch, Table, bounded
 from gpugbm.data.tables.matching import explain_displaced, match_columns
-from gpugbm.data.tables.sources import Source
+from gpugbm.data.tables.sources import Source, SparseSource
 from gpugbm.data.tables.sparse import from_columns
 from gpugbm_kernels.device import Array
 
@@ -105,10 +105,8 @@ class CodedTable(Table):
             return as_floats(values.numbers(rows), self.dtype)
         factors, code_of = values.factors(rows), self._codes[column]
         levels = factors.levels.tolist()
-        if self._schema.inputs is None and (values.kind, factors.levels.dtype) == (
-            "number",
-            object,
-        ):
+        was_rounded = factors.levels.dtype == object or isinstance(self._source, SparseSource)
+        if self._schema.inputs is None and values.kind == "number" and was_rounded:
             # Release 0.1.0 rounded long ids, so its models know them as floats.
             levels = [level if level in code_of else float(level) for level in levels]
         codes = np.array([code_of.get(level, np.nan) for level in levels], np.float64)

@@ -22,7 +22,7 @@ from gpugbm.data.default_stream import adopt, on_default_stream
 from gpugbm.data.floats import REAL, as_floats, float_dtype
 from gpugbm.data.proxies import unwrap
 from gpugbm.data.tables.base import ALL, ArrayTable, Table
-from gpugbm.data.tables.sparse import is_sparse, open_sparse
+from gpugbm.data.tables.sparse import SparseTable, is_sparse, open_sparse
 from gpugbm_kernels.device import Array, is_on_gpu
 
 _SPARSE_SHARE = 0.75  # of zeros, from which a frame's entries are quicker to read than its cells
@@ -89,15 +89,15 @@ class RecordSource(Source):
 
 
 class SparseSource(Source):
-    table: Table
+    table: SparseTable
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: SparseTable) -> None:
         self.table = table
         self.n_rows, self.n_columns, self.on_gpu = table.n_rows, table.n_columns, table.on_gpu
         self.float_sizes = np.broadcast_to(np.int8(table.dtype.itemsize), self.n_columns)
 
     def column(self, position: int) -> Column:
-        return array_column(self.table.dense(ALL, slice(position, position + 1))[:, 0])
+        return array_column(self.table.cells(ALL, slice(position, position + 1))[:, 0])
 
     def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         first, last = int(positions.min()), int(positions.max())

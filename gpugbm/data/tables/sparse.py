@@ -81,6 +81,10 @@ class SparseTable(Table):
         return self._compressed(self._read(bounded(columns, self.n_columns), by_rows=False))
 
     def dense(self, rows: slice, columns: slice) -> Array:
+        return as_floats(self.cells(rows, columns), self.dtype)
+
+    def cells(self, rows: slice, columns: slice) -> Array:
+        """A block in the matrix's own dtype, which keeps long ids apart."""
         rows, columns = bounded(rows, self.n_rows), bounded(columns, self.n_columns)
         row_share = (rows.stop - rows.start) * self.n_columns
         column_share = (columns.stop - columns.start) * self.n_rows
@@ -88,10 +92,11 @@ class SparseTable(Table):
         along, across = (rows, columns) if by_rows else (columns, rows)
         lines = self._read(along, by_rows)
         xp = module_of(lines.values)
-        block = xp.zeros((along.stop - along.start, across.stop - across.start), self.dtype)
+        shape = along.stop - along.start, across.stop - across.start
+        block = xp.zeros(shape, lines.values.dtype)
         inside = (lines.indices >= across.start) & (lines.indices < across.stop)
         cells = lines.line_of_entries()[inside], lines.indices[inside] - across.start
-        block[cells] = as_floats(lines.values[inside], self.dtype)
+        block[cells] = lines.values[inside]
         return block if by_rows else block.T
 
     def row_blocks(self, cells: int) -> Iterator[slice]:
