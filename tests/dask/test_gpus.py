@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client, Nanny, get_worker
+from scipy import sparse
 
 from gpugbm import DaskGBMClassifier, DaskGBMRanker, DaskGBMRegressor, EvalSet, check_cluster
 from gpugbm.dask.rank import choose_device
@@ -75,6 +76,17 @@ def test_two_gpus_train_over_nccl_and_predict_on_the_device(client):
     assert type(lazy._meta) is type(features._meta)
     assert np.array_equal(lazy.compute().get(), local.predict_proba(X))
     assert model.score(features, target) == pytest.approx(local.score(X, labels))
+
+
+def test_long_ids_in_sparse_blocks_give_the_model_of_the_dense_array(client):
+    ids = 2**62 + np.digitize(y, [-0.5, 0.5])[:, None]
+    features, target = chunked(500, ids, y)
+    features = features.map_blocks(sparse.csr_array)
+    model = DaskGBMRegressor(**TINY, device="cuda", categorical_features=[0]).fit(features, target)
+    local = local_twin(model, ids, y)
+    assert fingerprint(model) == fingerprint(local)
+    predictions = model.predict(features).compute()
+    assert np.array_equal(predictions, local.predict(ids)) and len(set(predictions)) == 3
 
 
 @pytest.fixture

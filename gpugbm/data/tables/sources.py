@@ -21,7 +21,7 @@ from gpugbm.data.columns.series import NUMBER_DTYPES, series_column
 from gpugbm.data.default_stream import adopt, on_default_stream
 from gpugbm.data.floats import REAL, as_floats, float_dtype
 from gpugbm.data.proxies import unwrap
-from gpugbm.data.tables.base import ALL, ArrayTable, Table
+from gpugbm.data.tables.base import ArrayTable, Table
 from gpugbm.data.tables.sparse import SparseTable, is_sparse, open_sparse
 from gpugbm_kernels.device import Array, is_on_gpu
 
@@ -97,7 +97,7 @@ class SparseSource(Source):
         self.float_sizes = np.broadcast_to(np.int8(table.dtype.itemsize), self.n_columns)
 
     def column(self, position: int) -> Column:
-        return array_column(self.table.cells(ALL, slice(position, position + 1))[:, 0])
+        return array_column(self.table.column(position))
 
     def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         first, last = int(positions.min()), int(positions.max())

@@ -81,10 +81,13 @@ class SparseTable(Table):
         return self._compressed(self._read(bounded(columns, self.n_columns), by_rows=False))
 
     def dense(self, rows: slice, columns: slice) -> Array:
-        return as_floats(self.cells(rows, columns), self.dtype)
+        return self._block(rows, columns, self.dtype)
 
-    def cells(self, rows: slice, columns: slice) -> Array:
-        """A block in the matrix's own dtype, which keeps long ids apart."""
+    def column(self, position: int) -> Array:
+        """In the matrix's own dtype, which keeps long ids apart."""
+        return self._block(ALL, slice(position, position + 1), self._lines.values.dtype)[:, 0]
+
+    def _block(self, rows: slice, columns: slice, dtype: np.dtype) -> Array:
         rows, columns = bounded(rows, self.n_rows), bounded(columns, self.n_columns)
         row_share = (rows.stop - rows.start) * self.n_columns
         column_share = (columns.stop - columns.start) * self.n_rows
@@ -92,8 +95,7 @@ class SparseTable(Table):
         along, across = (rows, columns) if by_rows else (columns, rows)
         lines = self._read(along, by_rows)
         xp = module_of(lines.values)
-        shape = along.stop - along.start, across.stop - across.start
-        block = xp.zeros(shape, lines.values.dtype)
+        block = xp.zeros((along.stop - along.start, across.stop - across.start), dtype)
         inside = (lines.indices >= across.start) & (lines.indices < across.stop)
         cells = lines.line_of_entries()[inside], lines.indices[inside] - across.start
         block[cells] = lines.values[inside]
