@@ -19,7 +19,7 @@ def sweep_shapes(options: Options) -> Iterator[Record]:
     """A shape that the GPU refuses, or that changes the model, is reported as a failure."""
     if options.device != "cuda":
         raise ValueError("launch shapes belong to a GPU: pass --device cuda")
-    from gpugbm_kernels.cuda.shapes import SHAPES
+    from gpugbm_kernels.cuda.launch_shapes import SHAPES
 
     for problem in workloads.choose(options):
         problem = problem.resized(n_rounds=options.rounds or _MOST_ROUNDS)

@@ -170,12 +170,12 @@ class Booster(Model):
                 mean[:, 0] = list(map(math.fsum, means[trees].reshape(-1, self.n_outputs).T))
 
             def explain_block(rows: slice) -> Array:
-                credits = chosen.xp.zeros((*shape, rows.stop - rows.start))
-                credits[:, -1] = chosen.asarray(start(rows)) + chosen.asarray(mean)
+                shap_values = chosen.xp.zeros((*shape, rows.stop - rows.start))
+                shap_values[:, -1] = chosen.asarray(start(rows)) + chosen.asarray(mean)
                 if packed:
                     block = chosen.asarray(table.dense(rows, ALL))
-                    chosen.add_shap_values(packed.nodes, paths, stack_shape, block, credits)
-                return credits
+                    chosen.add_shap_values(packed.nodes, paths, stack_shape, block, shap_values)
+                return shap_values
 
             result = self._collect(explain_block, X, table, shape, np.float64, work, chosen)
         return result[:, 0] if self.n_outputs == 1 else result

@@ -21,14 +21,14 @@ def example_arguments():
     f8, i8, i4, u8 = map(array, ("f8", "i8", "i4", "u8"))
     lines, block, pairs, table = array("f8", 2), array("f4", 2), array("f4", 3), array("i8", 2)
     features, columns = array(layout.FEATURE), array(layout.COLUMN)
-    bins = layout.Bins(array("u1", 3), array("u1", 2), columns, i8, array("u4"))
-    rows = layout.Rows(pairs, lines, array("u4", 2), array("i4", 3), i4, i8)
-    books = layout.Books(
+    bins = layout.BinnedMatrix(array("u1", 3), array("u1", 2), columns, i8, array("u4"))
+    rows = layout.RowBuffers(pairs, lines, array("u4", 2), array("i4", 3), i4, i8)
+    buffers = layout.TreeBuffers(
         settings=array(layout.SETTINGS),
         state=array(layout.STATE),
         features=features,
         categorical=i4,
-        gauges=i4,
+        noise_features=i4,
         interactions=table,
         exponents=table,
         nodes=array(layout.NODE),
@@ -46,9 +46,9 @@ def example_arguments():
         predict.SparseRows(i8, i4, f8),
     )
     paths = shap.Paths(u8, f8, f8, f8, u8, f8, f8, array("u8", 2))
-    stack, pulls = (
+    stack, lambdas = (
         shap.Stack(array("u1", 2), array("f8", 3), array("f8", 3)),
-        ranking.Pulls(f8, f8, f8),
+        ranking.Lambdas(f8, f8, f8),
     )
     return {
         "binning._bin_block": (block, features, i4, f8, bins, 0),
@@ -59,29 +59,29 @@ def example_arguments():
         "gradients._sample": (pairs, i8, 0, 0.0),
         "gradients._softmax": (f8, f8, lines, array("i8", 3)),
         "gradients._store": (lines, lines, f8, array("i8", 3)),
-        "hashes._add_codes": (i8, bins.by_column, table),
-        "hashes._fold_rows": (i8, array("u4", 2)),
-        "nodes.choose_nodes": (rows, books, table, 0, 0),
-        "nodes.lay_out_leaves": (rows, books, table, 0),
-        "nodes.plan_builds": (rows, books, table, 0),
-        "nodes.start_tree": (rows, books, table),
-        "nodes.total_root": (books, columns),
-        "partition.partition": (bins, rows, books, table, 0),
-        "partition.reach_leaves": (bins, rows, books, table, 0),
+        "hashes._add_byte_hashes": (i8, bins.by_column, table),
+        "hashes._mix_row_hashes": (i8, array("u4", 2)),
+        "growth.choose_nodes": (rows, buffers, table, 0, 0),
+        "growth.lay_out_leaves": (rows, buffers, table, 0),
+        "growth.plan_builds": (rows, buffers, table, 0),
+        "growth.start_tree": (rows, buffers, table),
+        "growth.total_root": (buffers, columns),
+        "partition.partition": (bins, rows, buffers, table, 0),
+        "partition.reach_leaves": (bins, rows, buffers, table, 0),
         "predict._add_dense": (forest, block, 0, lines, 0),
         "predict._add_sparse": (forest, sparse, 0, lines, 0),
         "predict._find_dense": (forest, block, array("i4", 2)),
         "predict._find_sparse": (forest, sparse, array("i4", 2)),
         "quantiles._list_distinct": (i4, i8, table),
         "quantiles._search": (i4, i8, i8, i8, i8),
-        "quantiles._write_keys": (block, array("i4", 2)),
-        "ranking._damp": (i8, i8, pulls),
-        "ranking._pull": (ranking.Ranked(i8, f8, f8, f8, f8), i8, pulls),
-        "repeats.count_repeated_exponents": (rows, books),
+        "quantiles._write_sort_keys": (block, array("i4", 2)),
+        "ranking._normalise": (i8, i8, lambdas),
+        "ranking._sum_pairs": (ranking.RankedRows(i8, f8, f8, f8, f8), i8, lambdas),
+        "histogram.count_repeated_exponents": (rows, buffers),
         "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
-        "split.pick_splits": (books,),
-        "split.search_categories": (books,),
-        "split.search_numbers": (books,),
+        "split.pick_splits": (buffers,),
+        "split.search_categories": (buffers,),
+        "split.search_numbers": (buffers,),
     }
 
 
@@ -118,8 +118,8 @@ def test_numba_kernels(arch, monkeypatch):
 def test_histogram_kernels(arch, width, shares_bytes):
     from cuda.core import Program, ProgramOptions
 
-    from gpugbm_kernels.cuda import histogram, shapes
+    from gpugbm_kernels.cuda import histogram, launch_shapes
 
-    source = histogram.source(width, shapes.SHAPES.histogram_threads, shares_bytes)
+    source = histogram.source(width, launch_shapes.SHAPES.histogram_threads, shares_bytes)
     cubin = Program(source, "c++", ProgramOptions(arch=f"sm_{arch}")).compile("cubin").code
     assert all(name in cubin for name in (b"add_bytes", b"add_entries", b"count_exponents"))

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from numba.extending import overload
 
+from gpugbm_kernels import caching
 from gpugbm_kernels.cpu.jit import any_layout, kernel, subroutine
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import inlined
 
 
 @pytest.fixture
@@ -41,9 +42,34 @@ def test_workers_that_save_at_once_never_load_each_others_code(start_worker, tmp
     assert later.stats.cache_hits.total() == 1
 
 
-def test_a_subroutine_is_not_forced_into_a_shared_caller():
+@pytest.mark.parametrize(
+    ("edited", "recompiled"),
+    [
+        ("layout.py", {"cpu", "cuda"}),
+        ("split/gain.py", {"cpu", "cuda"}),
+        ("a/new/folder.py", {"cpu", "cuda"}),
+        ("cpu/engine.py", {"cpu"}),
+        ("cuda/deeper/engine.py", {"cuda"}),
+    ],
+)
+def test_an_edit_renames_the_kernels_that_could_call_it(tmp_path, monkeypatch, edited, recompiled):
+    def cache_names(version):
+        package = tmp_path / version
+        (package / edited).parent.mkdir(parents=True)
+        (package / edited).write_text(version)
+        monkeypatch.setattr(caching, "__file__", str(package / "caching.py"))
+        return {
+            folder: caching.cached(numba.njit, lambda: None, folder).py_func.__qualname__
+            for folder in ("cpu", "cuda")
+        }
+
+    before, after = cache_names("before"), cache_names("after")
+    assert {folder for folder in before if before[folder] != after[folder]} == recompiled
+
+
+def test_a_subroutine_is_not_forced_into_an_inlined_caller():
     doubled = subroutine(lambda value: 2 * value)
-    caller = shared(lambda value: doubled(value))
+    caller = inlined(lambda value: doubled(value))
     assert numba.njit(lambda value: caller(value))(3) == 6
     [code] = doubled.inspect_llvm().values()
     assert "alwaysinline" not in code

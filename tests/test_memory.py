@@ -44,7 +44,7 @@ def test_the_estimate_is_close(monkeypatch):
 def test_the_estimate_counts_each_shards_segments(monkeypatch):
     X, estimates = np.random.default_rng(0).normal(size=(100_000, 1)), []
     monkeypatch.setattr(boosting, "check_memory", lambda needs, _: estimates.append(needs))
-    monkeypatch.setattr(CpuDevice, "shape_work", lambda *_: (64, 1))
+    monkeypatch.setattr(CpuDevice, "count_slices_and_chunks", lambda *_: (64, 1))
     model = GBMRegressor(n_estimators=1, max_depth=16, min_child_weight=1000, max_bin=4)
     peak = peak_of(lambda: model.set_params(device="cpu", n_jobs=1).fit(X, X[:, 0]))
     assert 0.85 * peak < sum(estimates[-1].values()) < 1.05 * peak

@@ -12,7 +12,7 @@ from gpugbm.objectives.ranking import LambdaMart
 from gpugbm.params import Params
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import to_host
-from gpugbm_kernels.ranking import TOP
+from gpugbm_kernels.ranking import TRUNCATION_LEVEL
 from tests.ranks import on_ranks
 
 
@@ -30,10 +30,10 @@ def slow_gradients(y, qid, scores):
     for query in np.unique(qid):
         rows = sorted(np.flatnonzero(qid == query), key=lambda row: -scores[row])
         gains, discounts = 2.0 ** y[rows] - 1, 1 / np.log2(np.arange(len(rows)) + 2)
-        ideal = (np.sort(gains)[::-1] * discounts)[:TOP].sum()
+        ideal = (np.sort(gains)[::-1] * discounts)[:TRUNCATION_LEVEL].sum()
         total = 0
         for i, j in combinations(range(len(rows)), 2):
-            if i < TOP and gains[i] != gains[j]:
+            if i < TRUNCATION_LEVEL and gains[i] != gains[j]:
                 better, worse = (rows[i], rows[j]) if gains[i] > gains[j] else (rows[j], rows[i])
                 stake = abs(gains[i] - gains[j]) * (discounts[i] - discounts[j]) / ideal
                 if np.ptp(scores[rows]):
@@ -71,7 +71,7 @@ def gradients(y, qid, scores, device, layout):
 @pytest.mark.parametrize("spread", [0, 2], ids=["first round", "later"])
 def test_gradients_are_the_slow_twins_with_the_same_bits_anywhere(device, scattered, spread):
     rng = np.random.default_rng(1)
-    _, y, qid = make_queries(12, seed=2, largest=3 * TOP)
+    _, y, qid = make_queries(12, seed=2, largest=3 * TRUNCATION_LEVEL)
     y, qid = y * (qid != 3) + 0.5 * (qid == 4), np.append(qid[:-1], 99)
     qid = rng.permutation(qid) if scattered else qid
     scores = (spread * rng.normal(size=len(y))).round(1)  # with ties, and zeros of both signs

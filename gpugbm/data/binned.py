@@ -7,13 +7,13 @@ from gpugbm.data.counting import line_of_entries
 from gpugbm.data.shard import Shard
 from gpugbm.data.tables import Table
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import NONE, Bins
+from gpugbm_kernels.layout import NONE, BinnedMatrix
 
 _LEAST_ROWS = 1024
 _ALIGNMENT = 64  # a cache line, so that no row of a group straddles two
 
 
-def bin_rows(shard: Shard, binning: Binning, device: Device) -> Bins:
+def bin_rows(shard: Shard, binning: Binning, device: Device) -> BinnedMatrix:
     """Bin the tables where they lie, a block at a time."""
     binner = _Binner(binning, shard.n_rows, device)
     firsts = np.cumsum([0, *(table.n_rows for table in shard.tables)]).tolist()
@@ -44,19 +44,19 @@ class _Binner:
         xp, features = device.xp, binning.features
         self._device, self._xp = device, xp
         self._features, self._edges = device.asarray(features), device.asarray(binning.edges)
-        self._in_bytes = device.asarray(binning.in_bytes)
+        self._byte_features = device.asarray(binning.byte_features)
         self._offset, self._column, self._shift, self._zero_bin = (
             device.asarray(features[name].copy())
             for name in ("offset", "column", "shift", "zero_bin")
         )
         self._with_entries = xp.flatnonzero(self._column == NONE).astype(np.int32)
-        stored = features[binning.in_bytes]
+        stored = features[binning.byte_features]
         self._shifts = np.unique(stored["shift"]).tolist()
         fields = stored["zero_bin"] << stored["shift"]
         zeros = np.bincount(stored["column"], fields, binning.columns.size).astype(np.uint8)
         self._zero_row = device.asarray(zeros)
         n_groups, width = binning.columns.shape
-        self.bins = Bins(
+        self.bins = BinnedMatrix(
             by_row=_aligned_bytes((n_groups, n_rows, width), device),
             by_column=xp.zeros((binning.n_columns, n_rows), np.uint8),
             columns=device.asarray(binning.columns.ravel()),
@@ -73,7 +73,7 @@ class _Binner:
         else:
             block = self._device.asarray(table.dense(rows, slice(None)))
             self._device.bin_block(
-                block, self._features, self._in_bytes, self._edges, self.bins, first
+                block, self._features, self._byte_features, self._edges, self.bins, first
             )
             if not len(self._with_entries):
                 return None

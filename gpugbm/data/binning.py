@@ -23,7 +23,7 @@ class Binning:
     features: np.ndarray  # FEATURE
     columns: np.ndarray  # COLUMN [group, column in group]
     n_columns: int  # without the padding
-    in_bytes: np.ndarray  # int32: the features of each column, end to end
+    byte_features: np.ndarray  # int32: the features of each column, end to end
     edges: np.ndarray  # float64, laid out as a histogram: the lowest value of each bin
 
     @property
@@ -44,9 +44,9 @@ def lay_out(cuts: Cuts, schema: Schema, n_global_rows: int) -> Binning:
     features["size"] = sizes = features["n_bins"] + cuts.has_missing
 
     bits = _choose_bits(sizes, cuts.n_nonzero / n_global_rows)
-    in_bytes = np.argsort(-bits, kind="stable")[: np.count_nonzero(bits)].astype(np.int32)
+    byte_features = np.argsort(-bits, kind="stable")[: np.count_nonzero(bits)].astype(np.int32)
     features["column"], features["mask"] = NONE, -1
-    columns = _fill_columns(features, in_bytes, bits[in_bytes])
+    columns = _fill_columns(features, byte_features, bits[byte_features])
     with_entries = np.flatnonzero(bits == 0)
     starts = np.cumsum([columns["size"].sum(), *sizes[with_entries]], dtype=np.int64)
     features["offset"][with_entries] = starts[:-1]
@@ -59,7 +59,7 @@ def lay_out(cuts: Cuts, schema: Schema, n_global_rows: int) -> Binning:
     features["zero_bin"] = np.bincount(not_above_zero, minlength=schema.n_features)
     for index, categories in schema.categories.items():
         edges[features["offset"][index] :][: len(categories)] = np.arange(len(categories))
-    return Binning(features, _in_groups(columns), len(columns), in_bytes, edges)
+    return Binning(features, _in_groups(columns), len(columns), byte_features, edges)
 
 
 def _choose_bits(sizes: np.ndarray, nonzero_shares: np.ndarray) -> np.ndarray:
@@ -86,19 +86,22 @@ def _count_bytes(bits: np.ndarray) -> int:
     return sum(-(-bits[bits == width].sum() // BYTE_BITS) for width in _FIELD_BITS)
 
 
-def _fill_columns(features: np.ndarray, in_bytes: np.ndarray, bits: np.ndarray) -> np.ndarray:
+def _fill_columns(features: np.ndarray, byte_features: np.ndarray, bits: np.ndarray) -> np.ndarray:
     """Give each feature a field of a byte, and return the columns. `bits` falls from 8 to 1."""
-    if not len(in_bytes):  # the root's totals come from the first column, so there must be one
+    if not len(byte_features):  # the root's totals come from the first column, so there must be one
         spare = np.zeros(1, COLUMN)
         spare["size"], spare["bits"] = 1, BYTE_BITS
         return spare
     among_equals = np.arange(len(bits)) - np.searchsorted(-bits, -bits)
     shifts = among_equals * bits % BYTE_BITS
-    spans = np.where(bits == BYTE_BITS, features["size"][in_bytes], 1 << bits)
+    spans = np.where(bits == BYTE_BITS, features["size"][byte_features], 1 << bits)
     offsets = np.cumsum(spans) - spans
-    features["column"][in_bytes] = np.cumsum(shifts == 0) - 1
-    features["shift"][in_bytes], features["mask"][in_bytes] = shifts, ((1 << bits) - 1) << shifts
-    features["offset"][in_bytes] = offsets
+    features["column"][byte_features] = np.cumsum(shifts == 0) - 1
+    features["shift"][byte_features], features["mask"][byte_features] = (
+        shifts,
+        ((1 << bits) - 1) << shifts,
+    )
+    features["offset"][byte_features] = offsets
 
     firsts = np.flatnonzero(shifts == 0)
     columns = np.zeros(len(firsts), COLUMN)

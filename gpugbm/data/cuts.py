@@ -73,7 +73,7 @@ def _read_columns(
     def read(block: tuple[Table, int, slice]) -> None:
         table, first, rows = block
         values = device.asarray(table.dense(rows, columns))
-        device.write_keys(values, keys[:, first + rows.start : first + rows.stop])
+        device.write_sort_keys(values, keys[:, first + rows.start : first + rows.stop])
 
     blocks = [
         (table, first, rows)

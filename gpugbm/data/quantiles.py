@@ -12,9 +12,9 @@ _MOST_BITS_PER_CALL = 8
 
 
 def keys_of(values: Array, device: Device, key_dtype: type = np.int64) -> Array:
-    """Integers that sort as these floats do. See `lookup.sort_key`."""
+    """Integers that sort as these floats do. See `binary_search.sort_key`."""
     keys = device.xp.empty(len(values), key_dtype)
-    device.write_keys(values[:, None], keys[None, :])
+    device.write_sort_keys(values[:, None], keys[None, :])
     return keys
 
 

@@ -23,7 +23,7 @@ def prepare(trees: Sequence[Tree]) -> Explainer:
     n_nodes = len(feature)
     parent, earlier = np.arange(n_nodes), np.arange(n_nodes)
     depth, n_columns = np.zeros((2, n_nodes), np.int64)  # on the path from the root
-    share, reach, share_of_root = np.ones((3, n_nodes))
+    cover_fraction, zero_fraction, share_of_root = np.ones((3, n_nodes))
 
     level = roots
     while len(splits := level[feature[level] != LEAF]):
@@ -32,9 +32,11 @@ def prepare(trees: Sequence[Tree]) -> Explainer:
         parent[level], depth[level] = above, depth[above] + 1
         earlier[level] = np.tile(_earlier_edges(splits, feature, parent), 2)
         n_columns[level] = n_columns[above] + (depth[earlier[level]] == 0)
-        share[level] = np.divide(cover[level], both, out=np.full(len(level), 0.5), where=both > 0)
-        reach[level] = reach[earlier[level]] * share[level]
-        share_of_root[level] = share_of_root[above] * share[level]
+        cover_fraction[level] = np.divide(
+            cover[level], both, out=np.full(len(level), 0.5), where=both > 0
+        )
+        zero_fraction[level] = zero_fraction[earlier[level]] * cover_fraction[level]
+        share_of_root[level] = share_of_root[above] * cover_fraction[level]
 
     n_points = np.maximum((np.maximum.reduceat(n_columns, roots) + 1) // 2, 1)
     sizes, rule = np.unique(n_points, return_inverse=True)
@@ -44,9 +46,9 @@ def prepare(trees: Sequence[Tree]) -> Explainer:
     return Explainer(
         paths=Paths(
             parent=parent.astype(np.uint64),
-            share=share,
-            reach=reach,
-            earlier_reach=reach[earlier],
+            cover_fraction=cover_fraction,
+            zero_fraction=zero_fraction,
+            earlier_zero_fraction=zero_fraction[earlier],
             earlier_depth=depth[earlier].astype(np.uint64),
             points=points,
             weights=weights,

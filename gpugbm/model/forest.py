@@ -39,47 +39,49 @@ def pack(trees: Sequence[Tree], *, sparse: bool) -> Forest:
         trees, "feature", "threshold", "missing_left", "left", "value"
     )
     splits = feature != LEAF
-    slots = columns = np.empty(0, np.int32)
+    compact_index = columns = np.empty(0, np.int32)
     if sparse:
         columns = np.unique(np.append(feature, np.int32(LEAF)))
-        slots = np.zeros(columns[-1] + 1, np.int32)
-        slots[columns[1:]] = np.arange(1, len(columns))
+        compact_index = np.zeros(columns[-1] + 1, np.int32)
+        compact_index[columns[1:]] = np.arange(1, len(columns))
         feature = np.searchsorted(columns, feature)
 
     children = np.where(splits, left, np.arange(len(left)))
-    tests = np.where(splits, threshold, np.nan)
-    links = (
+    thresholds = np.where(splits, threshold, np.nan)
+    descriptors = (
         children << predict.CHILD_SHIFT
         | (splits & ~missing_left).astype(np.int64) << predict.MISSING_RIGHT_BIT
         | np.maximum(feature, 0)
     )
     return Forest(
-        nodes=Nodes(tests, links, value, _pack_categories(trees, roots, tests, links)),
+        nodes=Nodes(
+            thresholds, descriptors, value, _pack_categories(trees, roots, thresholds, descriptors)
+        ),
         roots=roots.astype(np.uint64),
-        sweeps=np.array([_count_sweeps(tree) for tree in trees], np.int64),
+        lockstep_depths=np.array([_lockstep_depth(tree) for tree in trees], np.int64),
         has_categories=np.array([bool(tree.categories) for tree in trees]),
-        slots=slots,
+        compact_index=compact_index,
         columns=columns,
     )
 
 
 def _pack_categories(
-    trees: Sequence[Tree], roots: np.ndarray, tests: np.ndarray, links: np.ndarray
+    trees: Sequence[Tree], roots: np.ndarray, thresholds: np.ndarray, descriptors: np.ndarray
 ) -> np.ndarray:
-    """The bit sets of the categorical splits, whose `tests` and `links` this fills in."""
+    """The bit sets of the categorical splits. Also fills in their thresholds and descriptors."""
     sets, n_words = [np.zeros(1, np.int64)], 1
     for tree, root in zip(trees, roots, strict=True):
         for node, codes in tree.categories.items():
             listed = np.zeros((codes.max(initial=0) // 64 + 1) * 64, bool)
             listed[codes] = True
-            tests.view(np.int64)[root + node] = n_words << 32 | len(listed)
-            links[root + node] |= 1 << predict.CATEGORICAL_BIT
+            thresholds.view(np.int64)[root + node] = n_words << 32 | len(listed)
+            descriptors[root + node] |= 1 << predict.CATEGORICAL_BIT
             sets.append(np.packbits(listed, bitorder="little").view("<i8"))
             n_words += len(sets[-1])
     return np.concatenate(sets)
 
 
-def _count_sweeps(tree: Tree) -> int:
+def _lockstep_depth(tree: Tree) -> int:
     """The depth that all but a few of the training rows stayed within."""
     splits = tree.feature != LEAF
     splits_before = np.cumsum(splits)
@@ -93,7 +95,7 @@ def _count_sweeps(tree: Tree) -> int:
 def select_trees(forest: Forest, trees: slice) -> Forest:
     return forest._replace(
         roots=forest.roots[trees],
-        sweeps=forest.sweeps[trees],
+        lockstep_depths=forest.lockstep_depths[trees],
         has_categories=forest.has_categories[trees],
     )
 

@@ -7,7 +7,7 @@ from gpugbm.data.shard import Shard
 from gpugbm.objectives.base import Differentiate, Objective, weight_or_empty
 from gpugbm.queries import Queries, exponential_gain
 from gpugbm_kernels.device import Array, Device, to_host
-from gpugbm_kernels.ranking import TOP, Pulls, Ranked
+from gpugbm_kernels.ranking import TRUNCATION_LEVEL, Lambdas, RankedRows
 
 
 class RankingObjective(Objective):
@@ -24,10 +24,10 @@ class RankingObjective(Objective):
         return np.zeros(1)
 
     def bind(self, shard: Shard, device: Device, collective: Collective) -> Differentiate:
-        weight, pulls = weight_or_empty(shard, device), LambdaMart(shard, device, collective)
+        weight, lambda_mart = weight_or_empty(shard, device), LambdaMart(shard, device, collective)
 
         def differentiate(scores: Array, gradients: Array) -> None:
-            gradient, hessian = pulls(scores[0])
+            gradient, hessian = lambda_mart(scores[0])
             device.store_gradients(gradient[None], hessian[None], weight, gradients)
 
         return differentiate
@@ -39,7 +39,7 @@ class LambdaMart:
     def __init__(self, shard: Shard, device: Device, collective: Collective) -> None:
         self._queries = queries = Queries(shard.qid, shard.row_numbers(), device, collective)
         gains = exponential_gain(to_host(queries.spread(shard.target[0])))
-        self._gains = device.asarray(queries.shares_of_ideal(gains, TOP))
+        self._gains = device.asarray(queries.shares_of_ideal(gains, TRUNCATION_LEVEL))
         self._discounts = device.asarray(queries.discounts(None))
 
     def __call__(self, raw: Array) -> tuple[Array, Array]:
@@ -49,8 +49,8 @@ class LambdaMart:
         order = queries.rank(scores)
         scores = scores[order]
         odds = device.exp(scores - scores[queries.starts[:-1]][queries.query])
-        pulls = Pulls(*device.xp.zeros((len(Pulls._fields), len(order))))
-        ranked = Ranked(queries.starts, scores, odds, self._gains[order], self._discounts)
-        device.pull_pairs(ranked, queries.query, pulls)
+        lambdas = Lambdas(*device.xp.zeros((len(Lambdas._fields), len(order))))
+        ranked = RankedRows(queries.starts, scores, odds, self._gains[order], self._discounts)
+        device.compute_lambdas(ranked, queries.query, lambdas)
         places = queries.places(order)
-        return pulls.gradient[places], pulls.hessian[places]
+        return lambdas.gradient[places], lambdas.hessian[places]

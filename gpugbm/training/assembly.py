@@ -1,12 +1,12 @@
-"""From the engine's books to a `Tree`."""
+"""From the engine's buffers to a `Tree`."""
 
 import numpy as np
 
 from gpugbm.data.binning import Binning
 from gpugbm.model.tree import LEAF, Tree
-from gpugbm_kernels.cpu.assembly import describe_nodes, order_nodes
+from gpugbm_kernels.cpu.tree_arrays import fill_tree_arrays, order_breadth_first
 
-# A tree's arrays, in the order in which `describe_nodes` takes them.
+# A tree's arrays, in the order in which `fill_tree_arrays` takes them.
 _DTYPES = {"feature": "i4", "threshold": "f8", "missing_left": "?", "left": "i4"}
 _DTYPES |= {"value": "f8", "gain": "f8", "count": "i8", "cover": "f8"}
 
@@ -14,11 +14,11 @@ _DTYPES |= {"value": "f8", "gain": "f8", "count": "i8", "cover": "f8"}
 def assemble(
     states: np.ndarray, nodes: np.ndarray, counts: np.ndarray, sets: np.ndarray, binning: Binning
 ) -> tuple[Tree, np.ndarray]:
-    """The tree, and the number that each of its nodes had in the books."""
+    """The tree, and the number that each of its nodes had in the buffers."""
     numbers = np.empty(len(nodes), np.int64)
-    numbers = numbers[: order_nodes(states, nodes, numbers)]
+    numbers = numbers[: order_breadth_first(states, nodes, numbers)]
     arrays = {name: np.empty(len(numbers), dtype) for name, dtype in _DTYPES.items()}
-    describe_nodes(
+    fill_tree_arrays(
         states, nodes, counts, binning.features, binning.edges, numbers, (*arrays.values(),)
     )
     categories = {}

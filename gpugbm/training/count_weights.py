@@ -27,7 +27,7 @@ from gpugbm.data.shard import Shard
 from gpugbm.data.sums import bits_per_row, exact_sum, largest_size
 from gpugbm.params import Params
 from gpugbm_kernels.device import Array, Device, to_host
-from gpugbm_kernels.layout import Bins
+from gpugbm_kernels.layout import BinnedMatrix
 
 _MOST_CELLS, _MOST_ROWS, _MOST_CELL_ROWS = 1 << 12, 1 << 16, 1 << 11  # that are looked at
 _LIGHTEST = 64  # distinct weights, from which their common divisor is found
@@ -62,7 +62,7 @@ def find_repeats(
     params: Params,
     shard: Shard,
     binning: Binning,
-    bins: Bins,
+    bins: BinnedMatrix,
     device: Device,
     collective: Collective,
 ) -> Repeats | None:
@@ -111,7 +111,7 @@ def _find_unit(weights: Array, device: Device, collective: Collective) -> float:
 
 
 def _sample_cells(
-    shard: Shard, binning: Binning, bins: Bins, device: Device, collective: Collective
+    shard: Shard, binning: Binning, bins: BinnedMatrix, device: Device, collective: Collective
 ) -> _Cells:
     """Those with the lowest hashes, which no order or placement of the rows can change."""
     xp = device.xp

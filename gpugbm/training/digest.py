@@ -16,7 +16,7 @@ from gpugbm.data.tables.base import ALL
 from gpugbm.job import Job
 from gpugbm.training.constraints import monotone_directions
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import Bins
+from gpugbm_kernels.layout import BinnedMatrix
 
 _BLOCK_ENTRIES = 1 << 22
 
@@ -26,7 +26,7 @@ def digest_data(
     shard: Shard,
     eval_shards: Sequence[Shard],
     binning: Binning,
-    bins: Bins,
+    bins: BinnedMatrix,
     device: Device,
     collective: Collective,
 ) -> str:
@@ -89,7 +89,7 @@ def _hash_features(row_hashes: Array, shard: Shard, device: Device) -> np.ndarra
             cells = xp.empty(block.shape)
             cells[...] = block
             xp.copyto(cells.view(np.int64), -1, where=xp.isnan(cells))  # NaNs' bits vary
-            device.fold_rows(hashes, cells.view(np.uint32))
+            device.mix_row_hashes(hashes, cells.view(np.uint32))
             total += int(hashes.sum())
         first += table.n_rows
     return total

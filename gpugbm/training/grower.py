@@ -1,6 +1,6 @@
 """Grows one tree, a batch of nodes at a time, on either device and any number of ranks.
 
-The device keeps the tree's books and decides what each step does. The host only queues the steps,
+The device keeps the tree's buffers and decides what each step does. The host only queues the steps,
 always the same ones, so it can record them once and need not wait inside a tree.
 """
 
@@ -16,7 +16,7 @@ from gpugbm.training.assembly import assemble
 from gpugbm.training.memory import check_memory
 from gpugbm.training.workspace import Capacity, Workspace
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import STATE, Bins, Stage
+from gpugbm_kernels.layout import STATE, BinnedMatrix, Stage
 
 # Steps between two looks at whether a tree of unknown shape is done. An idle one costs little.
 _STEPS_PER_LOOK = {"cpu": 16, "cuda": 4}
@@ -28,7 +28,7 @@ class Grower:
     def __init__(
         self,
         binning: Binning,
-        bins: Bins,
+        bins: BinnedMatrix,
         workspace: Workspace,
         device: Device,
         collective: Collective,
@@ -37,7 +37,7 @@ class Grower:
         self._device, self._collective = device, collective
         self._by_host = collective.size > 1 and not collective.on_stream
         self._steps_per_look = 1 if self._by_host else _STEPS_PER_LOOK[device.kind]
-        self._numbers = np.empty(0, np.int64)  # in the books, of each node of the last tree
+        self._numbers = np.empty(0, np.int64)  # in the buffers, of each node of the last tree
         self._allocate(workspace.plan())
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class Grower:
             return self.grow(output, seed, learning_rate)  # no score has been touched yet
         self._replay(self._leaves)
         n_nodes = self._look()["n_nodes"]
-        self._sum(self._books.counts[:n_nodes])
+        self._sum(self._buffers.counts[:n_nodes])
         return self._read_tree(n_nodes)
 
     def find_leaves(self) -> Array:
@@ -70,8 +70,8 @@ class Grower:
 
     def _allocate(self, capacity: Capacity) -> None:
         self._capacity = capacity
-        rows, self._books = self._workspace.allocate(capacity)
-        self._engine = self._device.make_engine(self._bins, rows, self._books)
+        rows, self._buffers = self._workspace.allocate(capacity)
+        self._engine = self._device.make_engine(self._bins, rows, self._buffers)
         self._traffic: dict[str, tuple[int, int]] = {}  # the calls and bytes of each recording
 
     def _has_outgrown_tables(self) -> bool:
@@ -82,20 +82,20 @@ class Grower:
         """The old ones go first, so that the two never take memory together."""
         capacity = self._workspace.plan(outgrown=self._capacity)
         self._engine.close()
-        del self._engine, self._books
+        del self._engine, self._buffers
         check_memory(self._workspace.count_bytes(capacity), self._device)
         self._allocate(capacity)
 
     def _whole_tree(self) -> None:
         self._top_levels()
         self._leaves()
-        self._sum(self._books.counts)
+        self._sum(self._buffers.counts)
 
     def _top_levels(self) -> None:
         """The root, then a level a step for as long as the levels are sure to fit a batch."""
         capacity = self._capacity
         self._engine.run(Stage.COUNT_EXPONENTS)
-        self._sum(self._books.exponents)
+        self._sum(self._buffers.exponents)
         self._engine.run(Stage.START_TREE)
         self._build(1)
         self._engine.run(Stage.TOTAL_ROOT)
@@ -122,11 +122,11 @@ class Grower:
         if self._by_host:
             width = self._look()["n_builds"]
         if width:
-            self._sum(self._books.histograms[:width])
+            self._sum(self._buffers.histograms[:width])
 
     def _search(self, width: int) -> None:
         self._engine.run(Stage.SEARCH_NUMBERS, width)
-        if len(self._books.categorical):
+        if len(self._buffers.categorical):
             self._engine.run(Stage.SEARCH_CATEGORIES, width)
         self._engine.run(Stage.PICK_SPLITS, width)
 
@@ -161,15 +161,16 @@ class Grower:
             self._engine.wait()
 
     def _look(self) -> np.void:
-        state = self._engine.fetch(self._books.state, 1)
+        state = self._engine.fetch(self._buffers.state, 1)
         self._wait()
         return state[0]
 
     def _read_tree(self, n_nodes: int) -> Tree:
-        books, fetch = self._books, self._engine.fetch
-        states = fetch(books.state, 1)
+        buffers, fetch = self._buffers, self._engine.fetch
+        states = fetch(buffers.state, 1)
         nodes, counts, sets = (
-            fetch(table, n_nodes) for table in (books.nodes, books.counts, books.category_sets)
+            fetch(table, n_nodes)
+            for table in (buffers.nodes, buffers.counts, buffers.category_sets)
         )
         self._wait()
         state = states[0]

@@ -20,7 +20,7 @@ _REMEDIES = {
     "nodes": "set max_depth or max_leaves",
 }
 _OUTPUT_BYTES = 16  # a row's score, gradient and hessian
-_ORDER_BYTES = 20  # its three places in `Rows.order`, and its packed gradient or its leaf
+_ORDER_BYTES = 20  # its three places in `RowBuffers.order`, and its packed gradient or its leaf
 _ENTRY_BYTES = 8  # 4, and as much again while the blocks are joined
 
 
@@ -51,8 +51,8 @@ def tree_bytes(
     features = binning.features
     entries_per_row = cuts.n_nonzero[features["column"] == NONE].sum() / shard.n_global_rows
     per_row = binning.columns.size + binning.n_columns + entries_per_row * _ENTRY_BYTES
-    n_shards, _ = device.shape_work(shard.n_rows, shard.schema.n_features)
-    return {"bins": int(shard.n_rows * per_row), **table_bytes(capacity, binning, n_shards)}
+    n_slices, _ = device.count_slices_and_chunks(shard.n_rows, shard.schema.n_features)
+    return {"bins": int(shard.n_rows * per_row), **table_bytes(capacity, binning, n_slices)}
 
 
 def check_memory(needs: dict[str, int], device: Device) -> None:

@@ -13,7 +13,7 @@ from gpugbm.training.grower import Grower
 from gpugbm.training.refit import QuantileLeaves
 from gpugbm.training.workspace import Workspace
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import Bins
+from gpugbm_kernels.layout import BinnedMatrix
 
 # Sums of such steps stay finite. The devices would treat a score of NaN differently.
 _MOST_STEP = 1e300
@@ -28,7 +28,7 @@ class Rounds:
         objective: Objective,
         shard: Shard,
         binning: Binning,
-        bins: Bins,
+        bins: BinnedMatrix,
         scores: Array,
         device: Device,
         collective: Collective,

@@ -14,10 +14,10 @@ from gpugbm.training.constraints import interaction_groups, monotone_directions
 from gpugbm.training.count_weights import Repeats
 from gpugbm_kernels import layout
 from gpugbm_kernels.device import Array, Device, to_host
-from gpugbm_kernels.layout import Books, Rows
+from gpugbm_kernels.layout import RowBuffers, TreeBuffers
 
 _BIN_BYTES = 16
-_SEGMENT_BYTES = 8  # where a node's rows start and stop, in one shard of `Rows.segments`
+_SEGMENT_BYTES = 8  # where a node's rows start and stop, in one row slice of `RowBuffers.segments`
 _NODE_EXTRA_BYTES = 32  # its count, and its places in the lists of splits and of work
 # A fit's first tables hold a full tree of depth 8, and more leaves if they stay this small.
 _FIRST_LEAVES, _FIRST_BYTES = 1 << 8, 1 << 26
@@ -29,7 +29,7 @@ _CACHED_BATCH_BYTES = 1 << 22
 _BEST_FIRST_BUILDS, _LONE_CPU_BEST_FIRST_BUILDS = 32, 4
 # Each best-first step replays the tree so far, so a large tree takes larger batches, not more.
 _BEST_FIRST_STEPS = 64
-_MOST_GAUGES, _LEAST_GAUGE_BINS = 4, 24  # coarser bins differ by more than noise
+_MOST_NOISE_FEATURES, _LEAST_NOISE_BINS = 4, 24  # coarser bins differ by more than noise
 _MOST_CATEGORICAL_CHUNKS = 64
 # Weights within this many binades of each other fit the gradients' usual precision.
 _FREE_WEIGHT_BITS = 6
@@ -106,8 +106,8 @@ def _capacity_for(
     )
 
 
-def table_bytes(capacity: Capacity, binning: Binning, n_shards: int = 1) -> dict[str, int]:
-    per_node = layout.NODE.itemsize + _NODE_EXTRA_BYTES + n_shards * _SEGMENT_BYTES
+def table_bytes(capacity: Capacity, binning: Binning, n_slices: int = 1) -> dict[str, int]:
+    per_node = layout.NODE.itemsize + _NODE_EXTRA_BYTES + n_slices * _SEGMENT_BYTES
     return {
         "histograms": (capacity.n_builds + capacity.n_slots) * binning.n_bins * _BIN_BYTES,
         "nodes": capacity.n_nodes * (per_node + 4 * _count_set_words(binning.features)),
@@ -134,13 +134,15 @@ class Workspace:
     ) -> None:
         self._params, self._shard, self._binning = params, shard, binning
         self._device, self._collective = device, collective
-        self._n_shards, self._n_chunks = device.shape_work(shard.n_rows, shard.schema.n_features)
+        self._n_slices, self._n_chunks = device.count_slices_and_chunks(
+            shard.n_rows, shard.schema.n_features
+        )
         self._extra_bits = max(0, _weight_spread(shard.weight, collective) - _FREE_WEIGHT_BITS)
         self._repeats = repeats
         xp, (n_outputs, n_rows) = device.xp, scores.shape
-        order = xp.zeros((3, n_rows + layout.LOOKAHEAD), np.uint32)
+        order = xp.zeros((3, n_rows + layout.PREFETCH_ROWS), np.uint32)
         order[0, :n_rows] = xp.arange(n_rows, dtype=np.uint32)
-        self.rows = Rows(
+        self.rows = RowBuffers(
             gradients=xp.empty((n_outputs, n_rows, 2), np.float32),
             scores=scores,
             order=order,
@@ -156,20 +158,20 @@ class Workspace:
         )
 
     def count_bytes(self, capacity: Capacity) -> dict[str, int]:
-        return table_bytes(capacity, self._binning, self._n_shards)
+        return table_bytes(capacity, self._binning, self._n_slices)
 
-    def allocate(self, capacity: Capacity) -> tuple[Rows, Books]:
+    def allocate(self, capacity: Capacity) -> tuple[RowBuffers, TreeBuffers]:
         params, schema, device = self._params, self._shard.schema, self._device
         xp, features, n_bins = device.xp, self._binning.features.copy(), self._binning.n_bins
         features["monotone"] = monotone_directions(params.monotone_constraints, schema)
         categorical = np.flatnonzero(features["categorical"]).astype(np.int32)
         all_chunks = self._n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
-        books = Books(
+        buffers = TreeBuffers(
             settings=device.asarray(self._make_settings(capacity)),
             state=xp.zeros(1, layout.STATE),
             features=device.asarray(features),
             categorical=device.asarray(categorical),
-            gauges=device.asarray(_choose_gauges(features)),
+            noise_features=device.asarray(_choose_noise_features(features)),
             interactions=device.asarray(interaction_groups(params.interaction_constraints, schema)),
             exponents=xp.zeros((4 if self._repeats else 2, layout.N_EXPONENTS), np.int64),
             nodes=xp.zeros(capacity.n_nodes, layout.NODE),
@@ -181,13 +183,13 @@ class Workspace:
             histograms=xp.zeros((capacity.n_builds + capacity.n_slots, n_bins, 2), np.int64),
             candidates=xp.zeros((2 * capacity.n_builds, all_chunks), layout.CANDIDATE),
         )
-        segments = xp.zeros((self._n_shards, capacity.n_nodes, 2), np.int32)
-        return self.rows._replace(segments=segments), books
+        segments = xp.zeros((self._n_slices, capacity.n_nodes, 2), np.int32)
+        return self.rows._replace(segments=segments), buffers
 
     def _make_settings(self, capacity: Capacity) -> np.ndarray:
         params, shard = self._params, self._shard
-        n_in_tree = max(1, int(params.colsample_bytree * shard.schema.n_features))
-        n_in_level = max(1, int(params.colsample_bylevel * n_in_tree))
+        features_per_tree = max(1, int(params.colsample_bytree * shard.schema.n_features))
+        features_per_level = max(1, int(params.colsample_bylevel * features_per_tree))
         values = {
             "reg_lambda": params.reg_lambda,
             "reg_alpha": params.reg_alpha,
@@ -197,13 +199,13 @@ class Workspace:
             "max_depth": capacity.max_depth,
             "max_leaves": capacity.max_leaves,
             "best_first": capacity.best_first,
-            "by_rows": self._collective.size == 1,
+            "smaller_by_rows": self._collective.size == 1,
             "extra_bits": self._extra_bits,
-            "most_bits": bits_per_row(shard.n_global_rows),
+            "max_row_bits": bits_per_row(shard.n_global_rows),
             "repeats_per_observation": self._repeats.per_observation if self._repeats else 1.0,
-            "n_in_tree": n_in_tree,
-            "n_in_level": n_in_level,
-            "n_in_node": max(1, int(params.colsample_bynode * n_in_level)),
+            "features_per_tree": features_per_tree,
+            "features_per_level": features_per_level,
+            "features_per_node": max(1, int(params.colsample_bynode * features_per_level)),
             "n_chunks": self._n_chunks,
         }
         return np.array(
@@ -211,10 +213,10 @@ class Workspace:
         )
 
 
-def _choose_gauges(features: np.ndarray) -> np.ndarray:
+def _choose_noise_features(features: np.ndarray) -> np.ndarray:
     n_bins = features["n_bins"] * (features["categorical"] == 0)
-    finest = np.argsort(-n_bins, kind="stable")[:_MOST_GAUGES]
-    return finest[n_bins[finest] >= _LEAST_GAUGE_BINS].astype(np.int32)
+    finest = np.argsort(-n_bins, kind="stable")[:_MOST_NOISE_FEATURES]
+    return finest[n_bins[finest] >= _LEAST_NOISE_BINS].astype(np.int32)
 
 
 def _weight_spread(weight: Array | None, collective: Collective) -> int:

@@ -33,10 +33,10 @@ class Device(Protocol):
         """Apply a function to each item, on several threads if that helps."""
 
     def exp(self, values: Array) -> Array:
-        """`formulas.exp` of each float64."""
+        """`portable_math.exp` of each float64."""
 
     def log(self, values: Array) -> Array:
-        """`formulas.log` of each float64."""
+        """`portable_math.log` of each float64."""
 
     def add_leaf_values(self, forest: Any, rows: Array, scores: Array, first: int) -> None:
         """Add a `predict.Forest`, tree by tree, to `scores[:, first:]` of dense or sparse rows."""
@@ -45,18 +45,18 @@ class Device(Protocol):
         """Fill int32 `leaves[tree, row]` with the node that the row ends at."""
 
     def add_shap_values(
-        self, nodes: Any, paths: Any, stack_shape: tuple[int, int], rows: Array, credits: Array
+        self, nodes: Any, paths: Any, stack_shape: tuple[int, int], rows: Array, shap_values: Array
     ) -> None:
-        """Add the Shapley values of dense rows to `credits[output, column, row]`; see `shap`."""
+        """Add the Shapley values of dense rows to `shap_values[output, column, row]`."""
 
     def sort_queries(self, scores: Array, starts: Array, query: Array, order: Array) -> None:
         """Sort each query's stretch of `order` by falling score, and equal scores by index."""
 
-    def pull_pairs(self, rows: Any, query: Array, pulls: Any) -> None:
-        """Fill `ranking.Pulls` with the LambdaMART gradients of `ranking.Ranked` rows."""
+    def compute_lambdas(self, rows: Any, query: Array, lambdas: Any) -> None:
+        """Fill `ranking.Lambdas` with the LambdaMART gradients of `ranking.RankedRows` rows."""
 
-    def write_keys(self, block: Array, keys: Array) -> None:
-        """Fill `keys[column, row]` with the `lookup.sort_key` of `block[row, column]`."""
+    def write_sort_keys(self, block: Array, keys: Array) -> None:
+        """Fill `keys[column, row]` with the `binary_search.sort_key` of `block[row, column]`."""
 
     def sort_runs(self, keys: Array, starts: np.ndarray, weights: Array | None) -> None:
         """Sort each run `keys[starts[i]:starts[i + 1]]`; its weights become running totals."""
@@ -68,17 +68,23 @@ class Device(Protocol):
         """Write each sorted run's first distinct keys to its row of `found`, as many as fit."""
 
     def bin_block(
-        self, block: Array, features: Array, in_bytes: Array, edges: Array, bins: Any, first: int
+        self,
+        block: Array,
+        features: Array,
+        byte_features: Array,
+        edges: Array,
+        bins: Any,
+        first: int,
     ) -> None:
-        """Fill the zeroed byte columns of a `layout.Bins` from row `first` on."""
+        """Fill the zeroed byte columns of a `layout.BinnedMatrix` from row `first` on."""
 
     def bin_values(self, values: Array, indices: Array, features: Array, edges: Array) -> Array:
         """The int32 bin of each value, in the feature that `indices` names for it."""
 
-    def fold_rows(self, hashes: Array, words: Array) -> None:
+    def mix_row_hashes(self, hashes: Array, words: Array) -> None:
         """Stir `words[row, :]`, which are uint32, into each row's int64 hash."""
 
-    def add_codes(self, hashes: Array, by_column: Array, codes: Array) -> None:
+    def add_byte_hashes(self, hashes: Array, by_column: Array, codes: Array) -> None:
         """Add the int64 `codes[column, byte]` of each row's bytes to its hash, which wraps."""
 
     def compute_gradients(
@@ -90,7 +96,7 @@ class Device(Protocol):
         scores: Array,
         gradients: Array,
     ) -> None:
-        """Fill `layout.Rows.gradients` for a `losses.Loss`. An empty `weight` is all ones."""
+        """Fill `layout.RowBuffers.gradients` for a `losses.Loss`. An empty `weight` is all ones."""
 
     def store_gradients(
         self, gradient: Array, hessian: Array, weight: Array, gradients: Array
@@ -100,10 +106,10 @@ class Device(Protocol):
     def sample_rows(self, gradients: Array, row_numbers: Array, seed: int, share: float) -> None:
         """Zero the gradients and hessians of the rows that are not drawn."""
 
-    def shape_work(self, n_rows: int, n_features: int) -> tuple[int, int]:
+    def count_slices_and_chunks(self, n_rows: int, n_features: int) -> tuple[int, int]:
         """Into how many shards of rows and chunks of features it likes a tree's work cut."""
 
-    def make_engine(self, bins: Any, rows: Any, books: Any) -> "Engine":
+    def make_engine(self, bins: Any, rows: Any, buffers: Any) -> "Engine":
         """An engine that works on these `layout` arrays."""
 
 
@@ -111,7 +117,7 @@ class Engine(Protocol):
     """A queue of the kernels that grow a tree. Nothing need have run before `wait` returns."""
 
     def begin(self, state: np.ndarray) -> None:
-        """Set `Books.state` for a new tree."""
+        """Set `TreeBuffers.state` for a new tree."""
 
     def run(self, stage: Any, width: int = 0) -> None:
         """Queue a `layout.Stage`, for a batch of at most `width` builds."""

@@ -10,10 +10,10 @@ import math
 import numpy as np
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.formulas import power_of_two
-from gpugbm_kernels.intrinsics import bits_of_single, fma, int64, shared
-from gpugbm_kernels.layout import N_EXPONENTS, Books
+from gpugbm_kernels.intrinsics import float32_bits, fma, inlined, int64
+from gpugbm_kernels.layout import N_EXPONENTS, TreeBuffers
 from gpugbm_kernels.losses import LEAST_NORMAL
+from gpugbm_kernels.portable_math import power_of_two
 
 USUAL_BITS = 18
 _MEDIAN_BITS = 6
@@ -26,15 +26,15 @@ _EFFECTIVE_LAMBDA = 16.0
 _FLOAT32_ERROR = 2.0**-23  # of a ratio of two
 
 
-@shared
+@inlined
 def repeated_exponent(value: float, repeats: int) -> int:
     """The float32 exponent field of one repeat's share of a row's gradient or hessian."""
     share = abs(np.float64(value)) / np.float64(repeats)
-    return 0 if share < LEAST_NORMAL else (int64(bits_of_single(np.float32(share))) >> 23) & 0xFF
+    return 0 if share < LEAST_NORMAL else (int64(float32_bits(np.float32(share))) >> 23) & 0xFF
 
 
-@shared
-def _scale(counts: Array, extra_bits: int, most_bits: int) -> float:
+@inlined
+def _scale(counts: Array, extra_bits: int, max_row_bits: int) -> float:
     total = 0
     for exponent in range(1, _NOT_FINITE):
         total += counts[exponent]
@@ -44,7 +44,7 @@ def _scale(counts: Array, extra_bits: int, most_bits: int) -> float:
         if counts[exponent] > 0:
             size = exponent - _BIAS
             if above == 0:
-                shift = min(shift, most_bits - size)
+                shift = min(shift, max_row_bits - size)
             if above <= total // _OUTLIER_SHARE:
                 usual = size
             if above <= total // 2:
@@ -54,7 +54,7 @@ def _scale(counts: Array, extra_bits: int, most_bits: int) -> float:
     return power_of_two(max(-126, min(shift, wanted)))
 
 
-@shared
+@inlined
 def _bound_sum(counts: Array, power: int) -> float:
     """The sum of the values' sizes, or of their squares, if each were at the top of its binade."""
     total = 0.0
@@ -63,12 +63,12 @@ def _bound_sum(counts: Array, power: int) -> float:
     return total
 
 
-@shared
-def choose_scales(books: Books) -> None:
+@inlined
+def choose_scales(buffers: TreeBuffers) -> None:
     """Set the tree's scales, and express the settings in them."""
-    settings, state, exponents = books.settings[0], books.state[0], books.exponents
-    gradient_scale = _scale(exponents[0], settings.extra_bits, settings.most_bits)
-    hessian_scale = _scale(exponents[1], settings.extra_bits, settings.most_bits)
+    settings, state, exponents = buffers.settings[0], buffers.state[0], buffers.exponents
+    gradient_scale = _scale(exponents[0], settings.extra_bits, settings.max_row_bits)
+    hessian_scale = _scale(exponents[1], settings.extra_bits, settings.max_row_bits)
     gain_scale = gradient_scale * gradient_scale / hessian_scale
     state.gradient_scale = gradient_scale
     state.hessian_scale = hessian_scale
@@ -90,13 +90,13 @@ def choose_scales(books: Books) -> None:
         state.row_hessian = _bound_sum(observed[1], 2) / hessians * hessian_scale * _IN_BINADE
 
 
-@shared
+@inlined
 def _least_hessian(exponent: int, scale: float) -> float:
     """In fixed point, of a row whose float32 has this exponent field."""
     return max(1.0, power_of_two(exponent - _BIAS - 1) * np.float64(scale))
 
 
-@shared
+@inlined
 def _are_hessians_equal(counts: Array, scale: float, total: int) -> bool:
     """Whether all are one power of two, as those of unweighted least squares are."""
     for exponent in range(1, _NOT_FINITE):
@@ -105,7 +105,7 @@ def _are_hessians_equal(counts: Array, scale: float, total: int) -> bool:
     return True
 
 
-@shared
+@inlined
 def _most_rows(counts: Array, scale: float, hessian: int) -> float:
     """How many rows a sum of hessians can hold: the lightest ones."""
     n_rows, room = 0.0, float(hessian)
@@ -119,18 +119,20 @@ def _most_rows(counts: Array, scale: float, hessian: int) -> float:
     return n_rows
 
 
-@shared
-def is_rounding(books: Books, node: np.record, left_gradient: int, left_hessian: int) -> bool:
+@inlined
+def is_rounding(
+    buffers: TreeBuffers, node: np.record, left_gradient: int, left_hessian: int
+) -> bool:
     """Whether the rounding of the rows can explain all that a split's sides differ by.
 
     Rows that ask for the same step, but differ in weight, are rounded to slightly different ones.
     Only with equal hessians are they rounded alike.
     """
-    state, counts = books.state[0], books.exponents[1]
+    state, counts = buffers.state[0], buffers.exponents[1]
     scale = state.hessian_scale
     if state.reg_lambda >= _EFFECTIVE_LAMBDA:
         return False
-    if _are_hessians_equal(counts, scale, books.nodes[0].hessian):
+    if _are_hessians_equal(counts, scale, buffers.nodes[0].hessian):
         return False
     step = abs(float(node.gradient) / float(node.hessian))
     # A gradient is rounded, or flushed to zero. A hessian may be rounded up by a whole unit.

@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 int64: Callable[[Any], int] = types.int64
 
 
-def shared(function: Function) -> Function:
+def inlined(function: Function) -> Function:
     """Mark a function that kernels of either device may call."""
     return register_jitable(
         error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_rewrites=True
@@ -42,24 +42,24 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def either(typing: Any, condition: Any, then: Any, otherwise: Any) -> Any:
+def select(typing: Any, condition: Any, then: Any, otherwise: Any) -> Any:
     """One of two integers, for a condition that is a coin toss. LLVM must not make it a branch."""
     return types.int64(types.boolean, types.int64, types.int64), _emit_select
 
 
 @intrinsic
-def bits_of(typing: Any, value: Any) -> Any:
+def float64_bits(typing: Any, value: Any) -> Any:
     """The bits of a float64, as an int64."""
     return types.int64(types.float64), _emit_bitcast
 
 
 @intrinsic
-def bits_of_single(typing: Any, value: Any) -> Any:
+def float32_bits(typing: Any, value: Any) -> Any:
     """The bits of a float32, as an int32."""
     return types.int32(types.float32), _emit_bitcast
 
 
 @intrinsic
-def float_from(typing: Any, bits: Any) -> Any:
+def float64_from_bits(typing: Any, bits: Any) -> Any:
     """The float64 with these bits."""
     return types.float64(types.int64), _emit_bitcast

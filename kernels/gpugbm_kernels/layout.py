@@ -11,7 +11,7 @@ NONE = -1
 GROUP_WIDTH = 32  # columns: a row of a group is one memory sector, with a shared-memory bank each
 BYTE_BITS = 8
 BYTE_BINS = 1 << BYTE_BITS
-LOOKAHEAD = 64  # the most rows between asking the cache for one and using it
+PREFETCH_ROWS = 64  # the most rows between asking the cache for one and using it
 N_EXPONENTS = 256  # of a float32
 N_BUCKETS = 64  # that a categorical split sorts its categories into
 
@@ -63,7 +63,7 @@ NODE = _record(
     slot="i4",  # where its histogram is kept for its children; NONE if it is not
     spare_slot="i4",  # reserved for its smaller child
     build="i4",  # its children's first place in the batch; NONE if neither can be split
-    kept_in="i4",  # the last pass that kept its split, as best-first growth splits on speculation
+    kept_in_pass="i4",  # the last pass of best-first growth that kept its split
 )
 # The histogram of `node` is summed over rows; that of `sibling`, if any, is the parent's less it.
 BUILD = _record(node="i4", sibling="i4")
@@ -80,13 +80,13 @@ SETTINGS = _record(
     max_depth="i8",
     max_leaves="i8",
     best_first="i8",
-    by_rows="i8",  # a lone rank knows which child has fewer rows; several go by the hessian
+    smaller_by_rows="i8",  # a lone rank knows which child has fewer rows; several go by the hessian
     extra_bits="i8",  # of precision, for widely spread weights
-    most_bits="i8",  # that one row may take, so that the sum of all fits an int64
-    repeats_per_observation="f8",  # see `Rows.repeats`
-    n_in_tree="i8",  # features sampled
-    n_in_level="i8",
-    n_in_node="i8",
+    max_row_bits="i8",  # that one row may take, so that the sum of all fits an int64
+    repeats_per_observation="f8",  # see `RowBuffers.repeats`
+    features_per_tree="i8",  # features sampled
+    features_per_level="i8",
+    features_per_node="i8",
     n_chunks="i8",  # shares of the features that are searched side by side
 )
 STATE = _record(
@@ -115,7 +115,7 @@ STATE = _record(
 )
 
 
-class Bins(NamedTuple):
+class BinnedMatrix(NamedTuple):
     """A rank's binned rows. Each feature has its place in a byte column, or else has entries."""
 
     by_row: Array  # uint8 [group, row, column in group], for histograms
@@ -126,30 +126,30 @@ class Bins(NamedTuple):
     entries: Array  # uint32: places in the histogram, ascending within a row
 
 
-class Rows(NamedTuple):
+class RowBuffers(NamedTuple):
     """What a rank holds for each row while it trains."""
 
     gradients: Array  # float32 [output, row, 2]: gradient and hessian, weighted
     scores: Array  # float64 [output, row]
     # A node's rows are a segment of one line of `order`, and its children's divide the same segment
     # of another. Line 0 counts up, for the root; the levels below take turns on lines 1 and 2.
-    order: Array  # uint32 [3, row + LOOKAHEAD]
+    order: Array  # uint32 [3, row + PREFETCH_ROWS]
     segments: Array  # int32 [shard, node, 2]: start and stop; each CPU thread has a shard of rows
     leaves: Array  # int32 [row]; if it is not empty, a tree writes here and leaves the scores alone
     repeats: Array  # int64 [row]: how many like rows each stands for; empty unless weights count
 
 
-class Books(NamedTuple):
+class TreeBuffers(NamedTuple):
     """The tree being grown. Equal on all ranks."""
 
     settings: Array  # SETTINGS [1]
     state: Array  # STATE [1]
     features: Array  # FEATURE [feature]
     categorical: Array  # int32: those features
-    gauges: Array  # int32: finely cut numbers, whose bins show how noisy a node is
+    noise_features: Array  # int32: finely cut numbers, whose bins show how noisy a node is
     interactions: Array  # int64 [feature, word]: a bit for each group; no words if unconstrained
-    # How many rows' gradients and hessians have each exponent. If any rank has `Rows.repeats`, two
-    # more lines count those of the repeated rows.
+    # How many rows' gradients and hessians have each exponent. If any rank has
+    # `RowBuffers.repeats`, two more lines count those of the repeated rows.
     exponents: Array  # int64 [2 or 4, N_EXPONENTS]
     nodes: Array  # NODE [node]
     counts: Array  # int64 [node]: rows in each leaf

@@ -3,8 +3,8 @@
 from enum import IntEnum
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.formulas import exp, sigmoid
-from gpugbm_kernels.intrinsics import fma, shared
+from gpugbm_kernels.intrinsics import fma, inlined
+from gpugbm_kernels.portable_math import exp, sigmoid
 
 # GPUs may treat a smaller float32 as zero, so none is stored.
 LEAST_NORMAL = 2.0**-126
@@ -22,7 +22,7 @@ class Loss(IntEnum):
     TWEEDIE = 6  # with a power of 2 it is the gamma loss
 
 
-@shared
+@inlined
 def derivatives(loss: int, parameter: float, target: float, score: float) -> tuple[float, float]:
     """Gradient and hessian of any loss that looks at one score."""
     if loss == Loss.SQUARED:
@@ -43,18 +43,18 @@ def derivatives(loss: int, parameter: float, target: float, score: float) -> tup
     return fma(-target, pull, push), fma((parameter - 1.0) * target, pull, (2.0 - parameter) * push)
 
 
-@shared
+@inlined
 def softmax_derivatives(is_target: bool, probability: float) -> tuple[float, float]:
     """The hessian is doubled, as in XGBoost: its diagonal alone would overshoot."""
     return probability - (1.0 if is_target else 0.0), 2.0 * _variance(probability)
 
 
-@shared
+@inlined
 def _variance(probability: float) -> float:
     return max(probability * (1.0 - probability), 1e-16)
 
 
-@shared
+@inlined
 def weighted(pair: tuple[float, float], weight: Array, row: int) -> tuple[float, float]:
     """A row's gradient and hessian as they are stored. An empty `weight` is all ones."""
     factor = weight[row] if len(weight) else 1.0

@@ -4,7 +4,7 @@ import numpy as np
 from numba import uint64
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import int64, shared
+from gpugbm_kernels.intrinsics import inlined, int64
 
 _ODD = 0x2545F4914F6CDD1D
 _SALT = 0x1E3779B97F4A7C15
@@ -12,7 +12,7 @@ _LOW_HALF = 0xFFFFFFFF
 _FEISTEL_ROUNDS = 6
 
 
-@shared
+@inlined
 def mix(key: int, value: int) -> int:
     """A well-stirred int64 from two.
 
@@ -25,12 +25,12 @@ def mix(key: int, value: int) -> int:
     return int64(state ^ (state >> uint64(32)))
 
 
-@shared
+@inlined
 def is_row_sampled(seed: int, row_number: int, share: float) -> bool:
     return (mix(seed, row_number) & _LOW_HALF) < share * 2.0**32
 
 
-@shared
+@inlined
 def _shuffled(key: int, index: int, n: int) -> int:
     """Where a shuffle of `range(n)` puts `index`: a Feistel cipher, run until it lands inside."""
     half = 2
@@ -46,31 +46,31 @@ def _shuffled(key: int, index: int, n: int) -> int:
             return index
 
 
-@shared
+@inlined
 def _place_in_draw(seed: int, stage: int, name: int, place: int, n: int) -> int:
     return _shuffled(mix(seed + stage, name), place, n)
 
 
-@shared
+@inlined
 def is_in_tree(settings: np.record, seed: int, feature: int, n_features: int) -> bool:
-    return _place_in_draw(seed, 0, 0, feature, n_features) < settings.n_in_tree
+    return _place_in_draw(seed, 0, 0, feature, n_features) < settings.features_per_tree
 
 
-@shared
+@inlined
 def is_feature_sampled(
     settings: np.record, seed: int, node: np.record, feature: int, n_features: int
 ) -> bool:
     """Whether a feature is in the tree's sample, the level's part of that, and the node's."""
-    if settings.n_in_node == n_features:
+    if settings.features_per_node == n_features:
         return True
     place, n = feature, n_features
     for stage in range(3):
         if stage == 0:
-            name, n_kept = 0, settings.n_in_tree
+            name, n_kept = 0, settings.features_per_tree
         elif stage == 1:
-            name, n_kept = node.depth + 1, settings.n_in_level
+            name, n_kept = node.depth + 1, settings.features_per_level
         else:
-            name, n_kept = node.path, settings.n_in_node
+            name, n_kept = node.path, settings.features_per_node
         if n_kept < n:
             place, n = _place_in_draw(seed, stage, name, place, n), n_kept
             if place >= n_kept:
@@ -78,8 +78,8 @@ def is_feature_sampled(
     return True
 
 
-@shared
-def fold(key: int, words: Array) -> int:
+@inlined
+def mix_words(key: int, words: Array) -> int:
     """A hash that has taken in some more words."""
     for index in range(len(words)):
         key = mix(key, int64(words[index]))

@@ -1,7 +1,7 @@
 """Exact TreeSHAP, in one pass over each tree.
 
-Take a leaf and a column on its path. Let `reach` be the share of the training cover that follows
-the path at that column's splits, `on` be 1 if the row follows it there and 0 if not, and
+Take a leaf and a column on its path. Let `zero_fraction` be the share of the training cover that
+follows the path at that column's splits, `on` be 1 if the row follows it there, else 0, and
 
     f(t) = reach * (1 - t) + on * t
 
@@ -24,7 +24,7 @@ from typing import NamedTuple
 from numba import uint64
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import fma, shared
+from gpugbm_kernels.intrinsics import fma, inlined
 from gpugbm_kernels.predict import Nodes, column_of, is_leaf, left_of, step
 
 
@@ -32,10 +32,10 @@ class Paths(NamedTuple):
     """What TreeSHAP needs beside a dense forest. A node stands for the edge that leads to it."""
 
     parent: Array  # uint64 [n_nodes]
-    share: Array  # float64 [n_nodes]; of the parent's cover
-    reach: Array  # float64 [n_nodes]; the product of the shares on this column so far
+    cover_fraction: Array  # float64 [n_nodes]; of the parent's cover
+    zero_fraction: Array  # float64 [n_nodes]; the product of the shares on this column so far
     # The nearest edge above on the same column, or else the root, whose reach is 1:
-    earlier_reach: Array  # float64 [n_nodes]
+    earlier_zero_fraction: Array  # float64 [n_nodes]
     earlier_depth: Array  # uint64 [n_nodes]
     points: Array  # float64; quadrature rules, end to end
     weights: Array  # float64; likewise
@@ -58,7 +58,7 @@ class Lanes(NamedTuple):
     shift: int
 
 
-@shared
+@inlined
 def _follow(
     nodes: Nodes, paths: Paths, node: int, depth: int, rows: Array, lanes: Lanes, on: Array
 ) -> None:
@@ -72,17 +72,21 @@ def _follow(
             on[depth, lane] ^= on[earlier, lane]  # those that did not go left
 
 
-@shared
+@inlined
 def _enter(
     paths: Paths, node: int, depth: int, value: float, points: Array, lanes: Lanes, stack: Stack
 ) -> None:
-    share, reach, earlier = paths.share[node], paths.reach[node], paths.earlier_depth[node]
+    cover_fraction, zero_fraction, earlier = (
+        paths.cover_fraction[node],
+        paths.zero_fraction[node],
+        paths.earlier_depth[node],
+    )
     for point in range(len(points)):
         t = points[point]
-        before = fma(paths.earlier_reach[node], 1.0 - t, t)
-        stays, strays = fma(reach, 1.0 - t, t) / before, reach * (1.0 - t) / before
+        before = fma(paths.earlier_zero_fraction[node], 1.0 - t, t)
+        stays, strays = fma(zero_fraction, 1.0 - t, t) / before, zero_fraction * (1.0 - t) / before
         for lane in range(lanes.start, lanes.stop):
-            change = strays if stack.on[earlier, lane] else share
+            change = strays if stack.on[earlier, lane] else cover_fraction
             change = stays if stack.on[depth, lane] else change
             product = stack.product[depth - uint64(1), point, lane] * change
             stack.product[depth, point, lane] = product
@@ -90,16 +94,22 @@ def _enter(
             stack.total[depth, point, lane] = fma(product, value, 0.0)
 
 
-@shared
+@inlined
 def _leave(
     paths: Paths, node: int, depth: int, points: Array, lanes: Lanes, stack: Stack, credit: Array
 ) -> None:
-    reach, earlier_reach = paths.reach[node], paths.earlier_reach[node]
+    zero_fraction, earlier_zero_fraction = (
+        paths.zero_fraction[node],
+        paths.earlier_zero_fraction[node],
+    )
     earlier = paths.earlier_depth[node]
     for point in range(len(points)):
         t = points[point]
-        before = (1.0 - earlier_reach) / fma(earlier_reach, 1.0 - t, t)
-        stays, strays = (1.0 - reach) / fma(reach, 1.0 - t, t) - before, -1.0 / (1.0 - t) - before
+        before = (1.0 - earlier_zero_fraction) / fma(earlier_zero_fraction, 1.0 - t, t)
+        stays, strays = (
+            (1.0 - zero_fraction) / fma(zero_fraction, 1.0 - t, t) - before,
+            -1.0 / (1.0 - t) - before,
+        )
         for lane in range(lanes.start, lanes.stop):
             change = strays if stack.on[earlier, lane] else 0.0
             change = stays if stack.on[depth, lane] else change
@@ -108,11 +118,11 @@ def _leave(
             stack.total[depth - uint64(1), point, lane] += total
 
 
-@shared
+@inlined
 def explain(
-    nodes: Nodes, paths: Paths, rows: Array, lanes: Lanes, stack: Stack, credits: Array
+    nodes: Nodes, paths: Paths, rows: Array, lanes: Lanes, stack: Stack, shap_values: Array
 ) -> None:
-    """Add the lanes' Shapley values to `credits[output, column, row]`, tree by tree."""
+    """Add the lanes' Shapley values to `shap_values[output, column, row]`, tree by tree."""
     one = uint64(1)
     for tree in range(len(paths.trees)):
         root, first_point = paths.trees[tree, 0], paths.trees[tree, 1]
@@ -135,7 +145,7 @@ def explain(
                 continue
             while depth:  # up to the first right child that is still to be visited
                 parent = paths.parent[node]
-                credit = credits[tree % len(credits), column_of(nodes, parent)]
+                credit = shap_values[tree % len(shap_values), column_of(nodes, parent)]
                 _leave(paths, node, depth, points, lanes, stack, credit)
                 if node == left_of(nodes, parent):
                     node += one

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from gpugbm_kernels.binary_search import narrow
+from gpugbm_kernels.cpu.intrinsics import pointer
 from gpugbm_kernels.cpu.jit import any_layout, kernel, subroutine
-from gpugbm_kernels.cpu.machine import pointer
 from gpugbm_kernels.intrinsics import int64
-from gpugbm_kernels.layout import Bins
-from gpugbm_kernels.lookup import narrow
+from gpugbm_kernels.layout import BinnedMatrix
 
 _TILE = 128  # rows, whose cache lines last until the next column needs them
 
@@ -15,7 +15,7 @@ _TILE = 128  # rows, whose cache lines last until the next column needs them
 def _search(
     lows: np.ndarray, n_bins: int, values: np.ndarray, found: np.ndarray, size: int
 ) -> None:
-    """`lookup.bin_of` for four values in lockstep, so that no load waits for the last."""
+    """`binary_search.bin_of` for four values in lockstep, so that no load waits for the last."""
     source, target = pointer(values), pointer(found)
     for row in range(0, size, 4):
         a = b = c = d = int64(0)
@@ -33,9 +33,9 @@ def _search(
 def _bin_block(
     block: np.ndarray,
     features: np.ndarray,
-    in_bytes: np.ndarray,
+    byte_features: np.ndarray,
     edges: np.ndarray,
-    bins: Bins,
+    bins: BinnedMatrix,
     first: int,
     values: np.ndarray,
     found: np.ndarray,
@@ -49,7 +49,9 @@ def _bin_block(
         for column in range(group * width, min((group + 1) * width, len(bins.by_column))):
             down = bins.by_column[column][first + start :]
             across = bins.by_row[group, first + start :, column % width]
-            for index in in_bytes[bins.columns[column].first :][: bins.columns[column].n_features]:
+            for index in byte_features[bins.columns[column].first :][
+                : bins.columns[column].n_features
+            ]:
                 feature = features[index]
                 n_bins, shift = int64(feature.n_bins), int64(feature.shift)
                 for row in range(size):
@@ -64,13 +66,13 @@ def _bin_block(
 def bin_block(
     block: np.ndarray,
     features: np.ndarray,
-    in_bytes: np.ndarray,
+    byte_features: np.ndarray,
     edges: np.ndarray,
-    bins: Bins,
+    bins: BinnedMatrix,
     first: int,
 ) -> None:
     scratch = np.empty(_TILE), np.empty(_TILE, np.int64)
-    _bin_block(block, features, in_bytes, edges, bins, first, *scratch)
+    _bin_block(block, features, byte_features, edges, bins, first, *scratch)
 
 
 @kernel
@@ -82,7 +84,7 @@ def _bin_values(
     out: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """`lookup.bin_of` for a tile of values in lockstep.
+    """`binary_search.bin_of` for a tile of values in lockstep.
 
     A sparse row's features lie far apart, so most steps miss the cache. Their waits overlap.
     """

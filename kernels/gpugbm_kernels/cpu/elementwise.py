@@ -4,20 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpugbm_kernels import formulas
+from gpugbm_kernels import portable_math
 from gpugbm_kernels.cpu.jit import kernel
 
 
 @kernel
 def _exp(values: np.ndarray) -> None:
     for index in range(values.size):
-        values[index] = formulas.exp(values[index])
+        values[index] = portable_math.exp(values[index])
 
 
 @kernel
 def _log(values: np.ndarray) -> None:
     for index in range(values.size):
-        values[index] = formulas.log(values[index])
+        values[index] = portable_math.log(values[index])
 
 
 def _on_copy(transform: Callable[[np.ndarray], None], values: np.ndarray) -> np.ndarray:

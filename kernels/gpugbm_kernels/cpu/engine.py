@@ -12,28 +12,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpugbm_kernels import nodes, search
-from gpugbm_kernels.cpu import columns, entries, histogram, packing, partition, split
-from gpugbm_kernels.cpu.columns import Needed
-from gpugbm_kernels.cpu.histogram import Tables
-from gpugbm_kernels.cpu.jit import kernel, spliced
-from gpugbm_kernels.cpu.machine import fetch_add, load, pointer, yield_core
+from gpugbm_kernels import growth
+from gpugbm_kernels.cpu import fixed_point, histogram, partition, split
+from gpugbm_kernels.cpu.histogram import Needed, Tables
+from gpugbm_kernels.cpu.intrinsics import atomic_load, fetch_add, pointer, yield_core
+from gpugbm_kernels.cpu.jit import inlined_early, kernel
 from gpugbm_kernels.cpu.threads import Threads
-from gpugbm_kernels.intrinsics import shared
-from gpugbm_kernels.layout import BYTE_BINS, Bins, Books, Rows, Stage
+from gpugbm_kernels.intrinsics import inlined
+from gpugbm_kernels.layout import BYTE_BINS, BinnedMatrix, RowBuffers, Stage, TreeBuffers
+from gpugbm_kernels.split import search
 
 # A line of the board, which has a cache line for each stage.
 _STAGE, _WIDTH, _OPENED, _CLAIMED, _DONE, _ARRIVED = range(6)  # `_OPENED`: 0, then tasks + 1
 _LINE = 8
 _SPINS = 2000  # about a microsecond, after which a waiting thread offers its core
-_SHARD_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share of the cache
-_LEAST_SHARD_ROWS = 1 << 10
+_SLICE_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share of the cache
+_MIN_SLICE_ROWS = 1 << 10
 _WAKING_CELLS = 1 << 14  # that a tree gets through in the 50 microseconds of waking a thread
 _FREE_THREADS = 4
 _CHUNK_FEATURES = 32
 _NODES_PER_TASK = 32
 _PACK_ROWS, _END = len(Stage), len(Stage) + 1  # the CPU's own stages
-_BY_SHARD = tuple(
+_BY_SLICE = tuple(
     map(int, (Stage.COUNT_EXPONENTS, _PACK_ROWS, Stage.PARTITION, Stage.REACH_LEAVES))
 )
 
@@ -48,88 +48,92 @@ class Scratch(NamedTuple):
     sums: np.ndarray  # int64 [BYTE_BINS, 2]
 
 
-@shared
-def _count_tasks(stage: int, bins: Bins, rows: Rows, books: Books, n_threads: int) -> int:
-    n_builds, n_chunks = books.state[0].n_builds, books.settings[0].n_chunks
-    n_shards = len(rows.segments)
-    if stage in _BY_SHARD:
-        return n_shards
+@inlined
+def _count_tasks(
+    stage: int, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, n_threads: int
+) -> int:
+    n_builds, n_chunks = buffers.state[0].n_builds, buffers.settings[0].n_chunks
+    n_slices = len(rows.segments)
+    if stage in _BY_SLICE:
+        return n_slices
     if stage == Stage.BUILD_HISTOGRAMS:
-        return n_builds * (len(bins.by_row) * n_shards + n_threads * (len(bins.entry_starts) > 0))
+        return n_builds * (len(bins.by_row) * n_slices + n_threads * (len(bins.entry_starts) > 0))
     if stage == Stage.SEARCH_NUMBERS:
         return n_builds * n_chunks
     if stage == Stage.SEARCH_CATEGORIES:
-        return 2 * n_builds * (books.candidates.shape[1] - n_chunks)
+        return 2 * n_builds * (buffers.candidates.shape[1] - n_chunks)
     if stage == Stage.PICK_SPLITS:
-        return 2 * n_builds if len(books.categorical) else -(-2 * n_builds // _NODES_PER_TASK)
+        return 2 * n_builds if len(buffers.categorical) else -(-2 * n_builds // _NODES_PER_TASK)
     return 0 if stage == _END else 1
 
 
-@spliced
+@inlined_early
 def _do_task(
     line: np.ndarray,
     task: int,
-    bins: Bins,
-    rows: Rows,
-    books: Books,
+    bins: BinnedMatrix,
+    rows: RowBuffers,
+    buffers: TreeBuffers,
     scratch: Scratch,
     n_threads: int,
 ) -> None:
-    stage, n_tasks, state = line[_STAGE], line[_OPENED] - 1, books.state[0]
+    stage, n_tasks, state = line[_STAGE], line[_OPENED] - 1, buffers.state[0]
     n_rows, (packed, turns, needed, tables, entry_sums, sums) = rows.scores.shape[1], scratch
-    shard = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
+    row_slice = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
-        pairs = rows.gradients[state.output][shard]
-        histogram.count_exponents(pairs, tables, books.exponents)
+        pairs = rows.gradients[state.output][row_slice]
+        histogram.count_exponents(pairs, tables, buffers.exponents)
         if len(rows.repeats):
-            repeats = rows.repeats[shard]
-            histogram.count_repeated_exponents(pairs, repeats, tables, books.exponents[2:])
+            repeats = rows.repeats[row_slice]
+            histogram.count_repeated_exponents(pairs, repeats, tables, buffers.exponents[2:])
     elif stage == _PACK_ROWS:
         scales = state.gradient_scale, state.hessian_scale
-        packing.pack_rows(rows.gradients[state.output][shard], scales, packed[shard])
+        fixed_point.pack_rows(rows.gradients[state.output][row_slice], scales, packed[row_slice])
     elif stage == Stage.START_TREE:
-        nodes.start_tree(books, rows.segments, n_rows)
+        growth.start_tree(buffers, rows.segments, n_rows)
     elif stage == Stage.BUILD_HISTOGRAMS:
         build, share = divmod(task, n_tasks // state.n_builds)
         part, group = divmod(share, len(bins.by_row))
         if part < len(rows.segments):
             turn = pointer(turns[build, group])
             chosen = needed.columns[group][: needed.n_columns[group]]
-            histogram.add_group(bins, rows, books, build, group, chosen, part, packed, tables, turn)
+            histogram.add_group(
+                bins, rows, buffers, build, group, chosen, part, packed, tables, turn
+            )
         else:
             part = share - len(bins.by_row) * len(rows.segments)
             turn = pointer(turns[build, len(bins.by_row)])
-            entries.add_entries(bins, rows, books, build, part, n_threads, entry_sums, turn)
+            histogram.add_entries(bins, rows, buffers, build, part, n_threads, entry_sums, turn)
     elif stage == Stage.TOTAL_ROOT:
-        nodes.total_root(books, bins.columns)
+        growth.total_root(buffers, bins.columns)
     elif stage == Stage.SEARCH_NUMBERS:
         build, chunk = divmod(task, n_tasks // state.n_builds)
-        split.search_numbers(books, build, chunk, needed.features, sums)
+        split.search_numbers(buffers, build, chunk, needed.features, sums)
     elif stage == Stage.SEARCH_CATEGORIES:
         child, chunk = divmod(task, n_tasks // (2 * state.n_builds))
-        search.search_categories(books, child, chunk, sums)
+        search.search_categories(buffers, child, chunk, sums)
     elif stage == Stage.PICK_SPLITS:
         for child in range(task, 2 * state.n_builds, n_tasks):
-            search.pick_split(books, child)
+            search.pick_split(buffers, child)
     elif stage == Stage.CHOOSE_NODES:
-        nodes.choose_nodes(books, line[_WIDTH])
+        growth.choose_nodes(buffers, line[_WIDTH])
         for index in range(state.n_splits):
-            nodes.open_children(books, index)
+            growth.open_children(buffers, index)
     elif stage == Stage.PARTITION:
-        partition.partition(bins, rows, books, task)
+        partition.partition(bins, rows, buffers, task)
     elif stage == Stage.PLAN_BUILDS:
         for index in range(state.n_splits):
-            nodes.plan_builds(books, rows.segments, index)
+            growth.plan_builds(buffers, rows.segments, index)
     else:
-        partition.reach_leaves(bins, rows, books, task)
+        partition.reach_leaves(bins, rows, buffers, task)
 
 
 @kernel
 def _work(
     board: np.ndarray,
-    bins: Bins,
-    rows: Rows,
-    books: Books,
+    bins: BinnedMatrix,
+    rows: RowBuffers,
+    buffers: TreeBuffers,
     scratch: Scratch,
     n_threads: int,
 ) -> None:
@@ -141,11 +145,11 @@ def _work(
     for line in board:
         counters = pointer(line)
         if opens:
-            n_tasks = _count_tasks(line[_STAGE], bins, rows, books, n_threads)
+            n_tasks = _count_tasks(line[_STAGE], bins, rows, buffers, n_threads)
             fetch_add(counters, _OPENED, n_tasks + 1)
             opens = n_tasks == 0
         spins = 0
-        while load(counters, _OPENED) == 0:
+        while atomic_load(counters, _OPENED) == 0:
             spins += 1
             if spins > _SPINS:
                 yield_core()
@@ -154,38 +158,40 @@ def _work(
             task = fetch_add(counters, _CLAIMED, 1)
             if task >= n_tasks:
                 break
-            _do_task(line, task, bins, rows, books, scratch, n_threads)
+            _do_task(line, task, bins, rows, buffers, scratch, n_threads)
             opens = fetch_add(counters, _DONE, 1) == n_tasks - 1
 
 
 class CpuEngine:
     """Implements `gpugbm_kernels.device.Engine`."""
 
-    def __init__(self, threads: Threads, bins: Bins, rows: Rows, books: Books) -> None:
+    def __init__(
+        self, threads: Threads, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers
+    ) -> None:
         self._threads = threads
-        self._arrays = bins, rows, books
-        self._books = books
+        self._arrays = bins, rows, buffers
+        self._buffers = buffers
         self._queue: list[tuple[int, int]] = []
         self._recordings: dict[Callable[[], None], list[tuple[int, int]]] = {}
         packed = np.empty(rows.scores.shape[1], np.int64)
-        turns = np.zeros((len(books.builds), len(bins.by_row) + 1, 2), np.int64)
-        self._needed = columns.need_all(bins, books)
+        turns = np.zeros((len(buffers.builds), len(bins.by_row) + 1, 2), np.int64)
+        self._needed = histogram.need_all(bins, buffers)
         self._scratch = [
             Scratch(
                 packed,
                 turns,
                 self._needed,
                 histogram.make_tables(),
-                entries.make_table(books.features),
+                histogram.make_entry_table(buffers.features),
                 np.empty((BYTE_BINS, 2), np.int64),
             )
-            for _ in range(_count_threads(threads, len(packed), len(books.features)))
+            for _ in range(_count_threads(threads, len(packed), len(buffers.features)))
         ]
 
     def begin(self, state: np.ndarray) -> None:
-        self._books.state[:] = state
-        self._books.exponents.fill(0)
-        columns.follow_sample(self._books, self._needed)
+        self._buffers.state[:] = state
+        self._buffers.exponents.fill(0)
+        histogram.follow_sample(self._buffers, self._needed)
 
     def run(self, stage: Stage, width: int = 0) -> None:
         self._queue.append((int(stage), width))
@@ -228,12 +234,14 @@ def _count_threads(threads: Threads, n_rows: int, n_features: int) -> int:
     return min(threads.n_threads, max(_FREE_THREADS, isqrt(n_rows * n_features // _WAKING_CELLS)))
 
 
-def shape_work(threads: Threads, n_rows: int, n_features: int) -> tuple[int, int]:
+def count_slices_and_chunks(threads: Threads, n_rows: int, n_features: int) -> tuple[int, int]:
     n_threads = _count_threads(threads, n_rows, n_features)
-    n_shards = n_threads * -(-n_rows // (n_threads * _SHARD_ROWS))
+    n_slices = n_threads * -(-n_rows // (n_threads * _SLICE_ROWS))
     n_chunks = max(n_threads, min(n_features // _CHUNK_FEATURES, 16 * n_threads))
-    return max(1, min(n_shards, n_rows // _LEAST_SHARD_ROWS)), min(n_chunks, n_features)
+    return max(1, min(n_slices, n_rows // _MIN_SLICE_ROWS)), min(n_chunks, n_features)
 
 
-def make_engine(threads: Threads, bins: Bins, rows: Rows, books: Books) -> CpuEngine:
-    return CpuEngine(threads, bins, rows, books)
+def make_engine(
+    threads: Threads, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers
+) -> CpuEngine:
+    return CpuEngine(threads, bins, rows, buffers)

@@ -6,18 +6,18 @@ from functools import cache
 import numpy as np
 
 from gpugbm_kernels import losses
+from gpugbm_kernels.cpu.intrinsics import pointer
 from gpugbm_kernels.cpu.jit import kernel
-from gpugbm_kernels.cpu.machine import pointer
 from gpugbm_kernels.cpu.threads import Threads
-from gpugbm_kernels.formulas import exp
-from gpugbm_kernels.intrinsics import int64, shared
+from gpugbm_kernels.intrinsics import inlined, int64
+from gpugbm_kernels.portable_math import exp
 from gpugbm_kernels.sampling import is_row_sampled
 
 _LEAST_VALUES = 1 << 16  # fewer take less time than waking a thread
 _TILE = 512  # rows of all classes, which stay in the cache between softmax's passes
 
 
-@shared
+@inlined
 def _put(pairs: np.ndarray, row: int, pair: tuple[float, float], weight: np.ndarray) -> None:
     """Through a pointer, as only a stride that is known to be 2 lets the loop be vectorised."""
     floats, at = pointer(pairs), 2 * int64(row)

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
+from gpugbm_kernels.cpu.intrinsics import pointer
 from gpugbm_kernels.cpu.jit import any_layout, kernel
-from gpugbm_kernels.cpu.machine import pointer
 from gpugbm_kernels.cpu.threads import Threads
-from gpugbm_kernels.sampling import fold
+from gpugbm_kernels.sampling import mix_words
 
 _LEAST_ROWS = 1 << 15
 _TILE = 2048  # rows, whose hashes stay in the cache from one column to the next
@@ -15,20 +15,20 @@ _TILE = 2048  # rows, whose hashes stay in the cache from one column to the next
 
 @any_layout
 @kernel
-def _fold_rows(words: np.ndarray, hashes: np.ndarray) -> None:
+def _mix_row_hashes(words: np.ndarray, hashes: np.ndarray) -> None:
     for row in range(len(hashes)):
-        hashes[row] = fold(hashes[row], words[row])
+        hashes[row] = mix_words(hashes[row], words[row])
 
 
-def fold_rows(threads: Threads, hashes: np.ndarray, words: np.ndarray) -> None:
+def mix_row_hashes(threads: Threads, hashes: np.ndarray, words: np.ndarray) -> None:
     def fold_range(start: int, stop: int) -> None:
-        _fold_rows(words[start:stop], hashes[start:stop])
+        _mix_row_hashes(words[start:stop], hashes[start:stop])
 
     threads.map_ranges(fold_range, len(hashes), _LEAST_ROWS)
 
 
 @kernel
-def _add_codes(
+def _add_byte_hashes(
     hashes: np.ndarray, by_column: np.ndarray, codes: np.ndarray, start: int, stop: int
 ) -> None:
     for first in range(start, stop, _TILE):
@@ -39,7 +39,9 @@ def _add_codes(
                 totals[row] += np.uint64(table[cells[row]])
 
 
-def add_codes(
+def add_byte_hashes(
     threads: Threads, hashes: np.ndarray, by_column: np.ndarray, codes: np.ndarray
 ) -> None:
-    threads.map_ranges(partial(_add_codes, hashes, by_column, codes), len(hashes), _LEAST_ROWS)
+    threads.map_ranges(
+        partial(_add_byte_hashes, hashes, by_column, codes), len(hashes), _LEAST_ROWS
+    )

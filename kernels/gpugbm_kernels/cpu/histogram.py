@@ -9,24 +9,95 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpugbm_kernels.cpu.columns import QUAD
-from gpugbm_kernels.cpu.jit import subroutine
-from gpugbm_kernels.cpu.machine import advance, fetch_add, pointer, prefetch
-from gpugbm_kernels.cpu.packing import OUTLIER, Scales, integers
-from gpugbm_kernels.cpu.turns import await_turn, end_turn
+from gpugbm_kernels.binary_search import lower_bound
+from gpugbm_kernels.cpu.fixed_point import OUTLIER, Scales, integers
+from gpugbm_kernels.cpu.intrinsics import (
+    advance,
+    atomic_load,
+    fetch_add,
+    pointer,
+    prefetch,
+    yield_core,
+)
+from gpugbm_kernels.cpu.jit import kernel, subroutine
 from gpugbm_kernels.fixed_point import USUAL_BITS, repeated_exponent
-from gpugbm_kernels.intrinsics import int64, shared
+from gpugbm_kernels.growth import count_rows
+from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
     GROUP_WIDTH,
     N_EXPONENTS,
-    Bins,
-    Books,
-    Rows,
+    NONE,
+    PREFETCH_ROWS,
+    BinnedMatrix,
+    RowBuffers,
+    TreeBuffers,
 )
-from gpugbm_kernels.nodes import count_rows
-from gpugbm_kernels.routing import line_of
+from gpugbm_kernels.partition import order_buffer_of
+from gpugbm_kernels.sampling import is_in_tree
+
+QUAD = 4  # the histogram loop can stop after the first or the last of so many columns
+
+
+class Needed(NamedTuple):
+    features: np.ndarray  # bool [feature]
+    columns: np.ndarray  # int64 [group, column in group]: those to sum come first, ascending
+    n_columns: np.ndarray  # int64 [group]: how many they are
+
+
+def need_all(bins: BinnedMatrix, buffers: TreeBuffers) -> Needed:
+    n_groups, _, width = bins.by_row.shape
+    features, columns = np.ones(len(buffers.features), bool), np.empty((n_groups, width), np.int64)
+    needed = Needed(features, columns, np.empty(n_groups, np.int64))
+    _list_columns(buffers, needed)
+    return needed
+
+
+def follow_sample(buffers: TreeBuffers, needed: Needed) -> None:
+    """Narrow what is needed to the sample of the tree that begins."""
+    if buffers.settings[0]["features_per_tree"] == len(buffers.features):
+        return
+    _mark_drawn(buffers.settings, buffers.state, needed.features)
+    if len(buffers.categorical):
+        needed.features[buffers.noise_features] = True
+    _list_columns(buffers, needed)
+    # Ranks also sum the bins that nobody writes, and stale ones would outgrow 32 bits on the wire.
+    buffers.histograms[: len(buffers.builds)] = 0
+
+
+@kernel
+def _mark_drawn(settings: np.ndarray, states: np.ndarray, drawn: np.ndarray) -> None:
+    for feature in range(len(drawn)):
+        drawn[feature] = is_in_tree(settings[0], states[0].seed, feature, len(drawn))
+
+
+def _list_columns(buffers: TreeBuffers, needed: Needed) -> None:
+    holders = buffers.features["column"][needed.features]
+    is_needed = np.zeros(needed.columns.shape, bool)
+    is_needed.flat[holders[holders != NONE]] = True
+    is_needed[0, 0] = True  # for the root's totals
+    counts = is_needed.sum(axis=1, keepdims=True)
+    n_fillers = np.where(counts % QUAD == 1, 0, -counts % QUAD)
+    is_summed = is_needed | (np.cumsum(~is_needed, axis=1) <= n_fillers)
+    needed.columns[:] = np.argsort(~is_summed, kind="stable")
+    needed.n_columns[:] = is_summed.sum(axis=1)
+
+
+@inlined
+def await_turn(turns: Any) -> int:
+    """Returns a mask for what the histogram holds, as the first part overwrites it."""
+    turn = fetch_add(turns, 0, 1)
+    while atomic_load(turns, 1) != turn:
+        yield_core()
+    return -1 if turn else 0
+
+
+@inlined
+def end_turn(turns: Any, n_parts: int) -> None:
+    if fetch_add(turns, 1, 1) == n_parts - 1:
+        turns[0] = turns[1] = 0
+
 
 # A cache line more than the bins need, or all first bins would fight over a few cache sets.
 STRIDE = BYTE_BINS + 8
@@ -68,7 +139,7 @@ def count_repeated_exponents(
     _merge_exponents(copies, exponents)
 
 
-@shared
+@inlined
 def _merge_exponents(copies: Any, exponents: np.ndarray) -> None:
     for side in range(2):
         for exponent in range(N_EXPONENTS):
@@ -80,7 +151,7 @@ def _merge_exponents(copies: Any, exponents: np.ndarray) -> None:
                 fetch_add(pointer(exponents), side * N_EXPONENTS + exponent, count)
 
 
-@shared
+@inlined
 def _drain(narrow: Any, n_bins: int, wide: Any, keep: int) -> None:
     """Move packed sums to pairs of int64, whose old values are masked with `keep`."""
     for bin_ in range(n_bins):
@@ -90,7 +161,7 @@ def _drain(narrow: Any, n_bins: int, wide: Any, keep: int) -> None:
         narrow[bin_] = 0
 
 
-@shared
+@inlined
 def _add_cells(
     narrow: Any, bins: Any, chosen: Any, n_columns: int, has_gaps: bool, value: int
 ) -> None:
@@ -163,7 +234,7 @@ def _add_segment(
     return room, spilled
 
 
-@shared
+@inlined
 def _take_apart(wide: Any, column: np.record, sums: Any, keep: int) -> None:
     """From the sums for each value of a shared byte to those for each of its fields.
 
@@ -213,11 +284,11 @@ def _merge(
                 wide[at] = 0
 
 
-@shared
+@inlined
 def add_group(
-    bins: Bins,
-    rows: Rows,
-    books: Books,
+    bins: BinnedMatrix,
+    rows: RowBuffers,
+    buffers: TreeBuffers,
     build: int,
     group: int,
     chosen: np.ndarray,
@@ -230,19 +301,96 @@ def add_group(
 
     A large node has a part for each shard.
     """
-    state, index, n_shards = books.state[0], books.builds[build].node, len(rows.segments)
-    n_parts = max(1, min(n_shards, count_rows(rows.segments, index) // LEAST_ROWS))
+    state, index, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
+    n_parts = max(1, min(n_slices, count_rows(rows.segments, index) // LEAST_ROWS))
     if part >= n_parts or not len(chosen):
         return
     columns = bins.columns[group * bins.by_row.shape[2] :]
-    line, pairs = rows.order[line_of(books.nodes[index])], rows.gradients[state.output]
+    line, pairs = rows.order[order_buffer_of(buffers.nodes[index])], rows.gradients[state.output]
     scales = state.gradient_scale, state.hessian_scale
     room, spilled = int64(_NARROW_ROWS), False
-    for shard in range(part, n_shards, n_parts):
-        order = line[rows.segments[shard, index, 0] : rows.segments[shard, index, 1]]
+    for row_slice in range(part, n_slices, n_parts):
+        order = line[rows.segments[row_slice, index, 0] : rows.segments[row_slice, index, 1]]
         room, wide = _add_segment(
             bins.by_row[group], chosen, order, pairs, scales, packed, tables, room
         )
         spilled |= wide
-    _merge(tables, spilled, columns, chosen, books.histograms[build], await_turn(turns))
+    _merge(tables, spilled, columns, chosen, buffers.histograms[build], await_turn(turns))
     end_turn(turns, n_parts)
+
+
+_MOST_OWN_BINS = 1 << 16  # a megabyte, which stays near the core
+
+
+def make_entry_table(features: np.ndarray) -> np.ndarray:
+    """A thread's own sums, all zero between tasks; empty if the bins are too many."""
+    n_bins = features["size"][features["column"] == NONE].sum()
+    return np.zeros((n_bins if n_bins <= _MOST_OWN_BINS else 0, 2), np.int64)
+
+
+@subroutine
+def _add_row_entries(
+    bins: BinnedMatrix,
+    order: np.ndarray,
+    pairs: np.ndarray,
+    scales: Scales,
+    sums: np.ndarray,
+    first: int,
+) -> None:
+    """`sums` holds a stretch of bins that starts at `first`."""
+    places, starts, rows = pointer(bins.entries), pointer(bins.entry_starts), pointer(order)
+    floats, words, stop = pointer(pairs), advance(pointer(sums), -2 * first), first + len(sums)
+    for at in range(len(order)):
+        prefetch(starts, int64(rows[at + PREFETCH_ROWS]))
+        prefetch(floats, 2 * int64(rows[at + PREFETCH_ROWS]))
+        prefetch(places, starts[rows[at + PREFETCH_ROWS // 2]])
+        row = int64(rows[at])
+        gradient, hessian = integers(floats, row, scales)
+        if gradient == 0 and hessian == 0:
+            continue
+        entry, end = starts[row], starts[row + 1]
+        if entry < end and places[entry] < first:
+            entry = lower_bound(places, entry, end, first)
+        while entry < end and places[entry] < stop:
+            words[2 * int64(places[entry])] += gradient
+            words[2 * int64(places[entry]) + 1] += hessian
+            entry += 1
+
+
+@inlined
+def add_entries(
+    bins: BinnedMatrix,
+    rows: RowBuffers,
+    buffers: TreeBuffers,
+    build: int,
+    part: int,
+    n_parts: int,
+    table: np.ndarray,
+    turns: Any,
+) -> None:
+    """Do one part of a build."""
+    state, index, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
+    histogram, last = buffers.histograms[build], bins.columns[len(bins.by_column) - 1]
+    first = last.offset + last.size
+    if len(table):
+        n_rows = count_rows(rows.segments, index)
+        n_parts = max(1, min(n_parts, n_slices, n_rows // LEAST_ROWS))
+        if part >= n_parts:
+            return
+        sums, row_slices = table, range(part, n_slices, n_parts)
+    else:
+        n_bins = len(histogram) - first
+        first, stop = first + n_bins * part // n_parts, first + n_bins * (part + 1) // n_parts
+        sums, row_slices = histogram[first:stop], range(0, n_slices, 1)
+        for at in range(sums.size):
+            pointer(sums)[at] = 0
+    line, pairs = rows.order[order_buffer_of(buffers.nodes[index])], rows.gradients[state.output]
+    scales = state.gradient_scale, state.hessian_scale
+    for row_slice in row_slices:
+        order = line[rows.segments[row_slice, index, 0] : rows.segments[row_slice, index, 1]]
+        _add_row_entries(bins, order, pairs, scales, sums, first)
+    if len(table):
+        keep, own, total = await_turn(turns), pointer(table), pointer(histogram[first:])
+        for at in range(table.size):
+            total[at], own[at] = (total[at] & keep) + own[at], 0
+        end_turn(turns, n_parts)

@@ -23,12 +23,12 @@ def kernel(function: Function) -> Function:
 
 def subroutine(function: Function) -> Function:
     """Compile a hot loop apart from its callers, so that it has the registers to itself."""
-    # Unless it is set, `forceinline` is inherited from a `@shared` caller.
+    # Unless it is set, `forceinline` is inherited from a `@inlined` caller.
     options = {"forceinline": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return njit(**_OPTIONS, **options)(function)
 
 
-def spliced(function: Function) -> Function:
+def inlined_early(function: Function) -> Function:
     """Paste a function into its one caller, or LLVM would optimise all that it calls once more."""
     return njit(inline="always")(function)
 

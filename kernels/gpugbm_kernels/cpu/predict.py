@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from gpugbm_kernels.cpu.jit import kernel
 from gpugbm_kernels.cpu.threads import Threads
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import inlined
 from gpugbm_kernels.predict import (
     Forest,
     Nodes,
@@ -46,7 +46,7 @@ def _lanes(typing: Any) -> Any:
     return types.CPointer(types.uint64)(), emit
 
 
-@shared
+@inlined
 def _sweep(
     take_step: Callable[[Nodes, int, float], int],
     nodes: Nodes,
@@ -72,7 +72,7 @@ def _sweep(
         at[row] = root
 
 
-@shared
+@inlined
 def _has_gaps(batch: np.ndarray) -> bool:
     """Reading in order, this also draws the batch into the cache faster than a walk would."""
     found = False
@@ -99,11 +99,11 @@ def _walk(
         gaps = batch.shape[1] > 64 * len(forest.roots) or _has_gaps(batch)
         for tree, root in enumerate(forest.roots):
             if forest.has_categories[tree]:
-                _sweep(step, nodes, root, forest.sweeps[tree], batch, at)
+                _sweep(step, nodes, root, forest.lockstep_depths[tree], batch, at)
             elif gaps:
-                _sweep(numeric_step, nodes, root, forest.sweeps[tree], batch, at)
+                _sweep(numeric_step, nodes, root, forest.lockstep_depths[tree], batch, at)
             else:
-                _sweep(plain_step, nodes, root, forest.sweeps[tree], batch, at)
+                _sweep(plain_step, nodes, root, forest.lockstep_depths[tree], batch, at)
             if len(scores):
                 output = uint64(tree % len(scores))
                 for row in range(size):
@@ -116,13 +116,15 @@ def _walk(
 
 
 @kernel
-def _scatter(rows: SparseRows, start: int, slots: np.ndarray, erase: bool, out: np.ndarray) -> None:
+def _scatter(
+    rows: SparseRows, start: int, compact_index: np.ndarray, erase: bool, out: np.ndarray
+) -> None:
     """Write the entries of the rows from `start` on to their slots in `out`, or erase them."""
     for row in range(len(out)):
         for entry in range(rows.indptr[start + row], rows.indptr[start + row + 1]):
             column = uint64(rows.indices[uint64(entry)])
-            if column < len(slots):
-                out[row, uint64(slots[column])] = 0 if erase else rows.values[uint64(entry)]
+            if column < len(compact_index):
+                out[row, uint64(compact_index[column])] = 0 if erase else rows.values[uint64(entry)]
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
@@ -153,9 +155,9 @@ def _spread(
             dense = np.zeros((len(at), len(forest.columns)), sparse.values.dtype)
             for row in range(start, stop, len(at)):
                 batch = dense[: stop - row]
-                _scatter(sparse, row, forest.slots, False, batch)
+                _scatter(sparse, row, forest.compact_index, False, batch)
                 _walk(forest, read_only(batch), at, scores, leaves, first + row)
-                _scatter(sparse, row, forest.slots, True, batch)
+                _scatter(sparse, row, forest.compact_index, True, batch)
 
         threads.map_ranges(walk_sparse, len(rows.indptr) - 1, least)
         return

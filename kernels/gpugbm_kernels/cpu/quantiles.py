@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpugbm_kernels import lookup
+from gpugbm_kernels import binary_search
 from gpugbm_kernels.cpu.jit import any_layout, kernel
 from gpugbm_kernels.cpu.threads import Threads
 
@@ -13,11 +13,11 @@ _LEAST_SEARCHES = 1 << 13
 
 @any_layout
 @kernel
-def write_keys(block: np.ndarray, keys: np.ndarray) -> None:
+def write_sort_keys(block: np.ndarray, keys: np.ndarray) -> None:
     for start in range(0, len(block), _TILE):
         for column in range(block.shape[1]):
             for row in range(np.uint32(start), np.uint32(min(start + _TILE, len(block)))):
-                keys[column, row] = lookup.sort_key(block[row, column], keys.itemsize)
+                keys[column, row] = binary_search.sort_key(block[row, column], keys.itemsize)
 
 
 def sort_runs(
@@ -39,7 +39,9 @@ def _search(
     values: np.ndarray, starts: np.ndarray, runs: np.ndarray, wanted: np.ndarray, places: np.ndarray
 ) -> None:
     for index, run in enumerate(runs):
-        places[index] = lookup.lower_bound(values, starts[run], starts[run + 1], wanted[index])
+        places[index] = binary_search.lower_bound(
+            values, starts[run], starts[run + 1], wanted[index]
+        )
 
 
 def search_runs(
@@ -57,4 +59,4 @@ def search_runs(
 @kernel
 def list_distinct(keys: np.ndarray, starts: np.ndarray, found: np.ndarray) -> None:
     for run in range(len(found)):
-        lookup.list_distinct(keys, starts[run], starts[run + 1], found[run])
+        binary_search.list_distinct(keys, starts[run], starts[run + 1], found[run])

@@ -7,7 +7,15 @@ import numpy as np
 
 from gpugbm_kernels.cpu.jit import kernel
 from gpugbm_kernels.cpu.threads import Threads
-from gpugbm_kernels.ranking import TOP, Pulls, Ranked, add_pair, add_size, damping, pair
+from gpugbm_kernels.ranking import (
+    TRUNCATION_LEVEL,
+    Lambdas,
+    RankedRows,
+    add_pair,
+    add_size,
+    damping,
+    pair,
+)
 
 _ROWS_PER_SHARE = 1 << 13
 
@@ -33,24 +41,24 @@ def _sort(scores: np.ndarray, starts: np.ndarray, order: np.ndarray, first: int,
 
 
 @kernel
-def _pull(rows: Ranked, pulls: Pulls, first: int, end: int) -> None:
+def _sum_pairs(rows: RankedRows, lambdas: Lambdas, first: int, end: int) -> None:
     for query in range(first, end):
         start, stop = rows.starts[query], rows.starts[query + 1]
-        for upper in range(start, min(stop, start + TOP)):
-            gradient, hessian, size = pulls.gradient[upper], pulls.hessian[upper], 0.0
+        for upper in range(start, min(stop, start + TRUNCATION_LEVEL)):
+            gradient, hessian, size = lambdas.gradient[upper], lambdas.hessian[upper], 0.0
             for lower in range(upper + 1, stop):
                 stake, wrong = pair(rows, start, stop, upper, lower)
                 gradient, hessian = add_pair(stake, wrong, gradient, hessian)
                 size = add_size(stake, wrong, size)
-                pulls.gradient[lower], pulls.hessian[lower] = add_pair(
-                    -stake, wrong, pulls.gradient[lower], pulls.hessian[lower]
+                lambdas.gradient[lower], lambdas.hessian[lower] = add_pair(
+                    -stake, wrong, lambdas.gradient[lower], lambdas.hessian[lower]
                 )
-            pulls.gradient[upper], pulls.hessian[upper] = gradient, hessian
-            pulls.downward[upper] = size
-        factor = damping(pulls, start, stop)
+            lambdas.gradient[upper], lambdas.hessian[upper] = gradient, hessian
+            lambdas.downward[upper] = size
+        factor = damping(lambdas, start, stop)
         for row in range(start, stop):
-            pulls.gradient[row] *= factor
-            pulls.hessian[row] *= factor
+            lambdas.gradient[row] *= factor
+            lambdas.hessian[row] *= factor
 
 
 def _map_queries(threads: Threads, work: Callable[[int, int], None], starts: np.ndarray) -> None:
@@ -64,5 +72,7 @@ def sort_queries(
     _map_queries(threads, lambda first, end: _sort(scores, starts, order, first, end), starts)
 
 
-def pull_pairs(threads: Threads, rows: Ranked, query: np.ndarray, pulls: Pulls) -> None:
-    _map_queries(threads, lambda first, end: _pull(rows, pulls, first, end), rows.starts)
+def compute_lambdas(
+    threads: Threads, rows: RankedRows, query: np.ndarray, lambdas: Lambdas
+) -> None:
+    _map_queries(threads, lambda first, end: _sum_pairs(rows, lambdas, first, end), rows.starts)

@@ -22,12 +22,12 @@ def _explain(
     start: int,
     stop: int,
     stack: Stack,
-    credits: np.ndarray,
+    shap_values: np.ndarray,
 ) -> None:
     n_lanes = stack.on.shape[1]
     for first in range(start, stop, n_lanes):
         lanes = Lanes(uint64(0), uint64(min(n_lanes, stop - first)), uint64(first))
-        explain(nodes, paths, rows, lanes, stack, credits)
+        explain(nodes, paths, rows, lanes, stack, shap_values)
 
 
 def add_shap_values(
@@ -36,12 +36,12 @@ def add_shap_values(
     paths: Paths,
     stack_shape: tuple[int, int],
     rows: np.ndarray,
-    credits: np.ndarray,
+    shap_values: np.ndarray,
 ) -> None:
     rows = read_only(rows)
 
     def explain_range(start: int, stop: int) -> None:
         stack = new_stack(np, stack_shape, min(_LANES, stop - start), _STACK_CELLS)
-        _explain(nodes, paths, rows, start, stop, stack, credits)
+        _explain(nodes, paths, rows, start, stop, stack, shap_values)
 
     threads.map_ranges(explain_range, len(rows), _LEAST_ROWS_PER_THREAD)

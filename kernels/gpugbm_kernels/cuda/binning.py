@@ -3,32 +3,42 @@
 import cupy as cp
 import numpy as np
 
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.binary_search import bin_of
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.layout import Bins
-from gpugbm_kernels.lookup import bin_of
+from gpugbm_kernels.layout import BinnedMatrix
 
 
 @kernel
 def _bin_block(
-    block: Array, features: Array, in_bytes: Array, edges: Array, bins: Bins, first: int
+    block: Array,
+    features: Array,
+    byte_features: Array,
+    edges: Array,
+    bins: BinnedMatrix,
+    first: int,
 ) -> None:
     """A thread takes one row of one group, so a warp searches one feature's edges at a time."""
     group, row = divmod(cuda.grid(1), len(block))
     width = bins.by_row.shape[2]
     for column in range(group * width, min((group + 1) * width, len(bins.by_column))):
         byte = 0
-        for index in in_bytes[bins.columns[column].first :][: bins.columns[column].n_features]:
+        for index in byte_features[bins.columns[column].first :][: bins.columns[column].n_features]:
             byte |= bin_of(features[index], edges, block[row, index]) << features[index].shift
         bins.by_row[group, first + row, column - group * width] = byte
         bins.by_column[column, first + row] = byte
 
 
 def bin_block(
-    block: Array, features: Array, in_bytes: Array, edges: Array, bins: Bins, first: int
+    block: Array,
+    features: Array,
+    byte_features: Array,
+    edges: Array,
+    bins: BinnedMatrix,
+    first: int,
 ) -> None:
-    blocks = blocks_for(len(block) * len(bins.by_row))
-    launch(_bin_block, blocks, BLOCK, block, features, in_bytes, edges, bins, first)
+    blocks = grid_for(len(block) * len(bins.by_row))
+    launch(_bin_block, blocks, BLOCK_DIM, block, features, byte_features, edges, bins, first)
 
 
 @kernel
@@ -40,5 +50,5 @@ def _bin_values(values: Array, indices: Array, features: Array, edges: Array, ou
 
 def bin_values(values: Array, indices: Array, features: Array, edges: Array) -> Array:
     out = cp.empty(len(values), np.int32)
-    launch(_bin_values, blocks_for(len(values)), BLOCK, values, indices, features, edges, out)
+    launch(_bin_values, grid_for(len(values)), BLOCK_DIM, values, indices, features, edges, out)
     return out

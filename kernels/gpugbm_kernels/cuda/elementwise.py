@@ -4,8 +4,8 @@ from typing import Any
 
 import cupy as cp
 
-from gpugbm_kernels import formulas
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels import portable_math
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
 
 
@@ -13,19 +13,19 @@ from gpugbm_kernels.device import Array
 def _exp(values: Array) -> None:
     index = cuda.grid(1)
     if index < values.size:
-        values[index] = formulas.exp(values[index])
+        values[index] = portable_math.exp(values[index])
 
 
 @kernel
 def _log(values: Array) -> None:
     index = cuda.grid(1)
     if index < values.size:
-        values[index] = formulas.log(values[index])
+        values[index] = portable_math.log(values[index])
 
 
 def _on_copy(transform: Any, values: Array) -> Array:
     result = cp.array(values, cp.float64, order="C")
-    launch(transform, blocks_for(result.size), BLOCK, result.reshape(-1))
+    launch(transform, grid_for(result.size), BLOCK_DIM, result.reshape(-1))
     return result
 
 

@@ -9,12 +9,12 @@ import cupy as cp
 import cupyx
 import numpy as np
 
-from gpugbm_kernels.cuda import nodes, partition, split
+from gpugbm_kernels.cuda import growth, partition, split
 from gpugbm_kernels.cuda.histogram import Histograms
-from gpugbm_kernels.cuda.jit import BLOCK, launch, view
-from gpugbm_kernels.cuda.shapes import MOST_ROWS_PER_LANE, SHAPES, WARP, blocks_to_fill
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, launch, view
+from gpugbm_kernels.cuda.launch_shapes import MOST_ROWS_PER_LANE, SHAPES, WARP, grid_to_fill
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.layout import Bins, Books, Rows, Stage
+from gpugbm_kernels.layout import BinnedMatrix, RowBuffers, Stage, TreeBuffers
 
 _recording_locks: dict[int, threading.Lock] = {}
 
@@ -32,16 +32,16 @@ def wait_for_all_streams() -> None:
 class CudaEngine:
     """Implements `gpugbm_kernels.device.Engine`."""
 
-    def __init__(self, bins: Bins, rows: Rows, books: Books) -> None:
+    def __init__(self, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers) -> None:
         self._stream = cp.cuda.get_current_stream()
-        self._state, self._host_state = books.state, cupyx.empty_pinned(1, books.state.dtype)
-        self._spans = cp.zeros((len(books.nodes) + len(books.builds) + 1, 2), np.int64)
-        self._views = view(bins), view(rows), view(books), view(self._spans)
-        self._histograms = Histograms(bins, rows, books)
-        self._n_chunks = shape_work(0, len(books.features))[1]
-        self._n_categorical_chunks = books.candidates.shape[1] - self._n_chunks
-        self._row_blocks = blocks_to_fill(SHAPES.row_blocks_per_sm)
-        per_lane = rows.scores.shape[1] // (self._row_blocks * BLOCK)
+        self._state, self._host_state = buffers.state, cupyx.empty_pinned(1, buffers.state.dtype)
+        self._spans = cp.zeros((len(buffers.nodes) + len(buffers.builds) + 1, 2), np.int64)
+        self._views = view(bins), view(rows), view(buffers), view(self._spans)
+        self._histograms = Histograms(bins, rows, buffers)
+        self._n_chunks = count_slices_and_chunks(0, len(buffers.features))[1]
+        self._n_categorical_chunks = buffers.candidates.shape[1] - self._n_chunks
+        self._row_blocks = grid_to_fill(SHAPES.row_blocks_per_sm)
+        per_lane = rows.scores.shape[1] // (self._row_blocks * BLOCK_DIM)
         self._strip = WARP * min(max(per_lane, 1), SHAPES.rows_per_lane, MOST_ROWS_PER_LANE)
         self._graphs: dict[Callable[[], None], Any] = {}
         self._pinned: dict[int, np.ndarray] = {}
@@ -51,16 +51,16 @@ class CudaEngine:
         self._state.set(self._host_state, self._stream)
 
     def run(self, stage: Stage, width: int = 0) -> None:
-        bins, rows, books, spans = self._views
+        bins, rows, buffers, spans = self._views
         match stage:
             case Stage.COUNT_EXPONENTS:
                 self._histograms.count_exponents()
             case Stage.START_TREE:
-                launch(nodes.start_tree, 1, WARP, rows, books, spans)
+                launch(growth.start_tree, 1, WARP, rows, buffers, spans)
             case Stage.BUILD_HISTOGRAMS:
                 self._histograms.build(self._spans, width)
             case Stage.TOTAL_ROOT:
-                launch(nodes.total_root, 1, 1, books, bins.columns)
+                launch(growth.total_root, 1, 1, buffers, bins.columns)
             case Stage.SEARCH_NUMBERS:
                 self._spread(split.search_numbers, width * self._n_chunks)
             case Stage.SEARCH_CATEGORIES:
@@ -68,14 +68,16 @@ class CudaEngine:
             case Stage.PICK_SPLITS:
                 self._spread(split.pick_splits, 2 * width)
             case Stage.CHOOSE_NODES:
-                launch(nodes.choose_nodes, 1, WARP, rows, books, spans, width, self._strip)
+                launch(growth.choose_nodes, 1, WARP, rows, buffers, spans, width, self._strip)
             case Stage.PARTITION:
-                launch(partition.partition, self._row_blocks, BLOCK, *self._views, self._strip)
+                launch(partition.partition, self._row_blocks, BLOCK_DIM, *self._views, self._strip)
             case Stage.PLAN_BUILDS:
-                launch(nodes.plan_builds, 1, WARP, rows, books, spans, width)
+                launch(growth.plan_builds, 1, WARP, rows, buffers, spans, width)
             case Stage.REACH_LEAVES:
-                launch(nodes.lay_out_leaves, 1, WARP, rows, books, spans, self._strip)
-                launch(partition.reach_leaves, self._row_blocks, BLOCK, *self._views, self._strip)
+                launch(growth.lay_out_leaves, 1, WARP, rows, buffers, spans, self._strip)
+                launch(
+                    partition.reach_leaves, self._row_blocks, BLOCK_DIM, *self._views, self._strip
+                )
 
     def _spread(self, kernel: Any, n_warps: int) -> None:
         per_block = split.WARPS_PER_BLOCK
@@ -119,9 +121,9 @@ class CudaEngine:
         self._graphs.clear()
 
 
-def shape_work(n_rows: int, n_features: int) -> tuple[int, int]:
+def count_slices_and_chunks(n_rows: int, n_features: int) -> tuple[int, int]:
     return 1, min(n_features, SHAPES.search_chunks)
 
 
-def make_engine(bins: Bins, rows: Rows, books: Books) -> CudaEngine:
-    return CudaEngine(bins, rows, books)
+def make_engine(bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers) -> CudaEngine:
+    return CudaEngine(bins, rows, buffers)

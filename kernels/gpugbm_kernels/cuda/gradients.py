@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from gpugbm_kernels import losses
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, device_function, kernel, launch
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, device_function, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.formulas import exp
-from gpugbm_kernels.intrinsics import bits_of_single, int64
+from gpugbm_kernels.intrinsics import float32_bits, int64
+from gpugbm_kernels.portable_math import exp
 from gpugbm_kernels.sampling import is_row_sampled
 
 
@@ -16,7 +16,7 @@ from gpugbm_kernels.sampling import is_row_sampled
 def _put(words: Array, row: int, pair: tuple[float, float], weight: Array) -> None:
     """Both float32 in one store, as two would each ask for every sector."""
     gradient, hessian = losses.weighted(pair, weight, row)
-    low, high = bits_of_single(np.float32(gradient)), bits_of_single(np.float32(hessian))
+    low, high = float32_bits(np.float32(gradient)), float32_bits(np.float32(hessian))
     words[row, 0] = int64(high) << 32 | int64(low) & 0xFFFFFFFF
 
 
@@ -50,11 +50,11 @@ def _softmax(labels: Array, weight: Array, scores: Array, gradients: Array) -> N
 def compute_gradients(
     loss: int, parameter: float, target: Array, weight: Array, scores: Array, gradients: Array
 ) -> None:
-    blocks, words = blocks_for(scores.shape[1]), gradients.view(np.int64)
+    blocks, words = grid_for(scores.shape[1]), gradients.view(np.int64)
     if loss == losses.Loss.SOFTMAX:
-        launch(_softmax, blocks, BLOCK, target[0], weight, scores, words)
+        launch(_softmax, blocks, BLOCK_DIM, target[0], weight, scores, words)
     else:
-        launch(_derive, blocks, BLOCK, int(loss), parameter, target, weight, scores, words)
+        launch(_derive, blocks, BLOCK_DIM, int(loss), parameter, target, weight, scores, words)
 
 
 @kernel
@@ -68,8 +68,8 @@ def _store(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> 
 def store_gradients(gradient: Array, hessian: Array, weight: Array, gradients: Array) -> None:
     launch(
         _store,
-        blocks_for(gradients.shape[1]),
-        BLOCK,
+        grid_for(gradients.shape[1]),
+        BLOCK_DIM,
         gradient,
         hessian,
         weight,
@@ -87,4 +87,4 @@ def _sample(gradients: Array, row_numbers: Array, seed: int, share: float) -> No
 
 
 def sample_rows(gradients: Array, row_numbers: Array, seed: int, share: float) -> None:
-    launch(_sample, blocks_for(len(row_numbers)), BLOCK, gradients, row_numbers, seed, share)
+    launch(_sample, grid_for(len(row_numbers)), BLOCK_DIM, gradients, row_numbers, seed, share)

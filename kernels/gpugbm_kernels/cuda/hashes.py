@@ -2,24 +2,24 @@
 
 from numba import uint64
 
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.sampling import fold
+from gpugbm_kernels.sampling import mix_words
 
 
 @kernel
-def _fold_rows(hashes: Array, words: Array) -> None:
+def _mix_row_hashes(hashes: Array, words: Array) -> None:
     row = cuda.grid(1)
     if row < len(hashes):
-        hashes[row] = fold(hashes[row], words[row])
+        hashes[row] = mix_words(hashes[row], words[row])
 
 
-def fold_rows(hashes: Array, words: Array) -> None:
-    launch(_fold_rows, blocks_for(len(hashes)), BLOCK, hashes, words)
+def mix_row_hashes(hashes: Array, words: Array) -> None:
+    launch(_mix_row_hashes, grid_for(len(hashes)), BLOCK_DIM, hashes, words)
 
 
 @kernel
-def _add_codes(hashes: Array, by_column: Array, codes: Array) -> None:
+def _add_byte_hashes(hashes: Array, by_column: Array, codes: Array) -> None:
     row = cuda.grid(1)
     if row < len(hashes):
         total = uint64(hashes[row])  # which may overflow, unlike a signed one
@@ -28,5 +28,5 @@ def _add_codes(hashes: Array, by_column: Array, codes: Array) -> None:
         hashes[row] = total
 
 
-def add_codes(hashes: Array, by_column: Array, codes: Array) -> None:
-    launch(_add_codes, blocks_for(len(hashes)), BLOCK, hashes, by_column, codes)
+def add_byte_hashes(hashes: Array, by_column: Array, codes: Array) -> None:
+    launch(_add_byte_hashes, grid_for(len(hashes)), BLOCK_DIM, hashes, by_column, codes)

@@ -6,12 +6,38 @@ from pathlib import Path
 import cupy as cp
 import numpy as np
 
-from gpugbm_kernels.cuda.jit import BLOCK, launch
-from gpugbm_kernels.cuda.repeats import count_repeated_exponents
-from gpugbm_kernels.cuda.shapes import SHAPES, WARP, blocks_to_fill
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, kernel, launch
+from gpugbm_kernels.cuda.launch_shapes import SHAPES, WARP, grid_to_fill
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.fixed_point import USUAL_BITS
-from gpugbm_kernels.layout import BYTE_BINS, BYTE_BITS, N_EXPONENTS, Bins, Books, Rows
+from gpugbm_kernels.fixed_point import USUAL_BITS, repeated_exponent
+from gpugbm_kernels.layout import (
+    BYTE_BINS,
+    BYTE_BITS,
+    N_EXPONENTS,
+    BinnedMatrix,
+    RowBuffers,
+    TreeBuffers,
+)
+
+
+@kernel
+def count_repeated_exponents(rows: RowBuffers, buffers: TreeBuffers) -> None:
+    counts = cuda.shared.array((2, N_EXPONENTS), np.int64)
+    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
+        counts[0, exponent] = counts[1, exponent] = 0
+    cuda.syncthreads()
+    pairs = rows.gradients[buffers.state[0].output]
+    for row in range(cuda.grid(1), len(rows.repeats), cuda.gridsize(1)):
+        repeats = rows.repeats[row]
+        for side in range(2):
+            exponent = repeated_exponent(pairs[row, side], repeats)
+            cuda.atomic.add(counts, (side, exponent), repeats)
+    cuda.syncthreads()
+    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
+        for side in range(2):
+            if counts[side, exponent]:
+                cuda.atomic.add(buffers.exponents, (2 + side, exponent), counts[side, exponent])
+
 
 _TABLE_BYTES = BYTE_BINS * WARP * 8
 
@@ -40,8 +66,8 @@ def _clear(array: Array) -> None:
 
 
 class Histograms:
-    def __init__(self, bins: Bins, rows: Rows, books: Books) -> None:
-        self._bins, self._rows, self._books = bins, rows, books
+    def __init__(self, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers) -> None:
+        self._bins, self._rows, self._buffers = bins, rows, buffers
         self._threads = SHAPES.histogram_threads
         shares_bytes = bool((bins.columns.get()["bits"] < BYTE_BITS).any())
         module = _module(bins.by_row.shape[2], self._threads, shares_bytes)
@@ -50,26 +76,26 @@ class Histograms:
         )
         self._add_bytes.max_dynamic_shared_size_bytes = _TABLE_BYTES
         self._n_rows = np.int64(rows.scores.shape[1])
-        self._output = books.state["output"]
-        self._row_grid = (blocks_to_fill(SHAPES.row_blocks_per_sm),)
+        self._output = buffers.state["output"]
+        self._row_grid = (grid_to_fill(SHAPES.row_blocks_per_sm),)
 
     def count_exponents(self) -> None:
-        exponents = self._books.exponents
+        exponents = self._buffers.exponents
         _clear(exponents)
         arguments = self._rows.gradients, self._output, exponents, self._n_rows
-        self._count_exponents(self._row_grid, (BLOCK,), arguments)
+        self._count_exponents(self._row_grid, (BLOCK_DIM,), arguments)
         if len(self._rows.repeats):
-            launch(count_repeated_exponents, self._row_grid, BLOCK, self._rows, self._books)
+            launch(count_repeated_exponents, self._row_grid, BLOCK_DIM, self._rows, self._buffers)
 
     def build(self, spans: Array, width: int) -> None:
-        bins, rows, histograms = self._bins, self._rows, self._books.histograms
+        bins, rows, histograms = self._bins, self._rows, self._buffers.histograms
         _clear(histograms[:width])
-        scales = self._books.state["gradient_scale"]  # the hessian's follows it
+        scales = self._buffers.state["gradient_scale"]  # the hessian's follows it
         common = rows.order, rows.gradients, spans, self._output, scales, histograms
         sizes = self._n_rows, np.int64(histograms.shape[1])
         counts = map(np.int32, (len(bins.by_row), width, SHAPES.histogram_least_rows))
         self._add_bytes(
-            (blocks_to_fill(SHAPES.histogram_blocks_per_sm),),
+            (grid_to_fill(SHAPES.histogram_blocks_per_sm),),
             (self._threads,),
             (bins.by_row, bins.columns, *common, *sizes, *counts),
             shared_mem=_TABLE_BYTES,
@@ -78,4 +104,4 @@ class Histograms:
             lanes = min(WARP, 1 << (len(bins.entries) // int(self._n_rows) // 2).bit_length())
             counts = map(np.int32, (width, lanes))
             arguments = bins.entry_starts, bins.entries, *common, *sizes, *counts
-            self._add_entries(self._row_grid, (BLOCK,), arguments)
+            self._add_entries(self._row_grid, (BLOCK_DIM,), arguments)

@@ -15,9 +15,18 @@ vars(np).setdefault("row_stack", np.vstack)
 from numba import cuda  # noqa: E402
 from numba.cuda.extending import overload  # noqa: E402
 
-__all__ = ["BLOCK", "blocks_for", "cuda", "device_function", "kernel", "launch", "replaces", "view"]
+__all__ = [
+    "BLOCK_DIM",
+    "cuda",
+    "device_function",
+    "grid_for",
+    "kernel",
+    "launch",
+    "replaces",
+    "view",
+]
 
-BLOCK = 256
+BLOCK_DIM = 256
 
 # Kernels that keep a tree's books are one block by design.
 cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
@@ -31,19 +40,19 @@ def device_function(function: Function) -> Function:
     return cuda.jit(device=True, forceinline=True)(function)
 
 
-def replaces(shared: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Give a `@shared` function another body on the GPU."""
+def replaces(inlined: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Give a `@inlined` function another body on the GPU."""
 
     def register(function: Function) -> Function:
         options = {"forceinline": True}
-        overload(shared, jit_options=options, strict=False)(lambda *arguments: function)
+        overload(inlined, jit_options=options, strict=False)(lambda *arguments: function)
         return function
 
     return register
 
 
-def blocks_for(n_threads: int) -> int:
-    return max(1, -(-n_threads // BLOCK))
+def grid_for(n_threads: int) -> int:
+    return max(1, -(-n_threads // BLOCK_DIM))
 
 
 def view(argument: Any) -> Any:

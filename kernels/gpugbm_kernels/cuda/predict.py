@@ -4,19 +4,19 @@ from typing import Any
 
 from numba import uint64
 
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.binary_search import lower_bound
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import shared
-from gpugbm_kernels.lookup import lower_bound
+from gpugbm_kernels.intrinsics import inlined
 from gpugbm_kernels.predict import Forest, SparseRows, branching_step, column_of, descend, is_leaf
 
 
-@shared
+@inlined
 def _dense_leaf(forest: Forest, tree: int, rows: Array, row: int) -> int:
     return descend(forest.nodes, forest.roots[tree], rows, uint64(row))
 
 
-@shared
+@inlined
 def _sparse_leaf(forest: Forest, tree: int, rows: SparseRows, row: int) -> int:
     node = forest.roots[tree]
     while not is_leaf(forest.nodes, node):
@@ -25,7 +25,7 @@ def _sparse_leaf(forest: Forest, tree: int, rows: SparseRows, row: int) -> int:
     return node
 
 
-@shared
+@inlined
 def _entry(rows: SparseRows, row: int, column: int) -> float:
     end = rows.indptr[row + 1]
     at = lower_bound(rows.indices, rows.indptr[row], end, column)
@@ -59,9 +59,9 @@ _add_sparse, _find_sparse = _kernels("sparse", _sparse_leaf)
 def add_leaf_values(forest: Forest, rows: Array | SparseRows, scores: Array, first: int) -> None:
     sparse = isinstance(rows, SparseRows)
     add, n_rows = (_add_sparse, len(rows.indptr) - 1) if sparse else (_add_dense, len(rows))
-    launch(add, blocks_for(n_rows * len(scores)), BLOCK, forest, rows, n_rows, scores, first)
+    launch(add, grid_for(n_rows * len(scores)), BLOCK_DIM, forest, rows, n_rows, scores, first)
 
 
 def find_leaves(forest: Forest, rows: Array | SparseRows, leaves: Array) -> None:
     find = _find_sparse if isinstance(rows, SparseRows) else _find_dense
-    launch(find, blocks_for(leaves.size), BLOCK, forest, rows, leaves)
+    launch(find, grid_for(leaves.size), BLOCK_DIM, forest, rows, leaves)

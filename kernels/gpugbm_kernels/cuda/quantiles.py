@@ -3,23 +3,23 @@
 import cupy as cp
 import numpy as np
 
-from gpugbm_kernels import lookup
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels import binary_search
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
 
 _LONG_RUN = 1 << 14  # keys, from which one sort for each run beats one sort of them all
 
 
 @kernel
-def _write_keys(block: Array, keys: Array) -> None:
+def _write_sort_keys(block: Array, keys: Array) -> None:
     column, row = divmod(cuda.grid(1), len(block))
     if column < len(keys):
-        keys[column, row] = lookup.sort_key(block[row, column], keys.itemsize)
+        keys[column, row] = binary_search.sort_key(block[row, column], keys.itemsize)
 
 
-def write_keys(block: Array, keys: Array) -> None:
+def write_sort_keys(block: Array, keys: Array) -> None:
     if block.size:
-        launch(_write_keys, blocks_for(block.size), BLOCK, block, keys)
+        launch(_write_sort_keys, grid_for(block.size), BLOCK_DIM, block, keys)
 
 
 def sort_runs(keys: Array, starts: np.ndarray, weights: Array | None) -> None:
@@ -48,12 +48,14 @@ def _search(values: Array, starts: Array, runs: Array, wanted: Array, places: Ar
     index = cuda.grid(1)
     if index < len(runs):
         run = runs[index]
-        places[index] = lookup.lower_bound(values, starts[run], starts[run + 1], wanted[index])
+        places[index] = binary_search.lower_bound(
+            values, starts[run], starts[run + 1], wanted[index]
+        )
 
 
 def search_runs(values: Array, starts: Array, runs: Array, wanted: Array) -> Array:
     places = cp.empty(len(runs), np.int64)
-    launch(_search, blocks_for(len(runs)), BLOCK, values, starts, runs, wanted, places)
+    launch(_search, grid_for(len(runs)), BLOCK_DIM, values, starts, runs, wanted, places)
     return places
 
 
@@ -61,8 +63,8 @@ def search_runs(values: Array, starts: Array, runs: Array, wanted: Array) -> Arr
 def _list_distinct(keys: Array, starts: Array, found: Array) -> None:
     run = cuda.grid(1)
     if run < len(found):
-        lookup.list_distinct(keys, starts[run], starts[run + 1], found[run])
+        binary_search.list_distinct(keys, starts[run], starts[run + 1], found[run])
 
 
 def list_distinct(keys: Array, starts: Array, found: Array) -> None:
-    launch(_list_distinct, blocks_for(len(found)), BLOCK, keys, starts, found)
+    launch(_list_distinct, grid_for(len(found)), BLOCK_DIM, keys, starts, found)

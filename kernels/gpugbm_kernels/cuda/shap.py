@@ -3,7 +3,7 @@
 import cupy as cp
 from numba import uint64
 
-from gpugbm_kernels.cuda.jit import BLOCK, blocks_for, cuda, kernel, launch
+from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.predict import Nodes
 from gpugbm_kernels.shap import Lanes, Paths, Stack, explain, new_stack
@@ -12,16 +12,16 @@ _STACK_CELLS = 1 << 23  # 128 MB, or 230,000 lanes at depth 8
 
 
 @kernel
-def _explain(nodes: Nodes, paths: Paths, rows: Array, stack: Stack, credits: Array) -> None:
+def _explain(nodes: Nodes, paths: Paths, rows: Array, stack: Stack, shap_values: Array) -> None:
     lane, n_lanes = cuda.grid(1), stack.on.shape[1]
     if lane < n_lanes:
         for row in range(lane, len(rows), n_lanes):
             lanes = Lanes(uint64(lane), uint64(lane + 1), uint64(row - lane))
-            explain(nodes, paths, rows, lanes, stack, credits)
+            explain(nodes, paths, rows, lanes, stack, shap_values)
 
 
 def add_shap_values(
-    nodes: Nodes, paths: Paths, stack_shape: tuple[int, int], rows: Array, credits: Array
+    nodes: Nodes, paths: Paths, stack_shape: tuple[int, int], rows: Array, shap_values: Array
 ) -> None:
     stack = new_stack(cp, stack_shape, len(rows), _STACK_CELLS)
-    launch(_explain, blocks_for(stack.on.shape[1]), BLOCK, nodes, paths, rows, stack, credits)
+    launch(_explain, grid_for(stack.on.shape[1]), BLOCK_DIM, nodes, paths, rows, stack, shap_values)

@@ -1,13 +1,13 @@
 """What the lanes of a warp do together. All 32 must call."""
 
-from gpugbm_kernels import lanes
+from gpugbm_kernels import warp
 from gpugbm_kernels.cuda.jit import cuda, device_function, replaces
-from gpugbm_kernels.cuda.shapes import ALL_LANES, WARP
+from gpugbm_kernels.cuda.launch_shapes import ALL_LANES, WARP
 from gpugbm_kernels.device import Array
 
 
 @device_function
-def scan(value: int) -> tuple[int, int]:
+def prefix_sum(value: int) -> tuple[int, int]:
     """The sum over the lower lanes, and over all."""
     running = value
     for level in range(5):
@@ -17,47 +17,47 @@ def scan(value: int) -> tuple[int, int]:
 
 
 @device_function
-def count(predicate: bool) -> tuple[int, int]:
+def prefix_count(predicate: bool) -> tuple[int, int]:
     """In how many of the lower lanes it holds, and in how many of all."""
     votes = cuda.ballot_sync(ALL_LANES, predicate)
     return cuda.popc(votes & cuda.lanemask_lt()), cuda.popc(votes)
 
 
-@replaces(lanes.mine)
+@replaces(warp.mine)
 def _mine() -> range:
     return range(cuda.laneid, cuda.laneid + 1)
 
 
-@replaces(lanes.strided)
+@replaces(warp.strided)
 def _strided(n: int) -> range:
     return range(cuda.laneid, n, WARP)
 
 
-@replaces(lanes.is_first)
+@replaces(warp.is_first)
 def _is_first() -> bool:
     return cuda.laneid == 0
 
 
-@replaces(lanes.total)
-def _total(value: lanes.Number) -> lanes.Number:
+@replaces(warp.total)
+def _total(value: warp.Number) -> warp.Number:
     total = cuda.shfl_sync(ALL_LANES, value, 0)
     for lane in range(1, WARP):
         total += cuda.shfl_sync(ALL_LANES, value, lane)
     return total
 
 
-@replaces(lanes.greatest)
+@replaces(warp.greatest)
 def _greatest(value: float) -> float:
     for level in range(5):
         value = max(value, cuda.shfl_xor_sync(ALL_LANES, value, 1 << level))
     return value
 
 
-@replaces(lanes.add)
+@replaces(warp.add)
 def _add(table: Array, line: int, column: int, amount: int) -> None:
     cuda.atomic.add(table, (line, column), amount)
 
 
-@replaces(lanes.meet)
+@replaces(warp.meet)
 def _meet() -> None:
     cuda.syncwarp()

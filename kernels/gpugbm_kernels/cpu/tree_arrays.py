@@ -7,12 +7,12 @@ from gpugbm_kernels.layout import NONE
 
 
 @kernel
-def order_nodes(states: np.ndarray, nodes: np.ndarray, numbers: np.ndarray) -> int:
+def order_breadth_first(states: np.ndarray, nodes: np.ndarray, numbers: np.ndarray) -> int:
     """List the kept nodes breadth first, which no batching changes, and return how many."""
     numbers[0], size, at = 0, 1, 0
     while at < size:
         node = nodes[numbers[at]]
-        if node.kept_in == states[0].n_passes:
+        if node.kept_in_pass == states[0].n_passes:
             numbers[size], numbers[size + 1] = node.left, node.left + 1
             size += 2
         at += 1
@@ -20,7 +20,7 @@ def order_nodes(states: np.ndarray, nodes: np.ndarray, numbers: np.ndarray) -> i
 
 
 @kernel
-def describe_nodes(
+def fill_tree_arrays(
     states: np.ndarray,
     nodes: np.ndarray,
     leaf_counts: np.ndarray,
@@ -39,7 +39,7 @@ def describe_nodes(
     for at in range(len(numbers) - 1, -1, -1):
         node = nodes[numbers[at]]
         value[at], cover[at] = node.value, node.hessian / hessian_scale
-        if node.kept_in != state.n_passes:
+        if node.kept_in_pass != state.n_passes:
             feature[at] = left[at] = NONE
             threshold[at], missing_left[at], gain[at] = 0.0, False, 0.0
             count[at] = leaf_counts[numbers[at]]

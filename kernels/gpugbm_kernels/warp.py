@@ -13,14 +13,14 @@ These are the CPU's versions. `cuda/warp.py` replaces all but `stretch`.
 from typing import TypeVar
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import shared
+from gpugbm_kernels.intrinsics import inlined
 
 Number = TypeVar("Number", int, float)
 
 N_LANES = 32
 
 
-@shared
+@inlined
 def stretch(lane: int, n: int) -> tuple[int, int]:
     """The start and stop of a lane's share of `range(n)`."""
     length = (n + N_LANES - 1) >> 5
@@ -28,39 +28,39 @@ def stretch(lane: int, n: int) -> tuple[int, int]:
     return start, min(start + length, n)
 
 
-@shared
+@inlined
 def mine() -> range:
     return range(N_LANES)
 
 
-@shared
+@inlined
 def strided(n: int) -> range:
     """This thread's share of `range(n)`, for work whose order does not matter."""
     return range(n)
 
 
-@shared
+@inlined
 def is_first() -> bool:
     """Whether this thread writes what all have worked out."""
     return True
 
 
-@shared
+@inlined
 def total(value: Number) -> Number:
     return value
 
 
-@shared
+@inlined
 def greatest(value: float) -> float:
     return value
 
 
-@shared
+@inlined
 def add(table: Array, line: int, column: int, amount: int) -> None:
     """Add to a cell that other lanes may be adding to."""
     table[line, column] += amount
 
 
-@shared
+@inlined
 def meet() -> None:
     """Afterwards, every lane sees what the others have written."""

@@ -4,61 +4,61 @@ import numpy as np
 
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.fixed_point import choose_scales
-from gpugbm_kernels.gains import leaf, sum_bins, terms_of
-from gpugbm_kernels.intrinsics import shared
-from gpugbm_kernels.layout import NONE, Books
+from gpugbm_kernels.intrinsics import inlined
+from gpugbm_kernels.layout import NONE, TreeBuffers
 from gpugbm_kernels.sampling import mix
+from gpugbm_kernels.split.gain import leaf, stats_of, sum_bins
 
 
-@shared
+@inlined
 def _open(node: np.record, parent: int, depth: int, path: int, lower: float, upper: float) -> None:
     node.parent, node.depth, node.path = parent, depth, path
     node.lower, node.upper = lower, upper
-    node.feature = node.left = node.slot = node.spare_slot = node.build = node.kept_in = NONE
+    node.feature = node.left = node.slot = node.spare_slot = node.build = node.kept_in_pass = NONE
 
 
-@shared
+@inlined
 def _weigh(state: np.record, node: np.record, gradient: int, hessian: int) -> None:
     node.gradient, node.hessian = gradient, hessian
-    node.weight, _ = leaf(terms_of(state, node), gradient, hessian)
+    node.weight, _ = leaf(stats_of(state, node), gradient, hessian)
     step = node.weight * (np.float64(state.hessian_scale) / np.float64(state.gradient_scale))
     node.value = step * state.learning_rate
 
 
-@shared
-def start_tree(books: Books, segments: Array, n_rows: int) -> None:
+@inlined
+def start_tree(buffers: TreeBuffers, segments: Array, n_rows: int) -> None:
     """Make the root, and ask for its histogram."""
-    choose_scales(books)
-    state, root = books.state[0], books.nodes[0]
+    choose_scales(buffers)
+    state, root = buffers.state[0], buffers.nodes[0]
     weight_scale = np.float64(state.gradient_scale) / np.float64(state.hessian_scale)
-    bound = books.settings[0].max_delta_step * weight_scale
+    bound = buffers.settings[0].max_delta_step * weight_scale
     _open(root, NONE, 0, 1, -bound, bound)
-    books.counts[0] = 0
-    root.slot = len(books.builds)
-    books.builds[0].node, books.builds[0].sibling = 0, NONE
+    buffers.counts[0] = 0
+    root.slot = len(buffers.builds)
+    buffers.builds[0].node, buffers.builds[0].sibling = 0, NONE
     state.n_nodes = 1
     state.n_builds = 0 if state.overflowed else 1
     state.next_node = state.n_passes = 0
     state.next_slot = root.slot + 1
-    n_shards = len(segments)
-    for shard in range(n_shards):
-        segments[shard, 0, 0] = n_rows * shard // n_shards
-        segments[shard, 0, 1] = n_rows * (shard + 1) // n_shards
+    n_slices = len(segments)
+    for row_slice in range(n_slices):
+        segments[row_slice, 0, 0] = n_rows * row_slice // n_slices
+        segments[row_slice, 0, 1] = n_rows * (row_slice + 1) // n_slices
 
 
-@shared
-def total_root(books: Books, columns: Array) -> None:
+@inlined
+def total_root(buffers: TreeBuffers, columns: Array) -> None:
     """Every row is in one bin of the first feature of the first byte column."""
     first = columns[0]
     stop = first.offset + min(first.size, 1 << first.bits)
-    gradient, hessian = sum_bins(books.histograms[0], first.offset, stop)
-    _weigh(books.state[0], books.nodes[0], gradient, hessian)
+    gradient, hessian = sum_bins(buffers.histograms[0], first.offset, stop)
+    _weigh(buffers.state[0], buffers.nodes[0], gradient, hessian)
 
 
-@shared
-def _admit(books: Books, index: int, width: int) -> bool:
+@inlined
+def _admit(buffers: TreeBuffers, index: int, width: int) -> bool:
     """Add a node to this step's splits, if the batch has room for its children's histograms."""
-    state, node, max_depth = books.state[0], books.nodes[index], books.settings[0].max_depth
+    state, node, max_depth = buffers.state[0], buffers.nodes[index], buffers.settings[0].max_depth
     heavier = max(node.left_hessian, node.hessian - node.left_hessian)
     if node.depth + 1 < max_depth and heavier // 2 >= state.min_hessian:
         n_builds = 2 if node.slot == NONE else 1
@@ -66,24 +66,24 @@ def _admit(books: Books, index: int, width: int) -> bool:
             return False
         node.build = state.n_builds
         state.n_builds += n_builds
-        if node.depth + 2 < max_depth and state.next_slot < len(books.histograms):
+        if node.depth + 2 < max_depth and state.next_slot < len(buffers.histograms):
             node.spare_slot = state.next_slot
             state.next_slot += 1
     node.left = state.n_nodes
     state.n_nodes += 2
-    books.splits[state.n_splits] = index
+    buffers.splits[state.n_splits] = index
     state.n_splits += 1
     return True
 
 
-@shared
+@inlined
 def _comes_first(nodes: Array, one: int, other: int) -> bool:
     if nodes[one].gain != nodes[other].gain:
         return nodes[one].gain > nodes[other].gain
     return nodes[one].path < nodes[other].path
 
 
-@shared
+@inlined
 def _push(nodes: Array, heap: Array, size: int, index: int) -> int:
     if nodes[index].feature == NONE:
         return size
@@ -95,7 +95,7 @@ def _push(nodes: Array, heap: Array, size: int, index: int) -> int:
     return size + 1
 
 
-@shared
+@inlined
 def _pop(nodes: Array, heap: Array, size: int) -> int:
     size -= 1
     last, at = heap[size], 0
@@ -111,15 +111,15 @@ def _pop(nodes: Array, heap: Array, size: int) -> int:
     return size
 
 
-@shared
-def _choose_best_first(books: Books, width: int) -> None:
+@inlined
+def _choose_best_first(buffers: TreeBuffers, width: int) -> None:
     """Replay best-first growth over the nodes known so far, and split those it finds unsplit.
 
     The first of them is certain to be in the tree; the others are unless better ones turn up below.
     A pass that finds none has kept exactly the tree that one split at a time would have grown.
     """
-    state, nodes, heap = books.state[0], books.nodes, books.heap
-    max_leaves = books.settings[0].max_leaves
+    state, nodes, heap = buffers.state[0], buffers.nodes, buffers.heap
+    max_leaves = buffers.settings[0].max_leaves
     state.n_passes += 1
     size = _push(nodes, heap, 0, 0)
     for _ in range(max_leaves - 1):
@@ -131,75 +131,75 @@ def _choose_best_first(books: Books, width: int) -> None:
         if node.left == NONE:
             # Speculation stops in time to leave room for a whole tree of certain splits.
             may_speculate = state.n_nodes + 2 * max_leaves < len(nodes)
-            if (state.n_builds > 0 and not may_speculate) or not _admit(books, index, width):
+            if (state.n_builds > 0 and not may_speculate) or not _admit(buffers, index, width):
                 break
         elif node.build != NONE:
             for child in range(node.left, node.left + 2):
                 size = _push(nodes, heap, size, child)
-        node.kept_in = state.n_passes
+        node.kept_in_pass = state.n_passes
 
 
-@shared
-def choose_nodes(books: Books, width: int) -> None:
+@inlined
+def choose_nodes(buffers: TreeBuffers, width: int) -> None:
     """Decide which nodes this step splits. They need at most `width` histograms."""
-    settings, state = books.settings[0], books.state[0]
+    settings, state = buffers.settings[0], buffers.state[0]
     state.n_splits = state.n_builds = 0
     if settings.best_first:
-        _choose_best_first(books, width)
+        _choose_best_first(buffers, width)
         return
     for index in range(state.next_node, state.n_nodes):
-        node = books.nodes[index]
+        node = buffers.nodes[index]
         if node.feature != NONE and state.n_nodes < 2 * settings.max_leaves - 1:
-            if not _admit(books, index, width):
+            if not _admit(buffers, index, width):
                 break
-            node.kept_in = state.n_passes
+            node.kept_in_pass = state.n_passes
         state.next_node = index + 1
 
 
-@shared
-def open_children(books: Books, split: int) -> None:
-    index = books.splits[split]
-    state, node = books.state[0], books.nodes[index]
+@inlined
+def open_children(buffers: TreeBuffers, split: int) -> None:
+    index = buffers.splits[split]
+    state, node = buffers.state[0], buffers.nodes[index]
     for side in range(2):
-        child = books.nodes[node.left + side]
+        child = buffers.nodes[node.left + side]
         _open(child, index, node.depth + 1, mix(node.path, side), node.lower, node.upper)
         gradient = node.gradient - node.left_gradient if side else node.left_gradient
         hessian = node.hessian - node.left_hessian if side else node.left_hessian
         _weigh(state, child, gradient, hessian)
-        books.counts[node.left + side] = 0
-    left, right = books.nodes[node.left], books.nodes[node.left + 1]
+        buffers.counts[node.left + side] = 0
+    left, right = buffers.nodes[node.left], buffers.nodes[node.left + 1]
     middle = (left.weight + right.weight) / 2
-    if books.features[node.feature].monotone > 0:
+    if buffers.features[node.feature].monotone > 0:
         left.upper = right.lower = middle
-    elif books.features[node.feature].monotone < 0:
+    elif buffers.features[node.feature].monotone < 0:
         left.lower = right.upper = middle
 
 
-@shared
+@inlined
 def count_rows(segments: Array, node: int) -> int:
     total = 0
-    for shard in range(len(segments)):
-        total += segments[shard, node, 1] - segments[shard, node, 0]
+    for row_slice in range(len(segments)):
+        total += segments[row_slice, node, 1] - segments[row_slice, node, 0]
     return total
 
 
-@shared
-def plan_builds(books: Books, segments: Array, split: int) -> None:
+@inlined
+def plan_builds(buffers: TreeBuffers, segments: Array, split: int) -> None:
     """Ask for the smaller child's histogram, or for both if the parent's was not kept."""
-    nodes = books.nodes
-    node = nodes[books.splits[split]]
+    nodes = buffers.nodes
+    node = nodes[buffers.splits[split]]
     if node.build == NONE:
         return
     left, right = node.left + 0, node.left + 1
-    if books.settings[0].by_rows:
+    if buffers.settings[0].smaller_by_rows:
         left_is_smaller = count_rows(segments, left) <= count_rows(segments, right)
     else:
         left_is_smaller = nodes[left].hessian <= nodes[right].hessian
     small, large = (left, right) if left_is_smaller else (right, left)
-    build = books.builds[node.build]
+    build = buffers.builds[node.build]
     build.node = small
     if node.slot == NONE:
-        other = books.builds[node.build + 1]
+        other = buffers.builds[node.build + 1]
         other.node = large
         build.sibling = other.sibling = NONE
         nodes[large].slot = node.spare_slot

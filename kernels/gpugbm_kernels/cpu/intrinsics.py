@@ -63,7 +63,7 @@ def fetch_add(typing: Any, memory: Any, index: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def load(typing: Any, memory: Any, index: Any) -> Any:
+def atomic_load(typing: Any, memory: Any, index: Any) -> Any:
     """Read an int64 that another thread may be adding to."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

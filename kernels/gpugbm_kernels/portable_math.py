@@ -6,7 +6,7 @@ CUDA fuses a product into the sum that follows it and a CPU does not, so every s
 
 import math
 
-from gpugbm_kernels.intrinsics import bits_of, float_from, fma, shared
+from gpugbm_kernels.intrinsics import float64_bits, float64_from_bits, fma, inlined
 
 # ln 2 in two parts; the first ends in 21 zero bits, so its product with an exponent is exact.
 _LN2_HIGH = float.fromhex("0x1.62e42feep-1")
@@ -20,13 +20,13 @@ _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
 _ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
 
 
-@shared
+@inlined
 def power_of_two(exponent: int) -> float:
     """2 ** exponent, for exponents of normal floats."""
-    return float_from((exponent + 1023) << 52)
+    return float64_from_bits((exponent + 1023) << 52)
 
 
-@shared
+@inlined
 def exp(x: float) -> float:
     """e ** x within 2 ulp. It saturates at |x| = 708, so it is always finite and positive."""
     x = min(max(x, -_EXP_LIMIT), _EXP_LIMIT)
@@ -36,14 +36,14 @@ def exp(x: float) -> float:
     series = 0.0
     for index in range(len(_EXP_SERIES)):
         series = fma(series, rest, _EXP_SERIES[index])
-    return series * power_of_two(bits_of(rounded) - bits_of(ROUNDER))
+    return series * power_of_two(float64_bits(rounded) - float64_bits(ROUNDER))
 
 
-@shared
+@inlined
 def log(x: float) -> float:
     """ln x within 3 ulp, for finite x of at least 2 ** -1022."""
-    twos = (bits_of(x) - _SQRT_HALF_BITS) >> 52
-    near_one = float_from(bits_of(x) - (twos << 52))
+    twos = (float64_bits(x) - _SQRT_HALF_BITS) >> 52
+    near_one = float64_from_bits(float64_bits(x) - (twos << 52))
     ratio = (near_one - 1.0) / (near_one + 1.0)
     square = ratio * ratio
     series = 0.0
@@ -52,6 +52,6 @@ def log(x: float) -> float:
     return fma(float(twos), _LN2_HIGH, fma(series, ratio, twos * _LN2_LOW))
 
 
-@shared
+@inlined
 def sigmoid(x: float) -> float:
     return 1.0 / (1.0 + exp(-x))

@@ -5,7 +5,7 @@ towards the average one, the more the fewer rows it has and the less the categor
 chance. The shrunk effects are sorted into buckets, which are then scanned like a number's bins.
 `tests/reference_categories.py` does the same in plain NumPy.
 
-All `lanes` call these functions together, and get the same results.
+All `warp` call these functions together, and get the same results.
 """
 
 import math
@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpugbm_kernels import lanes
+from gpugbm_kernels import warp
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.gains import Split, Terms, scan_bins
-from gpugbm_kernels.intrinsics import fma, shared
-from gpugbm_kernels.layout import N_BUCKETS, NONE, Books
+from gpugbm_kernels.intrinsics import fma, inlined
+from gpugbm_kernels.layout import N_BUCKETS, NONE, TreeBuffers
+from gpugbm_kernels.split.gain import NodeStats, Split, scan_bins
 
 _FREE_CATEGORIES = 8.0  # a choice among so few fits noise no better than a number's cuts do
 _DOUBT = 2.0  # standard errors by which the spread must exceed chance
@@ -32,7 +32,7 @@ _FINE_BITS = 3 * _BUCKET_BITS  # a crowded bucket may be divided anew three time
 _LARGEST_SUM = 2.0**62  # of gradients in fixed point
 
 
-class Ladder(NamedTuple):
+class CategoryOrder(NamedTuple):
     """Maps a category's sums to its bucket."""
 
     centre: float  # the gradient per unit of hessian that effects are measured from
@@ -44,17 +44,17 @@ class Ladder(NamedTuple):
 Sums = tuple[float, float, float]
 
 
-@shared
+@inlined
 def _added(one: Sums, other: Sums) -> Sums:
     return one[0] + other[0], one[1] + other[1], one[2] + other[2]
 
 
-@shared
+@inlined
 def _totals(sums: Sums) -> Sums:
-    return lanes.total(sums[0]), lanes.total(sums[1]), lanes.total(sums[2])
+    return warp.total(sums[0]), warp.total(sums[1]), warp.total(sums[2])
 
 
-@shared
+@inlined
 def _effect(bins: Array, category: int, mean: float, prior: float) -> float:
     hessian = float(bins[category, 1])
     if hessian <= 0.0:
@@ -62,14 +62,14 @@ def _effect(bins: Array, category: int, mean: float, prior: float) -> float:
     return fma(-hessian, mean, float(bins[category, 0])) / (hessian + prior)
 
 
-@shared
+@inlined
 def _mean_of(bins: Array, bin_: int) -> tuple[float, float]:
     """A bin's gradient per unit of hessian, and its hessian."""
     hessian = float(bins[bin_, 1])
     return float(bins[bin_, 0]) / hessian, hessian
 
 
-@shared
+@inlined
 def _compare_bins(bins: Array, start: int, stop: int, mean: float) -> Sums:
     """How far the filled bins lie from the mean and from the last filled one; how many have one."""
     between = steps = n_steps = last_mean = last_hessian = 0.0
@@ -91,30 +91,30 @@ def _compare_bins(bins: Array, start: int, stop: int, mean: float) -> Sums:
     return between, steps, n_steps
 
 
-@shared
-def estimate_noise(books: Books, terms: Terms, place: int) -> float:
+@inlined
+def estimate_noise(buffers: TreeBuffers, stats: NodeStats, place: int) -> float:
     """The variance of a node's gradients per unit of hessian, from the bins of a few numbers.
 
     Neighbouring bins differ by the variance within them, and to that comes the variance between
     them. The tree's overall figure alone would pass a noisy node's noise off as signal.
     """
-    state, histogram = books.state[0], books.histograms[place]
-    mean = float(terms.gradient) / float(terms.hessian)
+    state, histogram = buffers.state[0], buffers.histograms[place]
+    mean = float(stats.gradient) / float(stats.hessian)
     steps = between = n_steps = 0.0
-    for index in books.gauges:
-        feature = books.features[index]
+    for index in buffers.noise_features:
+        feature = buffers.features[index]
         bins = histogram[feature.offset :]
         sums = 0.0, 0.0, 0.0
-        for lane in lanes.mine():
-            start, stop = lanes.stretch(lane, feature.n_bins)
+        for lane in warp.mine():
+            start, stop = warp.stretch(lane, feature.n_bins)
             sums = _added(sums, _compare_bins(bins, start, stop, mean))
         between, steps, n_steps = _added((between, steps, n_steps), _totals(sums))
     within = fma(state.noise, _OVERALL_STEPS, steps) / (n_steps + _OVERALL_STEPS)
-    rows_share = state.row_hessian / (float(terms.hessian) * max(1, len(books.gauges)))
+    rows_share = state.row_hessian / (float(stats.hessian) * max(1, len(buffers.noise_features)))
     return _MARGIN * fma(max(0.0, between - steps), rows_share, within)
 
 
-@shared
+@inlined
 def _compare_categories(bins: Array, start: int, stop: int, mean: float) -> Sums:
     """The sum of the categories' weighted squared effects, that of its terms' squares, a count."""
     spread = squares = n_present = 0.0
@@ -127,7 +127,7 @@ def _compare_categories(bins: Array, start: int, stop: int, mean: float) -> Sums
     return spread, squares, n_present
 
 
-@shared
+@inlined
 def _centre(bins: Array, prior: float) -> float:
     """The categories' mean, each weighted by the share of its effect that shrinking leaves.
 
@@ -135,8 +135,8 @@ def _centre(bins: Array, prior: float) -> float:
     fall to the right child, and make a few rows there look like a huge gain.
     """
     gradient = weight = 0.0
-    for lane in lanes.mine():
-        start, stop = lanes.stretch(lane, len(bins))
+    for lane in warp.mine():
+        start, stop = warp.stretch(lane, len(bins))
         lane_gradient = lane_weight = 0.0
         for category in range(start, stop):
             if bins[category, 1] > 0:
@@ -145,46 +145,46 @@ def _centre(bins: Array, prior: float) -> float:
                 lane_gradient = fma(float(bins[category, 0]), scale, lane_gradient)
                 lane_weight = fma(hessian, scale, lane_weight)
         gradient, weight = gradient + lane_gradient, weight + lane_weight
-    return lanes.total(gradient) / lanes.total(weight)
+    return warp.total(gradient) / warp.total(weight)
 
 
-@shared
-def _ladder(terms: Terms, bins: Array, noise: float) -> Ladder:
+@inlined
+def _ladder(stats: NodeStats, bins: Array, noise: float) -> CategoryOrder:
     """Empirical Bayes: the prior follows from how far the categories' spread exceeds chance."""
-    mean = float(terms.gradient) / float(terms.hessian)
+    mean = float(stats.gradient) / float(stats.hessian)
     sums = 0.0, 0.0, 0.0
-    for lane in lanes.mine():
-        start, stop = lanes.stretch(lane, len(bins))
+    for lane in warp.mine():
+        start, stop = warp.stretch(lane, len(bins))
         sums = _added(sums, _compare_categories(bins, start, stop, mean))
     spread, squares, n_present = _totals(sums)
     if not spread > _SPENT * noise * max(0.0, n_present - _HARMLESS_CATEGORIES):
-        return Ladder(mean, 0.0, 0.0, 0.0)
+        return CategoryOrder(mean, 0.0, 0.0, 0.0)
     n_free = max(0.0, n_present - _FREE_CATEGORIES)
     # The spread's own standard error: heavy tails make it larger than a chi-square's, but a few
     # strong effects must not pass for it.
     error = min(math.sqrt(squares), 3.0 * noise * math.sqrt(2.0 * n_free))
     excess = fma(-_DOUBT, error, fma(-noise, n_free, spread))
     excess = max(excess, spread * _FREE_CATEGORIES / n_present)
-    prior = noise * n_free / excess * float(terms.hessian) / n_present
+    prior = noise * n_free / excess * float(stats.hessian) / n_present
     centre = _centre(bins, prior) if prior > 0.0 else mean
     lowest = highest = 0.0
-    for category in lanes.strided(len(bins)):
+    for category in warp.strided(len(bins)):
         effect = _effect(bins, category, centre, prior)
         lowest, highest = min(lowest, effect), max(highest, effect)
-    lowest, highest = -lanes.greatest(-lowest), lanes.greatest(highest)
+    lowest, highest = -warp.greatest(-lowest), warp.greatest(highest)
     steps = N_BUCKETS / (highest - lowest) if highest > lowest else 0.0
-    return Ladder(centre, prior, lowest, steps)
+    return CategoryOrder(centre, prior, lowest, steps)
 
 
-@shared
-def _position(ladder: Ladder, effect: float) -> int:
+@inlined
+def _position(ladder: CategoryOrder, effect: float) -> int:
     """An effect's bucket, followed by `_FINE_BITS` bits for its place within that bucket."""
     position = (effect - ladder.lowest) * ladder.steps * (1 << _FINE_BITS)
     return int(min(position, (N_BUCKETS << _FINE_BITS) - 1.0))
 
 
-@shared
-def _shrunk_gradient(ladder: Ladder, gradient: int, hessian: int, effect: float) -> int:
+@inlined
+def _shrunk_gradient(ladder: CategoryOrder, gradient: int, hessian: int, effect: float) -> int:
     if hessian <= 0:
         return gradient
     if abs(ladder.centre) * hessian < _LARGEST_SUM:
@@ -194,79 +194,81 @@ def _shrunk_gradient(ladder: Ladder, gradient: int, hessian: int, effect: float)
     return int(fma(ladder.centre, ladder.prior, float(gradient)) * share)
 
 
-@shared
-def _fill_buckets(ladder: Ladder, bins: Array, first: int, shift: int, buckets: Array) -> None:
+@inlined
+def _fill_buckets(
+    ladder: CategoryOrder, bins: Array, first: int, shift: int, buckets: Array
+) -> None:
     """Each takes `1 << shift` positions, from `first` on. The outer two also take all beyond."""
-    lanes.meet()
-    for bucket in lanes.strided(N_BUCKETS):
+    warp.meet()
+    for bucket in warp.strided(N_BUCKETS):
         buckets[bucket, 0] = buckets[bucket, 1] = 0
-    lanes.meet()
-    for category in lanes.strided(len(bins)):
+    warp.meet()
+    for category in warp.strided(len(bins)):
         gradient, hessian = bins[category, 0], bins[category, 1]
         if gradient != 0 or hessian != 0:
             effect = _effect(bins, category, ladder.centre, ladder.prior)
             bucket = min(max((_position(ladder, effect) - first) >> shift, 0), N_BUCKETS - 1)
-            lanes.add(buckets, bucket, 0, _shrunk_gradient(ladder, gradient, hessian, effect))
-            lanes.add(buckets, bucket, 1, hessian)
-    lanes.meet()
+            warp.add(buckets, bucket, 0, _shrunk_gradient(ladder, gradient, hessian, effect))
+            warp.add(buckets, bucket, 1, hessian)
+    warp.meet()
 
 
-@shared
-def _find_crowded(terms: Terms, buckets: Array) -> int:
+@inlined
+def _find_crowded(stats: NodeStats, buckets: Array) -> int:
     """The bucket that holds nearly all, if too little lies beside it for any cut; else NONE.
 
     A few rows with an extreme effect do this, by stretching the range that the buckets divide.
     """
     below = 0
     for bucket in range(N_BUCKETS):
-        if below + buckets[bucket, 1] >= terms.min_hessian:
-            above = terms.hessian - below - buckets[bucket, 1]
-            is_blocked = min(below, above) >= 0 and above < terms.min_hessian
-            return bucket if is_blocked and below + above < terms.hessian // N_BUCKETS else NONE
+        if below + buckets[bucket, 1] >= stats.min_hessian:
+            above = stats.hessian - below - buckets[bucket, 1]
+            is_blocked = min(below, above) >= 0 and above < stats.min_hessian
+            return bucket if is_blocked and below + above < stats.hessian // N_BUCKETS else NONE
         below += buckets[bucket, 1]
     return NONE
 
 
-@shared
+@inlined
 def scan_categories(
-    terms: Terms, bins: Array, noise: float, feature: int, buckets: Array, best: Split
+    stats: NodeStats, bins: Array, noise: float, feature: int, buckets: Array, best: Split
 ) -> Split:
     """The better of `best` and this feature's sets. `buckets` is scratch, int64 [N_BUCKETS, 2].
 
     The `bin` of such a split is the first position that goes right.
     """
-    ladder = _ladder(terms, bins, noise)
+    ladder = _ladder(stats, bins, noise)
     if ladder.steps == 0.0:
         return best
     first, shift = 0, _FINE_BITS
     while True:
         _fill_buckets(ladder, bins, first, shift, buckets)
-        crowded = _find_crowded(terms, buckets)
+        crowded = _find_crowded(stats, buckets)
         if crowded == NONE or shift == 0:
             break
         first, shift = first + (crowded << shift), shift - _BUCKET_BITS
-    best = scan_bins(terms, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
+    best = scan_bins(stats, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
     if best.feature != feature:
         return best
     first_right = first + (best.bin << shift)
     return Split(best.score, best.left_gradient, best.left_hessian, feature, first_right, 0)
 
 
-@shared
-def _goes_left(ladder: Ladder, bins: Array, category: int, first_right: int) -> bool:
+@inlined
+def _goes_left(ladder: CategoryOrder, bins: Array, category: int, first_right: int) -> bool:
     """Categories that the node has not seen go where an average one would."""
     effect = _effect(bins, category, ladder.centre, ladder.prior) if category < len(bins) else 0.0
     return _position(ladder, effect) < first_right
 
 
-@shared
+@inlined
 def list_categories(
-    terms: Terms, bins: Array, noise: float, split: Split, n_categories: int, words: Array
+    stats: NodeStats, bins: Array, noise: float, split: Split, n_categories: int, words: Array
 ) -> Split:
     """Write the set that `split` stands for as bits, and give the split its true sums."""
-    ladder = _ladder(terms, bins, noise)
+    ladder = _ladder(stats, bins, noise)
     gradient = hessian = 0
-    for word in lanes.strided(len(words)):
+    for word in warp.strided(len(words)):
         bits = 0
         for category in range(32 * word, min(32 * word + 32, len(bins))):
             if _goes_left(ladder, bins, category, split.bin):
@@ -274,6 +276,6 @@ def list_categories(
                 gradient += bins[category, 0]
                 hessian += bins[category, 1]
         words[word] = np.uint32(bits)
-    gradient, hessian = lanes.total(gradient), lanes.total(hessian)
+    gradient, hessian = warp.total(gradient), warp.total(hessian)
     missing_left = _goes_left(ladder, bins, n_categories, split.bin)
     return Split(split.score, gradient, hessian, split.feature, 0, 1 if missing_left else 0)

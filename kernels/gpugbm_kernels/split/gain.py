@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.intrinsics import fma, int64, shared
+from gpugbm_kernels.intrinsics import fma, inlined, int64
 from gpugbm_kernels.layout import NONE
 
 # Far wider than the rounding of the quick bound in `might_beat`.
@@ -16,7 +16,7 @@ _ROUNDING = 2.0**-44
 Pair = tuple[float, float]  # gradient and hessian
 
 
-class Terms(NamedTuple):
+class NodeStats(NamedTuple):
     """All that scoring needs to know of a node, held in registers."""
 
     gradient: int
@@ -37,9 +37,9 @@ class Split(NamedTuple):
     missing_left: int
 
 
-@shared
-def terms_of(state: np.record, node: np.record) -> Terms:
-    return Terms(
+@inlined
+def stats_of(state: np.record, node: np.record) -> NodeStats:
+    return NodeStats(
         node.gradient,
         node.hessian,
         node.lower,
@@ -50,30 +50,30 @@ def terms_of(state: np.record, node: np.record) -> Terms:
     )
 
 
-@shared
-def leaf(terms: Terms, gradient: int, hessian: int) -> tuple[float, float]:
+@inlined
+def leaf(stats: NodeStats, gradient: int, hessian: int) -> tuple[float, float]:
     """The best weight within the bounds, and twice the loss that it saves."""
     if hessian <= 0:
         return 0.0, 0.0
-    pull = max(abs(float(gradient)) - terms.reg_alpha, 0.0)
+    pull = max(abs(float(gradient)) - stats.reg_alpha, 0.0)
     pull = 0.0 - pull if gradient > 0 else pull
-    curvature = float(hessian) + terms.reg_lambda
+    curvature = float(hessian) + stats.reg_lambda
     free = pull / curvature
-    weight = min(max(free, terms.lower), terms.upper)
+    weight = min(max(free, stats.lower), stats.upper)
     if weight == free:
         return weight, pull * pull / curvature
-    linear = fma(float(gradient), weight, terms.reg_alpha * abs(weight))
+    linear = fma(float(gradient), weight, stats.reg_alpha * abs(weight))
     return weight, -fma(curvature * weight, weight, 2.0 * linear)
 
 
-@shared
-def no_split(terms: Terms, min_gain: float) -> Split:
+@inlined
+def no_split(stats: NodeStats, min_gain: float) -> Split:
     """What a split has to beat."""
-    _, score = leaf(terms, terms.gradient, terms.hessian)
+    _, score = leaf(stats, stats.gradient, stats.hessian)
     return Split(score + max(min_gain, abs(score) * _ROUNDING), 0, 0, NONE, 0, 0)
 
 
-@shared
+@inlined
 def outranks(score: float, feature: int, bin_: int, best: Split) -> bool:
     """Ties go to the lower feature, then the lower bin."""
     if score != best.score:
@@ -81,7 +81,7 @@ def outranks(score: float, feature: int, bin_: int, best: Split) -> bool:
     return feature < best.feature or (feature == best.feature and bin_ < best.bin)
 
 
-@shared
+@inlined
 def might_beat(left: Pair, right: Pair, reg_lambda: float, score: float) -> bool:
     """A bound without a division: `reg_alpha` and the node's bounds only ever lower a score."""
     left_curvature, right_curvature = left[1] + reg_lambda, right[1] + reg_lambda
@@ -89,24 +89,24 @@ def might_beat(left: Pair, right: Pair, reg_lambda: float, score: float) -> bool
     return above > left_curvature * right_curvature * (score * _SLACK)
 
 
-@shared
-def _is_promising(terms: Terms, gradient: int, hessian: int, score: float) -> bool:
-    right = float(terms.gradient - gradient), float(terms.hessian - hessian)
-    return might_beat((float(gradient), float(hessian)), right, terms.reg_lambda, score)
+@inlined
+def _is_promising(stats: NodeStats, gradient: int, hessian: int, score: float) -> bool:
+    right = float(stats.gradient - gradient), float(stats.hessian - hessian)
+    return might_beat((float(gradient), float(hessian)), right, stats.reg_lambda, score)
 
 
-@shared
-def _score(terms: Terms, gradient: int, hessian: int, monotone: int) -> float:
-    if min(hessian, terms.hessian - hessian) < terms.min_hessian:
+@inlined
+def _score(stats: NodeStats, gradient: int, hessian: int, monotone: int) -> float:
+    if min(hessian, stats.hessian - hessian) < stats.min_hessian:
         return -np.inf
-    left_weight, left = leaf(terms, gradient, hessian)
-    right_weight, right = leaf(terms, terms.gradient - gradient, terms.hessian - hessian)
+    left_weight, left = leaf(stats, gradient, hessian)
+    right_weight, right = leaf(stats, stats.gradient - gradient, stats.hessian - hessian)
     return -np.inf if monotone * (right_weight - left_weight) < 0.0 else left + right
 
 
-@shared
+@inlined
 def scan_bins(
-    terms: Terms,
+    stats: NodeStats,
     bins: Array,
     start: int,
     stop: int,
@@ -125,15 +125,15 @@ def scan_bins(
     has_missing = missing[0] != 0 or missing[1] != 0
     for unsigned in range(np.uint32(start), np.uint32(stop)):
         bin_ = int64(unsigned)
-        if _is_promising(terms, gradient, hessian, best.score):
-            score = _score(terms, gradient, hessian, monotone)
+        if _is_promising(stats, gradient, hessian, best.score):
+            score = _score(stats, gradient, hessian, monotone)
             if score > best.score:
-                heavier = not has_missing and hessian > terms.hessian - hessian
+                heavier = not has_missing and hessian > stats.hessian - hessian
                 best = Split(score, gradient, hessian, feature, bin_, 1 if heavier else 0)
         if has_missing:
             with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
-            if _is_promising(terms, with_gradient, with_hessian, best.score):
-                score = _score(terms, with_gradient, with_hessian, monotone)
+            if _is_promising(stats, with_gradient, with_hessian, best.score):
+                score = _score(stats, with_gradient, with_hessian, monotone)
                 if score > best.score:
                     best = Split(score, with_gradient, with_hessian, feature, bin_, 1)
         gradient += bins[unsigned, 0]
@@ -141,7 +141,7 @@ def scan_bins(
     return best
 
 
-@shared
+@inlined
 def sum_bins(bins: Array, start: int, stop: int) -> tuple[int, int]:
     gradient = hessian = 0
     for bin_ in range(np.uint32(start), np.uint32(stop)):

@@ -5,7 +5,7 @@ from functools import cache
 
 import cupy as cp
 
-from gpugbm_kernels.lanes import N_LANES
+from gpugbm_kernels.warp import N_LANES
 
 WARP = N_LANES
 ALL_LANES = 0xFFFFFFFF
@@ -30,5 +30,5 @@ def _count_sms(device: int) -> int:
     return cp.cuda.Device(device).attributes["MultiProcessorCount"]
 
 
-def blocks_to_fill(blocks_per_sm: int) -> int:
+def grid_to_fill(blocks_per_sm: int) -> int:
     return blocks_per_sm * _count_sms(cp.cuda.runtime.getDevice())
