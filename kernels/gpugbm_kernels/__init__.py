@@ -1,5 +1,17 @@
-"""The kernels of gpugbm: arrays in, arrays out. Private to it.
+"""The numerical kernels of gpugbm: arrays in, arrays out. They are private to it.
 
-The modules at this level are compiled for both devices. `cpu` and `cuda` spread them over threads,
-and hold what only one kind of hardware needs.
+The algorithms are written once, in the modules at this level and in `split/`, and Numba compiles
+them for both devices. `cpu/` and `cuda/` spread that work over threads, under the same file names,
+and hold what only one kind of hardware needs. Both devices give the same result, bit for bit.
+
+Start with `device.py`, which lists what a device can do, and `layout.py`, which defines the arrays
+that a tree is grown in and the words for them. A tree then passes through:
+
+    fixed_point.py                     gradients and hessians become integers
+    growth.py                          which nodes are split next, and which histograms they need
+    cpu/ and cuda/histogram.py         a node's gradients and hessians are summed by bin
+    split/                             each node's best split is found
+    partition.py                       a node's rows are divided between its children
+
+Shapes are written as the names of an array's axes: `float64 [output, row]`.
 """

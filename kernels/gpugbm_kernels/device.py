@@ -1,4 +1,9 @@
-"""What a device can do. `cpu` and `cuda` each implement this, with equal results."""
+"""The interface between gpugbm and its kernels.
+
+`cpu.CpuDevice` and `cuda.CudaDevice` implement `Device` and give the same bits, so the code above
+them is written once. Growing a tree takes many kernels in a row, and has an interface of its own:
+`Engine`.
+"""
 
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -13,10 +18,14 @@ Result = TypeVar("Result")
 
 
 class Device(Protocol):
-    """Its methods take and give its own arrays. Work belongs inside `with device:`."""
+    """A CPU or one GPU, with the kernels that run on it.
+
+    Use it inside `with device:`, which manages a CPU's threads or a GPU's stream. Unless a method
+    says otherwise, its arrays are the device's own. On a GPU it may return before its work is done.
+    """
 
     kind: str  # "cpu" or "cuda"
-    name: str  # for people: "cpu (2 threads)"
+    name: str  # for display, such as "cpu (2 threads)"
     xp: ModuleType  # numpy or cupy
 
     def __enter__(self) -> Self: ...
@@ -24,48 +33,84 @@ class Device(Protocol):
     def __exit__(self, *error: object) -> None: ...
 
     def memory_if_short(self, n_bytes: int) -> int | None:
-        """None if so many bytes can be allocated; otherwise how many are free."""
+        """Return None if `n_bytes` can be allocated, and otherwise how many bytes are free."""
 
     def asarray(self, array: Array) -> Array:
-        """An array of either device, on this one. Copies only if it has to."""
+        """Return an array of either device as one of this device, copying only if needed."""
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Apply a function to each item, on several threads if that helps."""
+        """Apply a function to each item: on all threads of a CPU, or one by one for a GPU."""
 
     def exp(self, values: Array) -> Array:
-        """`portable_math.exp` of each float64."""
+        """Return `portable_math.exp` of each value, as a new float64 array."""
 
     def log(self, values: Array) -> Array:
-        """`portable_math.log` of each float64."""
+        """Return `portable_math.log` of each value, as a new float64 array."""
 
     def add_leaf_values(self, forest: Any, rows: Array, scores: Array, first: int) -> None:
-        """Add a `predict.Forest`, tree by tree, to `scores[:, first:]` of dense or sparse rows."""
+        """Add a forest's predictions for a block of rows to their raw scores, tree by tree.
+
+        forest  `predict.Forest`; tree `t` belongs to output `t % n_outputs`
+        rows    float32 or float64 [row, column], or `predict.SparseRows`
+        scores  float64 [output, row], updated from row `first` on
+        """
 
     def find_leaves(self, forest: Any, rows: Array, leaves: Array) -> None:
-        """Fill int32 `leaves[tree, row]` with the node that the row ends at."""
+        """Write to `leaves`, int32 [tree, row], the leaf that each row reaches in each tree.
+
+        Nodes are numbered within their tree. The other arguments are as in `add_leaf_values`.
+        """
 
     def add_shap_values(
         self, nodes: Any, paths: Any, stack_shape: tuple[int, int], rows: Array, shap_values: Array
     ) -> None:
-        """Add the Shapley values of dense rows to `shap_values[output, column, row]`."""
+        """Add the Shapley values of a block of dense rows to `shap_values`.
+
+        nodes, paths  `predict.Nodes` and `shap.Paths`
+        stack_shape   the most levels, and the most quadrature points, of any tree
+        rows          float32 or float64 [row, column]
+        shap_values   float64 [output, column, row], updated
+        """
 
     def sort_queries(self, scores: Array, starts: Array, query: Array, order: Array) -> None:
-        """Sort each query's stretch of `order` by falling score, and equal scores by index."""
+        """Order the rows of each query by falling raw score, and ties by row number.
+
+        scores  float64 [row], with each query's rows together
+        starts  int64 [query + 1]: each query's first row
+        query   int64 [row]: each row's query
+        order   int64 [row], updated: `order[starts[q]:starts[q + 1]]` lists the rows of query q
+        """
 
     def compute_lambdas(self, rows: Any, query: Array, lambdas: Any) -> None:
-        """Fill `ranking.Lambdas` with the LambdaMART gradients of `ranking.RankedRows` rows."""
+        """Write the LambdaMART gradients of `ranking.RankedRows` to a zeroed `ranking.Lambdas`.
+
+        `query` is as in `sort_queries`.
+        """
 
     def write_sort_keys(self, block: Array, keys: Array) -> None:
-        """Fill `keys[column, row]` with the `binary_search.sort_key` of `block[row, column]`."""
+        """Write the `binary_search.sort_key` of `block[row, column]` to `keys[column, row]`.
+
+        `keys` is int32 for values that are compared as float32, and int64 for float64.
+        """
 
     def sort_runs(self, keys: Array, starts: np.ndarray, weights: Array | None) -> None:
-        """Sort each run `keys[starts[i]:starts[i + 1]]`; its weights become running totals."""
+        """Sort each run `keys[starts[i]:starts[i + 1]]` in place. `starts` is on the host.
+
+        If there are int64 `weights`, one for each key, they are replaced with their running totals
+        within each sorted run.
+        """
 
     def search_runs(self, values: Array, starts: Array, runs: Array, wanted: Array) -> Array:
-        """For each wanted int64, the first place in its sorted run that is not below it."""
+        """Return, for each `i`, the lower bound of `wanted[i]` in the sorted run `runs[i]`.
+
+        Run `r` is `values[starts[r]:starts[r + 1]]`. The results are int64 indices into `values`.
+        """
 
     def list_distinct(self, keys: Array, starts: Array, found: Array) -> None:
-        """Write each sorted run's first distinct keys to its row of `found`, as many as fit."""
+        """Write each sorted run's smallest distinct keys to `found`, int64 [run, key].
+
+        It writes as many as fit, and leaves the rest of `found` as it was.
+        """
 
     def bin_block(
         self,
@@ -76,16 +121,31 @@ class Device(Protocol):
         bins: Any,
         first: int,
     ) -> None:
-        """Fill the zeroed byte columns of a `layout.BinnedMatrix` from row `first` on."""
+        """Bin a block of dense rows, for the features that are stored in byte columns.
+
+        block          float32 or float64 [row, feature]
+        features       `layout.FEATURE` [feature]
+        byte_features  int32: the features of each byte column, one column after another
+        edges          float64 [bin]: each bin's lowest value, laid out as a histogram is
+        bins           `layout.BinnedMatrix`, written from row `first` on; it must start zeroed
+        """
 
     def bin_values(self, values: Array, indices: Array, features: Array, edges: Array) -> Array:
-        """The int32 bin of each value, in the feature that `indices` names for it."""
+        """Return the int32 bin of each `values[i]` within the feature `indices[i]`.
+
+        This serves sparse input and sparse storage. The other arguments are as in `bin_block`.
+        """
 
     def mix_row_hashes(self, hashes: Array, words: Array) -> None:
-        """Stir `words[row, :]`, which are uint32, into each row's int64 hash."""
+        """Mix each row's `words`, uint32 [row, word], into its hash in `hashes`, int64 [row]."""
 
     def add_byte_hashes(self, hashes: Array, by_column: Array, codes: Array) -> None:
-        """Add the int64 `codes[column, byte]` of each row's bytes to its hash, which wraps."""
+        """Add `codes[column, byte]` for each of a row's bytes to its hash, modulo 2 ** 64.
+
+        hashes     int64 [row], updated
+        by_column  uint8 [column, row], of a `layout.BinnedMatrix`
+        codes      int64 [column, 256]: a hash for each value of each byte column
+        """
 
     def compute_gradients(
         self,
@@ -104,34 +164,48 @@ class Device(Protocol):
         """As `compute_gradients`, from unweighted float64 arrays of [output, row]."""
 
     def sample_rows(self, gradients: Array, row_numbers: Array, seed: int, share: float) -> None:
-        """Zero the gradients and hessians of the rows that are not drawn."""
+        """Zero `layout.RowBuffers.gradients` for the rows that `subsample` leaves out.
+
+        A row is kept with probability `share`, by a hash of `seed` and its number among the rows of
+        all ranks. `row_numbers`, int64 [row], holds those numbers.
+        """
 
     def count_slices_and_chunks(self, n_rows: int, n_features: int) -> tuple[int, int]:
-        """Into how many shards of rows and chunks of features it likes a tree's work cut."""
+        """Return how many row slices and feature chunks suit this device; see `layout`."""
 
     def make_engine(self, bins: Any, rows: Any, buffers: Any) -> "Engine":
-        """An engine that works on these `layout` arrays."""
+        """Return an engine for a `layout.BinnedMatrix`, `RowBuffers` and `TreeBuffers`."""
 
 
 class Engine(Protocol):
-    """A queue of the kernels that grow a tree. Nothing need have run before `wait` returns."""
+    """A queue of the stages that grow a tree, which behaves as a CUDA stream does.
+
+    Stages run in the order in which they were queued, but need not have run until `wait` returns.
+    """
 
     def begin(self, state: np.ndarray) -> None:
-        """Set `TreeBuffers.state` for a new tree."""
+        """Start a new tree: copy a host array of one `layout.STATE` to `TreeBuffers.state`."""
 
     def run(self, stage: Any, width: int = 0) -> None:
-        """Queue a `layout.Stage`, for a batch of at most `width` builds."""
+        """Queue a `layout.Stage`, for a step that builds at most `width` histograms."""
 
     def replay(self, queue_work: Callable[[], None]) -> None:
-        """Queue what a function does, which is recorded the first time. It must never wait."""
+        """Queue the work that `queue_work` queues, from a recording that the first call makes.
+
+        The function must queue the same work each time, and must never wait for the device.
+        """
 
     def fetch(self, array: Array, length: int) -> np.ndarray:
-        """The head of one of the books, on the host: good after `wait`, until more is queued."""
+        """Return `array[:length]` on the host, for an array of `TreeBuffers`.
 
-    def wait(self) -> None: ...
+        The result is valid only after the next `wait`, and only until more work is queued.
+        """
+
+    def wait(self) -> None:
+        """Return when all queued work is done."""
 
     def close(self) -> None:
-        """Destroy the recordings. NCCL cannot let go of a communicator that one of them holds."""
+        """Destroy the recordings. NCCL cannot free a communicator while one of them uses it."""
 
 
 def is_on_gpu(array: object) -> bool:

@@ -78,7 +78,7 @@ def choose_scales(buffers: TreeBuffers) -> None:
     state.min_hessian = max(1, int(math.ceil(least)))  # noqa: RUF046 (a float on CUDA)
     state.min_gain = settings.min_split_loss * gain_scale
     gradients, hessians = _bound_sum(exponents[0], 1), _bound_sum(exponents[1], 1)
-    state.total_size = max(gradients * gradient_scale, hessians * hessian_scale)
+    state.sum_bound = max(gradients * gradient_scale, hessians * hessian_scale)
     state.overflowed = exponents[0, _NOT_FINITE] + exponents[1, _NOT_FINITE]
 
     # Noise grows with the square of an observation's weight, but only with the number of them.

@@ -12,9 +12,11 @@ from gpugbm_kernels.split.gain import leaf, stats_of, sum_bins
 
 @inlined
 def _open(node: np.record, parent: int, depth: int, path: int, lower: float, upper: float) -> None:
-    node.parent, node.depth, node.path = parent, depth, path
+    node.parent, node.depth, node.path_hash = parent, depth, path
     node.lower, node.upper = lower, upper
-    node.feature = node.left = node.slot = node.spare_slot = node.build = node.kept_in_pass = NONE
+    node.feature = node.left = node.slot = node.spare_slot = node.first_build = (
+        node.kept_in_pass
+    ) = NONE
 
 
 @inlined
@@ -64,7 +66,7 @@ def _admit(buffers: TreeBuffers, index: int, width: int) -> bool:
         n_builds = 2 if node.slot == NONE else 1
         if state.n_builds + n_builds > width:
             return False
-        node.build = state.n_builds
+        node.first_build = state.n_builds
         state.n_builds += n_builds
         if node.depth + 2 < max_depth and state.next_slot < len(buffers.histograms):
             node.spare_slot = state.next_slot
@@ -80,7 +82,7 @@ def _admit(buffers: TreeBuffers, index: int, width: int) -> bool:
 def _comes_first(nodes: Array, one: int, other: int) -> bool:
     if nodes[one].gain != nodes[other].gain:
         return nodes[one].gain > nodes[other].gain
-    return nodes[one].path < nodes[other].path
+    return nodes[one].path_hash < nodes[other].path_hash
 
 
 @inlined
@@ -133,7 +135,7 @@ def _choose_best_first(buffers: TreeBuffers, width: int) -> None:
             may_speculate = state.n_nodes + 2 * max_leaves < len(nodes)
             if (state.n_builds > 0 and not may_speculate) or not _admit(buffers, index, width):
                 break
-        elif node.build != NONE:
+        elif node.first_build != NONE:
             for child in range(node.left, node.left + 2):
                 size = _push(nodes, heap, size, child)
         node.kept_in_pass = state.n_passes
@@ -162,7 +164,7 @@ def open_children(buffers: TreeBuffers, split: int) -> None:
     state, node = buffers.state[0], buffers.nodes[index]
     for side in range(2):
         child = buffers.nodes[node.left + side]
-        _open(child, index, node.depth + 1, mix(node.path, side), node.lower, node.upper)
+        _open(child, index, node.depth + 1, mix(node.path_hash, side), node.lower, node.upper)
         gradient = node.gradient - node.left_gradient if side else node.left_gradient
         hessian = node.hessian - node.left_hessian if side else node.left_hessian
         _weigh(state, child, gradient, hessian)
@@ -188,7 +190,7 @@ def plan_builds(buffers: TreeBuffers, segments: Array, split: int) -> None:
     """Ask for the smaller child's histogram, or for both if the parent's was not kept."""
     nodes = buffers.nodes
     node = nodes[buffers.splits[split]]
-    if node.build == NONE:
+    if node.first_build == NONE:
         return
     left, right = node.left + 0, node.left + 1
     if buffers.settings[0].smaller_by_rows:
@@ -196,10 +198,10 @@ def plan_builds(buffers: TreeBuffers, segments: Array, split: int) -> None:
     else:
         left_is_smaller = nodes[left].hessian <= nodes[right].hessian
     small, large = (left, right) if left_is_smaller else (right, left)
-    build = buffers.builds[node.build]
+    build = buffers.builds[node.first_build]
     build.node = small
     if node.slot == NONE:
-        other = buffers.builds[node.build + 1]
+        other = buffers.builds[node.first_build + 1]
         other.node = large
         build.sibling = other.sibling = NONE
         nodes[large].slot = node.spare_slot

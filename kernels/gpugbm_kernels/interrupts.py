@@ -34,6 +34,8 @@ def deferring_interrupts() -> Iterator[None]:
 
 
 class _DeferredInterrupt(event.Listener):
+    """Notes a SIGINT, and passes it to the original handler when a compiler pass starts."""
+
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
         self._is_pending = False

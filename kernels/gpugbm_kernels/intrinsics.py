@@ -1,4 +1,7 @@
-"""Instructions that Python cannot spell, for both devices."""
+"""What all kernel code builds on: the `inlined` decorator, and instructions that Python lacks.
+
+Everything here works on both devices. `cpu/intrinsics.py` has more, for the CPU alone.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,19 +11,23 @@ from numba.extending import intrinsic, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Widens any integer. Numba gives `int` the type of its argument.
+# Widens any integer. In compiled code, `int(x)` keeps the width and signedness of an integer x.
 int64: Callable[[Any], int] = types.int64
 
 
 def inlined(function: Function) -> Function:
-    """Mark a function that kernels of either device may call."""
+    """Let kernels of either device call a function, which is then compiled into its caller.
+
+    Division follows NumPy's rules, so it gives an infinity or NaN and never raises.
+    """
     return register_jitable(
         error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_rewrites=True
     )(function)
 
 
-# Numba 0.64 keeps one emitter for each intrinsic, whichever device last compiled it, and the other
-# device then cannot find it. So the emitters are not closures, and both devices know the same ones.
+# Numba 0.64 remembers one emitter for each intrinsic: that of the device which compiled it last. If
+# each compilation made its own closure, the other device would then fail to find the emitter. So
+# the emitters are module-level functions, which are the same for both.
 def _emit_fma(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.fma(*args)
 
@@ -43,7 +50,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def select(typing: Any, condition: Any, then: Any, otherwise: Any) -> Any:
-    """One of two integers, for a condition that is a coin toss. LLVM must not make it a branch."""
+    """One of two integers, without a branch: for conditions that a CPU could not predict."""
     return types.int64(types.boolean, types.int64, types.int64), _emit_select
 
 

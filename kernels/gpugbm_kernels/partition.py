@@ -83,7 +83,7 @@ def goes_left(bins: BinnedMatrix, rule: SplitRule, row: int) -> bool:
 def holds_rows(nodes: Array, index: int) -> bool:
     """Whether rows stopped here. The last split on their way is not worth a partition."""
     node = nodes[index]
-    return node.build == NONE and (index == 0 or nodes[node.parent].build != NONE)
+    return node.first_build == NONE and (index == 0 or nodes[node.parent].first_build != NONE)
 
 
 @inlined

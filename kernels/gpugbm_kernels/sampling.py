@@ -70,7 +70,7 @@ def is_feature_sampled(
         elif stage == 1:
             name, n_kept = node.depth + 1, settings.features_per_level
         else:
-            name, n_kept = node.path, settings.features_per_node
+            name, n_kept = node.path_hash, settings.features_per_node
         if n_kept < n:
             place, n = _place_in_draw(seed, stage, name, place, n), n_kept
             if place >= n_kept:

@@ -1,4 +1,8 @@
-"""The CPU device: Numba kernels on a pool of threads."""
+"""The CPU device: Numba kernels on a pool of threads.
+
+Each method is a function in the module named after its job. One that uses several threads takes the
+pool as its first argument, and the device is that pool.
+"""
 
 from types import ModuleType
 
@@ -20,7 +24,7 @@ from gpugbm_kernels.device import to_host
 
 
 class CpuDevice(Threads):
-    """Implements `gpugbm_kernels.device.Device`."""
+    """Implements `gpugbm_kernels.device.Device`, which documents the methods."""
 
     kind = "cpu"
     xp: ModuleType = np
@@ -28,7 +32,7 @@ class CpuDevice(Threads):
     def __init__(self, n_threads: int) -> None:
         super().__init__(n_threads)
         self.name = f"cpu ({n_threads} thread{'s' * (n_threads > 1)})"
-        self.memory_limit: int | None = None  # of this process, past which it would be killed
+        self.memory_limit: int | None = None  # bytes past which this process would be killed
 
     def memory_if_short(self, n_bytes: int) -> int | None:
         import psutil

@@ -1,4 +1,8 @@
-"""How CPU kernels are compiled."""
+"""The decorators that compile CPU code.
+
+`kernel` marks what Python calls. The functions that a kernel calls are `intrinsics.inlined`, or
+`subroutine` if they hold a hot loop.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,32 +13,41 @@ from numba import njit, typeof, types
 from gpugbm_kernels.caching import cached
 from gpugbm_kernels.intrinsics import Function
 
-# Rewrites only serve array expressions, and take compile time.
+# Numba's rewrite passes serve only array expressions, which kernels do not use, and are slow.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that Python calls. It releases the GIL, and cannot allocate.
+    """Compile and cache a function that Python calls. It releases the GIL, and cannot allocate.
 
-    Without Numba's runtime, threads do not fight over the reference counts of shared arrays.
+    Allocation needs Numba's runtime, which is turned off because threads would contend for the
+    reference counts of the arrays that they share.
     """
     return cached(partial(njit, nogil=True, **_OPTIONS), function, "cpu")
 
 
 def subroutine(function: Function) -> Function:
-    """Compile a hot loop apart from its callers, so that it has the registers to itself."""
-    # Unless it is set, `forceinline` is inherited from a `@inlined` caller.
+    """Compile a hot loop as a function of its own, so that it has the registers to itself."""
+    # Unless it is set, `forceinline` is inherited from an `@inlined` caller.
     options = {"forceinline": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return njit(**_OPTIONS, **options)(function)
 
 
 def inlined_early(function: Function) -> Function:
-    """Paste a function into its one caller, or LLVM would optimise all that it calls once more."""
+    """Inline a large function into its one caller before LLVM sees either.
+
+    With `inlined`, LLVM would optimise the function and all that it calls once more on its own,
+    which only lengthens the compilation.
+    """
     return njit(inline="always")(function)
 
 
 def any_layout(compiled: Any) -> Callable[..., None]:
-    """Compile a kernel once for each dtype of its arrays, whatever their strides and flags."""
+    """Compile a kernel once for each dtype of its matrices, whatever their strides.
+
+    Numba would otherwise compile it again for C order, Fortran order and read-only input. The first
+    argument is typed as read-only, so it must be one that the kernel does not write.
+    """
 
     def loosen(argument: Any, first: bool) -> types.Type:
         found = typeof(argument)

@@ -49,7 +49,7 @@ def partition(bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, row_sl
     for split in range(buffers.state[0].n_splits):
         index = buffers.splits[split]
         node = buffers.nodes[index]
-        if node.build == NONE:
+        if node.first_build == NONE:
             continue
         start, stop = segments[index, 0], segments[index, 1]
         source = rows.order[order_buffer_of(node)][start:stop]

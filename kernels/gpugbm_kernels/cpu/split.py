@@ -73,8 +73,11 @@ def _scan(
         # In a last, short stretch, stale sums can only cause a needless scan.
         if (
             not is_small
-            or _any_promising(stats, sums, start, (0, 0), best.score)
-            or (missing != (0, 0) and _any_promising(stats, sums, start, missing, best.score))
+            or _any_promising(stats, sums, start, (0, 0), best.children_gain)
+            or (
+                missing != (0, 0)
+                and _any_promising(stats, sums, start, missing, best.children_gain)
+            )
         ):
             stop, before = min(start + _STRETCH, n_bins), (sums[start], sums[BYTE_BINS + start])
             best = scan_bins(
@@ -114,5 +117,5 @@ def search_numbers(
                 if feature.column == NONE:
                     fill_zero_bin(stats, bins, feature, _sum_pairs(sums, int64(feature.size)))
                 if not feature.categorical and may_use(buffers, node, at):
-                    best = _scan(stats, bins, feature, at, best, scratch, state.total_size < _EXACT)
+                    best = _scan(stats, bins, feature, at, best, scratch, state.sum_bound < _EXACT)
         offer(buffers.candidates[child, chunk], best)

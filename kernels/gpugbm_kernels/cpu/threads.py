@@ -1,7 +1,8 @@
-"""The threads that CPU kernels run on.
+"""The thread pool that CPU kernels run on.
 
-Numba's `parallel=True` can abort the process when two threads enter it, as Dask's do. So kernels
-release the GIL, and each fit or prediction runs them on a pool of its own.
+Numba's `parallel=True` can abort the process when two threads enter it at once, as Dask's threads
+do. So kernels are serial and release the GIL, and each fit or prediction runs them on a pool of its
+own.
 """
 
 from collections import deque
@@ -30,18 +31,20 @@ class Threads:
             self._helpers = None
 
     def start(self, work: Callable[[], None]) -> Future[None]:
-        """Hand some work to a helper."""
+        """Run `work` on a helper thread, without waiting for it."""
         if self._helpers is None:
             self._helpers = ThreadPoolExecutor(self.n_threads - 1, "gpugbm")
         return self._helpers.submit(work)
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Return `function(item)` for each item, in order. The calling thread works too."""
         todo = list(items)
         n_helpers = min(self.n_threads, len(todo)) - 1
         if n_helpers <= 0:
             return [function(item) for item in todo]
         # A cancelled helper's `work` stays in the pool's queue for as long as the pool is busy. So
-        # it holds only these two, which end up empty, and not the function with its arrays.
+        # that it keeps no arrays alive, `work` refers only to these two containers, which end up
+        # empty, and not to `function`.
         unclaimed = deque(enumerate(partial(function, item) for item in todo))
         results: dict[int, Result] = {}
 
@@ -66,7 +69,10 @@ class Threads:
     def map_ranges(
         self, function: Callable[[int, int], Result], n: int, least: int
     ) -> list[Result]:
-        """Call `function(start, stop)` on even shares of `range(n)`, of `least` items or more."""
+        """Divide `range(n)` evenly among the threads, and call `function(start, stop)` on each.
+
+        It uses fewer threads if one would get under `least` items.
+        """
         n_shares = max(1, min(self.n_threads, n // least))
         bounds = [n * share // n_shares for share in range(n_shares + 1)]
         return self.map(lambda share: function(*share), pairwise(bounds))

@@ -1,4 +1,7 @@
-"""The CUDA device. Every allocation goes through CuPy, and every launch to its current stream."""
+"""The CUDA device: Numba-CUDA kernels, and CUDA C++ for the histograms.
+
+Every allocation goes through CuPy, and every launch goes to CuPy's current stream.
+"""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -24,7 +27,11 @@ _per_thread = threading.local()
 
 
 def _stream_of_thread() -> cp.cuda.Stream:
-    """CuPy's pool keeps freed memory by stream, so a new stream for each call would strand it."""
+    """Return the calling thread's stream on the current GPU, creating it on first use.
+
+    Streams are reused because CuPy's pool keeps freed memory by stream: with a new stream for each
+    fit, the memory of earlier fits would be stranded.
+    """
     streams = vars(_per_thread)
     name = f"stream_{cp.cuda.runtime.getDevice()}"
     if name not in streams:
@@ -35,8 +42,9 @@ def _stream_of_thread() -> cp.cuda.Stream:
 class CudaDevice:
     """Implements `gpugbm_kernels.device.Device` on CuPy's current GPU.
 
-    A fit needs `own_stream`: the default stream cannot record a graph, and a wait for another rank
-    must hold up nobody else. Without it, work and new arrays belong to the caller's stream.
+    A fit needs `own_stream`, because the default stream cannot record a CUDA graph, and because
+    waiting for another rank must not hold up other users of the GPU. Without it, work and new
+    arrays belong to the caller's stream.
     """
 
     kind = "cuda"
@@ -48,10 +56,11 @@ class CudaDevice:
         self._has_own_stream = own_stream
 
     def __enter__(self) -> Self:
-        """Queue what follows behind the caller's work.
+        """Make this device's stream current, and order its work after the caller's.
 
-        Whenever a `with stream:` block ends, CuPy returns to the stream of the enclosing block, and
-        forgets any `use()`. So the stream is entered as a block, and the caller's is restored here.
+        Whenever any `with stream:` statement ends, CuPy returns to the stream of the enclosing one
+        and forgets a `use()`. So this stream is entered as a context and not with `use()`, and
+        `__exit__` restores the caller's stream itself.
         """
         self.callers_stream = cp.cuda.get_current_stream()
         self._stream = _stream_of_thread() if self._has_own_stream else self.callers_stream
@@ -63,12 +72,16 @@ class CudaDevice:
     def __exit__(self, *error: object) -> None:
         self._stream.__exit__(*error)
         self.callers_stream.use()
-        # After an error, the stream may be stuck in a sum whose other ranks are gone.
+        # Order the caller's later work after ours, but not after an error: the stream may then be
+        # stuck in an allreduce whose other ranks are gone.
         if self._stream != self.callers_stream and error[0] is None:
             self.callers_stream.wait_event(self._stream.record())
 
     def memory_if_short(self, n_bytes: int) -> int | None:
-        """The driver counts all of a pool such as RMM's as used, so the allocator has a say."""
+        """Ask the driver, and if it reports too little, try to allocate.
+
+        The driver counts all of a memory pool such as RMM's as used, even the part that is free.
+        """
         free = cp.cuda.runtime.memGetInfo()[0]
         if n_bytes > free:
             try:

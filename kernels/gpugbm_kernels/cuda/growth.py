@@ -77,7 +77,7 @@ def choose_nodes(
             left = buffers.nodes[index].left
             segments[left, 0] = segments[left, 1] = segments[index, 0]
             segments[left + 1, 0] = segments[left + 1, 1] = segments[index, 1]
-            divided = NONE if buffers.nodes[index].build == NONE else index
+            divided = NONE if buffers.nodes[index].first_build == NONE else index
         before = _lay_out(rows, buffers, spans, split, divided, strip, before)
 
 

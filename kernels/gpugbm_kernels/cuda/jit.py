@@ -1,4 +1,7 @@
-"""How Numba-CUDA kernels are compiled and launched: the one file that imports Numba-CUDA."""
+"""How Numba-CUDA kernels are compiled and launched. No other file imports Numba-CUDA.
+
+CuPy owns all memory and streams. `launch` hands its arrays and its current stream to Numba.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,39 +29,43 @@ __all__ = [
     "view",
 ]
 
-BLOCK_DIM = 256
+BLOCK_DIM = 256  # threads in a thread block, for most kernels
 
-# Kernels that keep a tree's books are one block by design.
+# The kernels in growth.py run as one thread block on purpose, which Numba would warn about.
 cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
 
 
 def kernel(function: Callable[..., None]) -> Any:
+    """Compile and cache a function for `launch`."""
     return cached(cuda.jit, function, "cuda")
 
 
 def device_function(function: Function) -> Function:
+    """Compile a function that uses CUDA's own operations, and inline it into its callers."""
     return cuda.jit(device=True, forceinline=True)(function)
 
 
-def replaces(inlined: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Give a `@inlined` function another body on the GPU."""
+def replaces(original: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Use the decorated function on a GPU wherever a kernel calls the `@inlined` `original`."""
 
     def register(function: Function) -> Function:
         options = {"forceinline": True}
-        overload(inlined, jit_options=options, strict=False)(lambda *arguments: function)
+        overload(original, jit_options=options, strict=False)(lambda *arguments: function)
         return function
 
     return register
 
 
 def grid_for(n_threads: int) -> int:
+    """How many thread blocks of `BLOCK_DIM` give at least `n_threads` threads."""
     return max(1, -(-n_threads // BLOCK_DIM))
 
 
 def view(argument: Any) -> Any:
-    """A kernel argument as Numba takes it, without a copy or a wait."""
+    """Wrap a CuPy array, or a named tuple of them, for Numba, without a copy or a wait."""
     if isinstance(argument, cp.ndarray):
-        # Numba would read a record's type as plain bytes from the interface's own description.
+        # The interface describes a record as plain bytes, so Numba is given the dtype itself. With
+        # no stream named, Numba does not synchronise.
         interface = {**argument.__cuda_array_interface__, "typestr": argument.dtype, "stream": None}
         return cuda.from_cuda_array_interface(interface, owner=argument)
     if isinstance(argument, tuple) and hasattr(argument, "_fields"):
@@ -66,7 +73,7 @@ def view(argument: Any) -> Any:
     return argument
 
 
-def launch(compiled: Any, grid: int | tuple[int, ...], block: int, *arguments: Any) -> None:
+def launch(compiled: Any, grid: int | tuple[int, ...], block_dim: int, *arguments: Any) -> None:
     """Queue a kernel on CuPy's current stream."""
     stream = cuda.external_stream(cp.cuda.get_current_stream().ptr)
-    compiled[grid, block, stream](*map(view, arguments))
+    compiled[grid, block_dim, stream](*map(view, arguments))

@@ -72,7 +72,7 @@ def _search_child(buffers: TreeBuffers, child: int, chunk: int) -> None:
                 best = _scan(stats, bins, feature, at, best)
     winner = best
     for level in range(5):
-        score = cuda.shfl_xor_sync(ALL_LANES, winner.score, 1 << level)
+        score = cuda.shfl_xor_sync(ALL_LANES, winner.children_gain, 1 << level)
         feature_index = cuda.shfl_xor_sync(ALL_LANES, winner.feature, 1 << level)
         bin_ = cuda.shfl_xor_sync(ALL_LANES, winner.bin, 1 << level)
         if outranks(score, feature_index, bin_, winner):

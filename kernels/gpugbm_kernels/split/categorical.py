@@ -251,7 +251,7 @@ def scan_categories(
     if best.feature != feature:
         return best
     first_right = first + (best.bin << shift)
-    return Split(best.score, best.left_gradient, best.left_hessian, feature, first_right, 0)
+    return Split(best.children_gain, best.left_gradient, best.left_hessian, feature, first_right, 0)
 
 
 @inlined
@@ -278,4 +278,4 @@ def list_categories(
         words[word] = np.uint32(bits)
     gradient, hessian = warp.total(gradient), warp.total(hessian)
     missing_left = _goes_left(ladder, bins, n_categories, split.bin)
-    return Split(split.score, gradient, hessian, split.feature, 0, 1 if missing_left else 0)
+    return Split(split.children_gain, gradient, hessian, split.feature, 0, 1 if missing_left else 0)

@@ -29,7 +29,7 @@ class NodeStats(NamedTuple):
 
 
 class Split(NamedTuple):
-    score: float
+    children_gain: float
     left_gradient: int
     left_hessian: int
     feature: int
@@ -76,8 +76,8 @@ def no_split(stats: NodeStats, min_gain: float) -> Split:
 @inlined
 def outranks(score: float, feature: int, bin_: int, best: Split) -> bool:
     """Ties go to the lower feature, then the lower bin."""
-    if score != best.score:
-        return score > best.score
+    if score != best.children_gain:
+        return score > best.children_gain
     return feature < best.feature or (feature == best.feature and bin_ < best.bin)
 
 
@@ -125,16 +125,16 @@ def scan_bins(
     has_missing = missing[0] != 0 or missing[1] != 0
     for unsigned in range(np.uint32(start), np.uint32(stop)):
         bin_ = int64(unsigned)
-        if _is_promising(stats, gradient, hessian, best.score):
+        if _is_promising(stats, gradient, hessian, best.children_gain):
             score = _score(stats, gradient, hessian, monotone)
-            if score > best.score:
+            if score > best.children_gain:
                 heavier = not has_missing and hessian > stats.hessian - hessian
                 best = Split(score, gradient, hessian, feature, bin_, 1 if heavier else 0)
         if has_missing:
             with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
-            if _is_promising(stats, with_gradient, with_hessian, best.score):
+            if _is_promising(stats, with_gradient, with_hessian, best.children_gain):
                 score = _score(stats, with_gradient, with_hessian, monotone)
-                if score > best.score:
+                if score > best.children_gain:
                     best = Split(score, with_gradient, with_hessian, feature, bin_, 1)
         gradient += bins[unsigned, 0]
         hessian += bins[unsigned, 1]

@@ -73,7 +73,7 @@ def may_use(buffers: TreeBuffers, node: np.record, feature: int) -> bool:
 
 @inlined
 def offer(candidate: np.record, split: Split) -> None:
-    candidate.score = split.score
+    candidate.children_gain = split.children_gain
     candidate.left_gradient = split.left_gradient
     candidate.left_hessian = split.left_hessian
     candidate.feature = split.feature
@@ -112,9 +112,11 @@ def pick_split(buffers: TreeBuffers, child: int) -> None:
     best = no_split(stats, state.min_gain)
     for chunk in range(buffers.candidates.shape[1]):
         offered = buffers.candidates[child, chunk]
-        if offered.feature != NONE and outranks(offered.score, offered.feature, offered.bin, best):
+        if offered.feature != NONE and outranks(
+            offered.children_gain, offered.feature, offered.bin, best
+        ):
             best = Split(
-                offered.score,
+                offered.children_gain,
                 offered.left_gradient,
                 offered.left_hessian,
                 int64(offered.feature),
@@ -131,7 +133,7 @@ def pick_split(buffers: TreeBuffers, child: int) -> None:
         )
     if not warp.is_first() or is_rounding(buffers, node, best.left_gradient, best.left_hessian):
         return
-    node.gain = best.score - leaf(stats, node.gradient, node.hessian)[1]
+    node.gain = best.children_gain - leaf(stats, node.gradient, node.hessian)[1]
     node.left_gradient = best.left_gradient
     node.left_hessian = best.left_hessian
     node.feature = best.feature
