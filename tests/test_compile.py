@@ -62,7 +62,7 @@ def example_arguments():
         "hashes._add_byte_hashes": (i8, bins.by_column, table),
         "hashes._mix_row_hashes": (i8, array("u4", 2)),
         "growth.choose_nodes": (rows, buffers, table, 0, 0),
-        "growth.lay_out_leaves": (rows, buffers, table, 0),
+        "growth.plan_leaves": (rows, buffers, table, 0),
         "growth.plan_builds": (rows, buffers, table, 0),
         "growth.start_tree": (rows, buffers, table),
         "growth.total_root": (buffers, columns),

@@ -108,7 +108,7 @@ def test_blocks_and_threads_do_not_matter(device, monkeypatch):
     )
     whole = [method(X, device="cpu", n_jobs=1) for method in methods]
     monkeypatch.setattr(Table, "block_cells", lambda table, device: 200)
-    monkeypatch.setattr("gpugbm_kernels.cpu.predict._LEAST_WALKS_PER_THREAD", 1)
+    monkeypatch.setattr("gpugbm_kernels.cpu.predict._MIN_WALKS_PER_THREAD", 1)
     for method, expected in zip(methods, whole, strict=True):
         for rows in (X, scipy.sparse.csr_array(X)):
             np.testing.assert_array_equal(method(rows, device=device.kind, n_jobs=3), expected)

@@ -139,12 +139,12 @@ class Device(Protocol):
     def mix_row_hashes(self, hashes: Array, words: Array) -> None:
         """Mix each row's `words`, uint32 [row, word], into its hash in `hashes`, int64 [row]."""
 
-    def add_byte_hashes(self, hashes: Array, by_column: Array, codes: Array) -> None:
-        """Add `codes[column, byte]` for each of a row's bytes to its hash, modulo 2 ** 64.
+    def add_byte_hashes(self, hashes: Array, by_column: Array, byte_hashes: Array) -> None:
+        """Add the hash of each of a row's bytes to the row's hash, modulo 2 ** 64.
 
-        hashes     int64 [row], updated
-        by_column  uint8 [column, row], of a `layout.BinnedMatrix`
-        codes      int64 [column, 256]: a hash for each value of each byte column
+        hashes       int64 [row], updated
+        by_column    uint8 [column, row], of a `layout.BinnedMatrix`
+        byte_hashes  int64 [column, 256]: a hash for each value of each byte column
         """
 
     def compute_gradients(

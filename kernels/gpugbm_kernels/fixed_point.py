@@ -1,8 +1,13 @@
-"""The powers of two that turn a tree's gradients and hessians into integers.
+"""Chooses the powers of two that turn a tree's gradients and hessians into integers.
 
-They come from how many values have each float32 exponent, which no order of rows can change. Most
-values get `USUAL_BITS`, so that thousands can be added in 32 bits. Outliers keep their size and
-take a slower path to the 64-bit sums, so they cost the other rows no precision.
+Histograms sum integers, because such a sum is the same in any order and on any number of ranks. For
+the same reason, the scales come only from how many values have each float32 exponent.
+
+Most values get up to `USUAL_BITS`, so that thousands of them can be added in 32 bits. The few
+larger ones, the *outliers*, are not clipped: they take a slower path to the 64-bit sums, and so
+cost the other rows no precision.
+
+Below, `counts` is the gradients' or the hessians' part of `TreeBuffers.exponents`.
 """
 
 import math
@@ -16,47 +21,53 @@ from gpugbm_kernels.losses import LEAST_NORMAL
 from gpugbm_kernels.portable_math import power_of_two
 
 USUAL_BITS = 18
-_MEDIAN_BITS = 6
-_OUTLIER_SHARE = 128  # one value in this many may exceed the usual bits
-_IN_BINADE = 0.6  # a typical value, as a share of the power of two above it
+_MEDIAN_BITS = 6  # the median value gets at least this many, even if that makes more outliers
+_OUTLIER_RARITY = 128  # one value in this many may be an outlier
+_TYPICAL_FRACTION = 0.6  # a typical value, as a fraction of the next power of two
 _BIAS = 126  # a float32 with the exponent field e is below 2 ** (e - _BIAS)
-_NOT_FINITE = N_EXPONENTS - 1
-# In fixed point. From here up, `reg_lambda` itself costs a split more than rounding can gain it.
+_NOT_FINITE = N_EXPONENTS - 1  # the exponent field of infinities and NaN
+# From this `reg_lambda` up, in fixed point, it takes more from a gain than rounding can add.
 _EFFECTIVE_LAMBDA = 16.0
-_FLOAT32_ERROR = 2.0**-23  # of a ratio of two
+_FLOAT32_ERROR = 2.0**-23  # the relative error of a ratio of two float32
 
 
 @inlined
 def repeated_exponent(value: float, repeats: int) -> int:
-    """The float32 exponent field of one repeat's share of a row's gradient or hessian."""
+    """The float32 exponent field of `value / repeats`, which is 0 if that is not a normal float."""
     share = abs(np.float64(value)) / np.float64(repeats)
     return 0 if share < LEAST_NORMAL else (int64(float32_bits(np.float32(share))) >> 23) & 0xFF
 
 
 @inlined
-def _scale(counts: Array, extra_bits: int, max_row_bits: int) -> float:
+def _choose_scale(counts: Array, extra_bits: int, max_row_bits: int) -> float:
+    """The power of two for the gradients, or for the hessians.
+
+    Suppose that the median is below 2 ** -2, all but 1 in 128 values are below 2 ** 0, and a row
+    may take 42 bits. The scale is then 2 ** 18, which gives the median 16 bits. Only an outlier of
+    2 ** 24 or more would lower it, to keep the sum of all rows within an int64.
+    """
     total = 0
     for exponent in range(1, _NOT_FINITE):
         total += counts[exponent]
-    shift, above = 127, 0
-    usual = median = -_BIAS
+    max_shift, n_larger = 127, 0
+    usual_bits = median_bits = -_BIAS
     for exponent in range(_NOT_FINITE - 1, 0, -1):
         if counts[exponent] > 0:
-            size = exponent - _BIAS
-            if above == 0:
-                shift = min(shift, max_row_bits - size)
-            if above <= total // _OUTLIER_SHARE:
-                usual = size
-            if above <= total // 2:
-                median = size
-            above += counts[exponent]
-    wanted = max(USUAL_BITS + extra_bits - usual, _MEDIAN_BITS - median)
-    return power_of_two(max(-126, min(shift, wanted)))
+            n_bits = exponent - _BIAS  # these values are below 2 ** n_bits
+            if n_larger == 0:
+                max_shift = min(max_shift, max_row_bits - n_bits)
+            if n_larger <= total // _OUTLIER_RARITY:
+                usual_bits = n_bits
+            if n_larger <= total // 2:
+                median_bits = n_bits
+            n_larger += counts[exponent]
+    wanted = max(USUAL_BITS + extra_bits - usual_bits, _MEDIAN_BITS - median_bits)
+    return power_of_two(max(-126, min(max_shift, wanted)))
 
 
 @inlined
 def _bound_sum(counts: Array, power: int) -> float:
-    """The sum of the values' sizes, or of their squares, if each were at the top of its binade."""
+    """An upper bound on the sum of |value| ** power: each is rounded up to a power of two."""
     total = 0.0
     for exponent in range(1, _NOT_FINITE):
         total = fma(float(counts[exponent]), power_of_two(power * (exponent - _BIAS)), total)
@@ -65,10 +76,10 @@ def _bound_sum(counts: Array, power: int) -> float:
 
 @inlined
 def choose_scales(buffers: TreeBuffers) -> None:
-    """Set the tree's scales, and express the settings in them."""
+    """Fill in the fixed-point part of `buffers.state`, from `buffers.exponents`."""
     settings, state, exponents = buffers.settings[0], buffers.state[0], buffers.exponents
-    gradient_scale = _scale(exponents[0], settings.extra_bits, settings.max_row_bits)
-    hessian_scale = _scale(exponents[1], settings.extra_bits, settings.max_row_bits)
+    gradient_scale = _choose_scale(exponents[0], settings.extra_bits, settings.max_row_bits)
+    hessian_scale = _choose_scale(exponents[1], settings.extra_bits, settings.max_row_bits)
     gain_scale = gradient_scale * gradient_scale / hessian_scale
     state.gradient_scale = gradient_scale
     state.hessian_scale = hessian_scale
@@ -81,37 +92,40 @@ def choose_scales(buffers: TreeBuffers) -> None:
     state.sum_bound = max(gradients * gradient_scale, hessians * hessian_scale)
     state.overflowed = exponents[0, _NOT_FINITE] + exponents[1, _NOT_FINITE]
 
-    # Noise grows with the square of an observation's weight, but only with the number of them.
+    # One observation of weight w adds w ** 2 to the gradients' variance, but w observations add
+    # only w. So if rows stand for repeats, the noise comes from the repeats' exponents.
     observed = exponents[len(exponents) - 2 :]
     hessians = _bound_sum(observed[1], 1) / settings.repeats_per_observation
     state.noise = state.row_hessian = 0.0
     if hessians > 0.0:
         state.noise = _bound_sum(observed[0], 2) / hessians * gain_scale
-        state.row_hessian = _bound_sum(observed[1], 2) / hessians * hessian_scale * _IN_BINADE
+        state.row_hessian = (
+            _bound_sum(observed[1], 2) / hessians * hessian_scale * _TYPICAL_FRACTION
+        )
 
 
 @inlined
-def _least_hessian(exponent: int, scale: float) -> float:
-    """In fixed point, of a row whose float32 has this exponent field."""
+def _min_row_hessian(exponent: int, scale: float) -> float:
+    """The smallest fixed-point hessian of a row whose float32 has this exponent field."""
     return max(1.0, power_of_two(exponent - _BIAS - 1) * np.float64(scale))
 
 
 @inlined
 def _are_hessians_equal(counts: Array, scale: float, total: int) -> bool:
-    """Whether all are one power of two, as those of unweighted least squares are."""
+    """Whether all hessians are the same power of two, as in unweighted least squares."""
     for exponent in range(1, _NOT_FINITE):
         if counts[exponent] > 0:
-            return float(counts[exponent]) * _least_hessian(exponent, scale) == float(total)
+            return float(counts[exponent]) * _min_row_hessian(exponent, scale) == float(total)
     return True
 
 
 @inlined
-def _most_rows(counts: Array, scale: float, hessian: int) -> float:
-    """How many rows a sum of hessians can hold: the lightest ones."""
+def _max_rows(counts: Array, scale: float, hessian: int) -> float:
+    """An upper bound on how many rows make up a sum of hessians: it takes the lightest first."""
     n_rows, room = 0.0, float(hessian)
     for exponent in range(1, _NOT_FINITE):
         if counts[exponent] > 0:
-            least = _least_hessian(exponent, scale)
+            least = _min_row_hessian(exponent, scale)
             taken = min(float(counts[exponent]), room / least)
             n_rows, room = n_rows + taken, fma(-taken, least, room)
             if room <= 0.0:
@@ -123,10 +137,11 @@ def _most_rows(counts: Array, scale: float, hessian: int) -> float:
 def is_rounding(
     buffers: TreeBuffers, node: np.record, left_gradient: int, left_hessian: int
 ) -> bool:
-    """Whether the rounding of the rows can explain all that a split's sides differ by.
+    """Whether rounding to fixed point can explain the whole difference between a split's sides.
 
-    Rows that ask for the same step, but differ in weight, are rounded to slightly different ones.
-    Only with equal hessians are they rounded alike.
+    Rows with the same ratio of gradient to hessian ask for the same Newton step, and should stay
+    together. If their weights differ, rounding makes the ratios differ slightly, which looks like a
+    gain. Rows with equal hessians are rounded alike, so they need no such check.
     """
     state, counts = buffers.state[0], buffers.exponents[1]
     scale = state.hessian_scale
@@ -134,13 +149,14 @@ def is_rounding(
         return False
     if _are_hessians_equal(counts, scale, buffers.nodes[0].hessian):
         return False
-    step = abs(float(node.gradient) / float(node.hessian))
-    # A gradient is rounded, or flushed to zero. A hessian may be rounded up by a whole unit.
-    row_error = max(0.5, LEAST_NORMAL * np.float64(state.gradient_scale)) + step
+    ratio = abs(float(node.gradient) / float(node.hessian))
+    # The most that rounding moves one row's gradient - ratio * hessian. The gradient was rounded or
+    # flushed to zero, and the hessian may have been rounded up by a whole unit.
+    row_error = max(0.5, LEAST_NORMAL * np.float64(state.gradient_scale)) + ratio
     difference = error = 0.0
     for side in range(2):
         gradient = node.gradient - left_gradient if side else left_gradient
         hessian = node.hessian - left_hessian if side else left_hessian
         difference = float(gradient) / float(hessian) - difference
-        error += _most_rows(counts, scale, hessian) * row_error / float(hessian)
-    return abs(difference) <= fma(2.0 * _FLOAT32_ERROR, step, error)
+        error += _max_rows(counts, scale, hessian) * row_error / float(hessian)
+    return abs(difference) <= fma(2.0 * _FLOAT32_ERROR, ratio, error)

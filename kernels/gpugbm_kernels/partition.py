@@ -1,4 +1,18 @@
-"""Where a node's rows are, and which way each of them goes."""
+"""Where a node's rows are, and which child each of them goes to.
+
+`cpu/partition.py` and `cuda/partition.py` move the rows with these functions.
+
+A node's row numbers are one segment of one of the three buffers in `RowBuffers.order`. Partitioning
+copies them to the same range of another buffer, with the left child's first. Buffer 0 lists all
+rows for the root and is never written, and the levels below alternate between buffers 1 and 2:
+
+    depth 0, buffer 0    [0 1 2 3 4 5 6 7]
+    depth 1, buffer 1    [1 4 5][7 6 3 2 0]
+    depth 2, buffer 2           [6 2][0 3 7]    the node with rows 1, 4 and 5 is a leaf
+
+The order within a segment does not matter, as only integers are summed over rows. A split whose
+children need no histograms is not partitioned: `REACH_LEAVES` applies it as it updates the scores.
+"""
 
 from typing import NamedTuple
 
@@ -11,16 +25,19 @@ from gpugbm_kernels.layout import NONE, BinnedMatrix, TreeBuffers
 
 
 class SplitRule(NamedTuple):
-    """A node's split and its feature's storage, held in registers."""
+    """A node's split and its feature's storage, copied out so that they stay in registers.
+
+    The fields without a comment are those of `layout.FEATURE`.
+    """
 
     column: int
     mask: int
     shift: int
-    # These two are shifted as the byte holds them, which saves shifting each row's.
-    first_right: int
+    # These two bins are shifted to their field of the byte, which saves shifting each row's byte.
+    first_right: int  # the first bin that goes right
     also_left: int  # the bin of missing values if they go left, else NONE
     is_categorical: bool
-    categories: Array
+    categories: Array  # uint32 [word]: a bit for each bin that goes left
     offset: int
     size: int
     zero_bin: int
@@ -28,13 +45,13 @@ class SplitRule(NamedTuple):
 
 @inlined
 def order_buffer_of(node: np.record) -> int:
-    """The line of `RowBuffers.order` that holds its rows."""
+    """Which buffer of `RowBuffers.order` holds a node's rows."""
     return 0 if node.depth == 0 else 2 - (node.depth & 1)
 
 
 @inlined
-def rule_of(buffers: TreeBuffers, index: int) -> SplitRule:
-    node = buffers.nodes[index]
+def rule_of(buffers: TreeBuffers, node_id: int) -> SplitRule:
+    node = buffers.nodes[node_id]
     feature = buffers.features[node.feature]
     shift = int64(feature.shift)
     return SplitRule(
@@ -44,7 +61,7 @@ def rule_of(buffers: TreeBuffers, index: int) -> SplitRule:
         int64(node.bin) << shift,
         int64(feature.n_bins) << shift if node.missing_left else NONE,
         feature.categorical != 0,
-        buffers.category_sets[index],
+        buffers.category_sets[node_id],
         feature.offset,
         int64(feature.size),
         int64(feature.zero_bin),
@@ -53,24 +70,27 @@ def rule_of(buffers: TreeBuffers, index: int) -> SplitRule:
 
 @inlined
 def is_numeric_byte(rule: SplitRule) -> bool:
-    """Whether it splits a number in a byte column, so that `byte_goes_left` decides."""
+    """Whether the feature is numeric and in a byte column, so that `byte_goes_left` is enough."""
     return rule.column != NONE and not rule.is_categorical
 
 
 @inlined
 def byte_goes_left(rule: SplitRule, stored: int) -> bool:
+    """Apply a numeric split to a row's byte, or to the bin of its entry, without a branch."""
     field = stored & rule.mask
     return (field < rule.first_right) | (field == rule.also_left)
 
 
 @inlined
 def goes_left(bins: BinnedMatrix, rule: SplitRule, row: int) -> bool:
+    """Apply any split to a row, whichever way its feature is stored."""
     if rule.column != NONE:
         stored = int64(bins.by_column[rule.column, row])
     else:
+        # If the row has no entry for this feature, the search finds a later feature's or none.
         stop = bins.entry_starts[row + 1]
-        at = lower_bound(bins.entries, bins.entry_starts[row], stop, rule.offset)
-        stored = int64(bins.entries[at]) - rule.offset if at < stop else rule.size
+        entry = lower_bound(bins.entries, bins.entry_starts[row], stop, rule.offset)
+        stored = int64(bins.entries[entry]) - rule.offset if entry < stop else rule.size
         if stored >= rule.size:
             stored = rule.zero_bin
     if rule.is_categorical:
@@ -80,18 +100,24 @@ def goes_left(bins: BinnedMatrix, rule: SplitRule, row: int) -> bool:
 
 
 @inlined
-def holds_rows(nodes: Array, index: int) -> bool:
-    """Whether rows stopped here. The last split on their way is not worth a partition."""
-    node = nodes[index]
-    return node.first_build == NONE and (index == 0 or nodes[node.parent].first_build != NONE)
+def holds_rows(nodes: Array, node_id: int) -> bool:
+    """Whether partitioning stopped at this node: it was given its rows, and did not divide them.
+
+    Every row is held by exactly one such node.
+    """
+    node = nodes[node_id]
+    return node.first_build == NONE and (node_id == 0 or nodes[node.parent].first_build != NONE)
 
 
 @inlined
-def final_leaf_of(buffers: TreeBuffers, index: int) -> int:
-    """The leaf of the rows that a node holds, or NONE if its own split still divides them."""
+def final_leaf_of(buffers: TreeBuffers, node_id: int) -> int:
+    """The leaf in which the rows that a node holds end, or NONE if its own split divides them.
+
+    That is the node itself, or an ancestor if best-first growth dropped a speculative split.
+    """
     nodes, last_pass = buffers.nodes, buffers.state[0].n_passes
-    if nodes[index].kept_in_pass == last_pass:
+    if nodes[node_id].kept_in_pass == last_pass:
         return NONE
-    while index != 0 and nodes[nodes[index].parent].kept_in_pass != last_pass:
-        index = nodes[index].parent
-    return index
+    while node_id != 0 and nodes[nodes[node_id].parent].kept_in_pass != last_pass:
+        node_id = nodes[node_id].parent
+    return node_id

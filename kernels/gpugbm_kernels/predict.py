@@ -1,14 +1,14 @@
-"""Trees packed for prediction, and one step down them.
+"""Trees packed for prediction on raw values, and one step from a node to its child.
 
-A node is two 64-bit words:
+A step reads two 64-bit words of a node:
 
-    test    a float64 threshold; for a categorical split, the bits say where its set of categories
-            starts (high half) and how many codes the set covers (low half)
-    link    left child << 34 | categorical << 33 | missing goes right << 32 | column
+    threshold    a float64; values at or above it go right. For a categorical split its bits are
+                 the set's first word in `category_sets` << 32 | how many codes the set covers
+    descriptor   left child << 34 | is categorical << 33 | missing goes right << 32 | column
 
-The right child follows the left one. A leaf is its own left child and has the threshold NaN, so a
-step from it goes nowhere, and rows can descend in lockstep. Nodes are numbered as unsigned
-integers, which spares Numba's checks for negative indices.
+The right child follows the left one, so a step is `left child + goes right`. A leaf is its own left
+child and has the threshold NaN. A step from it therefore goes nowhere, which lets several rows
+descend in lockstep. Node numbers are unsigned, which spares Numba's check for negative indices.
 """
 
 from typing import NamedTuple
@@ -24,26 +24,31 @@ _LOW_HALF = 0xFFFFFFFF
 
 
 class Nodes(NamedTuple):
-    thresholds: Array  # float64
-    descriptors: Array  # int64
-    values: Array  # float64
-    category_sets: Array  # int64 bit sets of the codes that go left; word 0 is empty
+    """The nodes of all trees, end to end."""
+
+    thresholds: Array  # float64 [node]
+    descriptors: Array  # int64 [node]
+    values: Array  # float64 [node]: what a leaf adds to the raw score
+    category_sets: Array  # int64 [word]: bit sets of the codes that go left; word 0 is empty
 
 
 class Forest(NamedTuple):
+    """Packed trees, round by round, and within a round output by output."""
+
     nodes: Nodes
-    roots: Array  # uint64 [n_trees], round by round
-    # What lets a CPU walk each tree without branches:
-    lockstep_depths: Array  # int64 [n_trees]; after this many steps nearly all rows are at a leaf
-    has_categories: Array  # bool [n_trees]
-    # Packed for sparse rows, nodes name not columns but slots, which number the columns in use
-    # from 1 up. Packed for dense rows, these two are empty.
-    compact_index: Array  # int32 by column; 0 for a column that is not in use
-    columns: Array  # int32 by slot
+    roots: Array  # uint64 [tree]
+    # These two let a CPU walk each tree without branches.
+    lockstep_depths: Array  # int64 [tree]: the steps after which most rows are at a leaf
+    has_categories: Array  # bool [tree]
+    # Sparse rows can be very wide. So in a forest that is packed for them, the columns that it uses
+    # are numbered from 1 up, and descriptors hold those numbers. For dense rows these two are
+    # empty.
+    compact_index: Array  # int32 [column]: its number, or 0 if no tree uses it
+    columns: Array  # int32 [compact index]: the inverse
 
 
 class SparseRows(NamedTuple):
-    """CSR with sorted indices. An absent entry is zero."""
+    """A block of rows in CSR form, with sorted indices. An absent value is zero, not missing."""
 
     indptr: Array
     indices: Array
@@ -66,7 +71,8 @@ def is_leaf(nodes: Nodes, node: int) -> bool:
 
 
 @inlined
-def _misses_right(nodes: Nodes, node: int, value: float) -> int:
+def _missing_goes_right(nodes: Nodes, node: int, value: float) -> int:
+    """1 if the value is NaN and the node sends missing values right, else 0."""
     return (value != value) & (nodes.descriptors[node] >> MISSING_RIGHT_BIT)
 
 
@@ -79,28 +85,30 @@ def plain_step(nodes: Nodes, node: int, value: float) -> int:
 @inlined
 def numeric_step(nodes: Nodes, node: int, value: float) -> int:
     """`step`, if the node is not categorical."""
-    return plain_step(nodes, node, value) + uint64(_misses_right(nodes, node, value))
+    return plain_step(nodes, node, value) + uint64(_missing_goes_right(nodes, node, value))
 
 
 @inlined
 def step(nodes: Nodes, node: int, value: float) -> int:
     """The child that a row goes to, given its value in the node's column.
 
-    It works out the answer for both kinds of split, which is cheaper than a mispredicted branch.
+    It works out the answer for both kinds of split and masks one away, which is cheaper than a
+    mispredicted branch. A code that the node's set does not cover reads the empty word 0, and so
+    goes right.
     """
     categorical = (nodes.descriptors[node] >> CATEGORICAL_BIT) & 1
-    place = float64_bits(nodes.thresholds[node])
-    covered = categorical & (value >= 0) & (value < (place & _LOW_HALF))
-    code = int(value if covered else 0.0)
-    word = nodes.category_sets[uint64(((place >> 32) + (code >> 6)) & -covered)]
-    unlisted = (value == value) & ~(word >> (code & 63))
-    goes_right = (unlisted & categorical) | ((value >= nodes.thresholds[node]) & ~categorical)
-    return left_of(nodes, node) + uint64(goes_right | _misses_right(nodes, node, value))
+    set_bits = float64_bits(nodes.thresholds[node])
+    is_covered = categorical & (value >= 0) & (value < (set_bits & _LOW_HALF))
+    code = int(value if is_covered else 0.0)
+    word = nodes.category_sets[uint64(((set_bits >> 32) + (code >> 6)) & -is_covered)]
+    is_unlisted = (value == value) & ~(word >> (code & 63))
+    goes_right = (is_unlisted & categorical) | ((value >= nodes.thresholds[node]) & ~categorical)
+    return left_of(nodes, node) + uint64(goes_right | _missing_goes_right(nodes, node, value))
 
 
 @inlined
 def branching_step(nodes: Nodes, node: int, value: float) -> int:
-    """`step`, for where the next step has to wait for this one in any case."""
+    """`step` for a row that descends alone, where a branch costs less than the extra work."""
     if (nodes.descriptors[node] >> CATEGORICAL_BIT) & 1:
         return step(nodes, node, value)
     return numeric_step(nodes, node, value)
@@ -108,7 +116,7 @@ def branching_step(nodes: Nodes, node: int, value: float) -> int:
 
 @inlined
 def descend(nodes: Nodes, node: int, rows: Array, row: int) -> int:
-    """The leaf below `node` that one of some dense rows reaches."""
+    """The leaf below `node` that `rows[row]` reaches. `rows` is dense: [row, column]."""
     while not is_leaf(nodes, node):
         node = branching_step(nodes, node, rows[row, column_of(nodes, node)])
     return node

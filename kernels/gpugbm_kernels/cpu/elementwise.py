@@ -1,4 +1,4 @@
-"""The shared `exp` and `log`, over arrays."""
+"""`portable_math.exp` and `log` over arrays, as NumPy's own vary with the processor."""
 
 from collections.abc import Callable
 

@@ -1,8 +1,9 @@
-"""Runs a tree's stages as a GPU's stream would: queued, then all at once, without the interpreter.
+"""Runs a tree's stages as a GPU's stream would: queued first, then all at once, without Python.
 
-Waking threads from Python for each stage would take longer than a small tree does. So every thread
-enters one kernel with the whole queue, and claims tasks from a shared board until none is left. A
-thread that is late, or has no core, holds nobody up unless it has claimed a task.
+Waking threads from Python for each stage would take longer than growing a small tree. So `wait`
+turns the queue into a *schedule*, with one *job* for each queued stage, and every thread enters one
+kernel with all of it. A job is divided into *tasks*, which the threads claim with an atomic
+counter. A thread that is late or has no core delays nobody, unless it has claimed a task.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import numpy as np
 
 from gpugbm_kernels import growth
 from gpugbm_kernels.cpu import fixed_point, histogram, partition, split
-from gpugbm_kernels.cpu.histogram import Needed, Tables
+from gpugbm_kernels.cpu.histogram import ActiveFeatures, LocalHistogram
 from gpugbm_kernels.cpu.intrinsics import atomic_load, fetch_add, pointer, yield_core
 from gpugbm_kernels.cpu.jit import inlined_early, kernel
 from gpugbm_kernels.cpu.threads import Threads
@@ -22,36 +23,46 @@ from gpugbm_kernels.intrinsics import inlined
 from gpugbm_kernels.layout import BYTE_BINS, BinnedMatrix, RowBuffers, Stage, TreeBuffers
 from gpugbm_kernels.split import search
 
-# A line of the board, which has a cache line for each stage.
-_STAGE, _WIDTH, _OPENED, _CLAIMED, _DONE, _ARRIVED = range(6)  # `_OPENED`: 0, then tasks + 1
-_LINE = 8
-_SPINS = 2000  # about a microsecond, after which a waiting thread offers its core
-_SLICE_ROWS = 1 << 18  # whose scores and one column of bins fit a core's share of the cache
+# The int64 fields of a job:
+#     _STAGE, _WIDTH    what `run` was given
+#     _OPENED           0 until the job before it is done, and then its number of tasks plus 1
+#     _CLAIMED, _DONE   how many of its tasks threads have asked for, and have finished
+#     _ARRIVED          in the first job only: how many threads have entered the kernel
+_STAGE, _WIDTH, _OPENED, _CLAIMED, _DONE, _ARRIVED = range(6)
+_JOB_WORDS = 8  # so that each job's counters take a cache line
+_SPINS = 2000  # about a microsecond, after which a waiting thread yields its core
+_SLICE_ROWS = 1 << 18  # few enough that their scores and one byte column fit a core's cache
 _MIN_SLICE_ROWS = 1 << 10
-_WAKING_CELLS = 1 << 14  # that a tree gets through in the 50 microseconds of waking a thread
-_FREE_THREADS = 4
-_CHUNK_FEATURES = 32
-_NODES_PER_TASK = 32
-_PACK_ROWS, _END = len(Stage), len(Stage) + 1  # the CPU's own stages
+# Waking a thread takes about 50 microseconds, in which a tree gets through this many cells of X.
+_CELLS_PER_WAKE = 1 << 14
+_ALWAYS_WORTH_THREADS = 4  # this many are used for a tree of any size, if there are as many
+_CHUNK_FEATURES = 32  # what a chunk aims at
+_NODES_PER_TASK = 32  # in `PICK_SPLITS`, which is quick unless there are categorical features
+_PACK_GRADIENTS, _END = len(Stage), len(Stage) + 1  # stages that only the CPU has
+# The stages that have a task for each row slice.
 _BY_SLICE = tuple(
-    map(int, (Stage.COUNT_EXPONENTS, _PACK_ROWS, Stage.PARTITION, Stage.REACH_LEAVES))
+    map(int, (Stage.COUNT_EXPONENTS, _PACK_GRADIENTS, Stage.PARTITION, Stage.REACH_LEAVES))
 )
 
 
 class Scratch(NamedTuple):
-    packed: np.ndarray  # int64 [row]: gradient and hessian in one word
-    turns: np.ndarray  # int64 [build, group + 1, 2]: the last is for entries
-    needed: Needed
-    # A thread's own:
-    tables: Tables
+    """A thread's working memory."""
+
+    # Shared by all threads.
+    packed: np.ndarray  # int64 [row]: see `cpu/fixed_point.py`
+    locks: np.ndarray  # int64 [build, group + 1, 2]: one for each group, and a last one for entries
+    active: ActiveFeatures
+    # The thread's own.
+    local: LocalHistogram
     entry_sums: np.ndarray
-    sums: np.ndarray  # int64 [BYTE_BINS, 2]
+    sums: np.ndarray  # int64 [BYTE_BINS, 2]: a numeric scan's running sums, or category buckets
 
 
 @inlined
 def _count_tasks(
     stage: int, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, n_threads: int
 ) -> int:
+    """How many tasks a stage has now. Each of the serial stages of `growth` is one task."""
     n_builds, n_chunks = buffers.state[0].n_builds, buffers.settings[0].n_chunks
     n_slices = len(rows.segments)
     if stage in _BY_SLICE:
@@ -69,7 +80,7 @@ def _count_tasks(
 
 @inlined_early
 def _do_task(
-    line: np.ndarray,
+    job: np.ndarray,
     task: int,
     bins: BinnedMatrix,
     rows: RowBuffers,
@@ -77,38 +88,43 @@ def _do_task(
     scratch: Scratch,
     n_threads: int,
 ) -> None:
-    stage, n_tasks, state = line[_STAGE], line[_OPENED] - 1, buffers.state[0]
-    n_rows, (packed, turns, needed, tables, entry_sums, sums) = rows.scores.shape[1], scratch
+    """Run one task of a job. The task's number says what it works on, as `_count_tasks` counts."""
+    stage, n_tasks, state = job[_STAGE], job[_OPENED] - 1, buffers.state[0]
+    n_rows, (packed, locks, active, local, entry_sums, sums) = rows.scores.shape[1], scratch
     row_slice = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
         pairs = rows.gradients[state.output][row_slice]
-        histogram.count_exponents(pairs, tables, buffers.exponents)
+        histogram.count_exponents(pairs, local, buffers.exponents)
         if len(rows.repeats):
             repeats = rows.repeats[row_slice]
-            histogram.count_repeated_exponents(pairs, repeats, tables, buffers.exponents[2:])
-    elif stage == _PACK_ROWS:
+            histogram.count_repeated_exponents(pairs, repeats, local, buffers.exponents[2:])
+    elif stage == _PACK_GRADIENTS:
         scales = state.gradient_scale, state.hessian_scale
-        fixed_point.pack_rows(rows.gradients[state.output][row_slice], scales, packed[row_slice])
+        fixed_point.pack_gradients(
+            rows.gradients[state.output][row_slice], scales, packed[row_slice]
+        )
     elif stage == Stage.START_TREE:
         growth.start_tree(buffers, rows.segments, n_rows)
     elif stage == Stage.BUILD_HISTOGRAMS:
-        build, share = divmod(task, n_tasks // state.n_builds)
-        part, group = divmod(share, len(bins.by_row))
+        # A build's tasks are every group of its first part, every group of the next, and so on for
+        # as many parts as there are row slices. Then come the parts of its entries.
+        build, subtask = divmod(task, n_tasks // state.n_builds)
+        part, group = divmod(subtask, len(bins.by_row))
         if part < len(rows.segments):
-            turn = pointer(turns[build, group])
-            chosen = needed.columns[group][: needed.n_columns[group]]
+            lock = pointer(locks[build, group])
+            columns = active.columns[group][: active.n_columns[group]]
             histogram.add_group(
-                bins, rows, buffers, build, group, chosen, part, packed, tables, turn
+                bins, rows, buffers, build, group, columns, part, packed, local, lock
             )
         else:
-            part = share - len(bins.by_row) * len(rows.segments)
-            turn = pointer(turns[build, len(bins.by_row)])
-            histogram.add_entries(bins, rows, buffers, build, part, n_threads, entry_sums, turn)
+            part = subtask - len(bins.by_row) * len(rows.segments)
+            lock = pointer(locks[build, len(bins.by_row)])
+            histogram.add_entries(bins, rows, buffers, build, part, n_threads, entry_sums, lock)
     elif stage == Stage.TOTAL_ROOT:
         growth.total_root(buffers, bins.columns)
     elif stage == Stage.SEARCH_NUMBERS:
         build, chunk = divmod(task, n_tasks // state.n_builds)
-        split.search_numbers(buffers, build, chunk, needed.features, sums)
+        split.search_numbers(buffers, build, chunk, active.features, sums)
     elif stage == Stage.SEARCH_CATEGORIES:
         child, chunk = divmod(task, n_tasks // (2 * state.n_builds))
         search.search_categories(buffers, child, chunk, sums)
@@ -116,36 +132,38 @@ def _do_task(
         for child in range(task, 2 * state.n_builds, n_tasks):
             search.pick_split(buffers, child)
     elif stage == Stage.CHOOSE_NODES:
-        growth.choose_nodes(buffers, line[_WIDTH])
-        for index in range(state.n_splits):
-            growth.open_children(buffers, index)
+        growth.choose_nodes(buffers, job[_WIDTH])
+        for split_id in range(state.n_splits):
+            growth.create_children(buffers, split_id)
     elif stage == Stage.PARTITION:
         partition.partition(bins, rows, buffers, task)
     elif stage == Stage.PLAN_BUILDS:
-        for index in range(state.n_splits):
-            growth.plan_builds(buffers, rows.segments, index)
+        for split_id in range(state.n_splits):
+            growth.plan_builds(buffers, rows.segments, split_id)
     else:
         partition.reach_leaves(bins, rows, buffers, task)
 
 
 @kernel
 def _work(
-    board: np.ndarray,
+    schedule: np.ndarray,
     bins: BinnedMatrix,
     rows: RowBuffers,
     buffers: TreeBuffers,
     scratch: Scratch,
     n_threads: int,
 ) -> None:
-    """Whoever finishes a stage's last task opens the next stage, as only then is its size known.
+    """What every thread runs: go through `schedule`, int64 [job, _JOB_WORDS], claiming tasks.
 
-    The board's last line has no tasks: it opens when all are done.
+    The first thread to arrive opens the first job. Whoever finishes a job's last task opens the
+    next one, as only then is its number of tasks known. The last job has no tasks, so any thread
+    that returns knows that all work is done.
     """
-    opens = fetch_add(pointer(board), _ARRIVED, 1) == 0
-    for line in board:
-        counters = pointer(line)
+    opens = fetch_add(pointer(schedule), _ARRIVED, 1) == 0
+    for job in schedule:
+        counters = pointer(job)
         if opens:
-            n_tasks = _count_tasks(line[_STAGE], bins, rows, buffers, n_threads)
+            n_tasks = _count_tasks(job[_STAGE], bins, rows, buffers, n_threads)
             fetch_add(counters, _OPENED, n_tasks + 1)
             opens = n_tasks == 0
         spins = 0
@@ -153,17 +171,17 @@ def _work(
             spins += 1
             if spins > _SPINS:
                 yield_core()
-        n_tasks = line[_OPENED] - 1
+        n_tasks = job[_OPENED] - 1
         while True:
             task = fetch_add(counters, _CLAIMED, 1)
             if task >= n_tasks:
                 break
-            _do_task(line, task, bins, rows, buffers, scratch, n_threads)
+            _do_task(job, task, bins, rows, buffers, scratch, n_threads)
             opens = fetch_add(counters, _DONE, 1) == n_tasks - 1
 
 
 class CpuEngine:
-    """Implements `gpugbm_kernels.device.Engine`."""
+    """Implements `gpugbm_kernels.device.Engine`, which documents the methods."""
 
     def __init__(
         self, threads: Threads, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers
@@ -174,15 +192,15 @@ class CpuEngine:
         self._queue: list[tuple[int, int]] = []
         self._recordings: dict[Callable[[], None], list[tuple[int, int]]] = {}
         packed = np.empty(rows.scores.shape[1], np.int64)
-        turns = np.zeros((len(buffers.builds), len(bins.by_row) + 1, 2), np.int64)
-        self._needed = histogram.need_all(bins, buffers)
+        locks = np.zeros((len(buffers.builds), len(bins.by_row) + 1, 2), np.int64)
+        self._active = histogram.activate_all(bins, buffers)
         self._scratch = [
             Scratch(
                 packed,
-                turns,
-                self._needed,
-                histogram.make_tables(),
-                histogram.make_entry_table(buffers.features),
+                locks,
+                self._active,
+                histogram.make_local_histogram(),
+                histogram.make_entry_sums(buffers.features),
                 np.empty((BYTE_BINS, 2), np.int64),
             )
             for _ in range(_count_threads(threads, len(packed), len(buffers.features)))
@@ -191,12 +209,12 @@ class CpuEngine:
     def begin(self, state: np.ndarray) -> None:
         self._buffers.state[:] = state
         self._buffers.exponents.fill(0)
-        histogram.follow_sample(self._buffers, self._needed)
+        histogram.activate_tree_sample(self._buffers, self._active)
 
     def run(self, stage: Stage, width: int = 0) -> None:
         self._queue.append((int(stage), width))
         if stage == Stage.START_TREE:
-            self._queue.append((_PACK_ROWS, 0))
+            self._queue.append((_PACK_GRADIENTS, 0))
 
     def replay(self, queue_work: Callable[[], None]) -> None:
         if queue_work in self._recordings:
@@ -212,15 +230,16 @@ class CpuEngine:
     def wait(self) -> None:
         if not self._queue:
             return
-        board = np.zeros((len(self._queue) + 1, _LINE), np.int64)
-        board[:, :_OPENED] = [*self._queue, (_END, 0)]
+        schedule = np.zeros((len(self._queue) + 1, _JOB_WORDS), np.int64)
+        schedule[:, :_OPENED] = [*self._queue, (_END, 0)]
         self._queue.clear()
 
         own, *others = (
-            partial(_work, board, *self._arrays, scratch, len(self._scratch))
+            partial(_work, schedule, *self._arrays, scratch, len(self._scratch))
             for scratch in self._scratch
         )
-        # The board says when all is done, sooner than the helpers could get the GIL to say so.
+        # The helpers' futures are not awaited. `own` returns as soon as all work is done, which is
+        # before they could get the GIL to report it.
         for work in others:
             self._threads.start(work)
         own()
@@ -230,11 +249,18 @@ class CpuEngine:
 
 
 def _count_threads(threads: Threads, n_rows: int, n_features: int) -> int:
-    """Threads are woken one by one, so `work / n + n * waking` is least at a square root."""
-    return min(threads.n_threads, max(_FREE_THREADS, isqrt(n_rows * n_features // _WAKING_CELLS)))
+    """How many threads are worth waking for a tree.
+
+    They are woken one by one, so `n` threads take `work / n + n * waking`. That is least where `n`
+    is the square root of `work / waking`.
+    """
+    return min(
+        threads.n_threads, max(_ALWAYS_WORTH_THREADS, isqrt(n_rows * n_features // _CELLS_PER_WAKE))
+    )
 
 
 def count_slices_and_chunks(threads: Threads, n_rows: int, n_features: int) -> tuple[int, int]:
+    """Row slices that fit the cache and divide evenly among threads, and a chunk or more each."""
     n_threads = _count_threads(threads, n_rows, n_features)
     n_slices = n_threads * -(-n_rows // (n_threads * _SLICE_ROWS))
     n_chunks = max(n_threads, min(n_features // _CHUNK_FEATURES, 16 * n_threads))

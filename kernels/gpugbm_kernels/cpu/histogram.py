@@ -1,8 +1,18 @@
-"""Sums of gradients and hessians by bin, for byte columns.
+"""Builds histograms on the CPU: the sums of a node's gradients and hessians in each bin.
 
-A thread adds into a small table whose cells hold both sums, 32 bits each, so that a cell costs one
-scalar add and the table stays near the core. Before a sum could overflow, the table spills into a
-wide one, to which outliers go directly.
+A build is divided into *parts*, which threads sum independently and then merge under a lock.
+
+Byte columns (`add_group`) are summed one group at a time, into a thread's own `LocalHistogram`. Its
+narrow table holds both sums of a bin in one word (see `cpu/fixed_point.py`), so a row costs one add
+for each column and the table stays in a near cache. Before a sum could overflow, the narrow table
+is emptied into a wide one, to which outliers go directly.
+
+Features that are stored as entries are summed by `add_entries`. The file ends with the histogram of
+the gradients' exponents, from which the fixed-point scales are chosen.
+
+In the loops below, `order` is a segment of `RowBuffers.order`, `group` is one group of
+`BinnedMatrix.by_row`, `pairs` is one output's `RowBuffers.gradients`, and `packed` is the same as
+words. Prefetching reads past a segment's end, which is why `RowBuffers.order` is padded.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugbm_kernels.binary_search import lower_bound
-from gpugbm_kernels.cpu.fixed_point import OUTLIER, Scales, integers
+from gpugbm_kernels.cpu.fixed_point import OUTLIER, Scales, quantise
 from gpugbm_kernels.cpu.intrinsics import (
     advance,
     atomic_load,
@@ -37,32 +47,43 @@ from gpugbm_kernels.layout import (
 from gpugbm_kernels.partition import order_buffer_of
 from gpugbm_kernels.sampling import is_in_tree
 
-QUAD = 4  # the histogram loop can stop after the first or the last of so many columns
+_QUAD = 4  # the unrolled loop over columns can stop only after 4 * k or 4 * k + 1 of them
+# Words from one column's table to the next. It is a cache line more than the bins need, as with a
+# power of two the same bin of all columns would compete for a few cache sets.
+_STRIDE = BYTE_BINS + 8
+_NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # the most packed rows whose sums fit 32 bits
+_NEAR_PREFETCH_ROWS = 24  # any farther ahead would push the narrow table out of the nearest cache
+_MIN_PART_ROWS = 4096  # a part with fewer rows does not pay for merging its table
+_MAX_LOCAL_ENTRY_BINS = 1 << 16  # a megabyte of sums, which stays in a core's cache
 
 
-class Needed(NamedTuple):
+class ActiveFeatures(NamedTuple):
+    """The features that the current tree needs histograms of: all, or its sample of them."""
+
     features: np.ndarray  # bool [feature]
-    columns: np.ndarray  # int64 [group, column in group]: those to sum come first, ascending
-    n_columns: np.ndarray  # int64 [group]: how many they are
+    columns: np.ndarray  # int64 [group, column in group]: the columns to sum first, ascending
+    n_columns: np.ndarray  # int64 [group]: how many to sum
 
 
-def need_all(bins: BinnedMatrix, buffers: TreeBuffers) -> Needed:
+def activate_all(bins: BinnedMatrix, buffers: TreeBuffers) -> ActiveFeatures:
+    """Return an `ActiveFeatures` that has every feature."""
     n_groups, _, width = bins.by_row.shape
     features, columns = np.ones(len(buffers.features), bool), np.empty((n_groups, width), np.int64)
-    needed = Needed(features, columns, np.empty(n_groups, np.int64))
-    _list_columns(buffers, needed)
-    return needed
+    active = ActiveFeatures(features, columns, np.empty(n_groups, np.int64))
+    _list_columns(buffers, active)
+    return active
 
 
-def follow_sample(buffers: TreeBuffers, needed: Needed) -> None:
-    """Narrow what is needed to the sample of the tree that begins."""
+def activate_tree_sample(buffers: TreeBuffers, active: ActiveFeatures) -> None:
+    """Set `active` to the sample of the tree that is about to be grown."""
     if buffers.settings[0]["features_per_tree"] == len(buffers.features):
         return
-    _mark_drawn(buffers.settings, buffers.state, needed.features)
+    _mark_drawn(buffers.settings, buffers.state, active.features)
     if len(buffers.categorical):
-        needed.features[buffers.noise_features] = True
-    _list_columns(buffers, needed)
-    # Ranks also sum the bins that nobody writes, and stale ones would outgrow 32 bits on the wire.
+        active.features[buffers.noise_features] = True
+    _list_columns(buffers, active)
+    # The allreduce covers the bins of inactive features too. Stale sums there would be added up
+    # again in every step, until the histograms could no longer be sent as 32-bit integers.
     buffers.histograms[: len(buffers.builds)] = 0
 
 
@@ -72,216 +93,209 @@ def _mark_drawn(settings: np.ndarray, states: np.ndarray, drawn: np.ndarray) -> 
         drawn[feature] = is_in_tree(settings[0], states[0].seed, feature, len(drawn))
 
 
-def _list_columns(buffers: TreeBuffers, needed: Needed) -> None:
-    holders = buffers.features["column"][needed.features]
-    is_needed = np.zeros(needed.columns.shape, bool)
-    is_needed.flat[holders[holders != NONE]] = True
-    is_needed[0, 0] = True  # for the root's totals
-    counts = is_needed.sum(axis=1, keepdims=True)
-    n_fillers = np.where(counts % QUAD == 1, 0, -counts % QUAD)
-    is_summed = is_needed | (np.cumsum(~is_needed, axis=1) <= n_fillers)
-    needed.columns[:] = np.argsort(~is_summed, kind="stable")
-    needed.n_columns[:] = is_summed.sum(axis=1)
+def _list_columns(buffers: TreeBuffers, active: ActiveFeatures) -> None:
+    """Fill in the columns of `active` from its features.
+
+    Inactive columns fill a group's list up to a length at which `_add_cells` can stop. So the
+    active columns 2, 5, 6 become 0, 2, 5, 6, while a list of four or five stays as it is.
+    """
+    byte_columns = buffers.features["column"][active.features]
+    is_active = np.zeros(active.columns.shape, bool)
+    is_active.flat[byte_columns[byte_columns != NONE]] = True
+    is_active[0, 0] = True  # `growth.total_root` reads this column
+    counts = is_active.sum(axis=1, keepdims=True)
+    n_fillers = np.where(counts % _QUAD == 1, 0, -counts % _QUAD)
+    is_summed = is_active | (np.cumsum(~is_active, axis=1) <= n_fillers)
+    active.columns[:] = np.argsort(~is_summed, kind="stable")
+    active.n_columns[:] = is_summed.sum(axis=1)
+
+
+class LocalHistogram(NamedTuple):
+    """A thread's own sums for one group. They are all zero between tasks.
+
+    Both tables have the cell `i * _STRIDE + byte` for a byte of the `i`th active column.
+    """
+
+    narrow: np.ndarray  # int64 [GROUP_WIDTH * _STRIDE]: packed words
+    wide: np.ndarray  # int64 [GROUP_WIDTH * _STRIDE * 2]: gradient and hessian
+
+
+def make_local_histogram() -> LocalHistogram:
+    size = GROUP_WIDTH * _STRIDE
+    return LocalHistogram(np.zeros(size, np.int64), np.zeros(2 * size, np.int64))
 
 
 @inlined
-def await_turn(turns: Any) -> int:
-    """Returns a mask for what the histogram holds, as the first part overwrites it."""
-    turn = fetch_add(turns, 0, 1)
-    while atomic_load(turns, 1) != turn:
-        yield_core()
-    return -1 if turn else 0
+def _unpack_sums(narrow: Any, n_bins: int, wide: Any, keep_mask: int) -> None:
+    """Move `n_bins` packed sums from `narrow` to the int64 pairs at `wide`, leaving zeros behind.
 
-
-@inlined
-def end_turn(turns: Any, n_parts: int) -> None:
-    if fetch_add(turns, 1, 1) == n_parts - 1:
-        turns[0] = turns[1] = 0
-
-
-# A cache line more than the bins need, or all first bins would fight over a few cache sets.
-STRIDE = BYTE_BINS + 8
-_NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # of the usual size, whose sums fit 32 bits
-_LOOKAHEAD = 24  # rows; more would push the table out of the nearest cache
-LEAST_ROWS = 4096  # for a thread's share of a node; fewer do not pay for merging its table
-
-
-class Tables(NamedTuple):
-    """A thread's scratch. All zero between tasks."""
-
-    narrow: np.ndarray  # int64 [GROUP_WIDTH * STRIDE]
-    wide: np.ndarray  # int64 [GROUP_WIDTH * STRIDE * 2]
-
-
-def make_tables() -> Tables:
-    size = GROUP_WIDTH * STRIDE
-    return Tables(np.zeros(size, np.int64), np.zeros(2 * size, np.int64))
-
-
-@subroutine
-def count_exponents(pairs: np.ndarray, tables: Tables, exponents: np.ndarray) -> None:
-    """Runs of one exponent are the rule, so neighbouring rows count in separate copies."""
-    words, copies = pointer(pairs.view(np.uint32)), pointer(tables.narrow)
-    for at in range(2 * len(pairs)):
-        copies[(at & 7) * STRIDE + ((int64(words[at]) >> 23) & 0xFF)] += 1
-    _merge_exponents(copies, exponents)
-
-
-@subroutine
-def count_repeated_exponents(
-    pairs: np.ndarray, repeats: np.ndarray, tables: Tables, exponents: np.ndarray
-) -> None:
-    """What `count_exponents` would find if each row were divided into its repeats."""
-    floats, copies = pointer(pairs), pointer(tables.narrow)
-    for at in range(2 * len(repeats)):
-        count = repeats[at >> 1]
-        copies[(at & 7) * STRIDE + repeated_exponent(floats[at], count)] += count
-    _merge_exponents(copies, exponents)
-
-
-@inlined
-def _merge_exponents(copies: Any, exponents: np.ndarray) -> None:
-    for side in range(2):
-        for exponent in range(N_EXPONENTS):
-            count = 0
-            for copy in range(side, 8, 2):
-                count += copies[copy * STRIDE + exponent]
-                copies[copy * STRIDE + exponent] = 0
-            if count:
-                fetch_add(pointer(exponents), side * N_EXPONENTS + exponent, count)
-
-
-@inlined
-def _drain(narrow: Any, n_bins: int, wide: Any, keep: int) -> None:
-    """Move packed sums to pairs of int64, whose old values are masked with `keep`."""
+    A `keep_mask` of -1 adds to what `wide` holds, and 0 overwrites it.
+    """
     for bin_ in range(n_bins):
         hessian = int64(np.int32(narrow[bin_]))
-        wide[2 * bin_] = (wide[2 * bin_] & keep) + ((narrow[bin_] - hessian) >> 32)
-        wide[2 * bin_ + 1] = (wide[2 * bin_ + 1] & keep) + hessian
+        wide[2 * bin_] = (wide[2 * bin_] & keep_mask) + ((narrow[bin_] - hessian) >> 32)
+        wide[2 * bin_ + 1] = (wide[2 * bin_ + 1] & keep_mask) + hessian
         narrow[bin_] = 0
 
 
 @inlined
 def _add_cells(
-    narrow: Any, bins: Any, chosen: Any, n_columns: int, has_gaps: bool, value: int
+    narrow: Any, row_bytes: Any, active_columns: Any, n_columns: int, has_gaps: bool, word: int
 ) -> None:
-    """Unrolled whole, so that tables lie at constant offsets; without gaps, bins do too."""
-    for quad in range(0, GROUP_WIDTH, QUAD):
+    """Add one row's packed word to its cell in each active column.
+
+    The loops have constant bounds and are unrolled completely, so each column's table is at a
+    constant offset. So is each byte, unless the list of active columns `has_gaps`.
+    """
+    for quad in range(0, GROUP_WIDTH, _QUAD):
         if quad >= n_columns:
             break
-        for at in range(quad, quad + QUAD):
-            narrow[at * STRIDE + bins[chosen[at] if has_gaps else at]] += value
-            if at == quad and at + 1 == n_columns:
+        for i in range(quad, quad + _QUAD):
+            narrow[i * _STRIDE + row_bytes[active_columns[i] if has_gaps else i]] += word
+            if i == quad and i + 1 == n_columns:
                 return
 
 
 @subroutine
 def _add_rows(
     group: np.ndarray,
-    chosen: np.ndarray,
+    active_columns: np.ndarray,
     order: np.ndarray,
     packed: np.ndarray,
     table: np.ndarray,
     start: int,
 ) -> int:
-    """Add `order[start:]` up to the first outlier, and return where that is."""
-    cells, width, rows, values = pointer(group), group.shape[1], pointer(order), pointer(packed)
-    narrow, n_columns = pointer(table), len(chosen)
-    has_gaps = chosen[n_columns - 1] != n_columns - 1
-    for at in range(start, len(order)):
-        coming = int64(rows[at + _LOOKAHEAD])
-        prefetch(cells, coming * width)
-        prefetch(values, coming)
-        bins, value = advance(cells, int64(rows[at]) * width), values[rows[at]]
-        if value == OUTLIER:
-            return at
-        if value == 0:  # as for all rows that are not drawn
+    """Add the rows `order[start:]` to the narrow `table`, stopping at the first outlier.
+
+    Returns the index in `order` at which it stopped. This is the hottest loop of a fit.
+    """
+    group_bytes = pointer(group)
+    width = group.shape[1]
+    rows = pointer(order)
+    words = pointer(packed)
+    narrow, n_columns = pointer(table), len(active_columns)
+    has_gaps = active_columns[n_columns - 1] != n_columns - 1
+    for i in range(start, len(order)):
+        later_row = int64(rows[i + _NEAR_PREFETCH_ROWS])
+        prefetch(group_bytes, later_row * width)
+        prefetch(words, later_row)
+        row_bytes, word = advance(group_bytes, int64(rows[i]) * width), words[rows[i]]
+        if word == OUTLIER:
+            return i
+        if word == 0:  # as for every row that `subsample` leaves out
             continue
-        if has_gaps:  # as a constant, it costs the cells nothing
-            _add_cells(narrow, bins, pointer(chosen), n_columns, True, value)
+        if has_gaps:  # passed as a constant, so that each branch gets a loop without the test
+            _add_cells(narrow, row_bytes, pointer(active_columns), n_columns, True, word)
         else:
-            _add_cells(narrow, bins, pointer(chosen), n_columns, False, value)
+            _add_cells(narrow, row_bytes, pointer(active_columns), n_columns, False, word)
     return len(order)
 
 
 @subroutine
 def _add_segment(
     group: np.ndarray,
-    chosen: np.ndarray,
+    active_columns: np.ndarray,
     order: np.ndarray,
     pairs: np.ndarray,
     scales: Scales,
     packed: np.ndarray,
-    tables: Tables,
+    local: LocalHistogram,
     room: int,
 ) -> tuple[int, bool]:
-    """The narrow table has `room` for rows. Returns it anew, and if the wide one was used."""
-    wide, spilled, at = pointer(tables.wide), False, 0
-    while at < len(order):
+    """Add all rows of a segment to `local`, whose narrow table can take `room` more rows.
+
+    Returns the room that is left, and whether the wide table was used.
+    """
+    wide, spilled, i = pointer(local.wide), False, 0
+    while i < len(order):
         if room == 0:
-            _drain(pointer(tables.narrow), len(chosen) * STRIDE, wide, -1)
+            _unpack_sums(pointer(local.narrow), len(active_columns) * _STRIDE, wide, -1)
             room, spilled = _NARROW_ROWS, True
-        stop = min(at + room, len(order))
-        reached = _add_rows(group, chosen, order[:stop], packed, tables.narrow, at)
-        room, at = room - (reached - at), reached
-        if at < stop:
-            gradient, hessian = integers(pointer(pairs), int64(order[at]), scales)
-            bins = pointer(group[order[at]])
-            for index in range(len(chosen)):
-                cell = advance(wide, 2 * (index * STRIDE + bins[chosen[index]]))
+        stop = min(i + room, len(order))
+        reached = _add_rows(group, active_columns, order[:stop], packed, local.narrow, i)
+        room, i = room - (reached - i), reached
+        if i < stop:
+            gradient, hessian = quantise(pointer(pairs), int64(order[i]), scales)
+            row_bytes = pointer(group[order[i]])
+            for column in range(len(active_columns)):
+                cell = advance(wide, 2 * (column * _STRIDE + row_bytes[active_columns[column]]))
                 cell[0], cell[1] = cell[0] + gradient, cell[1] + hessian
-            at, spilled = at + 1, True
+            i, spilled = i + 1, True
     return room, spilled
 
 
 @inlined
-def _take_apart(wide: Any, column: np.record, sums: Any, keep: int) -> None:
-    """From the sums for each value of a shared byte to those for each of its fields.
+def _separate_fields(wide: Any, column: np.record, sums: Any, keep_mask: int) -> None:
+    """Turn the sums for each value of a byte that several features share into each feature's bins.
 
-    The top field's values are blocks of the table. Summing each gives that field's bins, and
-    adding them onto the first leaves the table of the other fields:
+    In `wide`, the bytes with one value of the top field form a section. A section's total is a bin
+    of that field, and the sections added together are the table of the remaining fields. For two
+    fields of one bit:
 
         byte 00 01 10 11          top field  0: a + b    1: c + d
-        sum   a  b  c  d          remains    0: a + c    1: b + d
+        sum   a  b  c  d          remaining  0: a + c    1: b + d
+
+    The bins go to `sums` as in `_unpack_sums`, and `wide` is left zero.
     """
     for field in range(column.n_features - 1, -1, -1):
         n_words = 2 << (field * column.bits)
         for value in range(1 << column.bits):
-            block, gradient, hessian = advance(wide, value * n_words), 0, 0
-            for at in range(0, n_words, 2):
-                gradient, hessian = gradient + block[at], hessian + block[at + 1]
+            section, gradient, hessian = advance(wide, value * n_words), 0, 0
+            for word in range(0, n_words, 2):
+                gradient, hessian = gradient + section[word], hessian + section[word + 1]
             bin_ = advance(sums, 2 * ((field << column.bits) + value))
-            bin_[0], bin_[1] = (bin_[0] & keep) + gradient, (bin_[1] & keep) + hessian
-            for at in range(n_words if value else 0):
-                wide[at], block[at] = wide[at] + block[at], 0
+            bin_[0], bin_[1] = (bin_[0] & keep_mask) + gradient, (bin_[1] & keep_mask) + hessian
+            for word in range(n_words if value else 0):
+                wide[word], section[word] = wide[word] + section[word], 0
     wide[0] = wide[1] = 0
 
 
 @subroutine
 def _merge(
-    tables: Tables,
+    local: LocalHistogram,
     spilled: bool,
     columns: np.ndarray,
-    chosen: np.ndarray,
+    active_columns: np.ndarray,
     histogram: np.ndarray,
-    keep: int,
+    keep_mask: int,
 ) -> None:
-    for index in range(len(chosen)):
-        column, narrow = columns[chosen[index]], advance(pointer(tables.narrow), index * STRIDE)
-        wide = advance(pointer(tables.wide), 2 * index * STRIDE)
+    """Move a thread's sums for one group into `histogram`, and leave `local` zero."""
+    for i in range(len(active_columns)):
+        column, narrow = columns[active_columns[i]], advance(pointer(local.narrow), i * _STRIDE)
+        wide = advance(pointer(local.wide), 2 * i * _STRIDE)
         sums = advance(pointer(histogram), 2 * column.offset)
-        if column.size == 0:  # padding, whose bytes are all zero
+        if column.size == 0:  # a padding column, whose bytes are all zero
             narrow[0] = wide[0] = wide[1] = 0
             continue
         if column.bits < BYTE_BITS:
-            _drain(narrow, 1 << (column.bits * column.n_features), wide, -1)
-            _take_apart(wide, column, sums, keep)
+            _unpack_sums(narrow, 1 << (column.bits * column.n_features), wide, -1)
+            _separate_fields(wide, column, sums, keep_mask)
             continue
-        _drain(narrow, int64(column.size), sums, keep)
+        _unpack_sums(narrow, int64(column.size), sums, keep_mask)
         if spilled:
-            for at in range(2 * column.size):
-                sums[at] += wide[at]
-                wide[at] = 0
+            for word in range(2 * column.size):
+                sums[word] += wide[word]
+                wide[word] = 0
+
+
+@inlined
+def _acquire_histogram(lock: Any) -> int:
+    """Wait for this part's turn to merge its sums, and return the `keep_mask` to merge them with.
+
+    `lock` is a ticket lock: it points at how many parts have arrived, and how many have left. The
+    first part overwrites the histogram, which therefore never needs clearing.
+    """
+    ticket = fetch_add(lock, 0, 1)
+    while atomic_load(lock, 1) != ticket:
+        yield_core()
+    return -1 if ticket else 0
+
+
+@inlined
+def _release_histogram(lock: Any, n_parts: int) -> None:
+    """Let the next part merge. The last one resets the lock for the next step."""
+    if fetch_add(lock, 1, 1) == n_parts - 1:
+        lock[0] = lock[1] = 0
 
 
 @inlined
@@ -291,41 +305,43 @@ def add_group(
     buffers: TreeBuffers,
     build: int,
     group: int,
-    chosen: np.ndarray,
+    active_columns: np.ndarray,
     part: int,
     packed: np.ndarray,
-    tables: Tables,
-    turns: Any,
+    local: LocalHistogram,
+    lock: Any,
 ) -> None:
-    """Sum one part of a build's rows over the `chosen` byte columns of a group.
+    """Sum one part of a build over one group's active columns, into `buffers.histograms[build]`.
 
-    A large node has a part for each shard.
+    Of `n` parts, part `p` takes the row slices p, p + n and so on. A large node has a part for each
+    row slice. A small one has fewer, and its other tasks return at once.
     """
-    state, index, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
-    n_parts = max(1, min(n_slices, count_rows(rows.segments, index) // LEAST_ROWS))
-    if part >= n_parts or not len(chosen):
+    state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
+    n_parts = max(1, min(n_slices, count_rows(rows.segments, node_id) // _MIN_PART_ROWS))
+    if part >= n_parts or not len(active_columns):
         return
     columns = bins.columns[group * bins.by_row.shape[2] :]
-    line, pairs = rows.order[order_buffer_of(buffers.nodes[index])], rows.gradients[state.output]
+    order_buffer = rows.order[order_buffer_of(buffers.nodes[node_id])]
+    pairs = rows.gradients[state.output]
     scales = state.gradient_scale, state.hessian_scale
     room, spilled = int64(_NARROW_ROWS), False
     for row_slice in range(part, n_slices, n_parts):
-        order = line[rows.segments[row_slice, index, 0] : rows.segments[row_slice, index, 1]]
-        room, wide = _add_segment(
-            bins.by_row[group], chosen, order, pairs, scales, packed, tables, room
+        start, end = rows.segments[row_slice, node_id, 0], rows.segments[row_slice, node_id, 1]
+        order = order_buffer[start:end]
+        room, used_wide = _add_segment(
+            bins.by_row[group], active_columns, order, pairs, scales, packed, local, room
         )
-        spilled |= wide
-    _merge(tables, spilled, columns, chosen, buffers.histograms[build], await_turn(turns))
-    end_turn(turns, n_parts)
+        spilled |= used_wide
+    _merge(
+        local, spilled, columns, active_columns, buffers.histograms[build], _acquire_histogram(lock)
+    )
+    _release_histogram(lock, n_parts)
 
 
-_MOST_OWN_BINS = 1 << 16  # a megabyte, which stays near the core
-
-
-def make_entry_table(features: np.ndarray) -> np.ndarray:
-    """A thread's own sums, all zero between tasks; empty if the bins are too many."""
+def make_entry_sums(features: np.ndarray) -> np.ndarray:
+    """A thread's own int64 [bin, 2] for `add_entries`, or an empty array if there are too many."""
     n_bins = features["size"][features["column"] == NONE].sum()
-    return np.zeros((n_bins if n_bins <= _MOST_OWN_BINS else 0, 2), np.int64)
+    return np.zeros((n_bins if n_bins <= _MAX_LOCAL_ENTRY_BINS else 0, 2), np.int64)
 
 
 @subroutine
@@ -337,23 +353,23 @@ def _add_row_entries(
     sums: np.ndarray,
     first: int,
 ) -> None:
-    """`sums` holds a stretch of bins that starts at `first`."""
-    places, starts, rows = pointer(bins.entries), pointer(bins.entry_starts), pointer(order)
+    """Add those of the rows' entries that fall in `sums`, which holds the bins from `first` on."""
+    entries, starts, rows = pointer(bins.entries), pointer(bins.entry_starts), pointer(order)
     floats, words, stop = pointer(pairs), advance(pointer(sums), -2 * first), first + len(sums)
-    for at in range(len(order)):
-        prefetch(starts, int64(rows[at + PREFETCH_ROWS]))
-        prefetch(floats, 2 * int64(rows[at + PREFETCH_ROWS]))
-        prefetch(places, starts[rows[at + PREFETCH_ROWS // 2]])
-        row = int64(rows[at])
-        gradient, hessian = integers(floats, row, scales)
+    for i in range(len(order)):
+        prefetch(starts, int64(rows[i + PREFETCH_ROWS]))
+        prefetch(floats, 2 * int64(rows[i + PREFETCH_ROWS]))
+        prefetch(entries, starts[rows[i + PREFETCH_ROWS // 2]])
+        row = int64(rows[i])
+        gradient, hessian = quantise(floats, row, scales)
         if gradient == 0 and hessian == 0:
             continue
         entry, end = starts[row], starts[row + 1]
-        if entry < end and places[entry] < first:
-            entry = lower_bound(places, entry, end, first)
-        while entry < end and places[entry] < stop:
-            words[2 * int64(places[entry])] += gradient
-            words[2 * int64(places[entry]) + 1] += hessian
+        if entry < end and entries[entry] < first:
+            entry = lower_bound(entries, entry, end, first)
+        while entry < end and entries[entry] < stop:
+            words[2 * int64(entries[entry])] += gradient
+            words[2 * int64(entries[entry]) + 1] += hessian
             entry += 1
 
 
@@ -365,32 +381,81 @@ def add_entries(
     build: int,
     part: int,
     n_parts: int,
-    table: np.ndarray,
-    turns: Any,
+    local_sums: np.ndarray,
+    lock: Any,
 ) -> None:
-    """Do one part of a build."""
-    state, index, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
+    """Sum one part of a build's entries into `buffers.histograms[build]`.
+
+    Their bins follow those of the byte columns. If the bins are few, as for some categorical
+    features, a part is a share of the rows: it is summed in `local_sums`, which is zero between
+    tasks, and then merged. Otherwise `local_sums` is empty and a part is a share of the bins: it
+    reads all rows and sums straight into the histogram, with no need for the lock.
+    """
+    state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
     histogram, last = buffers.histograms[build], bins.columns[len(bins.by_column) - 1]
     first = last.offset + last.size
-    if len(table):
-        n_rows = count_rows(rows.segments, index)
-        n_parts = max(1, min(n_parts, n_slices, n_rows // LEAST_ROWS))
+    if len(local_sums):
+        n_rows = count_rows(rows.segments, node_id)
+        n_parts = max(1, min(n_parts, n_slices, n_rows // _MIN_PART_ROWS))
         if part >= n_parts:
             return
-        sums, row_slices = table, range(part, n_slices, n_parts)
+        sums, row_slices = local_sums, range(part, n_slices, n_parts)
     else:
         n_bins = len(histogram) - first
         first, stop = first + n_bins * part // n_parts, first + n_bins * (part + 1) // n_parts
         sums, row_slices = histogram[first:stop], range(0, n_slices, 1)
-        for at in range(sums.size):
-            pointer(sums)[at] = 0
-    line, pairs = rows.order[order_buffer_of(buffers.nodes[index])], rows.gradients[state.output]
+        for word in range(sums.size):
+            pointer(sums)[word] = 0
+    order_buffer = rows.order[order_buffer_of(buffers.nodes[node_id])]
+    pairs = rows.gradients[state.output]
     scales = state.gradient_scale, state.hessian_scale
     for row_slice in row_slices:
-        order = line[rows.segments[row_slice, index, 0] : rows.segments[row_slice, index, 1]]
+        start, end = rows.segments[row_slice, node_id, 0], rows.segments[row_slice, node_id, 1]
+        order = order_buffer[start:end]
         _add_row_entries(bins, order, pairs, scales, sums, first)
-    if len(table):
-        keep, own, total = await_turn(turns), pointer(table), pointer(histogram[first:])
-        for at in range(table.size):
-            total[at], own[at] = (total[at] & keep) + own[at], 0
-        end_turn(turns, n_parts)
+    if len(local_sums):
+        keep_mask = _acquire_histogram(lock)
+        own = pointer(local_sums)
+        total = pointer(histogram[first:])
+        for word in range(local_sums.size):
+            total[word], own[word] = (total[word] & keep_mask) + own[word], 0
+        _release_histogram(lock, n_parts)
+
+
+@subroutine
+def count_exponents(pairs: np.ndarray, local: LocalHistogram, exponents: np.ndarray) -> None:
+    """Add the exponents of some rows' gradients and hessians to `exponents[0]` and `[1]`.
+
+    Consecutive rows tend to have the same exponent, and increments of one counter would wait for
+    each other. So the values take turns among eight copies of the counters, which borrow the narrow
+    table: gradients use the even copies, and hessians the odd ones.
+    """
+    words, copies = pointer(pairs.view(np.uint32)), pointer(local.narrow)
+    for i in range(2 * len(pairs)):
+        copies[(i & 7) * _STRIDE + ((int64(words[i]) >> 23) & 0xFF)] += 1
+    _merge_exponents(copies, exponents)
+
+
+@subroutine
+def count_repeated_exponents(
+    pairs: np.ndarray, repeats: np.ndarray, local: LocalHistogram, exponents: np.ndarray
+) -> None:
+    """As `count_exponents`, but a row with n repeats counts as n rows with 1 / n of its values."""
+    floats, copies = pointer(pairs), pointer(local.narrow)
+    for i in range(2 * len(repeats)):
+        count = repeats[i >> 1]
+        copies[(i & 7) * _STRIDE + repeated_exponent(floats[i], count)] += count
+    _merge_exponents(copies, exponents)
+
+
+@inlined
+def _merge_exponents(copies: Any, exponents: np.ndarray) -> None:
+    """Add the copies to the counts that all threads share, and leave them zero."""
+    for side in range(2):
+        for exponent in range(N_EXPONENTS):
+            count = 0
+            for copy in range(side, 8, 2):
+                count += copies[copy * _STRIDE + exponent]
+                copies[copy * _STRIDE + exponent] = 0
+            if count:
+                fetch_add(pointer(exponents), side * N_EXPONENTS + exponent, count)

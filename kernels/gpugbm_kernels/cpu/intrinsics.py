@@ -1,4 +1,7 @@
-"""CPU instructions that Python cannot spell."""
+"""CPU instructions that Python lacks: raw pointers, prefetching and atomics.
+
+`memory` is always a pointer from `pointer` or `advance`, and `index` counts elements, not bytes.
+"""
 
 import sys
 from typing import Any
@@ -19,7 +22,10 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 @intrinsic
 def pointer(typing: Any, array: Any) -> Any:
-    """A contiguous array's memory. Indexing it skips Numba's test for negative indices."""
+    """A pointer to a contiguous array's first element, which indexes it as if it were flat.
+
+    That skips Numba's check for negative indices, and tells the compiler the stride.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.make_array(array)(context, builder, args[0]).data
@@ -29,11 +35,14 @@ def pointer(typing: Any, array: Any) -> Any:
 
 @intrinsic
 def advance(typing: Any, memory: Any, index: Any) -> Any:
+    """The pointer `memory + index`."""
     return memory(memory, types.int64), lambda _, builder, __, args: builder.gep(args[0], args[1:])
 
 
 @intrinsic
 def prefetch(typing: Any, memory: Any, index: Any) -> Any:
+    """Start loading `memory[index]` into the cache. An address out of bounds is harmless."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t)
         to_read, to_keep, of_data = _INT32(0), _INT32(3), _INT32(1)
@@ -54,7 +63,10 @@ def nearest_integer(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def fetch_add(typing: Any, memory: Any, index: Any, amount: Any) -> Any:
-    """Add to an int64 atomically, and return what it was. Earlier writes become visible with it."""
+    """Add to an int64 atomically, and return its old value.
+
+    A thread that sees the new value also sees all that this thread wrote before.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", builder.gep(args[0], args[1:2]), args[2], "acq_rel")
@@ -64,7 +76,7 @@ def fetch_add(typing: Any, memory: Any, index: Any, amount: Any) -> Any:
 
 @intrinsic
 def atomic_load(typing: Any, memory: Any, index: Any) -> Any:
-    """Read an int64 that another thread may be adding to."""
+    """Read an int64 that other threads change with `fetch_add`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load_atomic(builder.gep(args[0], args[1:]), "acquire", 8, typ=_INT64)
@@ -74,6 +86,8 @@ def atomic_load(typing: Any, memory: Any, index: Any) -> Any:
 
 @intrinsic
 def yield_core(typing: Any) -> Any:
+    """Let the operating system run another thread on this core."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _call(builder, _YIELD, _INT32)
 

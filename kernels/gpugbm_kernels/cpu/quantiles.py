@@ -1,4 +1,7 @@
-"""Sorted runs of keys, from which cuts and leaf quantiles are read."""
+"""Sorted runs of keys, from which cuts and leaf quantiles are read. See `Device`.
+
+A *run* is the keys of one column, or of one leaf. Many runs lie end to end in one array.
+"""
 
 import numpy as np
 
@@ -6,9 +9,9 @@ from gpugbm_kernels import binary_search
 from gpugbm_kernels.cpu.jit import any_layout, kernel
 from gpugbm_kernels.cpu.threads import Threads
 
-_TILE = 128  # rows, whose cache lines last until the next column needs them
-_LONG_RUN = 1 << 12
-_LEAST_SEARCHES = 1 << 13
+_TILE = 128  # rows: few enough that their cache lines last until the next column needs them
+_LONG_RUN = 1 << 12  # keys in the average run, above which sorting uses several threads
+_MIN_SEARCHES = 1 << 13  # for each thread
 
 
 @any_layout
@@ -29,7 +32,7 @@ def sort_runs(
                 np.cumsum(weights[run][keys[run].argsort()], out=weights[run])
             keys[run].sort()
 
-    # Threads that sort short runs would only fight over the GIL.
+    # NumPy releases the GIL only while it sorts, so with short runs threads would contend for it.
     n_runs = len(starts) - 1
     threads.map_ranges(sort, n_runs, 1 if len(keys) > _LONG_RUN * n_runs else n_runs + 1)
 
@@ -52,7 +55,7 @@ def search_runs(
     def search(start: int, stop: int) -> None:
         _search(values, starts, runs[start:stop], wanted[start:stop], places[start:stop])
 
-    threads.map_ranges(search, len(runs), _LEAST_SEARCHES)
+    threads.map_ranges(search, len(runs), _MIN_SEARCHES)
     return places
 
 

@@ -1,4 +1,4 @@
-"""TreeSHAP, on a run of rows at a time."""
+"""TreeSHAP on the CPU (see `shap`): each thread has its own stack, and a range of the rows."""
 
 import numpy as np
 from numba import uint64
@@ -7,11 +7,11 @@ from gpugbm_kernels.cpu.jit import kernel
 from gpugbm_kernels.cpu.predict import read_only
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.predict import Nodes
-from gpugbm_kernels.shap import Lanes, Paths, Stack, explain, new_stack
+from gpugbm_kernels.shap import LaneRange, Paths, Stack, explain, new_stack
 
-_LANES = 256  # enough to hide the work on an edge that is the same for all rows
-_STACK_CELLS = 1 << 20
-_LEAST_ROWS_PER_THREAD = 16
+_LANES = 256  # enough rows to amortise the work on an edge that is the same for all of them
+_STACK_CELLS = 1 << 20  # 16 MB for each thread
+_MIN_ROWS_PER_THREAD = 16
 
 
 @kernel
@@ -24,9 +24,10 @@ def _explain(
     stack: Stack,
     shap_values: np.ndarray,
 ) -> None:
-    n_lanes = stack.on.shape[1]
+    """Add to `shap_values` for the rows `start` to `stop`, as many at a time as there are lanes."""
+    n_lanes = stack.one_fraction.shape[1]
     for first in range(start, stop, n_lanes):
-        lanes = Lanes(uint64(0), uint64(min(n_lanes, stop - first)), uint64(first))
+        lanes = LaneRange(uint64(0), uint64(min(n_lanes, stop - first)), uint64(first))
         explain(nodes, paths, rows, lanes, stack, shap_values)
 
 
@@ -44,4 +45,4 @@ def add_shap_values(
         stack = new_stack(np, stack_shape, min(_LANES, stop - start), _STACK_CELLS)
         _explain(nodes, paths, rows, start, stop, stack, shap_values)
 
-    threads.map_ranges(explain_range, len(rows), _LEAST_ROWS_PER_THREAD)
+    threads.map_ranges(explain_range, len(rows), _MIN_ROWS_PER_THREAD)

@@ -1,4 +1,7 @@
-"""Reads a finished tree from the books. This runs on the host, whichever device grew the tree."""
+"""Turns the `layout.NODE` table of a finished tree into the arrays of a model's tree.
+
+This runs on the host, whichever device grew the tree.
+"""
 
 import numpy as np
 
@@ -7,15 +10,19 @@ from gpugbm_kernels.layout import NONE
 
 
 @kernel
-def order_breadth_first(states: np.ndarray, nodes: np.ndarray, numbers: np.ndarray) -> int:
-    """List the kept nodes breadth first, which no batching changes, and return how many."""
-    numbers[0], size, at = 0, 1, 0
-    while at < size:
-        node = nodes[numbers[at]]
+def order_breadth_first(states: np.ndarray, nodes: np.ndarray, node_ids: np.ndarray) -> int:
+    """List the tree's nodes in `node_ids`, breadth first, and return how many there are.
+
+    Unlike the order of the table, this one does not depend on batching. It leaves out the children
+    of speculative splits that were dropped.
+    """
+    node_ids[0], size, i = 0, 1, 0
+    while i < size:
+        node = nodes[node_ids[i]]
         if node.kept_in_pass == states[0].n_passes:
-            numbers[size], numbers[size + 1] = node.left, node.left + 1
+            node_ids[size], node_ids[size + 1] = node.left, node.left + 1
             size += 2
-        at += 1
+        i += 1
     return size
 
 
@@ -26,27 +33,29 @@ def fill_tree_arrays(
     leaf_counts: np.ndarray,
     features: np.ndarray,
     edges: np.ndarray,
-    numbers: np.ndarray,
+    node_ids: np.ndarray,
     out: tuple[np.ndarray, ...],
 ) -> None:
-    """Fill a tree's arrays in the scores' own units, children before their parents."""
+    """Write one element of each array in `out` for each of `node_ids`, undoing the fixed point.
+
+    It goes backwards, so that children's counts are known before their parent's. In breadth-first
+    order, the last split has the last two nodes as its children, and so on.
+    """
     feature, threshold, missing_left, left, value, gain, count, cover = out
-    state, child = states[0], len(numbers)
-    gradient_scale, hessian_scale = (
-        np.float64(state.gradient_scale),
-        np.float64(state.hessian_scale),
-    )
-    for at in range(len(numbers) - 1, -1, -1):
-        node = nodes[numbers[at]]
-        value[at], cover[at] = node.value, node.hessian / hessian_scale
+    state, child = states[0], len(node_ids)
+    gradient_scale = np.float64(state.gradient_scale)
+    hessian_scale = np.float64(state.hessian_scale)
+    for i in range(len(node_ids) - 1, -1, -1):
+        node = nodes[node_ids[i]]
+        value[i], cover[i] = node.value, node.hessian / hessian_scale
         if node.kept_in_pass != state.n_passes:
-            feature[at] = left[at] = NONE
-            threshold[at], missing_left[at], gain[at] = 0.0, False, 0.0
-            count[at] = leaf_counts[numbers[at]]
+            feature[i] = left[i] = NONE
+            threshold[i], missing_left[i], gain[i] = 0.0, False, 0.0
+            count[i] = leaf_counts[node_ids[i]]
             continue
         child -= 2
-        column = features[node.feature]
-        feature[at], left[at], missing_left[at] = node.feature, child, node.missing_left != 0
-        threshold[at] = 0.0 if column.categorical else edges[column.offset + node.bin]
-        gain[at] = node.gain * (hessian_scale / (gradient_scale * gradient_scale))
-        count[at] = count[child] + count[child + 1]
+        split_feature = features[node.feature]
+        feature[i], left[i], missing_left[i] = node.feature, child, node.missing_left != 0
+        threshold[i] = 0.0 if split_feature.categorical else edges[split_feature.offset + node.bin]
+        gain[i] = node.gain * (hessian_scale / (gradient_scale * gradient_scale))
+        count[i] = count[child] + count[child + 1]

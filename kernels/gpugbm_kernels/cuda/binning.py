@@ -1,4 +1,4 @@
-"""Values into bins."""
+"""Finds the bins of values on a GPU. `Device` documents the arguments."""
 
 import cupy as cp
 import numpy as np
@@ -18,13 +18,18 @@ def _bin_block(
     bins: BinnedMatrix,
     first: int,
 ) -> None:
-    """A thread takes one row of one group, so a warp searches one feature's edges at a time."""
+    """A thread writes one row's bytes of one group, to both `bins.by_row` and `bins.by_column`.
+
+    Neighbouring threads have neighbouring rows, so a warp searches one feature's edges at a time.
+    """
     group, row = divmod(cuda.grid(1), len(block))
     width = bins.by_row.shape[2]
     for column in range(group * width, min((group + 1) * width, len(bins.by_column))):
         byte = 0
-        for index in byte_features[bins.columns[column].first :][: bins.columns[column].n_features]:
-            byte |= bin_of(features[index], edges, block[row, index]) << features[index].shift
+        record = bins.columns[column]
+        for feature_id in byte_features[record.first :][: record.n_features]:
+            feature = features[feature_id]
+            byte |= bin_of(feature, edges, block[row, feature_id]) << feature.shift
         bins.by_row[group, first + row, column - group * width] = byte
         bins.by_column[column, first + row] = byte
 
@@ -43,9 +48,10 @@ def bin_block(
 
 @kernel
 def _bin_values(values: Array, indices: Array, features: Array, edges: Array, out: Array) -> None:
-    at = cuda.grid(1)
-    if at < len(values):
-        out[at] = bin_of(features[indices[at]], edges, values[at])
+    """A thread writes one value's bin to `out`."""
+    i = cuda.grid(1)
+    if i < len(values):
+        out[i] = bin_of(features[indices[i]], edges, values[i])
 
 
 def bin_values(values: Array, indices: Array, features: Array, edges: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The shared `exp` and `log`, over arrays."""
+"""`portable_math.exp` and `log` over arrays, as CuPy's own round differently from a CPU's."""
 
 from typing import Any
 

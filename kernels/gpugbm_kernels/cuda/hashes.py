@@ -1,4 +1,7 @@
-"""Hashes of rows, for the digest of the data."""
+"""A hash for each row, by which equal data and equal rows are recognised. See `Device`.
+
+In both kernels, a thread updates one row's hash.
+"""
 
 from numba import uint64
 
@@ -19,14 +22,14 @@ def mix_row_hashes(hashes: Array, words: Array) -> None:
 
 
 @kernel
-def _add_byte_hashes(hashes: Array, by_column: Array, codes: Array) -> None:
+def _add_byte_hashes(hashes: Array, by_column: Array, byte_hashes: Array) -> None:
     row = cuda.grid(1)
     if row < len(hashes):
-        total = uint64(hashes[row])  # which may overflow, unlike a signed one
+        total = uint64(hashes[row])  # the compiler may assume that a signed sum never overflows
         for column in range(len(by_column)):
-            total += uint64(codes[column, by_column[column, row]])
+            total += uint64(byte_hashes[column, by_column[column, row]])
         hashes[row] = total
 
 
-def add_byte_hashes(hashes: Array, by_column: Array, codes: Array) -> None:
-    launch(_add_byte_hashes, grid_for(len(hashes)), BLOCK_DIM, hashes, by_column, codes)
+def add_byte_hashes(hashes: Array, by_column: Array, byte_hashes: Array) -> None:
+    launch(_add_byte_hashes, grid_for(len(hashes)), BLOCK_DIM, hashes, by_column, byte_hashes)

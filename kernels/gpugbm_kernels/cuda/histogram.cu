@@ -1,37 +1,52 @@
-// Sums of gradients and hessians by bin. histogram.py defines the constants in capitals.
+// Builds histograms on a GPU: the sums of a node's gradients and hessians in each bin. layout.py
+// explains the arrays. histogram.py launches the kernels, and defines WIDTH (the byte columns in a
+// group), THREADS (in a thread block), SHARES_BYTES (whether any byte has several features), and
+// the constants that come from layout.py and fixed_point.py.
 //
-// A step's rows are described by `spans`: build b's are order[spans[b].first ...], and
-// spans[b].before counts those of all earlier builds. Blocks take equal shares of that total, so
-// the grid is as busy on a thousand uneven nodes as on the root.
+// add_bytes and add_entries both take:
+//
+//   order       RowBuffers.order, flattened
+//   gradients   [output, row]: gradient and hessian
+//   spans       [build + 1]: the rows of build b start at order[spans[b].first], and
+//               spans[b].before counts the rows of all earlier builds; see cuda/growth.py
+//   output, scale_pair   pointers into TreeBuffers.state, so that one CUDA graph serves every tree
+//   histograms  [build, bin, 2], zeroed: the only array that they write, always with atomic adds
+//
+// They divide the rows of all builds evenly among their threads, so the GPU is as busy on a
+// thousand uneven nodes as on the root. Sums are signed, but CUDA's 64-bit atomicAdd is unsigned;
+// the bits are the same.
 
 typedef long long int64;
 typedef unsigned long long uint64;
 struct Span { int64 first, before; };
 struct Column { int64 offset; int size, bits, first, n_features; };  // layout.COLUMN
 
+// A thread block sums into a table in shared memory, int [bin, 2, bank]. A bin's gradient and
+// hessian for one bank are a *cell*, and bank k belongs to column k % WIDTH of the group.
 constexpr int BANKS = 32;
 constexpr int WARPS = THREADS / BANKS;
-constexpr int LINE = 2 * BANKS;  // words for one bin: a gradient in each bank, then a hessian
-constexpr int TABLE = BYTE_BINS * LINE;
-constexpr int WORDS = WIDTH > 4 ? 2 : 1;  // of four bins, that a lane loads at once
+constexpr int BIN_WORDS = 2 * BANKS;  // the words of one bin
+constexpr int TABLE = BYTE_BINS * BIN_WORDS;
+constexpr int WORDS = WIDTH > 4 ? 2 : 1;  // a lane loads this many 4-byte words of a row at once
 struct __align__(4 * WORDS) Load { unsigned words[WORDS]; };
-constexpr int AHEAD = 4;  // rows whose loads a thread has in flight
-// A cell below SPILL cannot overflow while it takes in TILE more values of the usual size.
+constexpr int AHEAD = 4;  // rows whose loads a thread has in flight, to hide their latency
+// A cell below SPILL cannot overflow while it takes in TILE more values that are not outliers.
 constexpr int SPILL = 1 << 30;
 constexpr int TILE = SPILL >> USUAL_BITS;
 
-// In fixed point once rounded. A positive hessian never becomes zero.
+// A row's values times the scales, still unrounded. A positive hessian becomes at least 1.
 __device__ __forceinline__ float2 scaled(float2 pair, float2 scales) {
   float hessian = pair.y * scales.y;
   return make_float2(pair.x * scales.x, pair.y > 0.f ? fmaxf(hessian, 1.f) : hessian);
 }
 
+// Adds to one bin of a histogram in global memory.
 __device__ __forceinline__ void add_wide(uint64* bin, int64 gradient, int64 hessian) {
   if (gradient) atomicAdd(bin, (uint64)gradient);
   if (hessian) atomicAdd(bin + 1, (uint64)hessian);
 }
 
-// To the bin of each feature that the byte holds.
+// Adds to the histogram's bin for each feature that a byte holds.
 __device__ __forceinline__ void add_fields(
     uint64* histogram, const Column& column, int byte, int64 gradient, int64 hessian) {
   const int bits = SHARES_BYTES ? column.bits : BYTE_BITS, n_values = 1 << bits;
@@ -40,13 +55,14 @@ __device__ __forceinline__ void add_fields(
     add_wide(histogram + 2 * (column.offset + first + (byte & (n_values - 1))), gradient, hessian);
 }
 
-// Both adds from one shared-memory address. Unlike atomicAdd, they return nothing to wait for.
+// Adds to the cell at a shared-memory address; its hessian is BANKS words (128 bytes) further on.
+// Unlike atomicAdd, `red` returns nothing that the thread would have to wait for.
 __device__ __forceinline__ void add_narrow(unsigned cell, int gradient, int hessian) {
   asm volatile("red.shared.add.s32 [%0], %1;" :: "r"(cell), "r"(gradient) : "memory");
   asm volatile("red.shared.add.s32 [%0+128], %1;" :: "r"(cell), "r"(hessian) : "memory");
 }
 
-// The last build that starts at or before this row of the step.
+// The build that has this row, counting the rows of all builds from end to end.
 __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 row) {
   int low = 0, high = n_builds;
   while (high - low > 1) {
@@ -56,18 +72,21 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
   return low;
 }
 
-// As `flush`, for a lane whose byte several features share. Its cells far outnumber their bins, so
-// when all must move (`least` is 1), each warp first sums those of one bin.
+// The part of `flush` for lanes whose column has several features. Such a column has far more cells
+// than bins. So when all cells must move (`threshold` is 1), a warp first sums the cells of one
+// bin, and makes one atomic add for them. With two fields of 4 bits, for example, the column's bin
+// 18 is value 2 of the upper field, and sums the cells of the bytes 0x20 to 0x2F.
 __device__ __forceinline__ void flush_fields(
-    int* table, const Column& column, uint64* histogram, int least) {
+    int* table, const Column& column, uint64* histogram, int threshold) {
   const int lane = threadIdx.x % BANKS, warp = threadIdx.x / BANKS, bits = column.bits;
-  const bool has_fields = bits < BYTE_BITS, moves_all = least == 1;
+  const bool has_fields = bits < BYTE_BITS, moves_all = threshold == 1;
   for (int bin = warp; has_fields && moves_all && bin < column.size; bin += WARPS) {
     const int shift = (bin >> bits) * bits, field = (bin & ((1 << bits) - 1)) << shift;
     int64 gradient = 0, hessian = 0;
     for (int others = 0; others < BYTE_BINS >> bits; others++) {
+      // Spread the bits of `others` around the field, to get each byte that has this value in it.
       const int below = others & ((1 << shift) - 1);
-      const int* cell = table + ((others - below) << bits | field | below) * LINE + lane;
+      const int* cell = table + ((others - below) << bits | field | below) * BIN_WORDS + lane;
       gradient += cell[0];
       hessian += cell[BANKS];
     }
@@ -75,28 +94,34 @@ __device__ __forceinline__ void flush_fields(
   }
   __syncthreads();
   for (int byte = warp; has_fields && byte < BYTE_BINS; byte += WARPS) {
-    int* cell = table + byte * LINE + lane;
-    if (max(abs(cell[0]), abs(cell[BANKS])) < least) continue;
+    int* cell = table + byte * BIN_WORDS + lane;
+    if (max(abs(cell[0]), abs(cell[BANKS])) < threshold) continue;
     if (!moves_all) add_fields(histogram, column, byte, cell[0], cell[BANKS]);
     cell[0] = cell[BANKS] = 0;
   }
 }
 
-// Moves to the histogram the bins that have a sum of at least `least` in size. Each lane reads its
-// own bank. Neighbours then trade, so that they add a gradient and its hessian to one sector.
+// Moves to the histogram every cell with a sum of magnitude `threshold` or more, and zeroes it. All
+// threads of the thread block must call it. A warp takes one bin at a time, and each lane reads its
+// own bank. Neighbouring lanes then swap one value, so that each atomic instruction adds a bin's
+// gradient and hessian together, which lie in one memory sector:
+//
+//                  even lane           odd lane
+//   first add      even's gradient     even's hessian
+//   second add     odd's gradient      odd's hessian
 __device__ __forceinline__ void flush(
-    int* table, const Column* columns, uint64* histogram, int least) {
+    int* table, const Column* columns, uint64* histogram, int threshold) {
   const int lane = threadIdx.x % BANKS, side = lane % 2;
   const Column& column = columns[lane % WIDTH];
   const int size = SHARES_BYTES && column.bits < BYTE_BITS ? 0 : column.size;
   uint64* even = histogram + 2 * columns[(lane - side) % WIDTH].offset + side;
   uint64* odd = histogram + 2 * columns[(lane - side + 1) % WIDTH].offset + side;
   __syncthreads();
-  if (SHARES_BYTES) flush_fields(table, column, histogram, least);
+  if (SHARES_BYTES) flush_fields(table, column, histogram, threshold);
   for (int bin = threadIdx.x / BANKS; bin < BYTE_BINS; bin += WARPS) {
-    int* cell = table + bin * LINE + lane;
+    int* cell = table + bin * BIN_WORDS + lane;
     const int gradient = cell[0], hessian = cell[BANKS];
-    const bool moves = bin < size && max(abs(gradient), abs(hessian)) >= least;
+    const bool moves = bin < size && max(abs(gradient), abs(hessian)) >= threshold;
     if (!__any_sync(~0u, moves)) continue;
     if (moves) cell[0] = cell[BANKS] = 0;
     const int kept = moves ? (side ? hessian : gradient) : 0;
@@ -107,23 +132,34 @@ __device__ __forceinline__ void flush(
   __syncthreads();
 }
 
-// Byte columns. A lane loads eight bins of a row at once, and adds to 32-bit cells in shared
-// memory, where that is a single instruction. Bank k holds column k % WIDTH, and the lanes of a
-// warp take their bytes in different orders, so that no two meet in a bank, whatever the data:
+// Sums the byte columns. `bins` is BinnedMatrix.by_row, and `columns` is BinnedMatrix.columns.
 //
-//   lane         0  1  2  3 |  4  5  6  7 | ... | 28 29 30 31
-//   first bank   0  8 16 24 |  1  9 17 25 | ... |  7 15 23 31
-//   second bank  1  9 17 25 |  0  8 16 24 | ... |  6 14 22 30
+// The work is the rows of all builds, once for each group. A thread block takes a consecutive share
+// of it, at least `min_rows` long, and flushes its table whenever the build or the group changes.
+// It adds to 32-bit cells in shared memory, where an atomic add is a single instruction. Outliers
+// go straight to the 64-bit sums.
+//
+// A lane loads eight bytes of a row (four if WIDTH is 4), and adds to one column in each *turn*.
+// The lanes of a warp take their bytes in different orders, byte `turn ^ twist` in each turn, so
+// that no two ever use the same bank at once, whatever the data. With WIDTH = 32, four lanes share
+// a row:
+//
+//   lane             0  1  2  3 |  4  5  6  7 | ... | 28 29 30 31
+//   twist                 0     |       1     | ... |       7
+//   bank in turn 0   0  8 16 24 |  1  9 17 25 | ... |  7 15 23 31
+//   bank in turn 1   1  9 17 25 |  0  8 16 24 | ... |  6 14 22 30
+//
+// A narrower group has BANKS / WIDTH copies of each column, which meet again in the histogram.
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
     const Load* __restrict__ bins, const Column* __restrict__ columns,
     const unsigned* __restrict__ order, const float2* __restrict__ gradients,
     const Span* __restrict__ spans, const int64* __restrict__ output,
     const float2* __restrict__ scale_pair, uint64* histograms,
-    int64 n_rows, int64 n_bins, int n_groups, int n_builds, int least_rows) {
+    int64 n_rows, int64 n_bins, int n_groups, int n_builds, int min_rows) {
   extern __shared__ int table[];
   constexpr int BYTES = 4 * WORDS, LANES = WIDTH / BYTES, ROWS_AT_ONCE = THREADS / LANES;
   const int64 total = spans[n_builds].before;
-  const int64 share = max((int64)least_rows, (total * n_groups + gridDim.x - 1) / gridDim.x);
+  const int64 share = max((int64)min_rows, (total * n_groups + gridDim.x - 1) / gridDim.x);
   int64 at = blockIdx.x * share;
   const int64 end = min(at + share, total * n_groups);
   if (at >= end) return;
@@ -133,16 +169,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
   const float2* pairs = gradients + *output * n_rows;
   const float2 scales = *scale_pair;
   const int lane = threadIdx.x % BANKS, piece = lane % LANES, twist = lane / (BANKS / BYTES);
-  // A cell's byte offset is bin * 256 + bank * 4, which one byte permutation puts together.
+  // A cell is at the byte offset bin * 256 + bank * 4, so one __byte_perm puts it together: byte 0
+  // from `banks`, byte 1 from the loaded word, and zeros above. In turn 1, lane 1 has bank 9 and
+  // takes byte 1. Its selector is 0x5514, and the word 0x0A0B0C0D gives 0x0C24 = 12 * 256 + 9 * 4.
   const unsigned base = __cvta_generic_to_shared(table);
-  unsigned banks[BYTES], picks[4];
+  unsigned banks[BYTES], selectors[4];
 #pragma unroll
   for (int turn = 0; turn < BYTES; turn++) {
     banks[turn] = (lane * BYTES % BANKS + (turn ^ twist)) * 4;
-    picks[turn % 4] = 0x5504 | (turn ^ twist) % 4 << 4;
+    selectors[turn % 4] = 0x5504 | (turn ^ twist) % 4 << 4;
   }
 
   while (at < end) {
+    // Take as much of this share as lies in one group and one build.
     const int group = at / total, build = build_at(spans, n_builds, at % total);
     const int64 skipped = at % total - spans[build].before;
     const int n = min(end - at, spans[build + 1].before - spans[build].before - skipped);
@@ -171,14 +210,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
             const int gradient = __float2int_rn(value.x), hessian = __float2int_rn(value.y);
 #pragma unroll
             for (int turn = 0; turn < BYTES; turn++) {
-              const unsigned word = (turn ^ twist) & 4 ? load[k].words[WORDS - 1] : load[k].words[0];
-              add_narrow(base + __byte_perm(word, banks[turn], picks[turn % 4]), gradient, hessian);
+              const unsigned word =
+                  (turn ^ twist) & 4 ? load[k].words[WORDS - 1] : load[k].words[0];
+              add_narrow(base + __byte_perm(word, banks[turn], selectors[turn % 4]),
+                         gradient, hessian);
             }
           } else {
             outliers |= 1 << k;
           }
         }
-        // Loaded anew, as there are no registers to add them beside the rows in flight.
+        // Outliers are loaded again here, as adding them above would take too many registers.
         for (; outliers; outliers &= outliers - 1) {
           const unsigned row = rows[first + (__ffs(outliers) - 1) * ROWS_AT_ONCE];
           const float2 value = scaled(pairs[row], scales);
@@ -189,15 +230,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
                        __float2ll_rn(value.x), __float2ll_rn(value.y));
         }
       }
-      // Padding is never flushed. It is only in the last group, so no real column inherits it.
+      // Between tiles, only cells that could overflow are moved; after the last tile, all are.
+      // Padding columns are never flushed, but only the last group has them, so no real column
+      // inherits their cells.
       flush(table, group_columns, histogram, left > TILE ? SPILL : 1);
     }
     at += n;
   }
 }
 
-// Entries: too many bins for shared memory, and too few rows in each to collide. `lanes` threads
-// share a row.
+// Sums the features that are stored as entries: `starts` and `entries` are those of BinnedMatrix.
+// They have too many bins for shared memory, and so few rows in each bin that atomic adds to global
+// memory seldom collide. `lanes` neighbouring threads share one row's entries.
 extern "C" __global__ void add_entries(
     const int64* __restrict__ starts, const unsigned* __restrict__ entries,
     const unsigned* __restrict__ order, const float2* __restrict__ gradients,
@@ -216,7 +260,9 @@ extern "C" __global__ void add_entries(
   }
 }
 
-// Most lanes of a warp see the same exponent, so one of them counts for all that agree with it.
+// Adds to `exponents`, [2, N_EXPONENTS], how many gradients and hessians have each exponent.
+// Each thread block counts in shared memory first. Most lanes of a warp see the same exponent, and
+// their atomic adds would collide, so one lane counts for all that agree with it.
 extern "C" __global__ void count_exponents(
     const uint2* __restrict__ gradients, const int64* __restrict__ output, uint64* exponents,
     int64 n_rows) {
@@ -226,7 +272,9 @@ extern "C" __global__ void count_exponents(
   const uint2* pairs = gradients + *output * n_rows;
   const int lane = threadIdx.x % BANKS;
   const int64 stride = (int64)gridDim.x * blockDim.x;
-  for (int64 row = (int64)blockIdx.x * blockDim.x + threadIdx.x; row - lane < n_rows; row += stride) {
+  // A warp loops for as long as its lane 0 has a row, as all lanes must take part in the ballot.
+  for (int64 row = (int64)blockIdx.x * blockDim.x + threadIdx.x; row - lane < n_rows;
+       row += stride) {
     const unsigned active = __ballot_sync(~0u, row < n_rows);
     if (row >= n_rows) continue;
     const uint2 bits = pairs[row];
@@ -234,7 +282,8 @@ extern "C" __global__ void count_exponents(
     for (int side = 0; side < 2; side++) {
       const int exponent = (side ? bits.y : bits.x) >> 23 & 0xFF;
       const unsigned alike = __match_any_sync(active, exponent);
-      if (lane == __ffs(alike) - 1) atomicAdd(counts + side * N_EXPONENTS + exponent, __popc(alike));
+      if (lane == __ffs(alike) - 1)
+        atomicAdd(counts + side * N_EXPONENTS + exponent, __popc(alike));
     }
   }
   __syncthreads();

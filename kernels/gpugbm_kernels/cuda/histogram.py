@@ -1,4 +1,8 @@
-"""Compiles and launches histogram.cu. Numba cannot ask for its 64 KB of shared memory."""
+"""Compiles and launches the kernels in histogram.cu.
+
+They are in CUDA C++ because a thread block needs 64 KB of shared memory, which is more than a
+kernel gets by default, and Numba has no way to ask for it.
+"""
 
 from functools import cache
 from pathlib import Path
@@ -7,7 +11,7 @@ import cupy as cp
 import numpy as np
 
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, kernel, launch
-from gpugbm_kernels.cuda.launch_shapes import SHAPES, WARP, grid_to_fill
+from gpugbm_kernels.cuda.launch_shapes import SHAPES, grid_to_fill
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.fixed_point import USUAL_BITS, repeated_exponent
 from gpugbm_kernels.layout import (
@@ -18,31 +22,17 @@ from gpugbm_kernels.layout import (
     RowBuffers,
     TreeBuffers,
 )
+from gpugbm_kernels.warp import WARP_SIZE
 
-
-@kernel
-def count_repeated_exponents(rows: RowBuffers, buffers: TreeBuffers) -> None:
-    counts = cuda.shared.array((2, N_EXPONENTS), np.int64)
-    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
-        counts[0, exponent] = counts[1, exponent] = 0
-    cuda.syncthreads()
-    pairs = rows.gradients[buffers.state[0].output]
-    for row in range(cuda.grid(1), len(rows.repeats), cuda.gridsize(1)):
-        repeats = rows.repeats[row]
-        for side in range(2):
-            exponent = repeated_exponent(pairs[row, side], repeats)
-            cuda.atomic.add(counts, (side, exponent), repeats)
-    cuda.syncthreads()
-    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
-        for side in range(2):
-            if counts[side, exponent]:
-                cuda.atomic.add(buffers.exponents, (2 + side, exponent), counts[side, exponent])
-
-
-_TABLE_BYTES = BYTE_BINS * WARP * 8
+_TABLE_BYTES = BYTE_BINS * WARP_SIZE * 8  # two int32 for each bin in each shared-memory bank
 
 
 def source(width: int, threads: int, shares_bytes: bool) -> str:
+    """histogram.cu, with its constants defined for groups of `width` byte columns.
+
+    `threads` is the size of a thread block, and `shares_bytes` whether any column has several
+    features.
+    """
     constants = {
         "WIDTH": width,
         "THREADS": threads,
@@ -65,7 +55,9 @@ def _clear(array: Array) -> None:
     array.data.memset_async(0, array.nbytes, cp.cuda.get_current_stream())
 
 
-class Histograms:
+class HistogramBuilder:
+    """Queues the stages `COUNT_EXPONENTS` and `BUILD_HISTOGRAMS` on the current stream."""
+
     def __init__(self, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers) -> None:
         self._bins, self._rows, self._buffers = bins, rows, buffers
         self._threads = SHAPES.histogram_threads
@@ -76,10 +68,11 @@ class Histograms:
         )
         self._add_bytes.max_dynamic_shared_size_bytes = _TABLE_BYTES
         self._n_rows = np.int64(rows.scores.shape[1])
-        self._output = buffers.state["output"]
+        self._output = buffers.state["output"]  # on the device, so one graph serves every output
         self._row_grid = (grid_to_fill(SHAPES.row_blocks_per_sm),)
 
     def count_exponents(self) -> None:
+        """Overwrite `buffers.exponents` with the counts for this rank's rows."""
         exponents = self._buffers.exponents
         _clear(exponents)
         arguments = self._rows.gradients, self._output, exponents, self._n_rows
@@ -88,12 +81,13 @@ class Histograms:
             launch(count_repeated_exponents, self._row_grid, BLOCK_DIM, self._rows, self._buffers)
 
     def build(self, spans: Array, width: int) -> None:
+        """Overwrite `buffers.histograms[:width]` with the sums of the rows that `spans` lists."""
         bins, rows, histograms = self._bins, self._rows, self._buffers.histograms
         _clear(histograms[:width])
-        scales = self._buffers.state["gradient_scale"]  # the hessian's follows it
+        scales = self._buffers.state["gradient_scale"]  # read as a float2, with `hessian_scale`
         common = rows.order, rows.gradients, spans, self._output, scales, histograms
         sizes = self._n_rows, np.int64(histograms.shape[1])
-        counts = map(np.int32, (len(bins.by_row), width, SHAPES.histogram_least_rows))
+        counts = map(np.int32, (len(bins.by_row), width, SHAPES.histogram_min_rows))
         self._add_bytes(
             (grid_to_fill(SHAPES.histogram_blocks_per_sm),),
             (self._threads,),
@@ -101,7 +95,31 @@ class Histograms:
             shared_mem=_TABLE_BYTES,
         )
         if len(bins.entries):
-            lanes = min(WARP, 1 << (len(bins.entries) // int(self._n_rows) // 2).bit_length())
+            # Threads for each row: its average number of entries, rounded down to a power of two.
+            lanes = min(WARP_SIZE, 1 << (len(bins.entries) // int(self._n_rows) // 2).bit_length())
             counts = map(np.int32, (width, lanes))
             arguments = bins.entry_starts, bins.entries, *common, *sizes, *counts
             self._add_entries(self._row_grid, (BLOCK_DIM,), arguments)
+
+
+@kernel
+def count_repeated_exponents(rows: RowBuffers, buffers: TreeBuffers) -> None:
+    """Add to `buffers.exponents[2:]`, counting a row with n repeats as n rows of 1 / n its size.
+
+    Each thread block counts in shared memory, and then adds its counts to the global ones.
+    """
+    counts = cuda.shared.array((2, N_EXPONENTS), np.int64)
+    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
+        counts[0, exponent] = counts[1, exponent] = 0
+    cuda.syncthreads()
+    pairs = rows.gradients[buffers.state[0].output]
+    for row in range(cuda.grid(1), len(rows.repeats), cuda.gridsize(1)):
+        repeats = rows.repeats[row]
+        for side in range(2):
+            exponent = repeated_exponent(pairs[row, side], repeats)
+            cuda.atomic.add(counts, (side, exponent), repeats)
+    cuda.syncthreads()
+    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
+        for side in range(2):
+            if counts[side, exponent]:
+                cuda.atomic.add(buffers.exponents, (2 + side, exponent), counts[side, exponent])

@@ -1,4 +1,4 @@
-"""Rows down packed trees. A thread takes one row down the trees of one output, in their order."""
+"""Walks rows down packed trees (see `predict`) on a GPU. `Device` documents the arguments."""
 
 from typing import Any
 
@@ -27,15 +27,17 @@ def _sparse_leaf(forest: Forest, tree: int, rows: SparseRows, row: int) -> int:
 
 @inlined
 def _entry(rows: SparseRows, row: int, column: int) -> float:
+    """A sparse row's value in a column, by binary search."""
     end = rows.indptr[row + 1]
-    at = lower_bound(rows.indices, rows.indptr[row], end, column)
-    return rows.values[at] if at < end and rows.indices[at] == column else 0.0
+    i = lower_bound(rows.indices, rows.indptr[row], end, column)
+    return rows.values[i] if i < end and rows.indices[i] == column else 0.0
 
 
 def _kernels(name: str, leaf_of: Any) -> tuple[Any, Any]:
-    """The two kernels, for one kind of rows."""
+    """Make the kernels for dense or for sparse rows, whose leaves `leaf_of` finds."""
 
     def add(forest: Forest, rows: Any, n_rows: int, scores: Array, first: int) -> None:
+        """A thread updates one score, adding the trees in order so that it rounds as a CPU does."""
         output, row = divmod(cuda.grid(1), n_rows)
         if output < len(scores):
             score = scores[output, first + row]
@@ -44,10 +46,12 @@ def _kernels(name: str, leaf_of: Any) -> tuple[Any, Any]:
             scores[output, first + row] = score
 
     def find(forest: Forest, rows: Any, leaves: Array) -> None:
+        """A thread writes the leaf of one row in one tree."""
         tree, row = divmod(cuda.grid(1), leaves.shape[1])
         if tree < len(leaves):
             leaves[tree, row] = leaf_of(forest, tree, rows, row) - forest.roots[tree]
 
+    # Numba's cache goes by name, so the dense and the sparse kernels must not share one.
     add.__qualname__, find.__qualname__ = f"_add_{name}", f"_find_{name}"
     return kernel(add), kernel(find)
 

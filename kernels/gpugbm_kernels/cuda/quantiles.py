@@ -1,4 +1,8 @@
-"""Sorted runs of keys, from which cuts and leaf quantiles are read."""
+"""Sorted runs of keys, from which cuts and leaf quantiles are read. See `Device`.
+
+A *run* is the keys of one column, or of one leaf. Many runs lie end to end in one array. In each
+kernel, a thread writes one key, one search's result, or one run's distinct keys.
+"""
 
 import cupy as cp
 import numpy as np
@@ -7,7 +11,7 @@ from gpugbm_kernels import binary_search
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
 
-_LONG_RUN = 1 << 14  # keys, from which one sort for each run beats one sort of them all
+_LONG_RUN = 1 << 14  # keys in the average run, from which a sort for each beats sorting them all
 
 
 @kernel
@@ -31,13 +35,15 @@ def sort_runs(keys: Array, starts: np.ndarray, weights: Array | None) -> None:
                 weights[run] = cp.cumsum(weights[run][keys[run].argsort()])
             keys[run].sort()
         return
+    # Sort all keys at once, and then by run. CuPy's sorts are stable, so each run stays in order.
     bounds = cp.asarray(starts)
     runs = cp.searchsorted(bounds, cp.arange(len(keys)), "right") - 1
     order = keys.argsort()
-    order = order[runs[order].argsort()]  # CuPy's sorts are stable
+    order = order[runs[order].argsort()]
     keys[...] = keys[order]
     if weights is not None:
-        # The running total may wrap around; its differences are right all the same.
+        # One running total, less its value at each run's start. It may wrap around, but the
+        # differences are still right.
         sorted_weights = weights[order]
         totals = cp.cumsum(sorted_weights)
         weights[...] = totals - (totals - sorted_weights)[bounds[runs]]

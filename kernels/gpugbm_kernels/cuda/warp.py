@@ -1,63 +1,69 @@
-"""What the lanes of a warp do together. All 32 must call."""
+"""Operations across the lanes of a warp. All 32 lanes must call each of them together.
+
+Importing this module also gives the functions of `gpugbm_kernels.warp` their bodies for the GPU.
+"""
 
 from gpugbm_kernels import warp
 from gpugbm_kernels.cuda.jit import cuda, device_function, replaces
-from gpugbm_kernels.cuda.launch_shapes import ALL_LANES, WARP
 from gpugbm_kernels.device import Array
+from gpugbm_kernels.warp import WARP_SIZE
+
+FULL_MASK = 0xFFFFFFFF  # names all lanes in a warp-level operation
 
 
 @device_function
 def prefix_sum(value: int) -> tuple[int, int]:
-    """The sum over the lower lanes, and over all."""
+    """The sum of an integer over the lanes below this one, and its sum over all lanes."""
     running = value
     for level in range(5):
-        lower = cuda.shfl_up_sync(ALL_LANES, running, 1 << level)
+        lower = cuda.shfl_up_sync(FULL_MASK, running, 1 << level)
         running += lower if cuda.laneid >= 1 << level else 0
-    return running - value, cuda.shfl_sync(ALL_LANES, running, WARP - 1)
+    return running - value, cuda.shfl_sync(FULL_MASK, running, WARP_SIZE - 1)
 
 
 @device_function
 def prefix_count(predicate: bool) -> tuple[int, int]:
-    """In how many of the lower lanes it holds, and in how many of all."""
-    votes = cuda.ballot_sync(ALL_LANES, predicate)
+    """In how many lanes below this one the predicate holds, and in how many of all lanes."""
+    votes = cuda.ballot_sync(FULL_MASK, predicate)
     return cuda.popc(votes & cuda.lanemask_lt()), cuda.popc(votes)
 
 
-@replaces(warp.mine)
-def _mine() -> range:
+@replaces(warp.my_lanes)
+def _my_lanes() -> range:
     return range(cuda.laneid, cuda.laneid + 1)
 
 
 @replaces(warp.strided)
 def _strided(n: int) -> range:
-    return range(cuda.laneid, n, WARP)
+    return range(cuda.laneid, n, WARP_SIZE)
 
 
-@replaces(warp.is_first)
-def _is_first() -> bool:
+@replaces(warp.is_leader)
+def _is_leader() -> bool:
     return cuda.laneid == 0
 
 
-@replaces(warp.total)
-def _total(value: warp.Number) -> warp.Number:
-    total = cuda.shfl_sync(ALL_LANES, value, 0)
-    for lane in range(1, WARP):
-        total += cuda.shfl_sync(ALL_LANES, value, lane)
+@replaces(warp.reduce_sum)
+def _reduce_sum(value: warp.Number) -> warp.Number:
+    """Lane by lane and not as a tree, which would add floats in another order than a CPU does."""
+    total = cuda.shfl_sync(FULL_MASK, value, 0)
+    for lane in range(1, WARP_SIZE):
+        total += cuda.shfl_sync(FULL_MASK, value, lane)
     return total
 
 
-@replaces(warp.greatest)
-def _greatest(value: float) -> float:
+@replaces(warp.reduce_max)
+def _reduce_max(value: float) -> float:
     for level in range(5):
-        value = max(value, cuda.shfl_xor_sync(ALL_LANES, value, 1 << level))
+        value = max(value, cuda.shfl_xor_sync(FULL_MASK, value, 1 << level))
     return value
 
 
-@replaces(warp.add)
-def _add(table: Array, line: int, column: int, amount: int) -> None:
-    cuda.atomic.add(table, (line, column), amount)
+@replaces(warp.atomic_add)
+def _atomic_add(table: Array, i: int, j: int, amount: int) -> None:
+    cuda.atomic.add(table, (i, j), amount)
 
 
-@replaces(warp.meet)
-def _meet() -> None:
+@replaces(warp.sync)
+def _sync() -> None:
     cuda.syncwarp()

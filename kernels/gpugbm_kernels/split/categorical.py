@@ -1,11 +1,20 @@
-"""Splits on sets of categories.
+"""The search for splits that send a set of categories left.
 
-With many categories, some set always fits the noise. So each category's effect is first shrunk
-towards the average one, the more the fewer rows it has and the less the categories differ beyond
-chance. The shrunk effects are sorted into buckets, which are then scanned like a number's bins.
+The usual method sorts a feature's categories by gradient / hessian and scans them in that order.
+With many categories, it always finds a set that fits the noise. So this search shrinks them first:
+
+- `estimate_noise` measures how much the node's gradients vary by chance.
+- `_order_categories` compares the spread between the categories with that, and chooses a prior. A
+  category's *effect* is how far its gradient / hessian lies from the average, shrunk by the prior:
+  the more so the fewer rows it has, and the less the categories differ beyond chance.
+- `scan_categories` sums the categories into `N_BUCKETS` buckets by effect, which takes the place of
+  a sort, and scans the buckets as if they were a numeric feature's bins.
+- `write_category_set` turns the winning cut into a set. Shrinking only chooses the split: the
+  children get their true sums.
+
+`bins` is one feature's part of a histogram, int64 [bin, 2], in which missing values are one more
+category. The public functions are warp-wide (see `warp`), and every lane gets the result.
 `tests/reference_categories.py` does the same in plain NumPy.
-
-All `warp` call these functions together, and get the same results.
 """
 
 import math
@@ -19,26 +28,32 @@ from gpugbm_kernels.intrinsics import fma, inlined
 from gpugbm_kernels.layout import N_BUCKETS, NONE, TreeBuffers
 from gpugbm_kernels.split.gain import NodeStats, Split, scan_bins
 
-_FREE_CATEGORIES = 8.0  # a choice among so few fits noise no better than a number's cuts do
-_DOUBT = 2.0  # standard errors by which the spread must exceed chance
-_MARGIN = 1.3  # on the noise, as earlier splits on the same rows have flattered the estimate
-# A spread below this share of chance shows that earlier trees have fitted these rows' noise. Each
-# further split would fit more of it, as leaves take their true sums.
-_SPENT = 0.7
-_HARMLESS_CATEGORIES = 16.0  # so few may always split, which finds effects that only pairs have
-_OVERALL_STEPS = 8.0  # how many pairs of bins the tree's overall noise counts for
+# Up to this many categories are not shrunk: so few fit noise no better than numeric cuts do.
+_FREE_CATEGORIES = 8.0
+_STANDARD_ERRORS = 2.0  # only the spread that exceeds chance by this many counts as signal
+_NOISE_INFLATION = 1.3  # earlier splits on the same rows make the measured noise too low
+# A spread below this fraction of chance shows that earlier trees have already fitted these rows'
+# noise. Another split would fit more of it, as leaves take their true sums, so none is made.
+_MIN_SPREAD_RATIO = 0.7
+# Up to this many categories are exempt, which finds effects that show only in a pair of features.
+_HARMLESS_CATEGORIES = 16.0
+_TREE_NOISE_PAIRS = 8.0  # the whole tree's noise counts as this many pairs of a node's bins
 _BUCKET_BITS = N_BUCKETS.bit_length() - 1
-_FINE_BITS = 3 * _BUCKET_BITS  # a crowded bucket may be divided anew three times
-_LARGEST_SUM = 2.0**62  # of gradients in fixed point
+_FINE_BITS = 3 * _BUCKET_BITS  # so that a crowded bucket can be subdivided three times
+_MAX_SUM = 2.0**62  # of gradients in fixed point
 
 
 class CategoryOrder(NamedTuple):
-    """Maps a category's sums to its bucket."""
+    """The map from a category's sums to its effect, and from there to its bucket.
+
+    The effect is (gradient - centre * hessian) / (hessian + prior), and the bucket is
+    (effect - lowest) * buckets_per_unit.
+    """
 
     centre: float  # the gradient per unit of hessian that effects are measured from
-    prior: float  # a hessian, of imagined rows at the centre
-    lowest: float
-    steps: float  # buckets per unit of effect; 0 if the categories do not differ enough
+    prior: float  # the hessian of imaginary rows at the centre, which every category is given
+    lowest: float  # the lowest effect
+    buckets_per_unit: float  # 0 if the categories do not differ enough to be split
 
 
 Sums = tuple[float, float, float]
@@ -51,15 +66,16 @@ def _added(one: Sums, other: Sums) -> Sums:
 
 @inlined
 def _totals(sums: Sums) -> Sums:
-    return warp.total(sums[0]), warp.total(sums[1]), warp.total(sums[2])
+    return warp.reduce_sum(sums[0]), warp.reduce_sum(sums[1]), warp.reduce_sum(sums[2])
 
 
 @inlined
-def _effect(bins: Array, category: int, mean: float, prior: float) -> float:
+def _effect(bins: Array, category: int, centre: float, prior: float) -> float:
+    """A category's effect (see `CategoryOrder`), which is 0 if it has no hessian."""
     hessian = float(bins[category, 1])
     if hessian <= 0.0:
         return 0.0
-    return fma(-hessian, mean, float(bins[category, 0])) / (hessian + prior)
+    return fma(-hessian, centre, float(bins[category, 0])) / (hessian + prior)
 
 
 @inlined
@@ -71,52 +87,64 @@ def _mean_of(bins: Array, bin_: int) -> tuple[float, float]:
 
 @inlined
 def _compare_bins(bins: Array, start: int, stop: int, mean: float) -> Sums:
-    """How far the filled bins lie from the mean and from the last filled one; how many have one."""
-    between = steps = n_steps = last_mean = last_hessian = 0.0
+    """Measure how the non-empty ones of a numeric feature's `bins[start:stop]` vary.
+
+    Returns the sum of their squared differences from `mean`, the same from the non-empty bin before
+    each, and the number of such pairs. Each square is weighted so that, if the feature has no
+    effect, its expected value is the noise.
+    """
+    between = adjacent = n_pairs = last_mean = last_hessian = 0.0
     for bin_ in range(start, stop):
         if bins[bin_, 1] <= 0:
             continue
         bin_mean, hessian = _mean_of(bins, bin_)
         between = fma((bin_mean - mean) * (bin_mean - mean), hessian, between)
         earlier = start - 1
+        # The first pair may begin in another lane's range.
         while last_hessian == 0.0 and earlier >= 0:
             if bins[earlier, 1] > 0:
                 last_mean, last_hessian = _mean_of(bins, earlier)
             earlier -= 1
         if last_hessian > 0.0:
-            step, share = bin_mean - last_mean, hessian / (hessian + last_hessian)
-            steps = fma(step * step, share * last_hessian, steps)
-            n_steps += 1.0
+            difference, share = bin_mean - last_mean, hessian / (hessian + last_hessian)
+            adjacent = fma(difference * difference, share * last_hessian, adjacent)
+            n_pairs += 1.0
         last_mean, last_hessian = bin_mean, hessian
-    return between, steps, n_steps
+    return between, adjacent, n_pairs
 
 
 @inlined
-def estimate_noise(buffers: TreeBuffers, stats: NodeStats, place: int) -> float:
-    """The variance of a node's gradients per unit of hessian, from the bins of a few numbers.
+def estimate_noise(buffers: TreeBuffers, stats: NodeStats, slot: int) -> float:
+    """The variance of a node's gradients per unit of hessian, from its histogram in `slot`.
 
-    Neighbouring bins differ by the variance within them, and to that comes the variance between
-    them. The tree's overall figure alone would pass a noisy node's noise off as signal.
+    A histogram has no sums of squares, so this looks at a few finely binned numeric features.
+    Adjacent bins have nearly the same true mean, so their differences measure the variance within
+    bins. The variance between the bins is added to that. The figure for the whole tree,
+    `STATE.noise`, is only a prior: on its own, it would pass a noisy node's noise off as signal.
     """
-    state, histogram = buffers.state[0], buffers.histograms[place]
+    state, histogram = buffers.state[0], buffers.histograms[slot]
     mean = float(stats.gradient) / float(stats.hessian)
-    steps = between = n_steps = 0.0
+    adjacent = between = n_pairs = 0.0
     for index in buffers.noise_features:
         feature = buffers.features[index]
         bins = histogram[feature.offset :]
         sums = 0.0, 0.0, 0.0
-        for lane in warp.mine():
-            start, stop = warp.stretch(lane, feature.n_bins)
+        for lane in warp.my_lanes():
+            start, stop = warp.lane_range(lane, feature.n_bins)
             sums = _added(sums, _compare_bins(bins, start, stop, mean))
-        between, steps, n_steps = _added((between, steps, n_steps), _totals(sums))
-    within = fma(state.noise, _OVERALL_STEPS, steps) / (n_steps + _OVERALL_STEPS)
-    rows_share = state.row_hessian / (float(stats.hessian) * max(1, len(buffers.noise_features)))
-    return _MARGIN * fma(max(0.0, between - steps), rows_share, within)
+        between, adjacent, n_pairs = _added((between, adjacent, n_pairs), _totals(sums))
+    within = fma(state.noise, _TREE_NOISE_PAIRS, adjacent) / (n_pairs + _TREE_NOISE_PAIRS)
+    row_fraction = state.row_hessian / (float(stats.hessian) * max(1, len(buffers.noise_features)))
+    return _NOISE_INFLATION * fma(max(0.0, between - adjacent), row_fraction, within)
 
 
 @inlined
 def _compare_categories(bins: Array, start: int, stop: int, mean: float) -> Sums:
-    """The sum of the categories' weighted squared effects, that of its terms' squares, a count."""
+    """Measure how the non-empty categories among `bins[start:stop]` differ from `mean`.
+
+    Each has the term hessian * unshrunk effect ** 2. Returns the sum of the terms, which is the
+    *spread*, the sum of their squares, and their number.
+    """
     spread = squares = n_present = 0.0
     for category in range(start, stop):
         if bins[category, 1] > 0:
@@ -129,14 +157,15 @@ def _compare_categories(bins: Array, start: int, stop: int, mean: float) -> Sums
 
 @inlined
 def _centre(bins: Array, prior: float) -> float:
-    """The categories' mean, each weighted by the share of its effect that shrinking leaves.
+    """The mean of the categories' gradient / hessian, weighted by hessian / (hessian + prior).
 
-    Only around this one do the shrunk gradients still add up to the node's. Any difference would
-    fall to the right child, and make a few rows there look like a huge gain.
+    Only around this centre do the shrunk gradients still add up to the node's. The scan gets the
+    right child by subtraction, so any difference would land there, and could make a few rows look
+    like a huge gain.
     """
     gradient = weight = 0.0
-    for lane in warp.mine():
-        start, stop = warp.stretch(lane, len(bins))
+    for lane in warp.my_lanes():
+        start, stop = warp.lane_range(lane, len(bins))
         lane_gradient = lane_weight = 0.0
         for category in range(start, stop):
             if bins[category, 1] > 0:
@@ -145,79 +174,90 @@ def _centre(bins: Array, prior: float) -> float:
                 lane_gradient = fma(float(bins[category, 0]), scale, lane_gradient)
                 lane_weight = fma(hessian, scale, lane_weight)
         gradient, weight = gradient + lane_gradient, weight + lane_weight
-    return warp.total(gradient) / warp.total(weight)
+    return warp.reduce_sum(gradient) / warp.reduce_sum(weight)
 
 
 @inlined
-def _ladder(stats: NodeStats, bins: Array, noise: float) -> CategoryOrder:
-    """Empirical Bayes: the prior follows from how far the categories' spread exceeds chance."""
+def _order_categories(stats: NodeStats, bins: Array, noise: float) -> CategoryOrder:
+    """Choose the prior by empirical Bayes, and fit the buckets to the range of the effects.
+
+    By chance alone, each category adds about `noise` to the spread. The excess over that estimates
+    the variance of the true effects, and the prior is the noise divided by that variance.
+    """
     mean = float(stats.gradient) / float(stats.hessian)
     sums = 0.0, 0.0, 0.0
-    for lane in warp.mine():
-        start, stop = warp.stretch(lane, len(bins))
+    for lane in warp.my_lanes():
+        start, stop = warp.lane_range(lane, len(bins))
         sums = _added(sums, _compare_categories(bins, start, stop, mean))
     spread, squares, n_present = _totals(sums)
-    if not spread > _SPENT * noise * max(0.0, n_present - _HARMLESS_CATEGORIES):
+    if not spread > _MIN_SPREAD_RATIO * noise * max(0.0, n_present - _HARMLESS_CATEGORIES):
         return CategoryOrder(mean, 0.0, 0.0, 0.0)
-    n_free = max(0.0, n_present - _FREE_CATEGORIES)
-    # The spread's own standard error: heavy tails make it larger than a chi-square's, but a few
-    # strong effects must not pass for it.
-    error = min(math.sqrt(squares), 3.0 * noise * math.sqrt(2.0 * n_free))
-    excess = fma(-_DOUBT, error, fma(-noise, n_free, spread))
+    n_penalised = max(0.0, n_present - _FREE_CATEGORIES)
+    # The spread's standard error. It is measured, as heavy tails make it larger than a
+    # chi-square's, but capped, so that a few strong effects are not mistaken for it.
+    error = min(math.sqrt(squares), 3.0 * noise * math.sqrt(2.0 * n_penalised))
+    excess = fma(-_STANDARD_ERRORS, error, fma(-noise, n_penalised, spread))
     excess = max(excess, spread * _FREE_CATEGORIES / n_present)
-    prior = noise * n_free / excess * float(stats.hessian) / n_present
+    prior = noise * n_penalised / excess * float(stats.hessian) / n_present
     centre = _centre(bins, prior) if prior > 0.0 else mean
     lowest = highest = 0.0
     for category in warp.strided(len(bins)):
         effect = _effect(bins, category, centre, prior)
         lowest, highest = min(lowest, effect), max(highest, effect)
-    lowest, highest = -warp.greatest(-lowest), warp.greatest(highest)
-    steps = N_BUCKETS / (highest - lowest) if highest > lowest else 0.0
-    return CategoryOrder(centre, prior, lowest, steps)
+    lowest, highest = -warp.reduce_max(-lowest), warp.reduce_max(highest)
+    buckets_per_unit = N_BUCKETS / (highest - lowest) if highest > lowest else 0.0
+    return CategoryOrder(centre, prior, lowest, buckets_per_unit)
 
 
 @inlined
-def _position(ladder: CategoryOrder, effect: float) -> int:
-    """An effect's bucket, followed by `_FINE_BITS` bits for its place within that bucket."""
-    position = (effect - ladder.lowest) * ladder.steps * (1 << _FINE_BITS)
+def _position(order: CategoryOrder, effect: float) -> int:
+    """An effect's bucket in fixed point, with `_FINE_BITS` bits for where in the bucket it lies."""
+    position = (effect - order.lowest) * order.buckets_per_unit * (1 << _FINE_BITS)
     return int(min(position, (N_BUCKETS << _FINE_BITS) - 1.0))
 
 
 @inlined
-def _shrunk_gradient(ladder: CategoryOrder, gradient: int, hessian: int, effect: float) -> int:
+def _shrunk_gradient(order: CategoryOrder, gradient: int, hessian: int, effect: float) -> int:
+    """The gradient sum that a category would have if its shrunk effect were its true one."""
     if hessian <= 0:
         return gradient
-    if abs(ladder.centre) * hessian < _LARGEST_SUM:
-        return int((ladder.centre + effect) * hessian)
-    # The effect all but cancels such a centre, and the error of their sum could overflow.
-    share = hessian / (hessian + ladder.prior)
-    return int(fma(ladder.centre, ladder.prior, float(gradient)) * share)
+    if abs(order.centre) * hessian < _MAX_SUM:
+        return int((order.centre + effect) * hessian)
+    # So large a centre all but cancels with the effect, and the rounding error of their sum could
+    # overflow an int64. This form is equal, and has no such cancellation.
+    share = hessian / (hessian + order.prior)
+    return int(fma(order.centre, order.prior, float(gradient)) * share)
 
 
 @inlined
 def _fill_buckets(
-    ladder: CategoryOrder, bins: Array, first: int, shift: int, buckets: Array
+    order: CategoryOrder, bins: Array, first: int, shift: int, buckets: Array
 ) -> None:
-    """Each takes `1 << shift` positions, from `first` on. The outer two also take all beyond."""
-    warp.meet()
+    """Overwrite `buckets` with the sums of the categories' shrunk gradients and their hessians.
+
+    Bucket `b` takes the `1 << shift` positions from `first + (b << shift)` on. The first and last
+    buckets also take all positions beyond them.
+    """
+    warp.sync()
     for bucket in warp.strided(N_BUCKETS):
         buckets[bucket, 0] = buckets[bucket, 1] = 0
-    warp.meet()
+    warp.sync()
     for category in warp.strided(len(bins)):
         gradient, hessian = bins[category, 0], bins[category, 1]
         if gradient != 0 or hessian != 0:
-            effect = _effect(bins, category, ladder.centre, ladder.prior)
-            bucket = min(max((_position(ladder, effect) - first) >> shift, 0), N_BUCKETS - 1)
-            warp.add(buckets, bucket, 0, _shrunk_gradient(ladder, gradient, hessian, effect))
-            warp.add(buckets, bucket, 1, hessian)
-    warp.meet()
+            effect = _effect(bins, category, order.centre, order.prior)
+            bucket = min(max((_position(order, effect) - first) >> shift, 0), N_BUCKETS - 1)
+            warp.atomic_add(buckets, bucket, 0, _shrunk_gradient(order, gradient, hessian, effect))
+            warp.atomic_add(buckets, bucket, 1, hessian)
+    warp.sync()
 
 
 @inlined
 def _find_crowded(stats: NodeStats, buckets: Array) -> int:
-    """The bucket that holds nearly all, if too little lies beside it for any cut; else NONE.
+    """The bucket that holds nearly all the hessian, if no cut is allowed beside it; else NONE.
 
-    A few rows with an extreme effect do this, by stretching the range that the buckets divide.
+    A few rows with an extreme effect cause this. They stretch the range so far that all other
+    categories share a bucket, and are themselves too light for `min_child_weight`.
     """
     below = 0
     for bucket in range(N_BUCKETS):
@@ -233,19 +273,21 @@ def _find_crowded(stats: NodeStats, buckets: Array) -> int:
 def scan_categories(
     stats: NodeStats, bins: Array, noise: float, feature: int, buckets: Array, best: Split
 ) -> Split:
-    """The better of `best` and this feature's sets. `buckets` is scratch, int64 [N_BUCKETS, 2].
+    """Return the better of `best` and this feature's best set of categories.
 
-    The `bin` of such a split is the first position that goes right.
+    In such a split, `bin` is the first `_position` that goes right, and the sums are shrunk ones.
+    `buckets` is scratch that the lanes share: int64 [N_BUCKETS, 2].
     """
-    ladder = _ladder(stats, bins, noise)
-    if ladder.steps == 0.0:
+    order = _order_categories(stats, bins, noise)
+    if order.buckets_per_unit == 0.0:
         return best
     first, shift = 0, _FINE_BITS
     while True:
-        _fill_buckets(ladder, bins, first, shift, buckets)
+        _fill_buckets(order, bins, first, shift, buckets)
         crowded = _find_crowded(stats, buckets)
         if crowded == NONE or shift == 0:
             break
+        # Zoom in: spread all the buckets over the crowded one.
         first, shift = first + (crowded << shift), shift - _BUCKET_BITS
     best = scan_bins(stats, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
     if best.feature != feature:
@@ -255,27 +297,31 @@ def scan_categories(
 
 
 @inlined
-def _goes_left(ladder: CategoryOrder, bins: Array, category: int, first_right: int) -> bool:
-    """Categories that the node has not seen go where an average one would."""
-    effect = _effect(bins, category, ladder.centre, ladder.prior) if category < len(bins) else 0.0
-    return _position(ladder, effect) < first_right
+def _goes_left(order: CategoryOrder, bins: Array, category: int, first_right: int) -> bool:
+    """A category that has no rows in this node goes where an average one would."""
+    effect = _effect(bins, category, order.centre, order.prior) if category < len(bins) else 0.0
+    return _position(order, effect) < first_right
 
 
 @inlined
-def list_categories(
+def write_category_set(
     stats: NodeStats, bins: Array, noise: float, split: Split, n_categories: int, words: Array
 ) -> Split:
-    """Write the set that `split` stands for as bits, and give the split its true sums."""
-    ladder = _ladder(stats, bins, noise)
+    """Turn a split from `scan_categories` into a set, and return it with its true sums.
+
+    `words`, uint32 [word], gets a bit for each category that goes left; each lane writes whole
+    words. The order is worked out again, which spares storing one with every candidate.
+    """
+    order = _order_categories(stats, bins, noise)
     gradient = hessian = 0
     for word in warp.strided(len(words)):
         bits = 0
         for category in range(32 * word, min(32 * word + 32, len(bins))):
-            if _goes_left(ladder, bins, category, split.bin):
+            if _goes_left(order, bins, category, split.bin):
                 bits |= 1 << (category & 31)
                 gradient += bins[category, 0]
                 hessian += bins[category, 1]
         words[word] = np.uint32(bits)
-    gradient, hessian = warp.total(gradient), warp.total(hessian)
-    missing_left = _goes_left(ladder, bins, n_categories, split.bin)
+    gradient, hessian = warp.reduce_sum(gradient), warp.reduce_sum(hessian)
+    missing_left = _goes_left(order, bins, n_categories, split.bin)
     return Split(split.children_gain, gradient, hessian, split.feature, 0, 1 if missing_left else 0)

@@ -1,4 +1,14 @@
-"""What a leaf should add and what a split is worth, from integer sums."""
+"""Leaf weights and the gains of splits, from integer sums of gradients and hessians.
+
+These are XGBoost's formulas. Without `reg_alpha` or bounds, rows with the sums G and H have
+
+    leaf weight = -G / (H + reg_lambda)
+    leaf gain   = G ** 2 / (H + reg_lambda)
+
+A split's gain is the sum of its children's leaf gains, `children_gain`, minus the node's own leaf
+gain. The last term is the same for all of a node's splits, so the search compares `children_gain`.
+Everything is in the tree's fixed point.
+"""
 
 from typing import NamedTuple
 
@@ -8,16 +18,16 @@ from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import fma, inlined, int64
 from gpugbm_kernels.layout import NONE
 
-# Far wider than the rounding of the quick bound in `might_beat`.
-_SLACK = 1.0 - 2.0**-40
-# A gain below this share of the node's own score is rounding.
+# Loosens `might_beat` by far more than its rounding error, so it never rejects a better split.
+_BOUND_SLACK = 1.0 - 2.0**-40
+# A gain below this fraction of the node's own leaf gain is taken for rounding error.
 _ROUNDING = 2.0**-44
 
 Pair = tuple[float, float]  # gradient and hessian
 
 
 class NodeStats(NamedTuple):
-    """All that scoring needs to know of a node, held in registers."""
+    """What the search needs of a `layout.NODE` and `STATE`, copied out to stay in registers."""
 
     gradient: int
     hessian: int
@@ -29,11 +39,13 @@ class NodeStats(NamedTuple):
 
 
 class Split(NamedTuple):
+    """A split of a node. The right child's sums are the node's minus the left child's."""
+
     children_gain: float
     left_gradient: int
     left_hessian: int
-    feature: int
-    bin: int  # the first that goes right
+    feature: int  # NONE for no split
+    bin: int  # the first bin that goes right
     missing_left: int
 
 
@@ -51,56 +63,67 @@ def stats_of(state: np.record, node: np.record) -> NodeStats:
 
 
 @inlined
-def leaf(stats: NodeStats, gradient: int, hessian: int) -> tuple[float, float]:
-    """The best weight within the bounds, and twice the loss that it saves."""
+def solve_leaf(stats: NodeStats, gradient: int, hessian: int) -> tuple[float, float]:
+    """The best leaf weight within the node's bounds, and its leaf gain: twice the loss saved."""
     if hessian <= 0:
         return 0.0, 0.0
-    pull = max(abs(float(gradient)) - stats.reg_alpha, 0.0)
-    pull = 0.0 - pull if gradient > 0 else pull
-    curvature = float(hessian) + stats.reg_lambda
-    free = pull / curvature
-    weight = min(max(free, stats.lower), stats.upper)
-    if weight == free:
-        return weight, pull * pull / curvature
+    # The negative gradient, moved towards zero by `reg_alpha`.
+    descent = max(abs(float(gradient)) - stats.reg_alpha, 0.0)
+    descent = 0.0 - descent if gradient > 0 else descent
+    denominator = float(hessian) + stats.reg_lambda
+    unbounded = descent / denominator
+    weight = min(max(unbounded, stats.lower), stats.upper)
+    if weight == unbounded:
+        return weight, descent * descent / denominator
+    # The closed form holds only at the optimum, so a clipped weight is put into the loss itself.
     linear = fma(float(gradient), weight, stats.reg_alpha * abs(weight))
-    return weight, -fma(curvature * weight, weight, 2.0 * linear)
+    return weight, -fma(denominator * weight, weight, 2.0 * linear)
 
 
 @inlined
 def no_split(stats: NodeStats, min_gain: float) -> Split:
-    """What a split has to beat."""
-    _, score = leaf(stats, stats.gradient, stats.hessian)
-    return Split(score + max(min_gain, abs(score) * _ROUNDING), 0, 0, NONE, 0, 0)
+    """The split that a search starts from, which only a gain above `min_gain` can beat."""
+    _, leaf_gain = solve_leaf(stats, stats.gradient, stats.hessian)
+    return Split(leaf_gain + max(min_gain, abs(leaf_gain) * _ROUNDING), 0, 0, NONE, 0, 0)
 
 
 @inlined
-def outranks(score: float, feature: int, bin_: int, best: Split) -> bool:
-    """Ties go to the lower feature, then the lower bin."""
-    if score != best.children_gain:
-        return score > best.children_gain
+def outranks(children_gain: float, feature: int, bin_: int, best: Split) -> bool:
+    """Whether a split is better than `best`. Ties go to the lower feature, then the lower bin.
+
+    With this rule, the winner does not depend on how the search was divided among threads.
+    """
+    if children_gain != best.children_gain:
+        return children_gain > best.children_gain
     return feature < best.feature or (feature == best.feature and bin_ < best.bin)
 
 
 @inlined
-def might_beat(left: Pair, right: Pair, reg_lambda: float, score: float) -> bool:
-    """A bound without a division: `reg_alpha` and the node's bounds only ever lower a score."""
-    left_curvature, right_curvature = left[1] + reg_lambda, right[1] + reg_lambda
-    above = fma(left[0] * left[0], right_curvature, right[0] * right[0] * left_curvature)
-    return above > left_curvature * right_curvature * (score * _SLACK)
+def might_beat(left: Pair, right: Pair, reg_lambda: float, to_beat: float) -> bool:
+    """A quick test that is False only if the children's gain cannot exceed `to_beat`.
+
+    It multiplies through by both denominators to avoid slow divisions. It can ignore `reg_alpha`
+    and the node's bounds, because they only ever lower a leaf gain.
+    """
+    left_denominator, right_denominator = left[1] + reg_lambda, right[1] + reg_lambda
+    numerator = fma(left[0] * left[0], right_denominator, right[0] * right[0] * left_denominator)
+    return numerator > left_denominator * right_denominator * (to_beat * _BOUND_SLACK)
 
 
 @inlined
-def _is_promising(stats: NodeStats, gradient: int, hessian: int, score: float) -> bool:
+def _is_promising(stats: NodeStats, gradient: int, hessian: int, to_beat: float) -> bool:
+    """`might_beat`, for a left child with these sums."""
     right = float(stats.gradient - gradient), float(stats.hessian - hessian)
-    return might_beat((float(gradient), float(hessian)), right, stats.reg_lambda, score)
+    return might_beat((float(gradient), float(hessian)), right, stats.reg_lambda, to_beat)
 
 
 @inlined
-def _score(stats: NodeStats, gradient: int, hessian: int, monotone: int) -> float:
+def _children_gain(stats: NodeStats, gradient: int, hessian: int, monotone: int) -> float:
+    """For a left child with these sums; -inf if `min_child_weight` or `monotone` forbids it."""
     if min(hessian, stats.hessian - hessian) < stats.min_hessian:
         return -np.inf
-    left_weight, left = leaf(stats, gradient, hessian)
-    right_weight, right = leaf(stats, stats.gradient - gradient, stats.hessian - hessian)
+    left_weight, left = solve_leaf(stats, gradient, hessian)
+    right_weight, right = solve_leaf(stats, stats.gradient - gradient, stats.hessian - hessian)
     return -np.inf if monotone * (right_weight - left_weight) < 0.0 else left + right
 
 
@@ -116,26 +139,32 @@ def scan_bins(
     monotone: int,
     best: Split,
 ) -> Split:
-    """The better of `best` and the cuts just below each of `bins[start:stop]`.
+    """Try the cut below each of `bins[start:stop]`, and return the best of those and `best`.
 
-    `before` sums the bins below `start`. Where the node has no missing values, any that come at
-    prediction follow the heavier child.
+        bins      int64 [bin, 2]: one feature's part of a histogram
+        before    the sums of `bins[:start]`
+        missing   the sums of the rows whose value is missing
+        monotone  the feature's constraint: -1, 0 or 1
+
+    Each cut is tried with the missing values on the right and then on the left. If the node has
+    none, any that turn up in prediction follow the child with the larger hessian.
     """
     gradient, hessian = before
     has_missing = missing[0] != 0 or missing[1] != 0
+    # An unsigned index spares Numba's check for negative ones.
     for unsigned in range(np.uint32(start), np.uint32(stop)):
         bin_ = int64(unsigned)
         if _is_promising(stats, gradient, hessian, best.children_gain):
-            score = _score(stats, gradient, hessian, monotone)
-            if score > best.children_gain:
+            children_gain = _children_gain(stats, gradient, hessian, monotone)
+            if children_gain > best.children_gain:
                 heavier = not has_missing and hessian > stats.hessian - hessian
-                best = Split(score, gradient, hessian, feature, bin_, 1 if heavier else 0)
+                best = Split(children_gain, gradient, hessian, feature, bin_, 1 if heavier else 0)
         if has_missing:
             with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
             if _is_promising(stats, with_gradient, with_hessian, best.children_gain):
-                score = _score(stats, with_gradient, with_hessian, monotone)
-                if score > best.children_gain:
-                    best = Split(score, with_gradient, with_hessian, feature, bin_, 1)
+                children_gain = _children_gain(stats, with_gradient, with_hessian, monotone)
+                if children_gain > best.children_gain:
+                    best = Split(children_gain, with_gradient, with_hessian, feature, bin_, 1)
         gradient += bins[unsigned, 0]
         hessian += bins[unsigned, 1]
     return best
@@ -143,6 +172,7 @@ def scan_bins(
 
 @inlined
 def sum_bins(bins: Array, start: int, stop: int) -> tuple[int, int]:
+    """The sums of the gradients and of the hessians in `bins[start:stop]`."""
     gradient = hessian = 0
     for bin_ in range(np.uint32(start), np.uint32(stop)):
         gradient += bins[bin_, 0]

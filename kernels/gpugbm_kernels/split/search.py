@@ -1,7 +1,14 @@
 """From a batch of histograms to each node's best split: the parts that both devices share.
 
-Build `b` of a batch has two children, numbered `2 * b` (summed over rows) and `2 * b + 1` (got by
-subtraction, in its parent's slot). Each has a candidate for every chunk of features.
+A step searches two nodes for each build `b`, which are numbered as its *children*:
+
+    child 2 * b       the node that was summed from its rows; its histogram is in slot `b`
+    child 2 * b + 1   its sibling, if the build has one; subtraction leaves its histogram in the
+                      slot that was their parent's
+
+The features are searched in chunks, in parallel, and each chunk writes its best split to
+`TreeBuffers.candidates[child, chunk]`. The first `n_chunks` are numeric, and the rest categorical.
+`pick_split` then takes the best candidate.
 """
 
 import numpy as np
@@ -12,13 +19,13 @@ from gpugbm_kernels.fixed_point import is_rounding
 from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.layout import NONE, TreeBuffers
 from gpugbm_kernels.sampling import is_feature_sampled
-from gpugbm_kernels.split.categorical import estimate_noise, list_categories, scan_categories
-from gpugbm_kernels.split.gain import NodeStats, Split, leaf, no_split, outranks, stats_of
+from gpugbm_kernels.split.categorical import estimate_noise, scan_categories, write_category_set
+from gpugbm_kernels.split.gain import NodeStats, Split, no_split, outranks, solve_leaf, stats_of
 
 
 @inlined
-def find_child(buffers: TreeBuffers, child: int) -> tuple[int, int]:
-    """Its node (or NONE), and where its histogram is."""
+def locate_child(buffers: TreeBuffers, child: int) -> tuple[int, int]:
+    """A child's node and the slot of its histogram, or NONE twice if the build has no sibling."""
     build = buffers.builds[child >> 1]
     if child & 1 == 0:
         return int64(build.node), child >> 1
@@ -29,11 +36,13 @@ def find_child(buffers: TreeBuffers, child: int) -> tuple[int, int]:
 
 @inlined
 def bins_of(feature: np.record) -> slice:
+    """A feature's part of a histogram."""
     return slice(feature.offset, feature.offset + feature.size)
 
 
 @inlined
 def missing_sums(bins: Array, feature: np.record) -> tuple[int, int]:
+    """The sums of the rows whose value is missing, from the feature's part of a histogram."""
     if feature.size == feature.n_bins:
         return 0, 0
     return bins[feature.n_bins, 0], bins[feature.n_bins, 1]
@@ -43,28 +52,35 @@ def missing_sums(bins: Array, feature: np.record) -> tuple[int, int]:
 def fill_zero_bin(
     stats: NodeStats, bins: Array, feature: np.record, summed: tuple[int, int]
 ) -> None:
-    """Add the rows that have no entry: whatever the feature's bins lack of the node's totals."""
+    """Complete the bins of a feature that is stored as entries, which add up to `summed` so far.
+
+    Rows without an entry were never visited. Their sums are what is missing from the node's.
+    """
     bins[feature.zero_bin, 0] += stats.gradient - summed[0]
     bins[feature.zero_bin, 1] += stats.hessian - summed[1]
 
 
 @inlined
 def _may_interact(nodes: Array, interactions: Array, node: np.record, feature: int) -> bool:
-    """Whether one group holds this feature and all those above the node."""
+    """Whether one interaction constraint lists this feature and those of all the node's ancestors.
+
+    A path that splits on only one feature is always allowed.
+    """
     for word in range(interactions.shape[1]):
-        groups, alone = interactions[feature, word], True
-        above = node.parent
-        while above != NONE:
-            groups &= interactions[nodes[above].feature, word]
-            alone &= nodes[above].feature == feature
-            above = nodes[above].parent
-        if alone or groups != 0:
+        common, is_only_feature = interactions[feature, word], True
+        ancestor = node.parent
+        while ancestor != NONE:
+            common &= interactions[nodes[ancestor].feature, word]
+            is_only_feature &= nodes[ancestor].feature == feature
+            ancestor = nodes[ancestor].parent
+        if is_only_feature or common != 0:
             return True
     return interactions.shape[1] == 0
 
 
 @inlined
 def may_use(buffers: TreeBuffers, node: np.record, feature: int) -> bool:
+    """Whether column sampling and the interaction constraints let a node split on a feature."""
     seed, n_features = buffers.state[0].seed, len(buffers.features)
     return is_feature_sampled(
         buffers.settings[0], seed, node, feature, n_features
@@ -72,7 +88,7 @@ def may_use(buffers: TreeBuffers, node: np.record, feature: int) -> bool:
 
 
 @inlined
-def offer(candidate: np.record, split: Split) -> None:
+def store_candidate(candidate: np.record, split: Split) -> None:
     candidate.children_gain = split.children_gain
     candidate.left_gradient = split.left_gradient
     candidate.left_hessian = split.left_hessian
@@ -83,57 +99,64 @@ def offer(candidate: np.record, split: Split) -> None:
 
 @inlined
 def search_categories(buffers: TreeBuffers, child: int, chunk: int, buckets: Array) -> None:
-    """Offer the best of one chunk of the categorical features. All `warp` call it."""
-    index, place = find_child(buffers, child)
-    if index == NONE:
+    """Write the candidate of one child for one categorical chunk. Warp-wide.
+
+    Of `n` such chunks, chunk `c` has the categorical features c, c + n, c + 2 * n and so on.
+    `buckets` is scratch that the lanes share: int64 [N_BUCKETS, 2].
+    """
+    node_id, slot = locate_child(buffers, child)
+    if node_id == NONE:
         return
-    state, node, n_chunks = buffers.state[0], buffers.nodes[index], buffers.settings[0].n_chunks
+    state, node, n_chunks = buffers.state[0], buffers.nodes[node_id], buffers.settings[0].n_chunks
     stats = stats_of(state, node)
     best = no_split(stats, state.min_gain)
     if node.hessian // 2 >= state.min_hessian:
-        noise = estimate_noise(buffers, stats, place)
-        for at in range(chunk, len(buffers.categorical), buffers.candidates.shape[1] - n_chunks):
-            feature = int64(buffers.categorical[at])
+        noise = estimate_noise(buffers, stats, slot)
+        for i in range(chunk, len(buffers.categorical), buffers.candidates.shape[1] - n_chunks):
+            feature = int64(buffers.categorical[i])
             if may_use(buffers, node, feature):
-                bins = buffers.histograms[place][bins_of(buffers.features[feature])]
+                bins = buffers.histograms[slot][bins_of(buffers.features[feature])]
                 best = scan_categories(stats, bins, noise, feature, buckets, best)
-    if warp.is_first():
-        offer(buffers.candidates[child, n_chunks + chunk], best)
+    if warp.is_leader():
+        store_candidate(buffers.candidates[child, n_chunks + chunk], best)
 
 
 @inlined
 def pick_split(buffers: TreeBuffers, child: int) -> None:
-    """Give a node the best of its candidates. All `warp` call it."""
-    index, place = find_child(buffers, child)
-    if index == NONE:
+    """Write the best of a child's candidates to its node, unless none is worth making. Warp-wide.
+
+    For a categorical split, this also writes the node's `TreeBuffers.category_sets`.
+    """
+    node_id, slot = locate_child(buffers, child)
+    if node_id == NONE:
         return
-    state, node = buffers.state[0], buffers.nodes[index]
+    state, node = buffers.state[0], buffers.nodes[node_id]
     stats = stats_of(state, node)
     best = no_split(stats, state.min_gain)
     for chunk in range(buffers.candidates.shape[1]):
-        offered = buffers.candidates[child, chunk]
-        if offered.feature != NONE and outranks(
-            offered.children_gain, offered.feature, offered.bin, best
+        candidate = buffers.candidates[child, chunk]
+        if candidate.feature != NONE and outranks(
+            candidate.children_gain, candidate.feature, candidate.bin, best
         ):
             best = Split(
-                offered.children_gain,
-                offered.left_gradient,
-                offered.left_hessian,
-                int64(offered.feature),
-                int64(offered.bin),
-                int64(offered.missing_left),
+                candidate.children_gain,
+                candidate.left_gradient,
+                candidate.left_hessian,
+                int64(candidate.feature),
+                int64(candidate.bin),
+                int64(candidate.missing_left),
             )
     if best.feature == NONE:
         return
     feature = buffers.features[best.feature]
     if feature.categorical:
-        bins, words = buffers.histograms[place][bins_of(feature)], buffers.category_sets[index]
-        best = list_categories(
-            stats, bins, estimate_noise(buffers, stats, place), best, feature.n_bins, words
+        bins, words = buffers.histograms[slot][bins_of(feature)], buffers.category_sets[node_id]
+        best = write_category_set(
+            stats, bins, estimate_noise(buffers, stats, slot), best, feature.n_bins, words
         )
-    if not warp.is_first() or is_rounding(buffers, node, best.left_gradient, best.left_hessian):
+    if not warp.is_leader() or is_rounding(buffers, node, best.left_gradient, best.left_hessian):
         return
-    node.gain = best.children_gain - leaf(stats, node.gradient, node.hessian)[1]
+    node.gain = best.children_gain - solve_leaf(stats, node.gradient, node.hessian)[1]
     node.left_gradient = best.left_gradient
     node.left_hessian = best.left_hessian
     node.feature = best.feature
