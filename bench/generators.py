@@ -15,7 +15,7 @@ _N_CODES = 10, 100, 1000, 3000
 _NOISE = 0.5  # beside a signal whose deviation is about 1
 
 
-class Source(Protocol):
+class Adapter(Protocol):
     def rows(self, start: int, stop: int) -> tuple[Any, np.ndarray]:
         """X and y, as float32."""
 

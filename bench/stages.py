@@ -20,7 +20,7 @@ def seconds_per_stage(fit: Callable[[], object], device: str) -> dict[str, float
     owner = getattr(import_module(f"gpugbm_kernels.{device}"), f"{device.title()}Device")
     engines = import_module(f"gpugbm_kernels.{device}.engine")
     engine = getattr(engines, f"{device.title()}Engine")
-    run, replay, differentiate = engine.run, engine.replay, vars(owner)["compute_gradients"]
+    run, replay = engine.run, engine.replay
     recordable = cache(partial)  # an engine knows a recording by its function
     seconds: dict[str, float] = defaultdict(float)
 
@@ -31,14 +31,19 @@ def seconds_per_stage(fit: Callable[[], object], device: str) -> dict[str, float
         self.wait()
         seconds[stage.name.lower()] += perf_counter() - start
 
-    def differentiate_alone(self: Any, *arguments: Any) -> None:
-        bound = differentiate.__get__(self)
-        seconds["gradients"] += timed(lambda: bound(*arguments), device)[1]
+    def timing_gradients(name: str) -> Any:
+        method = vars(owner)[name]
+
+        def compute_alone(self: Any, *arguments: Any) -> None:
+            seconds["gradients"] += timed(lambda: method.__get__(self)(*arguments), device)[1]
+
+        return patch.object(owner, name, compute_alone)
 
     with (
         patch.object(engine, "run", run_alone),
         patch.object(engine, "replay", lambda _, queue_work: queue_work()),
-        patch.object(owner, "compute_gradients", differentiate_alone),
+        timing_gradients("compute_gradients"),
+        timing_gradients("compute_softmax_gradients"),
     ):
         fit()
     return dict(seconds)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from bench.frames import Stored, read_diamonds, read_parquet
-from bench.generators import Dense, OneHot, Source, Sparse
+from bench.generators import Adapter, Dense, OneHot, Sparse
 from bench.options import Options
 
 _LEAST_ROWS = 500
@@ -60,7 +60,7 @@ class Problem:
     """A workload at its final size. The test rows follow the training rows in `source`."""
 
     workload: Workload
-    source: Source
+    source: Adapter
     n_test_rows: int
 
     def load(self) -> Data:
@@ -145,7 +145,7 @@ def _pose(name: str, options: Options, stored: Stored | None) -> Problem:
     return Problem(workload, source, min(workload.n_rows // 4, most_test_rows))
 
 
-def _generator(workload: Workload, seed: int) -> Source:
+def _generator(workload: Workload, seed: int) -> Adapter:
     if workload.row_entries:
         return Sparse(workload.n_features, workload.row_entries, seed)
     if n_levels := workload.n_levels:

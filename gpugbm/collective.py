@@ -51,7 +51,7 @@ class Collective(ABC):
     def _allgather(self, value: Value) -> list[Value]: ...
 
 
-class Solo(Collective):
+class SingleRank(Collective):
     """A cluster of one."""
 
     transport = "none"

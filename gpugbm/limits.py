@@ -23,3 +23,7 @@ MAX_LEAVES = 2**20
 def check_limit(count: int, limit: int, what: str, remedy: str) -> None:
     if count > limit:
         raise ValueError(f"{count:,} {what} are more than the limit of {limit:,}. {remedy}")
+
+
+def check_rows_on_worker(n_rows: int) -> None:
+    check_limit(n_rows, MAX_ROWS_PER_WORKER, "rows on one worker", "Spread them over more workers.")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpugbm.booster import Booster
+from gpugbm.booster import Booster, model_of
 from gpugbm.checks import check_choice, check_integer
 from gpugbm.data.schema import Schema
 from gpugbm.model.tree import LEAF, Tree
@@ -89,7 +89,9 @@ def plot_importances(
     ax.bar_label(
         ax.barh(places, shares[shown]), fmt="{:.1%}", padding=3, fontsize="small", **_PLAIN
     )
-    ax.set_yticks(places, [_column_name(booster._schema, column) for column in shown], **_PLAIN)
+    ax.set_yticks(
+        places, [_column_name(model_of(booster).schema, column) for column in shown], **_PLAIN
+    )
     ax.set_ylim(len(shown) - 0.4, -0.6)
     ax.set_xlim(0, 1.12 * shares.max() or 1)
     ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
@@ -118,8 +120,8 @@ def plot_tree(
     -------
     matplotlib.axes.Axes
     """
-    booster = _booster_of(model)
-    drawn = booster._trees[check_integer("tree", tree, 0, len(booster._trees) - 1)]
+    trained = model_of(_booster_of(model))
+    drawn = trained.trees[check_integer("tree", tree, 0, len(trained.trees) - 1)]
     if max_depth is not None:
         check_integer("max_depth", max_depth, 1)
     places = _lay_out(drawn, max_depth)
@@ -131,7 +133,7 @@ def plot_tree(
     for node, (x, y) in places.items():
         left = int(drawn.left[node])
         if left in places:
-            text, color = _question(drawn, node, booster._schema), "#eef2f7"
+            text, color = _question(drawn, node, trained.schema), "#eef2f7"
             for child, answer in ((left, "yes"), (left + 1, "no")):
                 takes_missing = drawn.missing_left[node] == (child == left)
                 _draw_branch(ax, (x, y), places[child], answer + ", missing" * bool(takes_missing))

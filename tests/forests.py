@@ -4,7 +4,9 @@ import numpy as np
 
 from gpugbm.booster import Booster
 from gpugbm.data.schema import Schema
+from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
+from gpugbm.objectives.links import LINKS
 
 # Rows and thresholds both draw from these, so that rows often lie exactly on a threshold.
 ORDINARY = np.array([-2.5, -1.0, -0.25, 0.0, 0.5, 1.0, 3.0])
@@ -63,11 +65,12 @@ def random_booster(seed=0, *, schema=None, rounds=5, outputs=1, depth=4, values=
     schema = schema or Schema(5)
     defaults = {
         "objective": "squared_error",
-        "link": "identity",
+        "objective_setting": None,
         "base_score": rng.normal(size=outputs),
         "trees": [random_tree(rng, schema, depth, values) for _ in range(rounds * outputs)],
     }
-    return Booster(schema=schema, **defaults | fields)
+    link = LINKS[fields.pop("link", "identity")]
+    return Booster(Model(schema, link=link, **defaults | fields))
 
 
 def random_rows(schema, n_rows, values=ORDINARY, seed=1):

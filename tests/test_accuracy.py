@@ -212,7 +212,7 @@ def test_a_skewed_columns_gain_is_what_its_split_saves(device, seed):
     model = GBMRegressor(categorical_features=[0], device=device.kind, **settings).fit(X, y)
     predictions = [y.mean(), *(model.predict(X, iteration_range=(0, n + 1)) for n in range(8))]
     saved = -np.diff([np.square(y - predicted).sum() for predicted in predictions])
-    gains = np.array([tree.gain[0] for tree in model.booster_._trees])
+    gains = np.array([tree.gain[0] for tree in model.booster_._model.trees])
     assert gains[0] > 0.7 * saved[0]
     assert (gains <= 1.05 * saved + 1e-6).all()
 
@@ -227,7 +227,7 @@ def test_rows_without_a_hessian_count_on_the_side_that_they_go_to(device):
     leaves = model.apply(X).ravel()
     assert leaves[0] == leaves[1] != leaves[2] == leaves[3]
     left, right, whole = 400**2 / 100, 300**2 / 200, 100**2 / 300
-    assert model.booster_._trees[0].gain[0] == pytest.approx(left + right - whole, rel=1e-4)
+    assert model.booster_._model.trees[0].gain[0] == pytest.approx(left + right - whole, rel=1e-4)
 
 
 def test_one_split_takes_a_whole_set_of_categories(device):

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gpugbm.data.binning import lay_out
+from gpugbm.data.bin_layout import lay_out_bins
 from gpugbm.data.cuts import Cuts
-from gpugbm.data.part import Part
+from gpugbm.data.partition import Partition
 from gpugbm.data.schema import Schema
-from gpugbm.training import boosting
+from gpugbm.training import boost, prepare
+from gpugbm.training.train import train
 from gpugbm_kernels.layout import NONE
 from tests.training import deal, few_valued_columns, fit_on_ranks
 
@@ -23,24 +24,24 @@ def fit_stored(monkeypatch):
     """A fit with the storage named: its fingerprint and digest, and the layout that it had."""
     seen = {}
 
-    def train(job, parts, eval_parts, device, collective, observer):
-        return real_train(replace(job, wants_digest=True), parts, [], device, collective, observer)
+    def train_with_digest(job, *arguments):
+        return train(replace(job, wants_digest=True), *arguments)
 
-    def spy(name):
-        real = getattr(boosting, name)
-        monkeypatch.setattr(boosting, name, lambda *given: seen.setdefault(name, real(*given)))
+    def spy(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given: seen.setdefault(name, real(*given)))
 
-    real_train = boosting.train
-    monkeypatch.setattr(boosting, "train", train)
-    spy("lay_out")
-    spy("digest_data")
+    monkeypatch.setattr("gpugbm.estimators.base.train", train_with_digest)
+    monkeypatch.setattr("tests.training.train", train_with_digest)
+    spy(prepare, "lay_out_bins")
+    spy(boost, "digest_data")
 
     def fit(storage, parts_by_rank, kind="cpu", **params):
         seen.clear()
         for name, value in zip(("_ENTRY_COST", "_LEAST_SAVING"), STORAGES[storage], strict=True):
-            monkeypatch.setattr(f"gpugbm.data.binning.{name}", value)
+            monkeypatch.setattr(f"gpugbm.data.bin_layout.{name}", value)
         booster = fit_on_ranks(parts_by_rank, kind, 2, n_estimators=2, **params)
-        return (booster.fingerprint, seen["digest_data"]), seen["lay_out"]
+        return (booster.fingerprint, seen["digest_data"]), seen["lay_out_bins"]
 
     return fit
 
@@ -56,8 +57,8 @@ def draw(n_rows, n_columns, seed=0):
 def test_features_may_share_bytes(device, fit_stored, n_columns, hold):
     data = draw(1500, n_columns)
     params = {"categorical_features": range(1, n_columns, 5)} if hold is np.asarray else {}
-    expected, plain = fit_stored("bytes", [[Part(**data)]], **params)
-    held = [[Part(hold(data["X"]), data["y"])]]
+    expected, plain = fit_stored("bytes", [[Partition(**data)]], **params)
+    held = [[Partition(hold(data["X"]), data["y"])]]
     result, shared = fit_stored("shared bytes", held, device.kind, **params)
     assert shared.n_columns < plain.n_columns == n_columns
     assert result == expected
@@ -65,10 +66,10 @@ def test_features_may_share_bytes(device, fit_stored, n_columns, hold):
 
 @pytest.mark.parametrize("storage", ["entries", "mixed"])
 def test_features_may_have_entries_on_several_ranks(device, fit_stored, monkeypatch, storage):
-    monkeypatch.setattr("gpugbm.training.digest._BLOCK_ENTRIES", 5000)
+    monkeypatch.setattr("gpugbm.data.row_hashes._BLOCK_ENTRIES", 5000)
     data = draw(1000, 400)
     data["X"][:, :300] *= np.random.default_rng(1).random((1000, 300)) < 0.1
-    expected, _ = fit_stored("bytes", [[Part(**data)]])
+    expected, _ = fit_stored("bytes", [[Partition(**data)]])
     result, binning = fit_stored(storage, deal(data, [300, 700], 2), [device.kind, "cpu"])
     assert (binning.features["column"] == NONE).sum() >= 100
     assert binning.features["shift"].any() == (storage == "mixed")
@@ -82,7 +83,7 @@ def test_the_digest_sees_which_cell_holds_what(fit_stored, storage):
     digests = set()
     for cells in moves:
         data["X"][:2, [0, 8]] = cells
-        (_, digest), _ = fit_stored(storage, [[Part(**data)]])
+        (_, digest), _ = fit_stored(storage, [[Partition(**data)]])
         digests.add(digest)
     assert len(digests) == len(moves)
 
@@ -92,7 +93,7 @@ def lay_out_features(sizes, nonzero_shares):
     values = np.concatenate([np.arange(count) + 0.5 for count in counts])
     n_nonzero = np.broadcast_to(np.multiply(nonzero_shares, 10_000), len(sizes))
     cuts = Cuts(values, counts, np.zeros(len(sizes), bool), n_nonzero)
-    return lay_out(cuts, Schema(len(sizes)), 10_000)
+    return lay_out_bins(cuts, Schema(len(sizes)), 10_000)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from gpugbm import GBMRegressor
+from gpugbm import Booster, GBMRegressor
+from gpugbm.callbacks import checkpoints
+from gpugbm.callbacks.checkpoints import Checkpoints, decode
 from gpugbm.job import Progress
 from gpugbm.params import Params
-from gpugbm.watching import checkpoints
-from gpugbm.watching.checkpoints import Checkpoints, decode
 
 rng = np.random.default_rng(0)
 X, X_valid = rng.normal(size=(2, 200, 3))
@@ -44,7 +44,7 @@ def fit(folder, y=y, X_valid=X_valid, y_valid=y_valid, **settings):
 
 
 def outcome(model):
-    return model.booster_._to_document(), model.evals_result_
+    return model.booster_.__getstate__(), model.evals_result_
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_save_that_fails_warns_and_keeps_the_last_one(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.warns(UserWarning, match="No space left"):
         assert fit(tmp_path).booster_.n_rounds == 40
-    assert [decode(path.read_bytes()).booster.n_rounds for path in tmp_path.iterdir()] == [8]
+    assert [decode(path.read_bytes()).model.n_rounds for path in tmp_path.iterdir()] == [8]
 
 
 def test_saves_take_under_a_percent_of_a_fit(tmp_path, monkeypatch):
@@ -168,17 +168,17 @@ def test_saves_take_under_a_percent_of_a_fit(tmp_path, monkeypatch):
         cost = 0.02 * len(json.loads(content.splitlines()[1])["booster"]["trees"])
         clock.update(now=clock["now"] + cost, saving=clock["saving"] + cost)
 
-    booster = fit(None, n_estimators=1).booster_
-    tree = booster._trees
+    model = fit(None, n_estimators=1).booster_._model
+    tree = model.trees
     monkeypatch.setattr(checkpoints, "monotonic", lambda: clock["now"])
     monkeypatch.setattr("gpugbm.storage.write", write)
     saves, shares = Checkpoints(tmp_path, Params()), []
     for _ in range(1000):
         clock["now"] += 1
-        booster = booster._extended(tree, None)
+        model = model.with_more_trees(tree, None)
         if saves.is_due():
             shares.append(clock["saving"] / clock["now"])  # what the earlier saves took
-            saves.save("digest", Progress(booster, 0.1))
+            saves.save("digest", Progress(model, 0.1))
     assert len(shares) >= 4
     assert max(shares) < 0.01
 
@@ -187,8 +187,8 @@ def test_a_checkpoint_of_version_1_can_be_read():
     progress = decode(SAMPLE.read_bytes())
     assert (progress.learning_rate, progress.stopped) == (0.25, False)
     assert progress.history == {"valid": {"mae": [2.0, 1.0]}}
-    assert progress.booster.best_iteration == 1
-    assert progress.booster.predict(np.array([[0.0], [1.0]])).tolist() == [1.0, 7.0]
+    assert progress.model.best_iteration == 1
+    assert Booster(progress.model).predict(np.array([[0.0], [1.0]])).tolist() == [1.0, 7.0]
 
 
 def test_a_folders_url_is_not_a_pattern(tmp_path):

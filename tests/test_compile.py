@@ -8,9 +8,17 @@ import numpy as np
 import pytest
 from numba import typeof
 
+from gpugbm.objectives.registry import OBJECTIVES, Objective
 from gpugbm_kernels import layout, predict, ranking, shap
 
 pytestmark = [pytest.mark.cuda_packages, pytest.mark.parametrize("arch", [75, 80, 90, 120])]
+
+
+DERIVATIVES = {
+    one.derivatives.__qualname__: one.derivatives
+    for one in OBJECTIVES
+    if one.derivatives is not Objective.derivatives
+}
 
 
 def array(dtype, ndim=1):
@@ -55,7 +63,7 @@ def example_arguments():
         "binning._bin_values": (f8, i4, features, f8, i4),
         "elementwise._exp": (f8,),
         "elementwise._log": (f8,),
-        "gradients._derive": (0, 0.0, lines, f8, lines, array("i8", 3)),
+        **dict.fromkeys(DERIVATIVES, (0.0, lines, f8, lines, array("i8", 3))),
         "gradients._sample": (pairs, i8, 0, 0.0),
         "gradients._softmax": (f8, f8, lines, array("i8", 3)),
         "gradients._store": (lines, lines, f8, array("i8", 3)),
@@ -94,6 +102,8 @@ def find_kernels():
             if hasattr(value, "py_func") and not value.targetoptions.get("device"):
                 home = value.py_func.__module__.rpartition(".")[2]  # it may be imported here
                 yield f"{home}.{name}", value.py_func
+    for name, derivatives in DERIVATIVES.items():
+        yield name, package.gradients.kernel_for(derivatives).py_func
 
 
 def test_numba_kernels(arch, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import r2_score
 
 from gpugbm import GBMClassifier, GBMRegressor
-from gpugbm.training import rounds
+from gpugbm.training import round_grower
 from tests.training import deal, fit, fit_on_ranks
 
 SHORT = {"n_estimators": 15, "learning_rate": 0.3, "max_depth": 4, "n_jobs": 1}
@@ -49,7 +49,7 @@ def assert_learns_what_repeated_rows_do(model, table, columns, scale=1):
     expected = predict(X)
     model.fit(X, table["y"], table["n"] * scale)
     assert r2_score(expected, predict(X)) > 0.995
-    assert model.booster_._trees[0].categories
+    assert model.booster_._model.trees[0].categories
 
 
 def adverts():
@@ -143,13 +143,13 @@ def test_two_rates_for_each_advert():
 @pytest.fixture
 def found(monkeypatch):
     """What each fit has taken its weights for."""
-    results, find_repeats = [], rounds.find_repeats
+    results, find_repeats = [], round_grower.find_repeats
 
     def watched(*arguments):
         results.append(find_repeats(*arguments))
         return results[-1]
 
-    monkeypatch.setattr(rounds, "find_repeats", watched)
+    monkeypatch.setattr(round_grower, "find_repeats", watched)
     return results
 
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.data.tables import read_table
 from gpugbm.data.tables.base import ALL
+from gpugbm.data.tables.read import read_table
 from gpugbm_kernels.device import is_on_gpu, to_host
 from tests import standins
 from tests.gpu_frames import every_kind
@@ -62,7 +62,7 @@ def classifier(device, convert=pd.DataFrame.copy):
 def test_every_kind_of_column_trains_and_predicts_as_in_pandas(stream, kind):
     expected, model, frame = classifier("cpu"), classifier(kind, on_gpu), on_gpu(X)
     assert fingerprint(model) == fingerprint(expected)
-    assert model.booster_._schema == expected.booster_._schema
+    assert model.booster_._model.schema == expected.booster_._model.schema
     for name in PREDICTIONS:
         found = getattr(model, name)(frame)
         assert is_on_gpu(found)
@@ -99,7 +99,7 @@ def test_a_column_is_read_as_in_pandas(stream, name):
     for categorical in "auto", ["a"]:
         model = GBMRegressor(n_estimators=1, categorical_features=categorical, device="cpu")
         schema, found = (
-            model.fit(each, np.arange(len(frame))).booster_._schema
+            model.fit(each, np.arange(len(frame))).booster_._model.schema
             for each in (frame, on_gpu(frame))
         )
         assert found == schema

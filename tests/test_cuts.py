@@ -5,7 +5,7 @@ import scipy.sparse
 from gpugbm.backend import select_device
 from gpugbm.data.cuts import find_cuts
 from gpugbm.data.quantiles import weighted_quantiles
-from gpugbm.data.shard import load_shards
+from gpugbm.data.shard import read_training_shard
 from gpugbm.params import Params
 from tests.ranks import on_ranks
 from tests.reference import reference_cuts
@@ -17,8 +17,10 @@ def cuts_on_ranks(data, sizes, n_ranks, max_bin, kind="cpu"):
 
     def run(collective):
         with select_device(kind, 2) as device:
-            shard, _ = load_shards(Params(), parts[collective.rank], [], collective, eval_names=())
-            cuts = find_cuts(shard, max_bin, device, collective)
+            shard = read_training_shard(parts[collective.rank], Params(), collective, [])
+            cuts = find_cuts(
+                shard.tables, shard.info, shard.schema.n_features, max_bin, device, collective
+            )
         return np.split(cuts.values, np.cumsum(cuts.counts)[:-1])
 
     return on_ranks(n_ranks, run)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from gpugbm.watching.description import digest_of
+from gpugbm.callbacks.value_digest import digest_of
 
 
 def defined(source):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gpugbm
-from gpugbm.estimators.foreign import ADVISED, RENAMED
+from gpugbm.estimators.hints import ADVISED, RENAMED
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])

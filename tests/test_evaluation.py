@@ -138,7 +138,7 @@ def test_forty_rounds_continued_to_a_hundred_are_a_hundred(settings):
     whole = GBMRegressor(max_depth=3, **settings).fit(X, y, eval_set=VALID)
     continued = clone(whole).set_params(n_estimators=40).fit(X, y, eval_set=VALID)
     continued.set_params(n_estimators=100, warm_start=True).fit(X, y, eval_set=VALID)
-    assert continued.booster_._to_document() == whole.booster_._to_document()
+    assert continued.booster_.__getstate__() == whole.booster_.__getstate__()
     assert continued.evals_result_ == whole.evals_result_
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpugbm.data.schema import Schema
-from gpugbm.model.contributions import gauss_legendre
+from gpugbm.model.shap_paths import gauss_legendre
 from gpugbm.model.tree import LEAF
 from tests.forests import chain_tree, child_for, coded_schema, random_booster, random_rows
 
@@ -49,7 +49,9 @@ def shapley_by_definition(trees, row):
 def test_contributions_are_shapley_values(device, schema, depth):
     booster = random_booster(schema=schema, rounds=2, outputs=2, depth=depth, base_score=[0, 0])
     X = random_rows(schema, 8)
-    expected = [[shapley_by_definition(booster._trees[k::2], row) for k in range(2)] for row in X]
+    expected = [
+        [shapley_by_definition(booster._model.trees[k::2], row) for k in range(2)] for row in X
+    ]
     found = booster.predict_contributions(X, device=device.kind)
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
 
@@ -68,17 +70,20 @@ def test_nodes_without_cover_do_no_harm(device):
     rng = np.random.default_rng(0)
     trees = [
         dataclasses.replace(tree, cover=tree.cover * (rng.random(len(tree.cover)) < 0.5))
-        for tree in random_booster()._trees
+        for tree in random_booster()._model.trees
     ]
     booster = random_booster(trees=trees)
-    X = random_rows(booster._schema, 40)
+    X = random_rows(booster._model.schema, 40)
     total = booster.predict_contributions(X, device=device.kind).sum(axis=1)
     np.testing.assert_allclose(total, booster.predict(X), rtol=0, atol=1e-13)
 
 
 def test_margin_and_rounds_reach_the_contributions():
     booster = random_booster(outputs=3, best_iteration=1)
-    X, margin = random_rows(booster._schema, 20), np.random.default_rng(0).normal(size=(20, 3))
+    X, margin = (
+        random_rows(booster._model.schema, 20),
+        np.random.default_rng(0).normal(size=(20, 3)),
+    )
     for options in ({}, {"iteration_range": (2, 4)}, {"base_margin": margin}):
         total = booster.predict_contributions(X, **options).sum(axis=2)
         np.testing.assert_allclose(total, booster.predict(X, **options), rtol=0, atol=1e-13)
@@ -87,7 +92,7 @@ def test_margin_and_rounds_reach_the_contributions():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_contributions_have_the_same_bits_in_any_company(device, dtype, monkeypatch):
     booster = random_booster(schema=coded_schema(9), depth=7, rounds=3)
-    X = random_rows(booster._schema, 300).astype(dtype)
+    X = random_rows(booster._model.schema, 300).astype(dtype)
     alone = [booster.predict_contributions(row[None], device="cpu")[0] for row in X]
     np.testing.assert_array_equal(booster.predict_contributions(X, device=device.kind), alone)
     monkeypatch.setattr(f"gpugbm_kernels.{device.kind}.shap._STACK_CELLS", 2000)
@@ -105,7 +110,7 @@ def test_quadrature_is_exact_for_polynomials(n_points):
 def test_importances_share_out_the_used_splits(kind):
     booster = random_booster(schema=Schema(30), best_iteration=2)
     totals = np.zeros(30)
-    for tree in booster._trees[:3]:
+    for tree in booster._model.trees[:3]:
         for node, column in enumerate(tree.feature):
             if column != LEAF:
                 totals[column] += {"gain": tree.gain[node], "cover": tree.cover[node]}.get(kind, 1)

@@ -42,7 +42,7 @@ def test_xgboost_predicts_and_explains_as_we_do(objective, link, outputs):
     booster = random_booster(
         schema=coded_schema(), objective=objective, link=link, outputs=outputs, best_iteration=3
     )
-    exported, X = booster.to_xgboost(), random_rows(booster._schema, 200)
+    exported, X = booster.to_xgboost(), random_rows(booster._model.schema, 200)
     margin = np.random.default_rng(0).normal(size=(200, outputs))
     np.testing.assert_array_equal(exported.predict(matrix(X), pred_leaf=True), booster.apply(X))
     for theirs, ours in [
@@ -57,7 +57,7 @@ def test_xgboost_predicts_and_explains_as_we_do(objective, link, outputs):
 def test_rows_on_thresholds_that_float32_rounds_go_our_way():
     values = np.array([-0.7, -0.1, 0.0, 0.1, 0.7, 1 / 3, 12345.678])
     booster = random_booster(values=[*values, -np.inf, np.inf], rounds=20)
-    X = random_rows(booster._schema, 300, values)
+    X = random_rows(booster._model.schema, 300, values)
     leaves = booster.to_xgboost().predict(matrix(X), pred_leaf=True)
     np.testing.assert_array_equal(leaves, booster.apply(X))
 

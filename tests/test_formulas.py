@@ -6,12 +6,20 @@ import pytest
 from numba import njit
 from scipy.special import logsumexp
 
-from gpugbm.collective import Solo
-from gpugbm.data.sums import exact_sum
+from gpugbm import Huber, Quantile, Tweedie
+from gpugbm.collective import SingleRank
+from gpugbm.data.exact_sums import exact_sum
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.objectives.huber import HuberLoss
+from gpugbm.objectives.lambdamart import LambdaMartLoss
+from gpugbm.objectives.log_loss import BinaryLogLoss, MulticlassLogLoss
+from gpugbm.objectives.quantile import AbsoluteErrorLoss, QuantileLoss
+from gpugbm.objectives.registry import OBJECTIVES
+from gpugbm.objectives.squared_error import SquaredErrorLoss
+from gpugbm.objectives.tweedie import GammaLoss, PoissonLoss, TweedieLoss
 from gpugbm_kernels import sampling
 from gpugbm_kernels.cpu import elementwise
 from gpugbm_kernels.device import to_host
-from gpugbm_kernels.losses import Loss
 from tests.ranks import on_ranks
 
 
@@ -23,10 +31,13 @@ def test_exp_and_log_are_accurate_and_alike_on_both_devices(device):
         np.testing.assert_array_equal(found, getattr(elementwise, name)(values))
 
 
-def gradients_of(device, loss, parameter, target, scores):
+def gradients_of(objective, device, target, scores):
+    """The gradients and the hessians of rows without weights, each as [output, row]."""
+    info = MetaInfo(target[None], None, None, None, None, (range(len(target)),), len(target))
     pairs = device.xp.empty((*scores.shape, 2), np.float32)
-    arrays = map(device.asarray, (target[None], np.empty(0), scores))
-    device.compute_gradients(loss, parameter, *arrays, pairs)
+    objective.gradient_function(info.on(device), device, SingleRank())(
+        device.asarray(scores), pairs
+    )
     return to_host(pairs)[..., 0], to_host(pairs)[..., 1]
 
 
@@ -34,23 +45,31 @@ def huber(error):
     return np.where(abs(error) < 0.7, error**2 / 2, 0.7 * (abs(error) - 0.35))
 
 
-# The loss, its parameter, its value, and the kernel's hessian over the true one if that is fixed.
+# The objective, its loss, and its hessian over the true one if that ratio is fixed.
 LOSSES = [
-    (Loss.SQUARED, 0.0, lambda y, f: (y - f) ** 2 / 2, 1),
-    (Loss.LOGISTIC, 0.0, lambda y, f: np.logaddexp(0, f) - y * f, 1),
-    (Loss.QUANTILE, 0.9, lambda y, f: np.maximum(0.9 * (y - f), -0.1 * (y - f)), None),
-    (Loss.HUBER, 0.7, lambda y, f: huber(y - f), None),
-    (Loss.POISSON, 0.0, lambda y, f: np.exp(f) - y * f, 2),
-    (Loss.TWEEDIE, 1.3, lambda y, f: y * np.exp(-0.3 * f) / 0.3 + np.exp(0.7 * f) / 0.7, 1),
-    (Loss.TWEEDIE, 2.0, lambda y, f: y * np.exp(-f) + f, 1),
+    (SquaredErrorLoss(), lambda y, f: (y - f) ** 2 / 2, 1),
+    (BinaryLogLoss(), lambda y, f: np.logaddexp(0, f) - y * f, 1),
+    (QuantileLoss(Quantile(0.9)), lambda y, f: np.maximum(0.9 * (y - f), -0.1 * (y - f)), None),
+    (AbsoluteErrorLoss(), lambda y, f: abs(y - f) / 2, None),
+    (HuberLoss(Huber(0.7)), lambda y, f: huber(y - f), None),
+    (PoissonLoss(), lambda y, f: np.exp(f) - y * f, 2),
+    (TweedieLoss(Tweedie(1.3)), lambda y, f: y * np.exp(-0.3 * f) / 0.3 + np.exp(0.7 * f) / 0.7, 1),
+    (GammaLoss(), lambda y, f: y * np.exp(-f) + f, 1),
 ]
 
 
-@pytest.mark.parametrize(("loss", "parameter", "value", "damping"), LOSSES)
-def test_derivatives_equal_finite_differences(device, loss, parameter, value, damping):
+def test_every_objective_has_its_derivatives_checked():
+    elsewhere = {MulticlassLogLoss, LambdaMartLoss}  # below, and in test_ranking.py
+    assert {type(objective) for objective, *_ in LOSSES} == set(OBJECTIVES) - elsewhere
+
+
+@pytest.mark.parametrize(
+    ("objective", "value", "damping"), LOSSES, ids=[o.name for o, *_ in LOSSES]
+)
+def test_derivatives_equal_finite_differences(device, objective, value, damping):
     rng, step = np.random.default_rng(0), 1e-4
     target, scores = rng.uniform(0.1, 1, 200), rng.normal(size=(1, 200))
-    gradient, hessian = gradients_of(device, loss, parameter, target, scores)
+    gradient, hessian = gradients_of(objective, device, target, scores)
     below, at, above = (value(target, scores + shift) for shift in (-step, 0, step))
     np.testing.assert_allclose(gradient, (above - below) / (2 * step), rtol=1e-6, atol=1e-7)
     assert (hessian > 0).all()
@@ -61,7 +80,7 @@ def test_derivatives_equal_finite_differences(device, loss, parameter, value, da
 def test_softmax_derivatives(device):
     rng = np.random.default_rng(0)
     labels, scores = rng.integers(0, 4, 1500), rng.normal(size=(4, 1500)) + 900
-    gradient, hessian = gradients_of(device, Loss.SOFTMAX, 0.0, labels.astype(float), scores)
+    gradient, hessian = gradients_of(MulticlassLogLoss(), device, labels.astype(float), scores)
     chances = np.exp(scores - logsumexp(scores, axis=0))
     np.testing.assert_allclose(gradient, chances - np.eye(4)[labels].T, rtol=1e-6)
     np.testing.assert_allclose(hessian, 2 * chances * (1 - chances), rtol=1e-6)
@@ -71,7 +90,7 @@ def test_softmax_derivatives(device):
 def test_a_sum_is_the_same_however_it_is_dealt(device, scale):
     rng = np.random.default_rng(0)
     values = rng.normal(size=5000) * 10 ** rng.uniform(-6, 6, 5000) * scale
-    alone = exact_sum(device.asarray(values), Solo())
+    alone = exact_sum(device.asarray(values), SingleRank())
     assert alone == pytest.approx(math.fsum(values), rel=1e-15, abs=0)
     shares = [*np.array_split(rng.permutation(values), 3), values[:0]]
     assert on_ranks(4, lambda rank: exact_sum(shares[rank.rank], rank)) == [alone] * 4

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 from gpugbm import Huber, Quantile, Tweedie
-from gpugbm.data.part import Part
+from gpugbm.data.partition import Partition
 from gpugbm.model.tree import LEAF
 from tests.matrix import OBJECTIVES, TARGETS, TASKS
 from tests.reference import ReferenceGrower
@@ -93,7 +93,7 @@ def draw_tree_params(rng, n_columns, categorical=()):
 
 
 def draw_fit(rng, n_rows):
-    """The fields of a `Part`, and parameters."""
+    """The fields of a `Partition`, and parameters."""
     X, categorical = draw_numbers(rng, n_rows, pick(rng, 1, 2, 4, 9, 35)), []
     for _ in range(pick(rng, 0, 0, 1, 2)):
         codes = rng.permutation(n_rows) % pick(rng, 1, 2, 12, 255, 256, 257)
@@ -135,7 +135,7 @@ def draw_layout(rng, data, holders):
     for index, rows in enumerate(map(slice, [0, *ends], ends)):
         fields = {name: values[rows] for name, values in data.items()}
         fields["X"] = pick(rng, *holders)(fields["X"])
-        pick(rng, *parts_by_rank).append(Part(**fields, index=index))
+        pick(rng, *parts_by_rank).append(Partition(**fields, index=index))
     return parts_by_rank
 
 
@@ -146,7 +146,7 @@ def check_a_layout(rng, monkeypatch, n_rows, kinds, holders=HOLDERS):
     expected = fit(data, **params)
     X = data["X"][data.get("sample_weight", np.ones(n_rows)) > 0]
     for tree, leaves in zip(
-        expected._trees, expected.apply(X, device="cpu").reshape(len(X), -1).T, strict=True
+        expected._model.trees, expected.apply(X, device="cpu").reshape(len(X), -1).T, strict=True
     ):
         assert np.isfinite(tree.value).all()
         counts = np.bincount(leaves, minlength=len(tree.count))
@@ -162,7 +162,7 @@ def check_a_layout(rng, monkeypatch, n_rows, kinds, holders=HOLDERS):
     devices = [kinds[0], *(pick(rng, *kinds) for _ in layout[1:])]
     booster = fit_on_ranks(layout, devices, pick(rng, 1, 2, 3), **params)
     assert booster.fingerprint == expected.fingerprint
-    for tree, twin in zip(booster._trees, expected._trees, strict=True):
+    for tree, twin in zip(booster._model.trees, expected._model.trees, strict=True):
         for field in ("gain", "count", "cover"):
             np.testing.assert_array_equal(getattr(tree, field), getattr(twin, field))
 

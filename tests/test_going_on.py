@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from gpugbm import Booster, GBMRegressor, Metric
 from gpugbm.data import categories
-from gpugbm.job import Progress, Round
+from gpugbm.job import Progress, RoundResult
 from gpugbm.model import forest
 from gpugbm_kernels.cpu import CpuDevice
 
@@ -151,7 +151,10 @@ def test_an_interrupted_fits_checkpoint_loads_as_a_booster(tmp_path):
 
 def test_a_late_round_copies_nothing_of_the_earlier_ones():
     booster = GBMRegressor(n_estimators=1).fit(X, y).booster_
-    progress, round_ = Progress(booster, 0.1), Round(0, booster._trees, {"a": {"b": 0.5}}, 0)
+    progress, round_ = (
+        Progress(booster._model, 0.1),
+        RoundResult(0, booster._model.trees, {"a": {"b": 0.5}}, 0),
+    )
     for _ in range(20_000):
         progress.add(round_)
     tracemalloc.start()
@@ -162,7 +165,7 @@ def test_a_late_round_copies_nothing_of_the_earlier_ones():
         peaks.append(tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
     assert min(peaks) < 10_000  # a copy takes 160,000 bytes
-    assert len(progress.booster._trees) == len(progress.history["a"]["b"]) + 1 == 20_004
+    assert len(progress.model.trees) == len(progress.history["a"]["b"]) + 1 == 20_004
 
 
 def test_ctrl_c_waits_for_one_short_block_of_shap_values(monkeypatch):

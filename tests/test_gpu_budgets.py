@@ -33,7 +33,7 @@ def count_a_tree(n_rows, one_value=False):
     # The CPU grows the trees before it, but for the two that warm up and record the graph.
     model = GBMClassifier(n_estimators=MIDDLE - 2, max_depth=DEPTH, device="cpu").fit(X, y)
     model.set_params(n_estimators=MIDDLE + 1, device="cuda", warm_start=True, callbacks=[watch])
-    tree = model.fit(X, y).booster_._trees[MIDDLE]
+    tree = model.fit(X, y).booster_._model.trees[MIDDLE]
     depth = np.zeros(len(tree.left), int)
     built = n_rows
     for node in np.flatnonzero(tree.left >= 0):

@@ -6,7 +6,7 @@ import scipy.sparse
 
 from gpugbm import GBMRegressor
 from gpugbm.model.tree import LEAF
-from gpugbm.training.grower import Grower
+from gpugbm.training.grower import TreeGrower
 from gpugbm_kernels.cpu import CpuDevice
 from tests.reference import ReferenceGrower
 from tests.training import awkward_columns, deal, few_valued_columns, fit, fit_on_ranks, signal_of
@@ -46,7 +46,7 @@ def grow_one(X, gradient, hessian, kind, **settings):
     data = {"X": X, "y": np.arange(X.shape[0])}
     return fit(
         data, kind, 2, objective=objective, n_estimators=1, learning_rate=1, **settings
-    )._trees[0]
+    )._model.trees[0]
 
 
 def assert_equals_reference(tree, reference):
@@ -76,7 +76,7 @@ def test_a_tree_equals_the_reference(device, name):
 
 @pytest.fixture(params=[1, 0], ids=["own bytes", "shared bytes"])
 def either_storage(request, monkeypatch):
-    monkeypatch.setattr("gpugbm.data.binning._LEAST_SAVING", request.param)
+    monkeypatch.setattr("gpugbm.data.bin_layout._LEAST_SAVING", request.param)
 
 
 def assert_sums_are_exact(X, rng, kind):
@@ -129,13 +129,13 @@ def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_s
 
 def test_a_large_best_first_tree_takes_few_steps(monkeypatch):
     """A step replays the tree so far, so small batches would take quadratic time."""
-    steps, more_steps = [], Grower._more_steps
+    steps, more_steps = [], TreeGrower._more_steps
     monkeypatch.setattr("gpugbm.training.grower._STEPS_PER_LOOK", {"cpu": 1})
-    monkeypatch.setattr(Grower, "_replay", lambda self, queue_work: queue_work())
-    monkeypatch.setattr(Grower, "_more_steps", lambda self: steps.append(more_steps(self)))
+    monkeypatch.setattr(TreeGrower, "_replay", lambda self, queue_work: queue_work())
+    monkeypatch.setattr(TreeGrower, "_more_steps", lambda self: steps.append(more_steps(self)))
     X = np.random.default_rng(0).normal(size=(20_000, 3))
     params = {"max_depth": None, "max_leaves": 4096, "grow_policy": "lossguide", "reg_lambda": 0}
-    [tree] = fit({"X": X, "y": np.sin(3 * X).sum(axis=1)}, n_estimators=1, **params)._trees
+    [tree] = fit({"X": X, "y": np.sin(3 * X).sum(axis=1)}, n_estimators=1, **params)._model.trees
     assert (tree.feature == LEAF).sum() == 4096
     assert 0 < len(steps) < 200
 
@@ -157,7 +157,7 @@ def test_entries_give_the_trees_of_byte_columns(device, monkeypatch):
     y = np.nan_to_num(X, nan=1) @ rng.normal(size=60)
     for features in (X, np.column_stack([y + rng.normal(size=3000), X])):
         with monkeypatch.context() as patch:
-            patch.setattr("gpugbm.data.binning._ENTRY_COST", 10**6)
+            patch.setattr("gpugbm.data.bin_layout._ENTRY_COST", 10**6)
             expected = fit({"X": features, "y": y}, n_estimators=2).fingerprint
         for held in (features, scipy.sparse.csr_array(features)):
             assert fit({"X": held, "y": y}, device.kind, 2, n_estimators=2).fingerprint == expected
@@ -170,7 +170,7 @@ def test_threads_may_share_out_entries_either_way(monkeypatch, most_own_bins):
     X[:, 0] = rng.normal(size=20_000)
     data = {"X": X, "y": X @ rng.normal(size=40)}
     with monkeypatch.context() as patch:
-        patch.setattr("gpugbm.data.binning._ENTRY_COST", 10**6)
+        patch.setattr("gpugbm.data.bin_layout._ENTRY_COST", 10**6)
         expected = fit(data, n_estimators=2).fingerprint
     monkeypatch.setattr("gpugbm_kernels.cpu.histogram._MAX_LOCAL_ENTRY_BINS", most_own_bins)
     assert fit(data, "cpu", 3, n_estimators=2).fingerprint == expected
@@ -202,8 +202,8 @@ def test_categories_are_used_up_at_the_same_split_everywhere(device):
     params = {"n_estimators": 8, "max_depth": 3, "learning_rate": 0.8}
     params["categorical_features"] = [0, 1]
     expected = fit(data, **params)
-    assert expected._trees[0].categories
-    assert not expected._trees[-1].categories
+    assert expected._model.trees[0].categories
+    assert not expected._model.trees[-1].categories
     assert fit(data, device.kind, 3, **params).fingerprint == expected.fingerprint
     assert fit_on_ranks(deal(data, [700, 3300], 2), **params).fingerprint == expected.fingerprint
 
@@ -221,7 +221,7 @@ def test_laws_of_a_tree(seed):
         "categorical_features": [2],
     }
     booster = fit({"X": X, "y": signal_of(X, rng)}, "cpu", 2, n_estimators=3, **params)
-    for tree, leaves in zip(booster._trees, booster.apply(X).T, strict=True):
+    for tree, leaves in zip(booster._model.trees, booster.apply(X).T, strict=True):
         is_leaf = tree.feature == LEAF
         left = tree.left[~is_leaf]
         assert tree.count[0] == len(X)
@@ -264,7 +264,7 @@ def test_no_split_fits_the_rounding_of_weighted_rows(device, weights, params, le
     X, level, weight = exact_levels(weights)
     data = {"X": X, "y": np.array(levels)[level], "sample_weight": weight}
     params = {"reg_lambda": 0, "min_child_weight": 0, "n_estimators": 4, **params}
-    for tree in fit(data, device.kind, **params)._trees:
+    for tree in fit(data, device.kind, **params)._model.trees:
         assert tree.feature[tree.feature != LEAF].tolist() == [0] * (len(set(levels)) - 1)
 
 
@@ -273,20 +273,20 @@ def test_no_split_fits_rounding_as_the_gradients_vanish():
     X, level, weight = exact_levels("even")
     data = {"X": X, "y": 1.0 * (level == 2), "sample_weight": weight}
     booster = fit(data, reg_lambda=0, learning_rate=0.9, n_estimators=50)
-    assert {feature for tree in booster._trees for feature in tree.feature} == {0, LEAF}
+    assert {feature for tree in booster._model.trees for feature in tree.feature} == {0, LEAF}
 
 
 def test_no_split_fits_the_rounding_of_exposures():
     X, level, exposure = exact_levels("wide")
     data = {"X": X, "y": exposure * (1 + level), "base_margin": np.log(exposure)}
-    for tree in fit(data, objective="poisson", reg_lambda=0, n_estimators=4)._trees:
+    for tree in fit(data, objective="poisson", reg_lambda=0, n_estimators=4)._model.trees:
         assert tree.feature[tree.feature != LEAF].tolist() == [0, 0]
 
 
 def test_a_small_true_step_is_not_taken_for_rounding(device):
     X, level, weight = exact_levels("even")
     data = {"X": X, "y": (level == 2) + 1e-4 * (X[:, 3] > 5), "sample_weight": weight}
-    [tree] = fit(data, device.kind, reg_lambda=0, n_estimators=1)._trees
+    [tree] = fit(data, device.kind, reg_lambda=0, n_estimators=1)._model.trees
     assert tree.feature[tree.feature != LEAF].tolist() == [0, 3, 3]
 
 
@@ -307,7 +307,7 @@ def test_tables_that_a_tree_outgrows_change_nothing(device, monkeypatch, params)
     data = {"X": X, "y": signal_of(X, rng)}
     params = {"n_estimators": 3, "max_bin": 16, "categorical_features": [2], **params}
     expected = fit(data, **params)
-    assert min(len(tree.feature) for tree in expected._trees) > 32
+    assert min(len(tree.feature) for tree in expected._model.trees) > 32
     monkeypatch.setattr("gpugbm.training.workspace._FIRST_LEAVES", 8)
     monkeypatch.setattr("gpugbm.training.workspace._FIRST_BYTES", 0)
     assert fit(data, device.kind, **params).fingerprint == expected.fingerprint

@@ -11,16 +11,20 @@ from pathlib import Path
 import pytest
 
 import gpugbm
+from gpugbm.objectives.custom import CustomObjective
+from gpugbm.objectives.registry import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
 # From the top down. Nothing reaches a line above its own, even by way of an unlisted module.
 LAYERS = [
     ["gpugbm.dask"],
     ["gpugbm.estimators"],
-    ["gpugbm.training", "gpugbm.watching"],
+    ["gpugbm.training", "gpugbm.callbacks"],
     ["gpugbm.booster", "gpugbm.export"],
     ["gpugbm.model"],
-    ["gpugbm.data", "gpugbm.objectives", "gpugbm.metrics"],
+    ["gpugbm.metrics"],
+    ["gpugbm.objectives"],
+    ["gpugbm.data"],
     ["gpugbm.params", "gpugbm.collective", "gpugbm.backend"],
     ["gpugbm_kernels"],
 ]
@@ -55,11 +59,17 @@ def importers_of(*packages):
     return {name for name in IMPORTS if any(within(each, *packages) for each in IMPORTS[name])}
 
 
-def test_imports_go_one_way():
+@pytest.fixture(scope="module")
+def reached():
+    """For each module, all that it imports, directly or not."""
     reached = {}
     for module in TopologicalSorter(IMPORTS).static_order():  # raises on a cycle
         direct = IMPORTS.get(module, set())
         reached[module] = direct.union(*(reached[each] for each in direct))
+    return reached
+
+
+def test_imports_go_one_way(reached):
     for depth, layer in enumerate(LAYERS):
         above = [package for higher in LAYERS[:depth] for package in higher]
         modules = [module for module in IMPORTS if within(module, *layer)]
@@ -67,8 +77,15 @@ def test_imports_go_one_way():
         assert not [(low, high) for low in modules for high in reached[low] if within(high, *above)]
 
 
+def test_boosting_knows_nothing_of_how_users_hold_their_data(reached):
+    readers = {"partition", "shard", "adapters", "per_row", "infer_schema", "tables.read"}
+    readers = {f"gpugbm.data.{name}" for name in readers}
+    assert readers <= reached["gpugbm.training.prepare"]
+    assert not (readers | {"gpugbm.booster"}) & reached["gpugbm.training.boost"]
+
+
 def test_ranks_and_the_caller_know_each_other_only_by_the_job():
-    for one, other in permutations(["gpugbm.training", "gpugbm.watching"]):
+    for one, other in permutations(["gpugbm.training", "gpugbm.callbacks"]):
         assert not [name for name in importers_of(one) if within(name, other)]
 
 
@@ -76,6 +93,34 @@ def test_no_module_imports_anothers_private_names():
     nodes = (node for path in SOURCES.values() for node in ast.walk(ast.parse(path.read_bytes())))
     ours = (n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("gpugbm"))
     assert not [alias.name for node in ours for alias in node.names if alias.name.startswith("_")]
+
+
+def test_no_module_reaches_into_the_private_parts_of_the_model():
+    def private_names(module, kind):
+        nodes = ast.walk(ast.parse(SOURCES[module].read_bytes()))
+        names = (getattr(node, "attr", None) or node.name for node in nodes if kind(node))
+        return {name for name in names if name.startswith("_") and not name.endswith("__")}
+
+    def is_member(node):
+        return isinstance(node, ast.Attribute | ast.FunctionDef)
+
+    def is_of_another_object(node):
+        return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self"
+
+    for owner in ("gpugbm.booster", "gpugbm.model.model"):
+        private = private_names(owner, is_member)
+        assert private
+        others = SOURCES.keys() - {owner}
+        assert not [name for name in others if private & private_names(name, is_of_another_object)]
+
+
+def test_no_module_compares_an_objectives_name():
+    names = {objective.name for objective in [*OBJECTIVES, CustomObjective]}
+    for module, path in SOURCES.items():
+        nodes = ast.walk(ast.parse(path.read_bytes()))
+        tests = (node for node in nodes if isinstance(node, ast.Compare | ast.MatchValue))
+        constants = {getattr(node, "value", None) for test in tests for node in ast.walk(test)}
+        assert not names & constants, module
 
 
 def test_kernels_know_nothing_of_the_library():

@@ -6,11 +6,12 @@ import pytest
 import scipy.sparse
 
 from gpugbm import GBMClassifier, GBMRegressor
-from gpugbm.collective import Solo
-from gpugbm.data.part import Part
+from gpugbm.collective import SingleRank
+from gpugbm.data.partition import Partition
 from gpugbm.job import Job
 from gpugbm.params import Params
-from gpugbm.training import boosting, workspace
+from gpugbm.training import prepare, workspace
+from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.layout import FEATURE
 
@@ -36,14 +37,14 @@ def test_a_fit_stays_within_its_bytes_for_each_cell_and_row(dtype):
 def test_the_estimate_is_close(monkeypatch):
     rng, estimates = np.random.default_rng(0), []
     X, y = rng.normal(size=(300_000, 30)).astype(np.float32), rng.integers(0, 3, 300_000)
-    monkeypatch.setattr(boosting, "check_memory", lambda needs, _: estimates.append(needs))
+    monkeypatch.setattr(prepare, "check_memory", lambda needs, _: estimates.append(needs))
     peak = peak_of(lambda: GBMClassifier(n_estimators=1, device="cpu", n_jobs=1).fit(X, y))
     assert 0.85 * peak < sum(estimates[-1].values()) < 1.05 * peak
 
 
 def test_the_estimate_counts_each_shards_segments(monkeypatch):
     X, estimates = np.random.default_rng(0).normal(size=(100_000, 1)), []
-    monkeypatch.setattr(boosting, "check_memory", lambda needs, _: estimates.append(needs))
+    monkeypatch.setattr(prepare, "check_memory", lambda needs, _: estimates.append(needs))
     monkeypatch.setattr(CpuDevice, "count_slices_and_chunks", lambda *_: (64, 1))
     model = GBMRegressor(n_estimators=1, max_depth=16, min_child_weight=1000, max_bin=4)
     peak = peak_of(lambda: model.set_params(device="cpu", n_jobs=1).fit(X, X[:, 0]))
@@ -66,10 +67,10 @@ def many_categories(n_rows):
 )
 def test_memory_follows_the_tree_and_not_its_limits(monkeypatch, limits):
     (X, y), estimates = many_categories(100_000), []
-    monkeypatch.setattr(boosting, "check_memory", lambda needs, _: estimates.append(needs))
+    monkeypatch.setattr(prepare, "check_memory", lambda needs, _: estimates.append(needs))
     model = GBMRegressor(n_estimators=1, min_child_weight=2000, categorical_features=[0], **limits)
     peak = peak_of(lambda: model.set_params(device="cpu", n_jobs=1).fit(X, y))
-    assert 30 < len(model.booster_._trees[0].feature) < 100
+    assert 30 < len(model.booster_._model.trees[0].feature) < 100
     assert 0.85 * peak < sum(estimates[-1].values()) < 1.05 * peak < 250e6
 
 
@@ -87,7 +88,7 @@ def test_sparse_memory_follows_the_entries():
     y = X[:, :2000].sum(axis=1)
     model = GBMRegressor(n_estimators=1, max_depth=3, device="cpu")
     assert peak_of(lambda: model.fit(X, y)) < 0.15 * 20_000**2
-    assert model.booster_._trees[0].count[0] == 20_000
+    assert model.booster_._model.trees[0].count[0] == 20_000
 
 
 def test_histograms_are_bounded_at_any_depth_and_width():
@@ -95,9 +96,9 @@ def test_histograms_are_bounded_at_any_depth_and_width():
     for lone_cpu in (True, False):
         device = type("Device", (), {"kind": "cpu" if lone_cpu else "cuda"})
         plan = partial(workspace.plan_capacity, Params(max_depth=12), 517_806, binning, device)
-        capacity = plan(Solo())
+        capacity = plan(SingleRank())
         while capacity.is_provisional:
-            capacity = plan(Solo(), capacity)
+            capacity = plan(SingleRank(), capacity)
         assert (capacity.n_builds + capacity.n_slots) * binning.n_bins * 16 < 0.81e9
 
 
@@ -106,7 +107,7 @@ def test_a_fit_that_cannot_fit_is_refused_with_need_supply_and_remedy():
     device = CpuDevice(1)
     device.memory_limit = 1
     with pytest.raises(MemoryError, match=r"needs at least 4 MB .* 0 MB are free.*add workers"):
-        boosting.train(Job(Params()), [Part(X, X[:, 0])], [], device, Solo(), None)
+        train(Job(Params()), [Partition(X, X[:, 0])], [], device, SingleRank(), None)
 
 
 def test_far_too_many_classes_for_the_rows_are_refused_at_once(device):

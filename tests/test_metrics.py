@@ -8,9 +8,9 @@ from scipy.special import huber
 from sklearn import metrics
 
 from gpugbm import EvalSet, GBMClassifier, Huber, Metric, Quantile, Tweedie
-from gpugbm.data.part import Part
-from gpugbm.data.shard import load_shards
-from gpugbm.metrics import Sample, resolve_metrics
+from gpugbm.data.partition import Partition
+from gpugbm.data.shard import read_training_shard
+from gpugbm.metrics import EvalData, resolve_metrics
 from gpugbm.objectives import resolve_objective
 from gpugbm.params import Params
 from gpugbm_kernels.cpu import CpuDevice
@@ -90,14 +90,15 @@ def measure(objective, metric, data, weight, device, layout):
     def on_rank(collective):
         mine = layout[collective.rank]
         parts = [
-            Part(*(None if each is None else each[quarters[index]] for each in columns), index)
+            Partition(*(None if each is None else each[quarters[index]] for each in columns), index)
             for index in mine
         ]
-        shard, _ = load_shards(params, parts, [], collective, eval_names=())
-        n_classes = None if shard.classes is None else len(shard.classes)
-        (chosen,) = resolve_metrics(params, resolve_objective(params, n_classes)).values()
+        shard = read_training_shard(parts, params, collective, [])
+        (chosen,) = resolve_metrics(
+            params, resolve_objective(params, shard.info.n_classes)
+        ).values()
         rows = np.array(quarters)[mine].ravel()
-        scorer = chosen.prepare(Sample("valid", shard, device, collective))
+        scorer = chosen.make_evaluator(EvalData("valid", shard.info, device, collective))
         return scorer(device.asarray(predicted.reshape(N, -1)[rows].T.copy()))
 
     return on_ranks(len(layout), on_rank)

@@ -44,14 +44,14 @@ def reloaded(booster, path):
 def test_a_model_comes_back_to_the_bit(path, way):
     booster = rich_booster()
     again = reloaded(booster, path) if way == "file" else pickle.loads(pickle.dumps(booster))
-    assert (again._schema, again._objective, again._link) == (
-        booster._schema,
+    assert (again._model.schema, again._model.objective, again._model.link) == (
+        booster._model.schema,
         "squared_error",
         "softmax",
     )
     assert (again.best_iteration, again.fingerprint) == (1, booster.fingerprint)
-    assert again._base_score.tobytes() == booster._base_score.tobytes()
-    for ours, theirs in zip(booster._trees, again._trees, strict=True):
+    assert again._model.base_score.tobytes() == booster._model.base_score.tobytes()
+    for ours, theirs in zip(booster._model.trees, again._model.trees, strict=True):
         for field in dataclasses.fields(Tree)[:-1]:
             assert getattr(ours, field.name).tobytes() == getattr(theirs, field.name).tobytes()
         np.testing.assert_equal(ours.categories, theirs.categories)
@@ -203,7 +203,7 @@ def test_damaged_bytes_are_never_read_as_another_model(path):
                 again = Booster.load(path)
             except ValueError:
                 continue
-            assert again._to_document() == booster._to_document()  # a float's spare last digit
+            assert again.__getstate__() == booster.__getstate__()  # a float's spare last digit
 
 
 def places_in(value, path=()):
@@ -216,8 +216,8 @@ def places_in(value, path=()):
 def test_a_document_with_any_wrong_entry_is_refused_or_safe():
     schema = Schema(3, ("a", "b", "c"), {1: (0, 1, 2)})
     booster = random_booster(4, schema=schema, rounds=1, depth=2, classes=[0, 1], best_iteration=0)
-    assert booster._trees[0].categories
-    good, X, n_refused = booster._to_document(), random_rows(schema, 30), 0
+    assert booster._model.trees[0].categories
+    good, X, n_refused = booster.__getstate__(), random_rows(schema, 30), 0
     for *parents, last in list(places_in(good))[1:]:
         for wrong in (None, -2, -1, 0, 1, 3, 2**31, 10**400, 0.5, True, "nan", "x", [], {}, ...):
             holder = document = copy.deepcopy(good)
@@ -227,11 +227,11 @@ def test_a_document_with_any_wrong_entry_is_refused_or_safe():
             if wrong is ...:
                 del holder[last]
             try:
-                model = Booster._from_document(document)
+                model = Booster(model_file.from_document(document))
             except ValueError:
                 n_refused += 1
                 continue
-            for tree in model._trees:
+            for tree in model._model.trees:
                 splits = np.flatnonzero(tree.feature != LEAF)
                 assert set(tree.feature[splits]) <= {0, 1, 2}
                 assert all(node < tree.left[node] < len(tree.left) - 1 for node in splits)
@@ -241,26 +241,26 @@ def test_a_document_with_any_wrong_entry_is_refused_or_safe():
 
 
 def test_a_cycle_is_refused_although_its_children_are_in_order():
-    document = random_booster(rounds=1, depth=1)._to_document()
+    document = random_booster(rounds=1, depth=1).__getstate__()
     document["trees"][0] |= {"feature": [LEAF, 0, LEAF], "left": [LEAF, 1, LEAF]}
     with pytest.raises(ValueError, match="in tree 0, the nodes do not form a tree"):
-        Booster._from_document(document)
+        model_file.from_document(document)
 
 
 def with_first_tree(booster, **changes):
     return rich_booster(
-        trees=[dataclasses.replace(booster._trees[0], **changes), *booster._trees[1:]]
+        trees=[dataclasses.replace(booster._model.trees[0], **changes), *booster._model.trees[1:]]
     )
 
 
 def test_the_fingerprint_changes_with_all_that_decides_a_prediction():
     booster = rich_booster()
-    tree, trees = booster._trees[0], booster._trees
+    tree, trees = booster._model.trees[0], booster._model.trees
     assert tree.categories
     variants = [
         booster,
         rich_booster(link="identity"),
-        rich_booster(base_score=np.nextafter(booster._base_score, 9)),
+        rich_booster(base_score=np.nextafter(booster._model.base_score, 9)),
         rich_booster(best_iteration=0),
         rich_booster(classes=["a", "b", "d"]),
         rich_booster(classes=[b"a", b"b", b"c"]),
@@ -278,7 +278,7 @@ def test_the_fingerprint_changes_with_all_that_decides_a_prediction():
 
 def test_the_fingerprint_ignores_the_rest():
     booster = rich_booster()
-    tree = booster._trees[0]
+    tree = booster._model.trees[0]
     for same in (
         rich_booster(schema=coded_schema()),
         rich_booster(objective="custom"),

@@ -27,7 +27,7 @@ def test_quantile_leaves_are_exact(data):
 def test_a_custom_objective_gives_the_built_in_model(data):
     X, y, weights = data
     built_in = GBMRegressor(n_estimators=5).fit(X, y, weights)
-    start = {"base_margin": np.full(len(y), built_in.booster_._base_score)}
+    start = {"base_margin": np.full(len(y), built_in.booster_._model.base_score)}
     ours = GBMRegressor(objective=lambda y, raw: (raw - y, np.ones_like(y)), n_estimators=5)
     ours.fit(X, y, weights, **start)
     assert ours.booster_.trees_to_dataframe().equals(built_in.booster_.trees_to_dataframe())
@@ -43,7 +43,7 @@ def test_a_custom_objective_for_classes_sees_a_column_for_each(data):
 
     labels = np.digitize(y, [0, 3])
     built_in = GBMClassifier(n_estimators=3).fit(X, labels)
-    start = {"base_margin": np.tile(built_in.booster_._base_score, (len(y), 1))}
+    start = {"base_margin": np.tile(built_in.booster_._model.base_score, (len(y), 1))}
     custom = GBMClassifier(objective=softmax, n_estimators=3).fit(X, labels, **start)
     np.testing.assert_allclose(
         custom.predict_proba(X, **start), built_in.predict_proba(X), atol=1e-5
@@ -163,7 +163,7 @@ def test_row_sampling_draws_its_share_anew_for_each_round_and_seed(data):
         for seed in (0, 1)
         for tree in GBMRegressor(subsample=0.3, n_estimators=4, random_state=seed)
         .fit(X, y)
-        .booster_._trees
+        .booster_._model.trees
     ]
     assert len(set(covers)) > 4
     np.testing.assert_allclose(covers, 0.3 * len(y), rtol=0.1)
@@ -172,7 +172,7 @@ def test_row_sampling_draws_its_share_anew_for_each_round_and_seed(data):
 def test_column_samples_are_nested():
     X = np.random.default_rng(0).normal(size=(4000, 20))
     model = GBMRegressor(colsample_bytree=0.5, colsample_bylevel=0.3, n_estimators=20, max_depth=5)
-    trees = model.fit(X, X.sum(axis=1)).booster_._trees
+    trees = model.fit(X, X.sum(axis=1)).booster_._model.trees
     assert all(LEAF not in tree.feature[:15] for tree in trees)
     by_tree = [set(tree.feature) - {LEAF} for tree in trees]
     assert 6 < max(map(len, by_tree)) <= 10

@@ -7,7 +7,7 @@ import pytest
 
 import gpugbm
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.estimators.foreign import ADVISED, RENAMED, RESPELLED
+from gpugbm.estimators.hints import ADVISED, RENAMED, RESPELLED
 from gpugbm.params import Params
 
 X, y = np.arange(20.0).reshape(10, 2), np.arange(10) % 2

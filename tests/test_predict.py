@@ -9,7 +9,8 @@ import scipy.sparse
 import scipy.special
 
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables import Table, read_table
+from gpugbm.data.tables.base import Table
+from gpugbm.data.tables.read import read_table
 from gpugbm.model import forest
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import is_on_gpu, to_host
@@ -25,9 +26,9 @@ from tests.forests import (
 
 
 def assert_walks_as_the_twin(booster, X, dense, device):
-    trees = booster._trees
+    trees = booster._model.trees
     scores = booster.predict(X, raw=True, device=device.kind).reshape(len(dense), -1)
-    np.testing.assert_array_equal(scores, walked_scores(trees, dense, booster._base_score))
+    np.testing.assert_array_equal(scores, walked_scores(trees, dense, booster._model.base_score))
     leaves = booster.apply(X, device=device.kind).reshape(len(dense), -1)
     np.testing.assert_array_equal(leaves, walked_leaves(trees, dense))
 
@@ -44,7 +45,7 @@ def test_rows_take_the_obvious_walk(device, dtype, outputs, schema):
 
 def test_rows_without_gaps_take_the_obvious_walk(device):
     booster = random_booster(depth=7)
-    X = np.nan_to_num(random_rows(booster._schema, 1100))
+    X = np.nan_to_num(random_rows(booster._model.schema, 1100))
     X[1090, 2] = np.nan  # so that only the last batch has a gap
     assert_walks_as_the_twin(booster, X, X, device)
 
@@ -53,7 +54,7 @@ def test_a_tree_may_be_a_single_leaf_or_very_deep(device):
     rng = np.random.default_rng(0)
     booster = random_booster(trees=[chain_tree(rng, 5, depth) for depth in (0, 1500, 1)])
     X = rng.uniform(0.5, 4, (20, 5))
-    assert walked_leaves(booster._trees, X).max() == 3000
+    assert walked_leaves(booster._model.trees, X).max() == 3000
     assert_walks_as_the_twin(booster, X, X, device)
 
 
@@ -68,13 +69,13 @@ def test_an_absent_entry_is_zero(device, schema, layout):
 def test_sparse_rows_are_never_made_dense(device):
     n_rows, n_columns = 20_000, 2**24
     booster = random_booster(schema=Schema(n_columns), rounds=2)
-    used = np.concatenate([tree.feature[tree.feature >= 0] for tree in booster._trees])
+    used = np.concatenate([tree.feature[tree.feature >= 0] for tree in booster._model.trees])
     columns = np.resize([*used, n_columns - 1], n_rows)
     X = scipy.sparse.csr_array(
         (np.full(n_rows, -2.0), columns, range(n_rows + 1)), (n_rows, n_columns)
     )
     rows = [defaultdict(float, {column: -2.0}) for column in columns[: len(used) + 1]]
-    expected = walked_scores(booster._trees, rows, booster._base_score)[:, 0]
+    expected = walked_scores(booster._model.trees, rows, booster._model.base_score)[:, 0]
     np.testing.assert_array_equal(
         booster.predict(X, device=device.kind), np.resize(expected, n_rows)
     )
@@ -83,7 +84,7 @@ def test_sparse_rows_are_never_made_dense(device):
 def test_layout_and_dtype_do_not_matter(device):
     booster = random_booster()
     X = np.random.default_rng(0).integers(-3, 4, (40, 5))
-    expected = walked_scores(booster._trees, X, booster._base_score)[:, 0]
+    expected = walked_scores(booster._model.trees, X, booster._model.base_score)[:, 0]
     strided = np.repeat(X.astype(np.float32), 2, axis=1)[:, ::2]
     for rows in (X.astype(np.int8), np.asfortranarray(X, np.float64), strided, X.tolist()):
         np.testing.assert_array_equal(booster.predict(rows, device=device.kind), expected)
@@ -100,7 +101,10 @@ def test_categories_match_by_value_and_an_unseen_one_is_missing():
 
 def test_blocks_and_threads_do_not_matter(device, monkeypatch):
     booster = random_booster(outputs=3, link="softmax")
-    X, margin = random_rows(booster._schema, 103), np.random.default_rng(0).normal(size=(103, 3))
+    X, margin = (
+        random_rows(booster._model.schema, 103),
+        np.random.default_rng(0).normal(size=(103, 3)),
+    )
     methods = (
         partial(booster.predict, base_margin=margin),
         partial(booster.predict_contributions, base_margin=margin),
@@ -124,7 +128,7 @@ def test_blocks_and_threads_do_not_matter(device, monkeypatch):
 )
 def test_links_are_right_and_equal_on_both_devices(device, link, outputs, oracle):
     booster = random_booster(link=link, outputs=outputs)
-    X = random_rows(booster._schema, 200)
+    X = random_rows(booster._model.schema, 200)
     predicted = booster.predict(X, device=device.kind)
     np.testing.assert_allclose(predicted, oracle(booster.predict(X, raw=True)), rtol=1e-14)
     np.testing.assert_array_equal(predicted, booster.predict(X, device="cpu"))
@@ -133,17 +137,20 @@ def test_links_are_right_and_equal_on_both_devices(device, link, outputs, oracle
 
 def test_a_margin_replaces_the_base_score(device):
     booster = random_booster(outputs=2)
-    X, margin = random_rows(booster._schema, 30), np.random.default_rng(0).normal(size=(30, 2))
+    X, margin = (
+        random_rows(booster._model.schema, 30),
+        np.random.default_rng(0).normal(size=(30, 2)),
+    )
     predicted = booster.predict(X, base_margin=device.asarray(margin), device=device.kind)
-    np.testing.assert_array_equal(predicted, walked_scores(booster._trees, X, margin))
+    np.testing.assert_array_equal(predicted, walked_scores(booster._model.trees, X, margin))
 
 
 def test_rounds_default_to_those_up_to_the_best(device):
     booster = random_booster(outputs=2, best_iteration=2)
-    X = random_rows(booster._schema, 30)
-    for rounds, trees in ((None, booster._trees[:6]), ((1, 5), booster._trees[2:])):
+    X = random_rows(booster._model.schema, 30)
+    for rounds, trees in ((None, booster._model.trees[:6]), ((1, 5), booster._model.trees[2:])):
         options = {"iteration_range": rounds, "device": device.kind}
-        expected = walked_scores(trees, X, booster._base_score)
+        expected = walked_scores(trees, X, booster._model.base_score)
         np.testing.assert_array_equal(booster.predict(X, **options), expected)
         np.testing.assert_array_equal(booster.apply(X, **options), walked_leaves(trees, X))
 
@@ -161,14 +168,16 @@ def test_no_rows_and_no_trees(device):
 
 def test_add_scores_goes_through_the_tables_in_order(device):
     booster = random_booster(outputs=2)
-    X = random_rows(booster._schema, 90)
+    X = random_rows(booster._model.schema, 90)
     parts = (X[:17], X[:0], scipy.sparse.csr_array(X[17:60]), device.asarray(X[60:]))
     scores = device.xp.ones((2, 90))
-    for trees in (booster._trees[:4], (), booster._trees[4:]):
+    for trees in (booster._model.trees[:4], (), booster._model.trees[4:]):
         forest.add_scores(
-            trees, [read_table(part, booster._schema) for part in parts], scores, device
+            trees, [read_table(part, booster._model.schema) for part in parts], scores, device
         )
-    np.testing.assert_array_equal(to_host(scores).T, walked_scores(booster._trees, X, [1.0, 1.0]))
+    np.testing.assert_array_equal(
+        to_host(scores).T, walked_scores(booster._model.trees, X, [1.0, 1.0])
+    )
 
 
 @pytest.mark.parametrize(
@@ -199,7 +208,7 @@ def test_results_lie_where_the_rows_do(requested):
 
     booster = random_booster(outputs=2, values=AWKWARD)
     with np.errstate(over="ignore"):
-        X = random_rows(booster._schema, 50, AWKWARD).astype(np.float32)
+        X = random_rows(booster._model.schema, 50, AWKWARD).astype(np.float32)
     for method in (booster.predict, booster.apply, booster.predict_contributions):
         expected = method(X, device=requested)
         assert type(expected) is np.ndarray
@@ -214,7 +223,7 @@ def test_host_rows_stream_through_a_small_gpu(monkeypatch):
     import cupy
 
     booster = random_booster(schema=Schema(50), rounds=1)
-    X = random_rows(booster._schema, 10_000)
+    X = random_rows(booster._model.schema, 10_000)
     monkeypatch.setattr("gpugbm.data.tables.base._STREAMED_CELLS", X.size // 20)
     pool = cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):

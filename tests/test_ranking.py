@@ -5,10 +5,10 @@ import pytest
 from sklearn.metrics import ndcg_score
 
 from gpugbm import EvalSet, GBMRanker
-from gpugbm.data.part import Part
-from gpugbm.data.shard import load_shards
-from gpugbm.metrics.ranks import mean_ndcg
-from gpugbm.objectives.ranking import LambdaMart
+from gpugbm.data.partition import Partition
+from gpugbm.data.shard import read_training_shard
+from gpugbm.metrics.ndcg import mean_ndcg
+from gpugbm.objectives.lambdamart import LambdaMart
 from gpugbm.params import Params
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import to_host
@@ -55,11 +55,13 @@ def gradients(y, qid, scores, device, layout):
 
     def on_rank(collective):
         mine = {index: fifths[index] for index in layout[collective.rank]}
-        parts = [Part(y[rows, None], y[rows], qid=qid[rows], index=i) for i, rows in mine.items()]
+        parts = [
+            Partition(y[rows, None], y[rows], qid=qid[rows], index=i) for i, rows in mine.items()
+        ]
         params = Params(task="ranking", objective="ndcg")
-        shard, _ = load_shards(params, parts, [], collective, eval_names=())
+        shard = read_training_shard(parts, params, collective, [])
         rows = np.concatenate([np.arange(0), *mine.values()])
-        lambdas = LambdaMart(shard, device, collective)
+        lambdas = LambdaMart(shard.info, device, collective)
         lambdas(device.asarray(-scores[rows]))  # an earlier round must leave no trace
         result[:, rows] = [*map(to_host, lambdas(device.asarray(scores[rows])))]
 
@@ -130,4 +132,4 @@ def test_ndcg_is_within_a_percent_of_the_better_peer():
 
 def test_the_model_names_its_objective_as_users_do():
     ranker = GBMRanker(n_estimators=1, device="cpu").fit([[0], [1]], [0, 1], qid=[0, 0])
-    assert ranker.booster_._to_document()["objective"] == ranker.objective == "ndcg"
+    assert ranker.booster_.__getstate__()["objective"] == ranker.objective == "ndcg"

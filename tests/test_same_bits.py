@@ -22,7 +22,7 @@ def arguments(name):
 def expected(name):
     data, params = arguments(name)
     booster = fit(data, **params)
-    assert all(len(tree.feature) > 3 for tree in booster._trees)
+    assert all(len(tree.feature) > 3 for tree in booster._model.trees)
     return booster
 
 

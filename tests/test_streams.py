@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from gpugbm import GBMRegressor, Metric
+from gpugbm.data.adapters import open_adapter
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables import read_source
 from gpugbm.data.tables.base import ALL
-from gpugbm.data.tables.sources import open_source
+from gpugbm.data.tables.read import read_adapter
 
 pytestmark = pytest.mark.gpu
 
@@ -146,6 +146,6 @@ def test_a_dropped_prediction_is_not_reused_while_the_callers_stream_has_yet_to_
 
 def test_other_threads_of_a_fit_read_its_table_only_after_the_callers_work(cupy):
     with new_stream(), ThreadPoolExecutor(1) as helper:
-        table = read_source(open_source(filled_late(X)), Schema(X.shape[1], None))
+        table = read_adapter(open_adapter(filled_late(X)), Schema(X.shape[1], None))
         found = helper.submit(lambda: table.dense(ALL, ALL).get()).result()
     np.testing.assert_array_equal(found, X)

@@ -15,8 +15,8 @@ import pytest
 import gpugbm
 from gpugbm import backend
 from gpugbm.backend import Obstacle
+from gpugbm.callbacks.progress_bar import Bar
 from gpugbm.dask import rank
-from gpugbm.watching.display import Bar
 
 ROOT = Path(__file__).parents[1]
 

@@ -4,12 +4,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from gpugbm import Booster
 from gpugbm.backend import select_device
-from gpugbm.data.part import Part
+from gpugbm.callbacks.monitor import Monitor
+from gpugbm.data.partition import Partition
 from gpugbm.job import Job
 from gpugbm.params import Params
-from gpugbm.training import boosting
-from gpugbm.watching.monitor import Monitor
+from gpugbm.training.train import train
 from tests.ranks import on_ranks
 
 
@@ -46,11 +47,11 @@ def signal_of(X, rng):
 
 
 def deal(data, sizes, n_ranks):
-    """Cut the fields of a `Part` into partitions of these sizes, and deal them out in turn."""
+    """Cut the fields of a `Partition` into partitions of these sizes, and deal them out in turn."""
     ends = np.cumsum([0, *sizes])
     assert ends[-1] == len(data["y"])
     parts = [
-        Part(**{name: rows[start:stop] for name, rows in data.items()}, index=index)
+        Partition(**{name: rows[start:stop] for name, rows in data.items()}, index=index)
         for index, (start, stop) in enumerate(pairwise(ends))
     ]
     return [parts[rank::n_ranks] for rank in range(n_ranks)]
@@ -65,12 +66,12 @@ def fit_on_ranks(parts_by_rank, devices="cpu", n_jobs=1, **params):
     def run(collective):
         observer = monitor if collective.rank == 0 else None
         with select_device(kinds[collective.rank], n_jobs) as device:
-            boosting.train(job, parts_by_rank[collective.rank], [], device, collective, observer)
+            train(job, parts_by_rank[collective.rank], [], device, collective, observer)
 
     with monitor:
         on_ranks(len(parts_by_rank), run)
-    return monitor.progress.booster
+    return Booster(monitor.progress.model)
 
 
 def fit(data, device="cpu", n_jobs=1, **params):
-    return fit_on_ranks([[Part(**data)]], device, n_jobs, **params)
+    return fit_on_ranks([[Partition(**data)]], device, n_jobs, **params)

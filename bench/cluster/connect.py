@@ -16,7 +16,7 @@ from distributed import Client, LocalCluster, wait
 from scipy import sparse
 
 from bench import memory
-from bench.generators import Source
+from bench.generators import Adapter
 from bench.options import Options
 from bench.workloads import Data, Problem, to_gpu
 
@@ -95,7 +95,7 @@ def _persist_rows(
     return X, y
 
 
-def _draw(source: Source, start: int, stop: int, device: str) -> tuple[Any, ...]:
+def _draw(source: Adapter, start: int, stop: int, device: str) -> tuple[Any, ...]:
     arrays = source.rows(start, stop)
     return tuple(map(to_gpu, arrays)) if device == "cuda" else arrays
 

@@ -21,8 +21,8 @@ import numpy as np
 from dask.delayed import Delayed
 from dask.typing import Key
 
-from gpugbm.data.columns.arrays import refuse_lazy
-from gpugbm.data.part import PER_ROW, Part
+from gpugbm.data.columns.numpy import refuse_lazy
+from gpugbm.data.partition import PER_ROW, Partition
 
 # The keys of a collection's blocks and their numbers of rows, in order.
 Layout = Sequence[tuple[Key, int]]
@@ -44,7 +44,7 @@ class Recipe:
 
     index: int
     n_rows: int
-    spans: Mapping[str, Sequence[Span]]  # by field of `Part`
+    spans: Mapping[str, Sequence[Span]]  # by field of `Partition`
     # The fields whose whole index was compared with X's. A partition of it could mislead.
     compared: Collection[str] = ()
 
@@ -53,13 +53,13 @@ class Recipe:
         """X's block comes first."""
         return list(dict.fromkeys(span.key for spans in self.spans.values() for span in spans))
 
-    def assemble(self, blocks: Mapping[Key, Any]) -> Part:
+    def assemble(self, blocks: Mapping[Key, Any]) -> Partition:
         fields = {
             name: concatenate([self._take(name, span, blocks[span.key]) for span in spans])
             for name, spans in self.spans.items()
         }
         fields |= {name: relabel(fields[name], fields["X"]) for name in self.compared}
-        return Part(**({"y": None} | fields), index=self.index)
+        return Partition(**({"y": None} | fields), index=self.index)
 
     def _take(self, name: str, span: Span, block: Any) -> Any:
         if count_rows(block) != span.n_block_rows:
@@ -163,19 +163,19 @@ def whole_rows(array: da.Array) -> da.Array:
 
 
 @dataclass(frozen=True)
-class Source:
+class Argument:
     """One of the user's arguments, as a collection with whole rows in each block."""
 
     collection: Any
     lengths: Sequence[int] | None  # of the blocks, if known without computing them
 
     @staticmethod
-    def of(name: str, given: Any) -> "Source":
+    def of(name: str, given: Any) -> "Argument":
         if is_frame(given):
-            return Source(given, None)
+            return Argument(given, None)
         if isinstance(given, da.Array) and given.ndim:
             lengths = given.chunks[0]
-            return Source(whole_rows(given), None if any(map(isnan, lengths)) else lengths)
+            return Argument(whole_rows(given), None if any(map(isnan, lengths)) else lengths)
         if dask.is_dask_collection(given) or not hasattr(given, "__len__") or np.isscalar(given):
             raise TypeError(
                 f"{name} must be a Dask array, frame or series, or data in memory, with a value "
@@ -183,7 +183,7 @@ class Source:
             )
         refuse_lazy(given)
         one_block = dask.delayed(given, name=f"{name}-{uuid.uuid4().hex}", traverse=False)
-        return Source(one_block, [count_rows(given)])
+        return Argument(one_block, [count_rows(given)])
 
 
 def check_has_columns(X: Any) -> None:
@@ -196,10 +196,10 @@ def check_has_columns(X: Any) -> None:
         )
 
 
-def sources_of(part: Part) -> dict[str, Source]:
-    check_has_columns(part.X)
-    given = {name: getattr(part, name) for name in ("X", *PER_ROW)}
-    return {n: Source.of(n, value) for n, value in given.items() if value is not None or n == "X"}
+def arguments_of(partition: Partition) -> dict[str, Argument]:
+    check_has_columns(partition.X)
+    given = {name: getattr(partition, name) for name in ("X", *PER_ROW)}
+    return {n: Argument.of(n, value) for n, value in given.items() if value is not None or n == "X"}
 
 
 def persist_together(collections: Sequence[Any], persist: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from distributed import Worker
 from gpugbm.dask import board
 from gpugbm.dask.letters import Call, Letter, Seat, Stalled
 from gpugbm.dask.vigil import TICK_SECONDS, Vigil
-from gpugbm.job import Progress, Round, Verdict
+from gpugbm.job import CallbackResult, Progress, RoundResult
 from gpugbm.notices import Notice
 
 Result = TypeVar("Result")
@@ -115,9 +115,9 @@ class Courier:
 class RemoteObserver:
     """Implements `job.Observer` on rank 0, for the observer on the client."""
 
-    def __init__(self, courier: Courier, *, steered: bool) -> None:
+    def __init__(self, courier: Courier, *, has_callbacks: bool) -> None:
         self._courier = courier
-        self._steered = steered
+        self._steered = has_callbacks
 
     def notify(self, notices: Sequence[Notice]) -> None:
         self._courier.send(Call(0, "notify", (notices,), wants_answer=False))
@@ -128,11 +128,11 @@ class RemoteObserver:
     def reject(self) -> Progress:
         return self._ask("reject")
 
-    def observe(self, round_: Round) -> Verdict:
+    def observe(self, round_: RoundResult) -> CallbackResult:
         if self._steered:
             return self._ask("observe", round_)
         self._courier.send(Call(0, "observe", (round_,), wants_answer=False), urgent=False)
-        return Verdict()
+        return CallbackResult()
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         self._courier.send(Call(0, method, arguments, wants_answer=True))

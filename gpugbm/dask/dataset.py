@@ -10,30 +10,32 @@ from distributed import Future, futures_of
 
 from gpugbm.dask.alignment import (
     Recipe,
+    arguments_of,
     check_totals,
     is_frame,
     persist_together,
     plan,
-    sources_of,
 )
 from gpugbm.dask.board import Survey
 from gpugbm.dask.recovery import CAME_BACK_DIFFERENT, Unrecoverable
 from gpugbm.dask.row_order import Rows, check_order, indexes_to_compare, measure_rows
 from gpugbm.dask.session import Session
-from gpugbm.data.part import Part
+from gpugbm.data.partition import Partition
 
 _FAILED = ("error", "cancelled")
 
 
 class Dataset:
-    """`parts` holds each set's whole collections, under the words that start a message about it."""
+    """`partitions` holds each set's whole collections, under the prefix of messages about it."""
 
-    def __init__(self, session: Session, parts: Mapping[str, Part]) -> None:
+    def __init__(self, session: Session, partitions: Mapping[str, Partition]) -> None:
         self._session = session
-        self._sources = {owner: sources_of(part) for owner, part in parts.items()}
+        self._sources = {owner: arguments_of(partition) for owner, partition in partitions.items()}
         for owner, sources in self._sources.items():
             check_totals({name: source.lengths for name, source in sources.items()}, owner)
-        self._compared = {owner: indexes_to_compare(part) for owner, part in parts.items()}
+        self._compared = {
+            owner: indexes_to_compare(partition) for owner, partition in partitions.items()
+        }
         self.blocks: dict[Key, Future] = {}
         self.recipes: list[list[Recipe]] = []  # of each set, once the lengths are known
         self.watched: set[str] = set()  # the workers whose loss would touch the data

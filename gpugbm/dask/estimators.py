@@ -8,6 +8,7 @@ import dask
 import numpy as np
 from distributed import Client
 
+from gpugbm.callbacks.monitor import Monitor
 from gpugbm.checks import check_choice, check_number
 from gpugbm.dask import scoring
 from gpugbm.dask.alignment import check_has_columns, is_frame
@@ -20,14 +21,15 @@ from gpugbm.dask.recovery import ACTIONS, Policy, train_through_losses
 from gpugbm.dask.row_order import warn_if_sorted_apart
 from gpugbm.dask.session import Session, borrow_client
 from gpugbm.dask.team import DaskTeam
-from gpugbm.data.part import Part
-from gpugbm.data.tables import read_table
-from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator, scores
-from gpugbm.estimators.rows import Output, Predict, find_leaves
+from gpugbm.data.partition import Partition
+from gpugbm.data.tables.read import read_table
+from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
+from gpugbm.estimators.prediction import Predict, RowResult, find_leaves
+from gpugbm.estimators.scoring import columns_of
 from gpugbm.job import Job
+from gpugbm.model.prediction import margin_warning
 from gpugbm.notices import warn
 from gpugbm.report import Report
-from gpugbm.watching.monitor import Monitor
 
 
 @estimator
@@ -67,41 +69,43 @@ class DaskGBM(GBM):
         vars(local).update(state)
         return local
 
-    def _train(self, job: Job, data: Part, eval_data: list[Part], monitor: Monitor) -> Report:
+    def _train(
+        self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
+    ) -> Report:
         timeout = check_number("timeout", self.timeout, positive=True)
         if not callable(self.on_worker_loss):
             check_choice("on_worker_loss", self.on_worker_loss, ACTIONS)
         owners = ["", *(f"eval set {name!r}: " for name in job.eval_names)]
-        parts = dict(zip(owners, [data, *eval_data], strict=True))
+        partitions = dict(zip(owners, [data, *eval_data], strict=True))
         with borrow_client(self.client) as client:
             session = Session(client, timeout)
-            dataset = Dataset(session, parts)
-            for owner, part in parts.items():
-                warn_if_sorted_apart(part, owner)
+            dataset = Dataset(session, partitions)
+            for owner, partition in partitions.items():
+                warn_if_sorted_apart(partition, owner)
             with session, dataset:
                 team = DaskTeam(session, dataset, self.device, self.n_jobs)
                 return train_through_losses(team, job, monitor, self.on_worker_loss)
 
-    def _map_rows(self, function: Predict, X: Any, base_margin: Any, output: Output) -> Any:
-        data = Part(X, None, base_margin=base_margin)
+    def _map_rows(self, function: Predict, X: Any, base_margin: Any, result: RowResult) -> Any:
+        data = Partition(X, None, base_margin=base_margin)
         if not dask.is_dask_collection(X):
             warn_if_sorted_apart(data)
             if is_frame(base_margin) or isinstance(base_margin, dask.array.Array):
                 # It is no larger than the result, which is in memory too.
                 base_margin = base_margin.compute(scheduler=self.client)
-            return super()._map_rows(function, X, base_margin, output)
+            return super()._map_rows(function, X, base_margin, result)
         takes_margin = getattr(function, "func", None) is not find_leaves
         told = self._check_call(data, takes_margin=takes_margin)
         compare_indexes(data, self.client)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
-        return map_rows(ForwardingWarnings(function, told), X, base_margin, output, self.client)
+        return map_rows(ForwardingWarnings(function, told), X, base_margin, result, self.client)
 
-    def _score_rows(self, data: Part) -> float:
+    def _score_rows(self, data: Partition) -> float:
         if not any(map(dask.is_dask_collection, vars(data).values())):
             return super()._score_rows(data)
         told = self._check_call(data, takes_margin=True)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
-        read = partial(scores.columns_of, self._task, self._booster, **options)
+        read = partial(columns_of, self._task, self._model, **options)
         return scoring.score(self._task, ForwardingWarnings(read, told), data, self.client)
 
     @property
@@ -109,16 +113,16 @@ class DaskGBM(GBM):
         """A worker already predicts a partition on each of its threads."""
         return 1 if self.n_jobs is None else self.n_jobs
 
-    def _check_call(self, data: Part, *, takes_margin: bool) -> list[str]:
+    def _check_call(self, data: Partition, *, takes_margin: bool) -> list[str]:
         """Fail or warn now, where that needs no rows, rather than later on a worker.
 
         Returns the warnings, so that the workers do not repeat them.
         """
-        booster = self._booster
-        template = _template_of(data.X, booster._schema.n_features)
-        table = read_table(template, booster._schema)
-        doubts = list(booster._explain_mismatches(table.mismatches()))
-        if takes_margin and (text := booster._explain_margin(data.base_margin is not None)):
+        model = self._model
+        template = _template_of(data.X, model.schema.n_features)
+        table = read_table(template, model.schema)
+        doubts = list(model.mismatch_warnings(table.mismatches()))
+        if takes_margin and (text := margin_warning(model, data.base_margin is not None)):
             doubts.append(text)
         for text in doubts:
             warn(text)

@@ -18,18 +18,18 @@ from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
 from gpugbm.dask.alignment import (
+    Argument,
     Recipe,
-    Source,
+    arguments_of,
     check_totals,
     concatenate,
     count_rows,
     is_frame,
     persist_together,
     plan,
-    sources_of,
 )
 from gpugbm.dask.row_order import Rows, check_order, indexes_to_compare, measure_rows
-from gpugbm.data.part import Part
+from gpugbm.data.partition import Partition
 
 
 def ship(model: Callable[..., Any]) -> Delayed:
@@ -38,14 +38,14 @@ def ship(model: Callable[..., Any]) -> Delayed:
     return dask.delayed(pickle.loads)(cloudpickle.dumps(model), dask_key_name=key)
 
 
-def map_parts(
-    function: Callable[[Any, Part], Any], model: Delayed, data: Part, scheduler: Any
+def map_partitions_with_model(
+    function: Callable[[Any, Partition], Any], model: Delayed, data: Partition, scheduler: Any
 ) -> tuple[list[Delayed], list[float]]:
     """`function(model, part)` for each of X's partitions, and its rows (NaN if not known).
 
     If aligning takes lengths that are not known, the collections are persisted now to learn them.
     """
-    sources = sources_of(data)
+    sources = arguments_of(data)
     collections = [source.collection for source in sources.values()]
     lengths: list[Any] = [source.lengths for source in sources.values()]
     if len(sources) == 1:
@@ -72,7 +72,7 @@ def map_parts(
     return results, [recipe.n_rows for recipe in recipes]
 
 
-def compare_indexes(data: Part, scheduler: Any) -> None:
+def compare_indexes(data: Partition, scheduler: Any) -> None:
     """Compute only the indexes that may order X's labels otherwise, and raise if one does."""
     measures = {}
     for name in indexes_to_compare(data):
@@ -91,7 +91,7 @@ def _measure(blocks: Sequence[Delayed], with_index: bool, scheduler: Any) -> Seq
 
 def gather(name: str, given: Any, n_rows: int) -> Delayed:
     """One task that holds all of an argument, which must have as many rows as X."""
-    source = Source.of(name, given)
+    source = Argument.of(name, given)
     check_totals({"X": [n_rows], name: source.lengths})
     blocks = _blocks_of(source.collection)
     call = (_join, name, n_rows, references([block.key for block in blocks]))
@@ -130,4 +130,4 @@ def _apply(function: Callable[..., Any], model: Any, recipe: Recipe, blocks: lis
 
 
 def _apply_to_X(function: Callable[..., Any], model: Any, X: Any) -> Any:
-    return function(model, Part(X, None))
+    return function(model, Partition(X, None))

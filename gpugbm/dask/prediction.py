@@ -11,20 +11,18 @@ import numpy as np
 
 from gpugbm.dask.alignment import are_paired, is_frame, relabel, take_rows, whole_rows
 from gpugbm.dask.gpus import rmm_allocator
-from gpugbm.dask.graphs import gather, map_parts, ship
-from gpugbm.data.columns.cudf import is_cudf
-from gpugbm.data.default_stream import on_default_stream
-from gpugbm.data.part import Part
-from gpugbm.data.proxies import is_proxy
+from gpugbm.dask.graphs import gather, map_partitions_with_model, ship
+from gpugbm.data.cudf_interop import is_cudf, is_proxy, on_default_stream
+from gpugbm.data.partition import Partition
 from gpugbm.data.tables.sparse import is_sparse
-from gpugbm.estimators.rows import Output, Predict
+from gpugbm.estimators.prediction import Predict, RowResult
 from gpugbm_kernels.device import Array, is_on_gpu
 
 Framing = Callable[[Any, Array], Any]  # makes a partition's results a series or frame like it
 _NAME = "prediction"
 
 
-def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: Any) -> Any:
+def map_rows(function: Predict, X: Any, margin: Any, output: RowResult, scheduler: Any) -> Any:
     """`function(X, base_margin=margin)` by partition.
 
     A frame gives a series or frame with its index and divisions, unless a row's result has two
@@ -65,8 +63,10 @@ def map_rows(function: Predict, X: Any, margin: Any, output: Output, scheduler: 
             block, model, *arguments, meta=template, enforce_metadata=False, token="gpugbm-predict"
         )
 
-    data = Part(X, None, base_margin=margin)
-    results, lengths = map_parts(partial(_predict_part, block), model, data, scheduler)
+    data = Partition(X, None, base_margin=margin)
+    results, lengths = map_partitions_with_model(
+        partial(_predict_part, block), model, data, scheduler
+    )
     arrays = [
         da.from_delayed(result, (n_rows, *shape), meta=template)
         for result, n_rows in zip(results, lengths, strict=True)
@@ -119,8 +119,8 @@ def _stream_for(X: Any) -> AbstractContextManager[None]:
     return on_default_stream() if is_cudf(X) else nullcontext()
 
 
-def _predict_part(block: Callable[..., Any], function: Predict, part: Part) -> Any:
-    return block(part.X, function, part.base_margin)
+def _predict_part(block: Callable[..., Any], function: Predict, partition: Partition) -> Any:
+    return block(partition.X, function, partition.base_margin)
 
 
 def _template(meta: Any, empty: np.ndarray, framing: Framing | None) -> Any:

@@ -21,7 +21,7 @@ from gpugbm.dask.transport import connect
 from gpugbm.dask.vigil import TICK_SECONDS, Dismissed, LinkBroken
 from gpugbm.job import Job, RankSummary
 from gpugbm.notices import redirecting_warnings
-from gpugbm.training import boosting
+from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Device
 
@@ -97,11 +97,13 @@ class Training:
     def __call__(self, courier: Courier, blocks: Blocks) -> Trained:
         device, warned = choose_device(courier.worker, self.device, self.n_jobs)
         is_first = courier.seat.rank == 0
-        observer = RemoteObserver(courier, steered=self.job.steered) if is_first else None
+        observer = (
+            RemoteObserver(courier, has_callbacks=self.job.has_callbacks) if is_first else None
+        )
         joining = connect(courier, device, may_fall_back=self.device == "auto")
         with rmm_allocator(), device, joining as (collective, fallback):
-            parts, *eval_parts = (
+            partitions, *eval_partitions = (
                 [recipe.assemble(blocks) for recipe in recipes] for recipes in self.recipes
             )
-            summary = boosting.train(self.job, parts, eval_parts, device, collective, observer)
+            summary = train(self.job, partitions, eval_partitions, device, collective, observer)
         return Trained(summary, collective.transport, [*warned, fallback] if fallback else warned)

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Literal, Protocol, get_args
 
+from gpugbm.booster import Booster
 from gpugbm.checks import check_choice
 from gpugbm.errors import WorkerLostError
-from gpugbm.job import Job, Observer, Progress, Round, Verdict
+from gpugbm.job import CallbackResult, Job, Observer, Progress, RoundResult
 from gpugbm.notices import Notice
 from gpugbm.report import Recovery, Report
 
@@ -160,7 +161,7 @@ class _Campaign:
             return job
         self._digest = None
         progress = self._monitor.progress  # its categories and classes outlive their rows
-        return job if progress is None else job.continuing(progress.booster)
+        return job if progress is None else job.continuing(progress.model)
 
     def notify(self, notices: Sequence[Notice]) -> None:
         self._monitor.notify(notices)
@@ -181,13 +182,13 @@ class _Campaign:
     def reject(self) -> Progress:
         return self._monitor.reject()
 
-    def observe(self, round_: Round) -> Verdict:
+    def observe(self, round_: RoundResult) -> CallbackResult:
         self._n_fruitless = 0
         return self._monitor.observe(round_)
 
     @property
     def _n_rounds(self) -> int:
-        return 0 if self._monitor.progress is None else self._monitor.progress.booster.n_rounds
+        return 0 if self._monitor.progress is None else self._monitor.progress.model.n_rounds
 
     def _error(self, loss: WorkerLoss, reason: str) -> WorkerLostError:
         progress = self._monitor.progress
@@ -195,5 +196,5 @@ class _Campaign:
             f"Lost {loss.worker} at round {loss.round} ({loss.cause}), "
             f"and the fit cannot go on: {reason}",
             loss.worker,
-            None if progress is None else progress.booster,
+            None if progress is None else Booster(progress.model),
         )

@@ -15,7 +15,7 @@ import dask.array as da
 import numpy as np
 
 from gpugbm.dask.alignment import are_paired, count_rows, is_frame
-from gpugbm.data.part import PER_ROW, Part
+from gpugbm.data.partition import PER_ROW, Partition
 from gpugbm.notices import warn
 
 _MODULUS = 2**64  # at which uint64 wraps
@@ -68,12 +68,12 @@ def measure_rows(block: Any, with_index: bool) -> Rows:
     return Rows(len(hashes), int(hashes.sum()), int(hashes @ powers), _if_few(pd.unique(hashes)))
 
 
-def indexes_to_compare(part: Part) -> list[str]:
+def indexes_to_compare(partition: Partition) -> list[str]:
     """The fields whose index may order X's labels otherwise, after "X". Empty if there are none."""
     names = [
         name
-        for name, given in _per_row(part).items()
-        if _has_index(part.X) and _has_index(given) and not are_paired(part.X, given)
+        for name, given in _per_row(partition).items()
+        if _has_index(partition.X) and _has_index(given) and not are_paired(partition.X, given)
     ]
     return ["X", *names] if names else []
 
@@ -90,12 +90,12 @@ def check_order(blocks: Mapping[str, Sequence[Rows]], owner: str = "") -> None:
             )
 
 
-def warn_if_sorted_apart(part: Part, owner: str = "") -> None:
+def warn_if_sorted_apart(partition: Partition, owner: str = "") -> None:
     """`dd.from_pandas` sorts by the index, which an argument that has none cannot have followed.
 
     This is no error, as the argument may have been made from the sorted frame.
     """
-    fields = {"X": part.X} | _per_row(part)
+    fields = {"X": partition.X} | _per_row(partition)
     moved = [name for name, given in fields.items() if _was_sorted(given)]
     unlabelled = [name for name, given in fields.items() if moved and _is_plain_data(given)]
     if unlabelled:
@@ -106,8 +106,8 @@ def warn_if_sorted_apart(part: Part, owner: str = "") -> None:
         )
 
 
-def _per_row(part: Part) -> dict[str, Any]:
-    return {name: given for name in PER_ROW if (given := getattr(part, name)) is not None}
+def _per_row(partition: Partition) -> dict[str, Any]:
+    return {name: given for name in PER_ROW if (given := getattr(partition, name)) is not None}
 
 
 def _has_index(given: Any) -> bool:

@@ -8,34 +8,38 @@ import numpy as np
 from sklearn.metrics import accuracy_score
 
 from gpugbm.dask.gpus import rmm_allocator
-from gpugbm.dask.graphs import add_layer, map_parts, references, ship
-from gpugbm.data.part import Part
-from gpugbm.estimators import scores
+from gpugbm.dask.graphs import add_layer, map_partitions_with_model, references, ship
+from gpugbm.data.partition import Partition
+from gpugbm.estimators.scoring import BY_TASK, NO_ROWS
 from gpugbm.params import Task
 
-Read = Callable[[Part], list[np.ndarray]]  # `scores.columns_of`, for one model
+Read = Callable[[Partition], list[np.ndarray]]  # `scores.columns_of`, for one model
 Summarise = Callable[..., tuple[Any, ...]]  # a partition's y, predictions, weights and any queries
 Combine = Callable[..., float]  # each item of the summaries, over all partitions
 
 
-def score(task: Task, read: Read, data: Part, scheduler: Any) -> float:
+def score(task: Task, read: Read, data: Partition, scheduler: Any) -> float:
     """What `scores.BY_TASK` gives for the gathered rows."""
     summarise, combine = _STEPS[task]
-    summaries, _ = map_parts(partial(_summarise_part, summarise), ship(read), data, scheduler)
+    summaries, _ = map_partitions_with_model(
+        partial(_summarise_part, summarise), ship(read), data, scheduler
+    )
     keys = [summary.key for summary in summaries]
     (total,) = add_layer([(_combine, combine, references(keys))], summaries[:1])
     return float(total.compute(scheduler=scheduler))
 
 
-def _summarise_part(summarise: Summarise, read: Read, part: Part) -> tuple[Any, ...] | None:
+def _summarise_part(
+    summarise: Summarise, read: Read, partition: Partition
+) -> tuple[Any, ...] | None:
     with rmm_allocator():
-        columns = read(part)
+        columns = read(partition)
     return summarise(*columns) if columns else None
 
 
 def _combine(combine: Combine, summaries: list[tuple[Any, ...] | None]) -> float:
     if not any(summaries):
-        raise ValueError(scores.NO_ROWS)
+        raise ValueError(NO_ROWS)
     return combine(*zip(*filter(None, summaries), strict=True))
 
 
@@ -69,7 +73,7 @@ def _keep_rows(*columns: np.ndarray) -> tuple[Any, ...]:
 
 
 def _ndcg_of_rows(*columns: Sequence[np.ndarray]) -> float:
-    return scores.BY_TASK["ranking"](*map(np.concatenate, columns))
+    return BY_TASK["ranking"](*map(np.concatenate, columns))
 
 
 _STEPS: dict[Task, tuple[Summarise, Combine]] = {

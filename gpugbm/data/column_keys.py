@@ -7,8 +7,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.blame import blaming
-from gpugbm.data.columns.cudf import to_pandas
+from gpugbm.data.cudf_interop import to_pandas
+from gpugbm.data.error_messages import error_context
 from gpugbm.data.schema import Schema
 from gpugbm.notices import Notice
 
@@ -20,7 +20,7 @@ def find_columns(
     integers = [key for key in keys if _is_integer(key)]
     as_labels = [_label_position(key, schema) for key in integers]
     are_labels = None not in as_labels and not all(0 <= key < schema.n_features for key in integers)
-    with blaming(parameter):
+    with error_context(parameter):
         positions = [_position(key, are_labels, schema) for key in keys]
     for key, other in zip(integers, as_labels, strict=True):
         if not are_labels and schema.names and other is not None and other != key:

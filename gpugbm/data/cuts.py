@@ -12,11 +12,10 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.counting import line_of_entries
+from gpugbm.data.exact_sums import integer_weights
+from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.quantiles import SortedRuns, distinct_keys, keys_of, values_of
-from gpugbm.data.shard import Shard
-from gpugbm.data.sums import integer_weights
-from gpugbm.data.tables import Table
-from gpugbm.data.tables.base import spans
+from gpugbm.data.tables.base import Table, spans
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BYTE_BINS
 
@@ -40,16 +39,22 @@ class Cuts:
     n_nonzero: np.ndarray  # rows, the missing included
 
 
-def find_cuts(shard: Shard, max_bin: int, device: Device, collective: Collective) -> Cuts:
-    tables = [table for table in shard.tables if table.n_rows]
-    weights = None if shard.weight is None else device.asarray(shard.weight)
+def find_cuts(
+    tables: Sequence[Table],
+    info: MetaInfo,
+    n_columns: int,
+    max_bin: int,
+    device: Device,
+    collective: Collective,
+) -> Cuts:
+    tables = [table for table in tables if table.n_rows]
+    weights = None if info.weight is None else device.asarray(info.weight)
     weights = integer_weights(weights, collective)
-    n_columns = shard.schema.n_features
     is_wide = any(table.dtype == np.float64 for table in tables)
     is_sparse = any(table.is_sparse for table in tables)
     n_cells = sum(table.n_entries for table in tables)
     cell_bytes = (8 if is_wide else 4) + 8 * (weights is not None) + 32 * is_sparse
-    budget = np.clip(n_cells + 32 * shard.n_rows, _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES)
+    budget = np.clip(n_cells + 32 * info.n_rows, _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES)
     n_batches = -(-n_cells * cell_bytes // int(budget))
     is_wide, n_batches = collective.allreduce(np.array([is_wide, max(n_batches, 1)]), "max")
 
@@ -57,7 +62,11 @@ def find_cuts(shard: Shard, max_bin: int, device: Device, collective: Collective
     batches = []
     for columns in spans(0, n_columns, min(-(-n_columns // n_batches), _MOST_BATCH_COLUMNS)):
         keys = read(tables, columns, weights, np.int64 if is_wide else np.int32, device)
-        batches.append(_cut_batch(SortedRuns(*keys, device, collective), shard, max_bin))
+        batches.append(
+            _cut_batch(
+                SortedRuns(*keys, device, collective), n_columns, info.n_global_rows, max_bin
+            )
+        )
         del keys
     return Cuts(*map(np.concatenate, zip(*batches, strict=True)))
 
@@ -124,14 +133,16 @@ def _compressed_columns(table: Table, columns: slice, device: Device) -> tuple[A
     return device.xp.arange(width + 1) * n_rows, rows, device.xp.concatenate(list(block.T))
 
 
-def _cut_batch(runs: SortedRuns, shard: Shard, max_bin: int) -> tuple[np.ndarray, ...]:
+def _cut_batch(
+    runs: SortedRuns, n_features: int, n_global_rows: int, max_bin: int
+) -> tuple[np.ndarray, ...]:
     """The fields of `Cuts`, for these columns."""
     columns = np.arange(runs.n_runs)
     has_missing = runs.count_outside(columns, -runs.missing, runs.missing) > 0
     n_nonzero = runs.count_outside(columns, 0, 1)
     n_bins = np.minimum(max_bin, BYTE_BINS - has_missing)
-    if shard.schema.n_features > _MANY_COLUMNS:
-        in_proportion = n_nonzero * _FULL_SHARE * max_bin // shard.n_global_rows
+    if n_features > _MANY_COLUMNS:
+        in_proportion = n_nonzero * _FULL_SHARE * max_bin // n_global_rows
         n_bins = np.minimum(n_bins, np.maximum(in_proportion, _LEAST_BINS))
 
     # The greatest key of each bin: a row for each column, padded with `missing`.

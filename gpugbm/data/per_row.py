@@ -2,25 +2,101 @@
 
 import hashlib
 import warnings
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.blame import blaming
+from gpugbm.data.adapters import ArrayAdapter, open_frame
 from gpugbm.data.categories import canonical
+from gpugbm.data.classes import labels_in_use, look_up
 from gpugbm.data.columns import open_series
-from gpugbm.data.columns.arrays import as_array
 from gpugbm.data.columns.base import KIND_WORDS, MISSING, Column, Factors
-from gpugbm.data.columns.cudf import is_cudf, to_pandas
-from gpugbm.data.default_stream import on_default_stream
-from gpugbm.data.floats import as_floats, module_of
-from gpugbm.data.proxies import unwrap
+from gpugbm.data.columns.numpy import as_array
+from gpugbm.data.cudf_interop import is_cudf, on_default_stream, to_pandas, unwrap
+from gpugbm.data.error_messages import error_context
+from gpugbm.data.floats import as_floats, module_of, on_one_device
 from gpugbm.data.schema import Category
 from gpugbm.data.tables.base import ALL
-from gpugbm.data.tables.sources import ArraySource, open_frame
 from gpugbm.data.tables.sparse import is_sparse
+from gpugbm.params import Task
 from gpugbm_kernels.device import Array, to_host
+
+
+@dataclass
+class RowValues:
+    """One partition's per-row arguments, read and checked, without its rows of weight zero.
+
+    The arrays are as in `MetaInfo`, and one that was not given is None.
+    """
+
+    n_rows: int
+    widths: dict[str, int] = field(default_factory=dict)  # the columns of each given argument
+    present: np.ndarray | None = None  # which of X's rows are kept; None if all are
+    target: Array = None
+    weight: Array = None
+    base_margin: Array = None
+    qid: Array = None
+    # A classifier has these in place of `target`, as the codes depend on all partitions' labels.
+    labels: Factors | None = None
+    labels_in_use: np.ndarray = field(default_factory=lambda: np.empty(0))
+    are_labels_respelled: bool = False
+
+
+def read_row_values(
+    X: Any, n_rows: int, given: Mapping[str, Any], task: Task, class_weight: Any
+) -> RowValues:
+    """Read `fit`'s per-row arguments, which `given` holds by name, for an X of `n_rows`."""
+    arguments = {}
+    for name, values in given.items():
+        # If there are no rows, an argument's dtype and shape mean nothing, so it is ignored.
+        if values is not None and (n_rows or not isinstance(values, Sized) or len(values)):
+            arguments[name] = PerRow(name, values, n_rows)
+            check_same_order(X, name, values)
+    read = RowValues(n_rows, {name: len(one.columns) for name, one in arguments.items()})
+    if not arguments:
+        return read
+
+    # The weights come first, since a row of weight zero may hold anything in the other arguments.
+    y = arguments["y"]
+    weight = _read_weight(arguments["sample_weight"]) if "sample_weight" in arguments else None
+    labels = _read_labels(y) if task == "classification" else None
+    if labels is not None and isinstance(class_weight, Mapping):
+        # A missing label gets the weight one, so that its row stays and is refused below.
+        by_class = look_up(labels, class_weight, 1.0)
+        weight = by_class if weight is None else np.multiply(*on_one_device([weight, by_class]))
+        y.refuse(weight == np.inf, None, "has a class weight that makes the weight overflow")
+    if weight is not None:
+        read.present = None if weight.all() else to_host(weight != 0)
+        read.weight = keep(weight, read.present)
+        read.n_rows = len(read.weight)
+
+    if labels is not None:
+        read.labels = y.complete(labels, read.present)
+        read.labels_in_use = labels_in_use(read.labels)
+        read.are_labels_respelled = y.columns[0].is_respelled
+    else:
+        y = y.require_one_column() if task == "ranking" else y
+        read.target = y.finite_numbers(read.present)
+    if "base_margin" in arguments:
+        read.base_margin = arguments["base_margin"].finite_numbers(read.present)
+    if "qid" in arguments:
+        read.qid = _read_qid(arguments["qid"], read.present)
+    return read
+
+
+def read_margin(base_margin: Any, X: Any, n_rows: int, n_outputs: int) -> Array:
+    """The base margin of a prediction, as float64 [output, row]."""
+    check_same_order(X, "base_margin", base_margin)
+    margin = PerRow("base_margin", base_margin, n_rows).finite_numbers(None)
+    if len(margin) != n_outputs:
+        raise ValueError(
+            f"base_margin needs a column for each of the model's {n_outputs} outputs, "
+            f"but has {len(margin)}."
+        )
+    return margin
 
 
 class PerRow:
@@ -30,7 +106,7 @@ class PerRow:
         self.name = name
         self.given = unwrap(values)
         self._is_matrix = False
-        with blaming(name):
+        with error_context(name):
             length, self.columns = self._open(self.given)
         if length != n_rows:
             raise ValueError(f"X has {n_rows:,} rows, but {name} has {length:,}.")
@@ -40,14 +116,14 @@ class PerRow:
             raise TypeError("A sparse matrix cannot be used here. Convert it with toarray().")
         if column := open_series(values):
             return len(values), [column]
-        source = open_frame(values)
-        if source is None:
+        adapter = open_frame(values)
+        if adapter is None:
             array = as_array(values)
             if array.ndim not in (1, 2):
                 raise ValueError(f"Expected a value for each row, but got the shape {array.shape}.")
             self._is_matrix = array.ndim == 2
-            source = ArraySource(array if self._is_matrix else array[:, None])
-        return source.n_rows, [source.column(position) for position in range(source.n_columns)]
+            adapter = ArrayAdapter(array if self._is_matrix else array[:, None])
+        return adapter.n_rows, [adapter.column(position) for position in range(adapter.n_columns)]
 
     def require_one_column(self) -> "PerRow":
         if len(self.columns) != 1:
@@ -94,13 +170,28 @@ def keep(values: Array, present: np.ndarray | None) -> Array:
     return values if present is None else values[module_of(values).asarray(present)]
 
 
-def read_weight(values: PerRow) -> Array:
+def _read_labels(y: PerRow) -> Factors:
+    """Times keep their own type, as predictions must compare equal to them."""
+    codes, levels = y.require_one_column().factors()
+    if y.columns[0].kind in ("datetime", "timedelta"):
+        by_row = to_host(codes)
+        row_of_level = np.full(len(levels) + 1, np.argmax(by_row))  # an unused level gets any time
+        row_of_level[by_row] = np.arange(len(by_row))
+        levels = to_host(to_pandas(y.given)).reshape(-1)[row_of_level[:-1]]
+        if levels.dtype == object and all(isinstance(level, np.generic) for level in levels):
+            levels = np.array(list(levels))  # as objects, NumPy's times would be stored as integers
+    elif y.columns[0].kind == "number" and levels.dtype == object:
+        levels = np.array(levels.tolist())  # long ids are integers, if 64 bits hold them
+    return Factors(codes, levels)
+
+
+def _read_weight(values: PerRow) -> Array:
     [weight] = values.require_one_column().finite_numbers(None)
     values.refuse(weight < 0, None, "is negative")
     return weight
 
 
-def read_qid(values: PerRow, present: np.ndarray | None) -> Array:
+def _read_qid(values: PerRow, present: np.ndarray | None) -> Array:
     """Whole numbers as they are, and other ids as 64-bit hashes, so no rank need ask another."""
     factors = values.complete(values.require_one_column().factors(), present)
     if factors.levels.dtype.kind in "biu":

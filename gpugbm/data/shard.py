@@ -1,15 +1,14 @@
-"""One rank's rows, checked, under the schema and classes that all ranks agree on."""
+"""Joins a rank's partitions into a shard, under the columns and classes that all ranks agree on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import ModuleType
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.blame import blaming
-from gpugbm.data.floats import module_of, on_one_device
-from gpugbm.data.labels import (
+from gpugbm.data.classes import (
     agree_classes,
     as_classes,
     balanced,
@@ -17,184 +16,175 @@ from gpugbm.data.labels import (
     check_classes,
     class_codes,
 )
-from gpugbm.data.part import PER_ROW, Part
-from gpugbm.data.pieces import Outline, Piece, check_rows, place_name
+from gpugbm.data.error_messages import describe_location, error_context
+from gpugbm.data.floats import module_of, on_one_device
+from gpugbm.data.infer_schema import extend_schema, infer_schema
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.partition import PER_ROW, CheckedPartition, Partition
 from gpugbm.data.schema import Schema
-from gpugbm.data.survey import agree_schema, extend_schema
-from gpugbm.data.tables import Table, read_source
+from gpugbm.data.tables.base import Table
+from gpugbm.data.tables.read import read_adapter
 from gpugbm.data.tables.subset import select_rows
+from gpugbm.limits import check_rows_on_worker
 from gpugbm.notices import Notice
-from gpugbm.params import Params
-from gpugbm_kernels.device import Array, Device
+from gpugbm.params import Params, Task
+from gpugbm_kernels.device import Array
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Only rows of nonzero weight, parts in the order given.
-
-    The arrays are contiguous, lie on either device, and share no memory with the user's. One that
-    is None is so on all ranks.
-    """
+    """One rank's rows of the training data or of an eval set, without those of weight zero."""
 
     schema: Schema
-    classes: np.ndarray | None
-    tables: tuple[Table, ...]  # one for each part that has rows
-    n_rows: int
-    n_global_rows: int
-    first_rows: tuple[int, ...]  # each table's first global row number
-    target: Array  # float64 [n_targets, n_rows]; class codes for a classifier
-    weight: Array | None  # float64 [n_rows]; with class weights, unless this is an eval set
-    base_margin: Array | None  # float64 [n_outputs, n_rows]
-    qid: Array | None  # int64 [n_rows]; one query has one number on all ranks
-
-    def on(self, device: Device) -> "Shard":
-        """With its targets and weights on a device."""
-        weight = None if self.weight is None else device.asarray(self.weight)
-        return replace(self, target=device.asarray(self.target), weight=weight)
-
-    def row_numbers(self, xp: ModuleType = np) -> Array:
-        """The place of each row among all ranks' rows."""
-        numbers, done = xp.arange(self.n_rows, dtype=np.int64), 0
-        for table, first in zip(self.tables, self.first_rows, strict=True):
-            numbers[done : done + table.n_rows] += first - done
-            done += table.n_rows
-        return numbers
+    tables: tuple[Table, ...]  # the features, still in the user's memory; one for each partition
+    info: MetaInfo
 
 
-def load_shards(
+def read_training_shard(
+    partitions: Sequence[Partition],
     params: Params,
-    parts: Sequence[Part],
-    eval_parts: Sequence[Sequence[Part]],
     collective: Collective,
-    *,
-    eval_names: Sequence[str],
+    notices: list[Notice],
     schema: Schema | None = None,
     classes: Sequence[object] | None = None,
-    notices: list[Notice] | None = None,
-) -> tuple[Shard, list[Shard]]:
-    """This rank's training shard, and its shard of each eval set.
+) -> Shard:
+    """Check this rank's partitions, and agree with the other ranks on what their values mean.
 
-    `schema` and `classes` are those of a model that is being continued. What the user should know
-    of their data is added to `notices`, alike on every rank.
+    `schema` and `classes` are those of a model that is being continued, and are otherwise inferred.
+    Whatever the user should know about their data is added to `notices`, alike on every rank.
     """
-    notices = [] if notices is None else notices
     class_weight = params.class_weight if params.task == "classification" else None
-    pieces = [[Piece(part, params.task, None, class_weight) for part in parts]]
-    for name, of_set in zip(eval_names, eval_parts, strict=True):
-        pieces.append([Piece(part, params.task, name) for part in of_set])
-    gathered = collective.allgather([[piece.outline for piece in of_set] for of_set in pieces])
-    training, *eval_sets = (
-        _DataSet(name, pieces[place], [of_rank[place] for of_rank in gathered], collective.rank)
-        for place, name in enumerate([None, *eval_names])
-    )
+    builder = _ShardBuilder(partitions, params.task, None, class_weight, collective)
+    summaries = builder.summaries
 
     agreed = None
-    if classes is not None:
-        agreed = as_classes(classes)
-    elif params.task == "classification":
-        agreed = agree_classes([(outline.place, outline.labels) for outline in training.outlines])
-    if agreed is not None:
-        n_rows, outlines = training.n_global_rows, training.outlines
-        notices += check_classes(agreed, n_rows, any(one.are_labels_respelled for one in outlines))
-    if agreed is not None and isinstance(class_weight, Mapping):
-        check_class_weight(class_weight, agreed)
-    for data_set in (training, *eval_sets):
-        data_set.check_widths(training.widths["y"], agreed)
+    if params.task == "classification" or classes is not None:
+        labels = [(summary.location, summary.labels) for summary in summaries]
+        agreed = agree_classes(labels) if classes is None else as_classes(classes)
+        are_respelled = any(summary.are_labels_respelled for summary in summaries)
+        notices += check_classes(agreed, builder.n_global_rows, are_respelled)
+        if isinstance(class_weight, Mapping):
+            check_class_weight(class_weight, agreed)
+
+    categorical = params.categorical_features
     if schema is None:
-        schema = agree_schema(
-            training.pieces, training.outlines, params.categorical_features, collective, notices
-        )
+        schema = infer_schema(builder.partitions, summaries, categorical, collective, notices)
     else:
-        schema = extend_schema(
-            schema, training.pieces, params.categorical_features, collective, notices
-        )
+        schema = extend_schema(schema, builder.partitions, categorical, collective, notices)
 
-    is_weighted = isinstance(class_weight, Mapping)
-    shard = training.shard(schema, agreed, is_weighted)
+    shard = builder.build(schema, agreed)
     if agreed is not None and class_weight == "balanced":
-        weight = balanced(shard.weight, shard.target[0], len(agreed), collective)
-        shard = replace(shard, weight=weight)
-    return shard, [eval_set.shard(schema, agreed) for eval_set in eval_sets]
+        weight = balanced(shard.info.weight, shard.info.target[0], len(agreed), collective)
+        shard = replace(shard, info=replace(shard.info, weight=weight))
+    return shard
 
 
-class _DataSet:
-    """The training data or an eval set: this rank's pieces, and the outlines of all ranks'."""
+def read_eval_shard(
+    name: str,
+    partitions: Sequence[Partition],
+    task: Task,
+    schema: Schema,
+    training: MetaInfo,
+    collective: Collective,
+) -> Shard:
+    """Check this rank's partitions of an eval set against the training data's schema and info."""
+    builder = _ShardBuilder(partitions, task, name, None, collective)
+    if (width := builder.widths["y"]) != (n_targets := len(training.target)):
+        with error_context(builder.location):
+            raise ValueError(f"y has {width} column(s), but {n_targets} in the training data.")
+    return builder.build(schema, training.classes)
+
+
+class _ShardBuilder:
+    """This rank's checked partitions of one data set, and the summaries of all ranks' partitions.
+
+    Both leave out partitions without rows. All ranks must make it together.
+    """
 
     def __init__(
-        self, eval_name: str | None, pieces: list[Piece], by_rank: list[list[Outline]], rank: int
+        self,
+        partitions: Sequence[Partition],
+        task: Task,
+        eval_name: str | None,
+        class_weight: Any,
+        collective: Collective,
     ) -> None:
-        self.place = place_name(None, eval_name)
-        self.pieces = [piece for piece in pieces if piece.n_rows]
-        owned = [(owner, one) for owner, of_rank in enumerate(by_rank) for one in of_rank]
-        was_empty = not any(outline.widths for _, outline in owned)
-        owned = [(owner, outline) for owner, outline in owned if outline.n_rows]
-        with blaming(self.place):
-            if was_empty:
+        self.location = describe_location(None, eval_name)
+        self._has_class_weights = isinstance(class_weight, Mapping)
+        checked = [CheckedPartition(one, task, eval_name, class_weight) for one in partitions]
+        self.partitions = [one for one in checked if one.summary.n_rows]
+
+        by_rank = collective.allgather([one.summary for one in checked])
+        everyones = [summary for of_rank in by_rank for summary in of_rank]
+        # The positions in `everyones` of the partitions that have rows, in the user's order.
+        order = [at for at, summary in enumerate(everyones) if summary.n_rows]
+        order.sort(key=lambda at: everyones[at].partition_index)
+        with error_context(self.location):
+            if not any(summary.widths for summary in everyones):
                 raise ValueError("X has 0 sample(s) while a minimum of 1 is required.")
-            if not owned:
+            if not order:
                 raise ValueError("Every row's weight is zero. At least one must be positive.")
-            check_rows(sum(piece.n_rows for piece in self.pieces))
+            check_rows_on_worker(sum(one.summary.n_rows for one in self.partitions))
+        self.summaries = [everyones[at] for at in order]
+        self.widths = self.summaries[0].widths
+        self._check_widths_agree()
 
-        order = sorted(range(len(owned)), key=lambda place: owned[place][1].part_index)
-        self.outlines = [owned[place][1] for place in order]
-        self.widths = self.outlines[0].widths
-        starts = np.cumsum([0] + [outline.n_rows for outline in self.outlines]).tolist()
-        self.n_global_rows = starts.pop()
-        by_place = sorted(zip(order, starts, strict=True))
-        self.first_rows = tuple(start for place, start in by_place if owned[place][0] == rank)
+        bounds = [0, *accumulate(summary.n_rows for summary in self.summaries)]
+        self.n_global_rows = bounds[-1]
+        ranges = {at: range(bounds[n], bounds[n + 1]) for n, at in enumerate(order)}
+        first = sum(map(len, by_rank[: collective.rank]))
+        mine = range(first, first + len(checked))
+        self._row_ranges = tuple(ranges[at] for at in mine if at in ranges)
 
-    def check_widths(self, n_targets: int, classes: np.ndarray | None) -> None:
-        first = self.outlines[0]
-        for outline in self.outlines:
+    def build(self, schema: Schema, classes: np.ndarray | None) -> Shard:
+        tables, targets = [], []
+        for partition in self.partitions:
+            values = partition.values
+            with error_context(partition.location):
+                table = read_adapter(partition.adapter, schema)
+                tables.append(
+                    table if values.present is None else select_rows(table, values.present)
+                )
+                if classes is None or values.labels is None:
+                    targets.append(values.target)
+                else:
+                    targets.append(class_codes(values.labels, values.labels_in_use, classes)[None])
+
+        all_values = [partition.values for partition in self.partitions]
+        weight = base_margin = qid = None
+        if self._has_class_weights or "sample_weight" in self.widths:
+            weight = _concatenate([values.weight for values in all_values], np.empty(0))
+        if width := self.widths.get("base_margin"):
+            margins = [values.base_margin for values in all_values]
+            base_margin = _concatenate(margins, np.empty((width, 0)))
+        if "qid" in self.widths:
+            qid = _concatenate([values.qid for values in all_values], np.empty(0, np.int64))
+        target = _concatenate(targets, np.empty((self.widths["y"], 0)))
+        info = MetaInfo(
+            target, weight, base_margin, qid, classes, self._row_ranges, self.n_global_rows
+        )
+        if width and width != info.n_outputs:
+            with error_context(self.location):
+                raise ValueError(
+                    f"base_margin has {width} column(s), but the model has {info.n_outputs} "
+                    "output(s)."
+                )
+        return Shard(schema, tuple(tables), info)
+
+    def _check_widths_agree(self) -> None:
+        first = self.summaries[0]
+        for summary in self.summaries:
             for name in PER_ROW:
-                found, expected = outline.widths.get(name, 0), first.widths.get(name, 0)
+                found, expected = summary.widths.get(name, 0), first.widths.get(name, 0)
                 if found != expected:
                     raise ValueError(
-                        f"{name} has {found or 'no'} column(s) in {outline.place}, but "
-                        f"{expected or 'none'} in {first.place}."
+                        f"{name} has {found or 'no'} column(s) in {summary.location}, but "
+                        f"{expected or 'none'} in {first.location}."
                     )
-        n_outputs = len(classes) if classes is not None and len(classes) > 2 else n_targets
-        with blaming(self.place):
-            if (width := self.widths["y"]) != n_targets:
-                raise ValueError(f"y has {width} column(s), but {n_targets} in the training data.")
-            if (width := self.widths.get("base_margin", n_outputs)) != n_outputs:
-                raise ValueError(
-                    f"base_margin has {width} column(s), but the model has {n_outputs} output(s)."
-                )
-
-    def shard(self, schema: Schema, classes: np.ndarray | None, is_weighted: bool = False) -> Shard:
-        tables, targets = [], []
-        for piece in self.pieces:
-            with blaming(piece.place):
-                table = read_source(piece.source, schema)
-                tables.append(table if piece.present is None else select_rows(table, piece.present))
-                if classes is None or piece.labels is None:
-                    targets.append(piece.target)
-                else:
-                    targets.append(class_codes(piece.labels, piece.outline.labels, classes)[None])
-        weight = base_margin = qid = None
-        if is_weighted or "sample_weight" in self.widths:
-            weight = _joined([piece.weight for piece in self.pieces], np.empty(0))
-        if n_outputs := self.widths.get("base_margin"):
-            margins = [piece.base_margin for piece in self.pieces]
-            base_margin = _joined(margins, np.empty((n_outputs, 0)))
-        if "qid" in self.widths:
-            qid = _joined([piece.qid for piece in self.pieces], np.empty(0, np.int64))
-        return Shard(
-            schema=schema,
-            classes=classes,
-            tables=tuple(tables),
-            n_rows=sum(table.n_rows for table in tables),
-            n_global_rows=self.n_global_rows,
-            first_rows=self.first_rows,
-            target=_joined(targets, np.empty((self.widths["y"], 0))),
-            weight=weight,
-            base_margin=base_margin,
-            qid=qid,
-        )
 
 
-def _joined(arrays: list[Array], empty: np.ndarray) -> Array:
+def _concatenate(arrays: list[Array], empty: np.ndarray) -> Array:
+    """Along the rows, which are the last axis. A rank that has no partitions gets `empty`."""
     if len(arrays) <= 1:
         return arrays[0] if arrays else empty
     arrays = on_one_device(arrays)

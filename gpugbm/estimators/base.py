@@ -10,29 +10,35 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpugbm.backend import check_request, select_device
-from gpugbm.booster import Booster
+from gpugbm.booster import Booster, model_of
+from gpugbm.callbacks.checkpoints import Checkpoints
+from gpugbm.callbacks.event import check_callbacks
+from gpugbm.callbacks.monitor import Monitor
+from gpugbm.callbacks.progress_bar import wants_bar
 from gpugbm.checks import check_flag
-from gpugbm.collective import Solo
-from gpugbm.data.part import Part
-from gpugbm.estimators import rows, scores
+from gpugbm.collective import SingleRank
+from gpugbm.data.partition import Partition
+from gpugbm.estimators import prediction, scoring
 from gpugbm.estimators.declaration import estimator
-from gpugbm.estimators.eval_set import check_part, check_parts, name_eval_sets
-from gpugbm.estimators.foreign import explain_unknown, explains_keywords, refuse_foreign_values
+from gpugbm.estimators.eval_set import check_fit_arguments, check_required_arguments, name_eval_sets
+from gpugbm.estimators.hints import (
+    explain_unknown,
+    explains_keywords,
+    refuse_other_libraries_values,
+)
 from gpugbm.estimators.parameters import Parameters
-from gpugbm.estimators.rows import Output
+from gpugbm.estimators.prediction import RowResult
 from gpugbm.estimators.warm_start import Ending, WarmStart
 from gpugbm.job import History, Job
 from gpugbm.metrics import resolve_metrics
+from gpugbm.model.model import Model
+from gpugbm.model.prediction import predict, predict_contributions, tree_range
 from gpugbm.objectives import resolve_objective
 from gpugbm.params import Params, Task
 from gpugbm.report import Report, join_summaries
-from gpugbm.training import boosting
-from gpugbm.watching.callbacks import check_callbacks
-from gpugbm.watching.checkpoints import Checkpoints
-from gpugbm.watching.display import wants_bar
-from gpugbm.watching.monitor import Monitor
+from gpugbm.training.train import train
 
-Rounds = tuple[int, int] | None
+IterationRange = tuple[int, int] | None
 
 
 @estimator
@@ -63,25 +69,29 @@ class GBM(Parameters, BaseEstimator):
     __metadata_request__fit: ClassVar = {"base_margin": True}
     __metadata_request__score: ClassVar = {"base_margin": True}
 
-    def _train(self, job: Job, data: Part, eval_data: list[Part], monitor: Monitor) -> Report:
+    def _train(
+        self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
+    ) -> Report:
         """Run the job. The model reaches the caller through the monitor."""
-        alone = Solo()
-        eval_parts = [[part] for part in eval_data]
+        alone = SingleRank()
+        eval_partitions = [[partition] for partition in eval_data]
         with select_device(self.device, self.n_jobs) as device:
-            summary = boosting.train(job, [data], eval_parts, device, alone, monitor)
+            summary = train(job, [data], eval_partitions, device, alone, monitor)
         return join_summaries({"local": summary}, alone.transport)
 
-    def _map_rows(self, function: rows.Predict, X: Any, base_margin: Any, output: Output) -> Any:
+    def _map_rows(
+        self, function: prediction.Predict, X: Any, base_margin: Any, result: RowResult
+    ) -> Any:
         """Apply the function to all rows."""
         return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
 
-    def _score_rows(self, data: Part) -> float:
-        columns = scores.columns_of(
-            self._task, self._booster, data, device=self.device, n_jobs=self.n_jobs
+    def _score_rows(self, data: Partition) -> float:
+        columns = scoring.columns_of(
+            self._task, self._model, data, device=self.device, n_jobs=self.n_jobs
         )
         if not columns:
-            raise ValueError(scores.NO_ROWS)
-        return scores.BY_TASK[self._task](*columns)
+            raise ValueError(scoring.NO_ROWS)
+        return scoring.BY_TASK[self._task](*columns)
 
     @explains_keywords
     def fit(
@@ -112,13 +122,13 @@ class GBM(Parameters, BaseEstimator):
         -------
         self
         """
-        return self._fit(Part(X, y, sample_weight, base_margin), eval_set)
+        return self._fit(Partition(X, y, sample_weight, base_margin), eval_set)
 
-    def _fit(self, data: Part, eval_set: Any) -> Self:
+    def _fit(self, data: Partition, eval_set: Any) -> Self:
         params = self._make_params()
         check_request(self.device, self.n_jobs)
         eval_data = name_eval_sets(eval_set)
-        notices = check_parts(params, data, eval_data)
+        notices = check_fit_arguments(params, data, eval_data)
         job, monitor = self._plan(params, tuple(eval_data), data.base_margin is not None)
         with monitor:
             monitor.notify(notices)
@@ -126,21 +136,21 @@ class GBM(Parameters, BaseEstimator):
         progress = monitor.progress
         assert progress is not None
         self.report_ = monitor.annotate(report)
-        self.booster_: Booster = progress.booster
+        self.booster_: Booster = Booster(progress.model)
         self.evals_result_: History = progress.history
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
 
-    def _score(self, data: Part) -> float:
-        check_part(self._task, "score", data)
+    def _score(self, data: Partition) -> float:
+        check_required_arguments(self._task, "score", data)
         return self._score_rows(data)
 
     def _plan(
         self, params: Params, eval_names: tuple[str, ...], has_margin: bool
     ) -> tuple[Job, Monitor]:
         """What the ranks are to do, and what follows them here. Checks all that needs no data."""
-        refuse_foreign_values("objective", params.objective)
-        refuse_foreign_values("eval_metric", params.eval_metric)
+        refuse_other_libraries_values("objective", params.objective)
+        refuse_other_libraries_values("eval_metric", params.eval_metric)
         objective = resolve_objective(params, 2 if params.task == "classification" else None)
         resolve_metrics(params, objective)
         callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
@@ -150,19 +160,24 @@ class GBM(Parameters, BaseEstimator):
             eval_names,
             wants_digest=has_checkpoints or params.early_stopping_rounds is not None,
             has_checkpoints=has_checkpoints,
-            steered=bool(callbacks),
+            has_callbacks=bool(callbacks),
         )
         start = checkpoints = origin = None
         if check_flag("warm_start", self.warm_start) and "booster_" in vars(self):
             # A booster that was loaded and assigned comes with neither.
             history, ending = vars(self).get("evals_result_", {}), vars(self).get("_ending")
-            warm = WarmStart(self.booster_, history, ending)
+            warm = WarmStart(self._model, history, ending)
             job, start = warm.adapt(job, has_margin), partial(warm.progress, job, objective)
-            origin = (warm.booster._extended((), None).fingerprint, warm.history, warm.ending)
+            origin = (warm.model.with_more_trees((), None).fingerprint, warm.history, warm.ending)
         if self.checkpoint_dir is not None:
             checkpoints = Checkpoints(self.checkpoint_dir, params, callbacks, (eval_names, origin))
         return job, Monitor(
-            params.n_estimators, callbacks=callbacks, bar=bar, checkpoints=checkpoints, start=start
+            params.n_estimators,
+            callbacks=callbacks,
+            bar=bar,
+            checkpoints=checkpoints,
+            start=start,
+            fits_intercept=objective.fits_intercept,
         )
 
     def _make_params(self) -> Params:
@@ -174,7 +189,9 @@ class GBM(Parameters, BaseEstimator):
         return Params(task=self._task, **values)
 
     @explains_keywords
-    def predict(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
+    def predict(
+        self, X: Any, *, base_margin: Any = None, iteration_range: IterationRange = None
+    ) -> Any:
         """Predict on the target's scale.
 
         Parameters
@@ -192,12 +209,12 @@ class GBM(Parameters, BaseEstimator):
         array of shape (n_rows,) or (n_rows, n_targets)
             On the GPU if `X` is.
         """
-        function = partial(self._booster.predict, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, self._raw_output)
+        function = partial(predict, self._model, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, self._raw_result)
 
     @explains_keywords
     def predict_contributions(
-        self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None
+        self, X: Any, *, base_margin: Any = None, iteration_range: IterationRange = None
     ) -> Any:
         """Split each raw score into the columns' exact SHAP values, and a bias.
 
@@ -211,13 +228,13 @@ class GBM(Parameters, BaseEstimator):
         array of shape (n_rows, n_features + 1) or (n_rows, n_outputs, n_features + 1)
             The bias comes last.
         """
-        function = partial(self._booster.predict_contributions, iteration_range=iteration_range)
-        shape = (*self._raw_output.shape, self.n_features_in_ + 1)
-        output = Output(shape, names=rows.contribution_names(self._booster))
-        return self._map_rows(function, X, base_margin, output)
+        function = partial(predict_contributions, self._model, iteration_range=iteration_range)
+        shape = (*self._raw_result.shape, self.n_features_in_ + 1)
+        result = RowResult(shape, names=prediction.contribution_names(self._model))
+        return self._map_rows(function, X, base_margin, result)
 
     @explains_keywords
-    def apply(self, X: Any, *, iteration_range: Rounds = None) -> Any:
+    def apply(self, X: Any, *, iteration_range: IterationRange = None) -> Any:
         """Find the leaf that each row reaches in each tree.
 
         Parameters
@@ -230,11 +247,11 @@ class GBM(Parameters, BaseEstimator):
         array of shape (n_rows, n_trees)
             Node numbers, as in `Booster.trees_to_dataframe`.
         """
-        function = partial(rows.find_leaves, self._booster, iteration_range=iteration_range)
-        trees = self._booster._tree_range(iteration_range)
+        function = partial(prediction.find_leaves, self._model, iteration_range=iteration_range)
+        trees = tree_range(self._model, iteration_range)
         names = (f"tree_{tree}" for tree in range(trees.start, trees.stop))
         return self._map_rows(
-            function, X, None, Output((trees.stop - trees.start,), np.int32, names)
+            function, X, None, RowResult((trees.stop - trees.start,), np.int32, names)
         )
 
     def set_params(self, **params: Any) -> Self:
@@ -246,7 +263,7 @@ class GBM(Parameters, BaseEstimator):
 
     @property
     def n_features_in_(self) -> int:
-        return self._booster._schema.n_features
+        return self._model.schema.n_features
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -270,12 +287,16 @@ class GBM(Parameters, BaseEstimator):
         return self.booster_
 
     @property
-    def _raw_output(self) -> Output:
+    def _model(self) -> Model:
+        return model_of(self._booster)
+
+    @property
+    def _raw_result(self) -> RowResult:
         """One row's raw scores."""
         n_outputs = self._booster.n_outputs
         if n_outputs == 1:
-            return Output(())
-        return Output((n_outputs,), names=rows.output_names(self._booster))
+            return RowResult(())
+        return RowResult((n_outputs,), names=prediction.output_names(self._model))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
 
-from gpugbm.estimators.foreign import explains_keywords
+from gpugbm.estimators.hints import explains_keywords
 
 Class = TypeVar("Class", bound=type)
 

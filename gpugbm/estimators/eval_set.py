@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from gpugbm.data.part import Part
+from gpugbm.data.partition import Partition
 from gpugbm.notices import Notice
 from gpugbm.params import Params, Task
-from gpugbm.training.stopping_checks import stops_on_training_data
+from gpugbm.training.fit_checks import stops_on_training_data
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class EvalSet:
     name: str | None = None
 
 
-def name_eval_sets(eval_set: Any) -> dict[str, Part]:
+def name_eval_sets(eval_set: Any) -> dict[str, Partition]:
     """`fit`'s argument as parts, by name."""
     if eval_set is None:
         return {}
@@ -38,34 +38,40 @@ def name_eval_sets(eval_set: Any) -> dict[str, Part]:
         eval_set = [eval_set]
     if not isinstance(eval_set, list | tuple) or not all(map(_is_eval_set, eval_set)):
         raise TypeError("eval_set must be a list of (X, y) pairs or of EvalSet: eval_set=[(X, y)]")
-    parts = {}
+    partitions = {}
     for position, entry in enumerate(eval_set):
         given = entry if isinstance(entry, EvalSet) else EvalSet(*entry)
         name = f"validation_{position}" if given.name is None else given.name
         if not isinstance(name, str):
             raise TypeError(f"an eval set's name must be a string, not {name!r}")
-        if name in parts:
+        if name in partitions:
             raise ValueError(f"two eval sets are named {name!r}")
-        parts[name] = Part(given.X, given.y, given.sample_weight, given.base_margin, given.qid)
-    return parts
+        partitions[name] = Partition(
+            given.X, given.y, given.sample_weight, given.base_margin, given.qid
+        )
+    return partitions
 
 
-def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> list[Notice]:
+def check_fit_arguments(
+    params: Params, data: Partition, eval_data: dict[str, Partition]
+) -> list[Notice]:
     """Nothing that the parameters need is missing, and nothing given would go unused."""
     notices = []
     if not eval_data and params.early_stopping_rounds is not None:
         raise ValueError("early_stopping_rounds needs an eval set: fit(X, y, eval_set=[(X2, y2)])")
     if not eval_data and params.eval_metric is not None:
         notices.append(Notice("eval_metric has no effect, as fit was given no eval_set"))
-    check_part(params.task, "fit", data)
-    for name, part in eval_data.items():
-        check_part(params.task, f"the eval set {name!r}", part, how="EvalSet(X, y, qid=...)")
-        if data.base_margin is not None and part.base_margin is None:
+    check_required_arguments(params.task, "fit", data)
+    for name, partition in eval_data.items():
+        check_required_arguments(
+            params.task, f"the eval set {name!r}", partition, how="EvalSet(X, y, qid=...)"
+        )
+        if data.base_margin is not None and partition.base_margin is None:
             raise ValueError(
                 f"fit has a base_margin, but the eval set {name!r} has none, so its scores would "
                 "mislead: pass EvalSet(X, y, base_margin=...)"
             )
-        if data.base_margin is None and part.base_margin is not None:
+        if data.base_margin is None and partition.base_margin is not None:
             text = (
                 f"The eval set {name!r} has a base_margin, but fit has none, so its scores mislead"
             )
@@ -78,12 +84,14 @@ def check_parts(params: Params, data: Part, eval_data: dict[str, Part]) -> list[
     return notices
 
 
-def check_part(task: Task, where: str, part: Part, how: str = "qid=...") -> None:
-    if part.y is None:
+def check_required_arguments(
+    task: Task, where: str, partition: Partition, how: str = "qid=..."
+) -> None:
+    if partition.y is None:
         raise ValueError(f"{where} requires y to be passed, but the target y is None")
-    if task == "ranking" and part.qid is None:
+    if task == "ranking" and partition.qid is None:
         raise ValueError(f"{where} needs each row's query: pass {how}")
-    if task != "ranking" and part.qid is not None:
+    if task != "ranking" and partition.qid is not None:
         raise ValueError(f"{where} has a qid, which only a ranker can use")
 
 

@@ -7,12 +7,13 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 
-from gpugbm.data.part import Part
-from gpugbm.estimators import rows
-from gpugbm.estimators.base import GBM, Rounds
+from gpugbm.data.partition import Partition
+from gpugbm.estimators import prediction
+from gpugbm.estimators.base import GBM, IterationRange
 from gpugbm.estimators.declaration import estimator
-from gpugbm.estimators.foreign import explains_keywords
-from gpugbm.estimators.rows import Output
+from gpugbm.estimators.hints import explains_keywords
+from gpugbm.estimators.prediction import RowResult
+from gpugbm.model.prediction import predict
 from gpugbm.params import Params
 
 
@@ -50,7 +51,7 @@ class GBMRegressor(RegressorMixin, GBM):
         float
             With several targets, the mean of each one's.
         """
-        return self._score(Part(X, y, sample_weight, base_margin))
+        return self._score(Partition(X, y, sample_weight, base_margin))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -95,7 +96,9 @@ class GBMClassifier(ClassifierMixin, GBM):
         return classes
 
     @explains_keywords
-    def predict(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
+    def predict(
+        self, X: Any, *, base_margin: Any = None, iteration_range: IterationRange = None
+    ) -> Any:
         """Predict each row's most likely label.
 
         Parameters
@@ -113,13 +116,13 @@ class GBMClassifier(ClassifierMixin, GBM):
         array of shape (n_rows,)
             On the GPU if `X` is and the labels are numbers.
         """
-        function = partial(rows.predict_label, self._booster, iteration_range=iteration_range)
-        output = Output((), self.classes_.dtype, labels=self.classes_)
-        return self._map_rows(function, X, base_margin, output)
+        function = partial(prediction.predict_label, self._model, iteration_range=iteration_range)
+        result = RowResult((), self.classes_.dtype, labels=self.classes_)
+        return self._map_rows(function, X, base_margin, result)
 
     @explains_keywords
     def predict_proba(
-        self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None
+        self, X: Any, *, base_margin: Any = None, iteration_range: IterationRange = None
     ) -> Any:
         """Predict the probability of each class.
 
@@ -133,13 +136,13 @@ class GBMClassifier(ClassifierMixin, GBM):
         array of shape (n_rows, n_classes)
             In the order of `classes_`.
         """
-        function = partial(rows.predict_proba, self._booster, iteration_range=iteration_range)
-        output = Output(self.classes_.shape, names=rows.output_names(self._booster))
-        return self._map_rows(function, X, base_margin, output)
+        function = partial(prediction.predict_proba, self._model, iteration_range=iteration_range)
+        result = RowResult(self.classes_.shape, names=prediction.output_names(self._model))
+        return self._map_rows(function, X, base_margin, result)
 
     @explains_keywords
     def decision_function(
-        self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None
+        self, X: Any, *, base_margin: Any = None, iteration_range: IterationRange = None
     ) -> Any:
         """Predict raw scores.
 
@@ -153,8 +156,8 @@ class GBMClassifier(ClassifierMixin, GBM):
         array of shape (n_rows,) or (n_rows, n_classes)
             With two classes, the log odds of the second.
         """
-        function = partial(self._booster.predict, raw=True, iteration_range=iteration_range)
-        return self._map_rows(function, X, base_margin, self._raw_output)
+        function = partial(predict, self._model, raw=True, iteration_range=iteration_range)
+        return self._map_rows(function, X, base_margin, self._raw_result)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, base_margin: Any = None) -> float:
         """Measure the share of rows whose label is predicted correctly.
@@ -168,7 +171,7 @@ class GBMClassifier(ClassifierMixin, GBM):
         -------
         float
         """
-        return self._score(Part(X, y, sample_weight, base_margin))
+        return self._score(Partition(X, y, sample_weight, base_margin))
 
 
 @estimator
@@ -216,7 +219,7 @@ class GBMRanker(GBM):
         -------
         self
         """
-        return self._fit(Part(X, y, sample_weight, base_margin, qid), eval_set)
+        return self._fit(Partition(X, y, sample_weight, base_margin, qid), eval_set)
 
     def score(
         self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, base_margin: Any = None
@@ -232,4 +235,4 @@ class GBMRanker(GBM):
         -------
         float
         """
-        return self._score(Part(X, y, sample_weight, base_margin, qid))
+        return self._score(Partition(X, y, sample_weight, base_margin, qid))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpugbm.model.contents import Model
+from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
 
 if TYPE_CHECKING:
@@ -15,17 +15,17 @@ def trees_to_dataframe(model: Model) -> "pandas.DataFrame":
     import pandas as pd
 
     def joined(name: str, dtype: type) -> np.ndarray:
-        return np.concatenate([np.empty(0, dtype), *(getattr(tree, name) for tree in model._trees)])
+        return np.concatenate([np.empty(0, dtype), *(getattr(tree, name) for tree in model.trees)])
 
-    sizes = np.array([len(tree.feature) for tree in model._trees], np.int64)
+    sizes = np.array([len(tree.feature) for tree in model.trees], np.int64)
     roots, index = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
     column, left = joined("feature", np.int64), joined("left", np.int64)
-    leaves, names = column == LEAF, model.feature_names
+    leaves, names = column == LEAF, model.schema.names
     threshold = np.where(leaves, np.nan, joined("threshold", np.float64))
     categories = np.full(len(column), None)
-    for tree, root in zip(model._trees, roots, strict=True):
+    for tree, root in zip(model.trees, roots, strict=True):
         for node, codes in tree.categories.items():
-            values = model._schema.categories[column[root + node]]
+            values = model.schema.categories[column[root + node]]
             categories[root + node] = tuple(values[code] for code in codes)
             threshold[root + node] = np.nan
     return pd.DataFrame(
@@ -34,7 +34,7 @@ def trees_to_dataframe(model: Model) -> "pandas.DataFrame":
             "round": index // model.n_outputs,
             "output": index % model.n_outputs,
             "node": np.arange(len(column)) - roots[index],
-            "depth": np.concatenate([np.empty(0, np.int64), *map(_depths, model._trees)]),
+            "depth": np.concatenate([np.empty(0, np.int64), *map(_depths, model.trees)]),
             "feature": pd.arrays.IntegerArray(column, leaves)
             if names is None
             else pd.Series(np.array([*names, None], object)[column], dtype=object),

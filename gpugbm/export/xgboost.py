@@ -11,9 +11,10 @@ from gpugbm.data.schema import Schema
 from gpugbm.export import ubjson
 from gpugbm.export.xgboost_categories import can_be_own_codes, in_code_order, is_storable, is_text
 from gpugbm.export.xgboost_document import FORMAT_VERSION, to_document, to_float32
-from gpugbm.model.contents import Model
+from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm.notices import warn
+from gpugbm.objectives.links import LOGIT
 
 if TYPE_CHECKING:
     import xgboost
@@ -32,7 +33,7 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
     for caveat in _caveats(model, category_codes):
         warn(caveat)
-    seen, names = model._schema.categories, model.feature_names
+    seen, names = model.schema.categories, model.schema.names
     by_value = not category_codes and all(map(is_storable, seen.values()))
     categories = {at: in_code_order(values) if by_value else values for at, values in seen.items()}
     exported = xgboost.Booster(model_file=ubjson.dumps(to_document(model, categories, by_value)))
@@ -44,18 +45,18 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
 
 
 def _caveats(model: Model, category_codes: bool) -> Iterator[str]:
-    schema = model._schema
+    schema = model.schema
     names = schema.names or range(schema.n_features)
-    if coarse := [names[column] for column in _coarse_columns(model._used_trees)]:
+    if coarse := [names[column] for column in _coarse_columns(model.used_trees)]:
         yield (
             "XGBoost rounds values and thresholds to float32, which is too coarse for the columns "
             f"{coarse}: rows just below a threshold can go the other way. Shift or rescale these "
             "columns before training."
         )
-    if model._link == "logistic" and not _LEAST_LOG_ODDS < model._base_score[0] < _MOST_LOG_ODDS:
+    if model.link == LOGIT and not _LEAST_LOG_ODDS < model.base_score[0] < _MOST_LOG_ODDS:
         yield (
             "XGBoost holds the base score as a float32 probability, and this one is too near 0 or "
-            f"1: its raw scores will be off unless you give it base_margin={model._base_score[0]}."
+            f"1: its raw scores will be off unless you give it base_margin={model.base_score[0]}."
         )
     if refused := list(filter(_REFUSED_IN_NAMES.search, schema.names or ())):
         yield (

@@ -6,28 +6,16 @@ from typing import Any
 import numpy as np
 
 from gpugbm.export.xgboost_categories import Values, category_table
-from gpugbm.model.contents import Model
-from gpugbm.model.links import to_target_scale
+from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
+from gpugbm.objectives.links import IDENTITY, MULTINOMIAL_LOGIT
+from gpugbm.objectives.registry import find_objective_type
 from gpugbm_kernels.cpu import CpuDevice
 
 FORMAT_VERSION = [3, 1, 0]  # the first with a base score per output, and with stored categories
 _NO_PARENT = 2**31 - 1
 _UNSEEN = -1
 _LARGEST = float(np.finfo(np.float32).max)
-# A model does not record its objective's parameter, and to a prediction only the link matters. So
-# an objective that has a parameter goes by its link.
-_BY_NAME = {
-    "absolute_error": "reg:absoluteerror",
-    "gamma": "reg:gamma",
-    "ndcg": "rank:ndcg",
-}
-_BY_LINK = {
-    "identity": "reg:squarederror",
-    "logistic": "binary:logistic",
-    "softmax": "multi:softprob",
-    "exp": "count:poisson",
-}
 
 
 def to_float32(values: Any) -> np.ndarray:
@@ -37,11 +25,11 @@ def to_float32(values: Any) -> np.ndarray:
 
 def to_document(model: Model, categories: dict[int, Values], by_value: bool) -> dict[str, Any]:
     """`categories` lists each categorical column's values in the order of XGBoost's codes."""
-    schema, trees, n_outputs = model._schema, model._used_trees, model.n_outputs
-    n_classes = n_outputs if model._link == "softmax" else 0
+    schema, trees, n_outputs = model.schema, model.used_trees, model.n_outputs
+    n_classes = n_outputs if model.link == MULTINOMIAL_LOGIT else 0
     # XGBoost stores the base score on the target's scale, unless the link is softmax.
-    link = "identity" if n_classes else model._link
-    base_score = to_target_scale(link, model._base_score[:, None], CpuDevice(1))[:, 0]
+    link = IDENTITY if n_classes else model.link
+    base_score = link.inverse(model.base_score[:, None], CpuDevice(1))[:, 0]
     columns = [categories.get(at, ()) for at in range(schema.n_features if categories else 0)]
     # For each of XGBoost's codes, ours.
     our_codes = {
@@ -63,7 +51,7 @@ def to_document(model: Model, categories: dict[int, Values], by_value: bool) -> 
                 "num_target": str(1 if n_classes else n_outputs),
             },
             "objective": {
-                "name": _BY_NAME.get(model._objective, _BY_LINK[model._link]),
+                "name": find_objective_type(model.objective, model.link).xgboost_objective,
                 # Each objective reads its own entry.
                 "reg_loss_param": {"scale_pos_weight": "1"},
                 "poisson_regression_param": {"max_delta_step": "0.7"},

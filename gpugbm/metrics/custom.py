@@ -8,7 +8,7 @@ import numpy as np
 
 from gpugbm.backend import user_code
 from gpugbm.checks import check_flag
-from gpugbm.metrics.sample import Sample, Scorer
+from gpugbm.metrics.base import EvalData, Evaluator
 from gpugbm_kernels.device import Array, to_host
 
 
@@ -51,29 +51,29 @@ def name_of(metric: Metric) -> str:
     return str(metric.name or getattr(function, "__name__", type(function).__name__))
 
 
-def call_on_one_rank(metric: Metric, sample: Sample) -> Scorer:
+def call_on_one_rank(metric: Metric, data: EvalData) -> Evaluator:
     """The others take rank 0's word, so they agree even if the function is not reproducible."""
-    target, weight = sample.gather_truth()
+    target, weight = data.gather_truth()
     y_true = _as_users_hold(target)
-    if sample.shard.classes is not None:
-        y_true = sample.shard.classes[y_true.astype(np.intp)]
+    if data.info.classes is not None:
+        y_true = data.info.classes[y_true.astype(np.intp)]
 
     def call(y_pred: np.ndarray) -> float:
         options: dict[str, Any] = {}
         if weight is not None:
             options["sample_weight"] = to_host(weight).copy()
-        with user_code(sample.device):
+        with user_code(data.device):
             value = metric.function(y_true.copy(), y_pred, **options)
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
             raise TypeError(f"the metric {name_of(metric)} must return one number, not {value!r}")
         return float(value)
 
-    def score(predicted: Array) -> float:
-        whole = sample.gather(predicted)
-        value = call(_as_users_hold(whole)) if sample.collective.rank == 0 else 0.0
-        return sample.collective.allgather(value)[0]
+    def evaluate(predicted: Array) -> float:
+        whole = data.gather(predicted)
+        value = call(_as_users_hold(whole)) if data.collective.rank == 0 else 0.0
+        return data.collective.allgather(value)[0]
 
-    return score
+    return evaluate
 
 
 def _as_users_hold(columns: Array) -> np.ndarray:

@@ -5,8 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpugbm.data.tables import Table
-from gpugbm.data.tables.base import ALL, spans
+from gpugbm.data.tables.base import ALL, Table, spans
 from gpugbm.limits import check_limit
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels import predict
@@ -23,7 +22,7 @@ _BLOCK_WALKS = {"cpu": 1 << 24, "cuda": 1 << 34}
 _LEAST_ROWS = {"cpu": 32, "cuda": 1 << 16}
 
 
-def joined(trees: Sequence[Tree], *names: str) -> tuple[np.ndarray, list[np.ndarray]]:
+def join_trees(trees: Sequence[Tree], *names: str) -> tuple[np.ndarray, list[np.ndarray]]:
     """The roots and some node arrays of trees laid end to end. `left` then counts over them all."""
     sizes = np.array([len(tree.feature) for tree in trees], np.int64)
     check_limit(int(sizes.sum()), predict.MAX_NODES, "nodes", "Grow fewer or smaller trees.")
@@ -35,7 +34,7 @@ def joined(trees: Sequence[Tree], *names: str) -> tuple[np.ndarray, list[np.ndar
 
 def pack(trees: Sequence[Tree], *, sparse: bool) -> Forest:
     """One or more trees in the kernels' layout, on the host."""
-    roots, (feature, threshold, missing_left, left, value) = joined(
+    roots, (feature, threshold, missing_left, left, value) = join_trees(
         trees, "feature", "threshold", "missing_left", "left", "value"
     )
     splits = feature != LEAF
@@ -100,11 +99,11 @@ def select_trees(forest: Forest, trees: slice) -> Forest:
     )
 
 
-def moved(arrays: Arrays, device: Device) -> Arrays:
+def to_device(arrays: Arrays, device: Device) -> Arrays:
     """A named tuple of arrays, or of such tuples, on the device."""
     return type(arrays)(
         *(
-            moved(item, device) if isinstance(item, tuple) else device.asarray(item)
+            to_device(item, device) if isinstance(item, tuple) else device.asarray(item)
             for item in arrays
         )
     )
@@ -112,7 +111,7 @@ def moved(arrays: Arrays, device: Device) -> Arrays:
 
 def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
     if table.is_sparse:
-        return moved(SparseRows(*table.csr(rows)), device)
+        return to_device(SparseRows(*table.csr(rows)), device)
     return device.asarray(table.dense(rows, ALL))
 
 
@@ -145,7 +144,7 @@ def add_scores(
     if not trees:
         return
     kinds = {table.is_sparse for table in tables}
-    forests = {sparse: moved(pack(trees, sparse=sparse), device) for sparse in kinds}
+    forests = {sparse: to_device(pack(trees, sparse=sparse), device) for sparse in kinds}
 
     def add_table(table: Table, first: int) -> None:
         def add_block(rows: slice) -> None:

@@ -7,19 +7,17 @@ import hashlib
 import json
 import math
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gpugbm import storage
 from gpugbm.checks import require
 from gpugbm.data.schema import Inputs, Schema
-from gpugbm.model import checkpoint_file, label_text
-from gpugbm.model.contents import Model
-from gpugbm.model.links import LINKS
+from gpugbm.model import checkpoint_file, class_labels
+from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
-
-AnyModel = TypeVar("AnyModel", bound=Model)
+from gpugbm.objectives.links import LINKS
 
 FORMAT, VERSION = "gpugbm", 1
 _NODE_FIELDS = {
@@ -42,14 +40,14 @@ def write(model: Model, location: storage.Location) -> None:
     storage.write(*storage.locate(location), text.encode() + b"\n")
 
 
-def read(cls: type[AnyModel], location: storage.Location) -> AnyModel:
+def read(location: storage.Location) -> Model:
     files, path = storage.locate(location)
     if files.isdir(path):
         path = checkpoint_file.only_one_in(files, path)
     content = files.cat_file(path)
     try:
         if checkpoint_file.is_checkpoint(content):
-            return from_document(cls, checkpoint_file.unpack(content).get("booster"))
+            return from_document(checkpoint_file.unpack(content).get("booster"))
         try:
             document = json.loads(content)
         except (ValueError, RecursionError) as error:
@@ -57,7 +55,7 @@ def read(cls: type[AnyModel], location: storage.Location) -> AnyModel:
         _check_header(document)
         if document.pop("checksum", None) != _checksum(document):
             raise ValueError("The model is damaged or was edited: its checksum does not match.")
-        return from_document(cls, document)
+        return from_document(document)
     except ValueError as error:
         raise ValueError(f"Cannot load {path}. {error}") from error
 
@@ -72,19 +70,19 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def to_document(model: Model) -> dict[str, Any]:
-    inputs = model._schema.inputs
+    inputs = model.schema.inputs
     return {
         "format": FORMAT,
         "version": VERSION,
-        "objective": model._objective,
-        "objective_setting": model._objective_setting,
-        "link": model._link,
-        "base_score": _to_list(model._base_score),
+        "objective": model.objective,
+        "objective_setting": model.objective_setting,
+        "link": model.link.name,
+        "base_score": _to_list(model.base_score),
         "best_iteration": model.best_iteration,
-        "classes": None if model.classes is None else label_text.to_document(model.classes),
-        "schema": model._schema.to_document(),
+        "classes": None if model.classes is None else class_labels.to_document(model.classes),
+        "schema": model.schema.to_document(),
         **({"inputs": inputs.to_document()} if inputs else {}),
-        "trees": [_tree_to_document(tree) for tree in model._trees],
+        "trees": [_tree_to_document(tree) for tree in model.trees],
     }
 
 
@@ -103,7 +101,7 @@ def _to_list(array: np.ndarray) -> list[Any]:
     return [number if math.isfinite(number) else repr(number) for number in array.tolist()]
 
 
-def from_document(cls: type[AnyModel], document: Any) -> AnyModel:
+def from_document(document: Any) -> Model:
     """Undo `to_document`, or raise ValueError."""
     _check_header(document)
     try:
@@ -112,13 +110,14 @@ def from_document(cls: type[AnyModel], document: Any) -> AnyModel:
             schema = replace(schema, inputs=Inputs.from_document(document["inputs"]))
         classes, best_iteration = document["classes"], document["best_iteration"]
         require(best_iteration is None or type(best_iteration) is int, "a round is no integer")
-        model = cls(
+        require(document["link"] in list(LINKS), f"the link {document['link']!r} is unknown")
+        model = Model(
             schema=schema,
             objective=document["objective"],
             objective_setting=document["objective_setting"],
-            link=document["link"],
+            link=LINKS[document["link"]],
             base_score=_from_list(document, "base_score", np.float64),
-            classes=None if classes is None else label_text.from_document(classes),
+            classes=None if classes is None else class_labels.from_document(classes),
             trees=[_tree_from_document(tree) for tree in document["trees"]],
             best_iteration=best_iteration,
         )
@@ -162,13 +161,12 @@ def _from_list(document: dict[str, Any], name: str, dtype: type) -> np.ndarray:
 
 
 def _check_model(model: Model) -> None:
-    require(isinstance(model._objective, str), "the objective is not a name")
-    if (setting := model._objective_setting) is not None:
+    require(isinstance(model.objective, str), "the objective is not a name")
+    if (setting := model.objective_setting) is not None:
         is_number = type(setting) in _JSON_TYPES["f"] and math.isfinite(setting)
         require(is_number, "the objective's setting is not a number")
-    require(model._link in LINKS, f"the link {model._link!r} is unknown")
     require(model.n_outputs > 0, "it has no outputs")
-    require(len(model._trees) % model.n_outputs == 0, "the last round lacks trees")
+    require(len(model.trees) % model.n_outputs == 0, "the last round lacks trees")
     if model.best_iteration is not None:
         require(0 <= model.best_iteration < model.n_rounds, "the best round does not exist")
     if model.classes is not None:
@@ -176,9 +174,9 @@ def _check_model(model: Model) -> None:
             len(model.classes) in (model.n_outputs, max(model.n_outputs, 2)),
             "the classes do not match the outputs",
         )
-    for index, tree in enumerate(model._trees):
+    for index, tree in enumerate(model.trees):
         try:
-            _check_tree(tree, model._schema)
+            _check_tree(tree, model.schema)
         except ValueError as error:
             raise ValueError(f"in tree {index}, {error}") from None
 

@@ -1,7 +1,7 @@
-"""What a fit minimises."""
+"""The losses that a fit can minimise: a class for each, listed in `registry.py`."""
 
-from gpugbm.objectives.base import Objective, count_outputs
-from gpugbm.objectives.catalogue import resolve_objective
+from gpugbm.objectives.base import Objective
+from gpugbm.objectives.registry import resolve_objective
 from gpugbm.objectives.settings import Huber, Quantile, Tweedie
 
-__all__ = ["Huber", "Objective", "Quantile", "Tweedie", "count_outputs", "resolve_objective"]
+__all__ = ["Huber", "Objective", "Quantile", "Tweedie", "resolve_objective"]

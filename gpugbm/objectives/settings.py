@@ -1,4 +1,7 @@
-"""The objectives that have a setting, as users pass them."""
+"""The public classes by which users give an objective its setting.
+
+Stored pickles name this module, and checkpoints' names hash these classes' names and fields.
+"""
 
 from dataclasses import dataclass
 

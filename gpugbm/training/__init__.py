@@ -1,1 +1,4 @@
-"""What every rank runs: the loop, its rounds and their trees."""
+"""What every rank runs. `train.py` calls the two stages:
+
+partitions  --prepare.py-->  BinnedDataset (dataset.py)  --boost.py-->  trees
+"""

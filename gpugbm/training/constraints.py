@@ -3,21 +3,23 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from gpugbm.data.column_keys import as_keys, by_label, find_columns
 from gpugbm.data.schema import Schema
-from gpugbm.data.shard import Shard
 from gpugbm.notices import Notice
 from gpugbm.params import Params
 
 
-def check_constraints(params: Params, shard: Shard, notices: list[Notice]) -> None:
-    directions = monotone_directions(params.monotone_constraints, shard.schema, notices)
-    interaction_groups(params.interaction_constraints, shard.schema, notices)
-    if directions.any() and shard.classes is not None and len(shard.classes) > 2:
+def check_constraints(
+    params: Params, schema: Schema, n_classes: int | None, notices: list[Notice]
+) -> None:
+    directions = monotone_directions(params.monotone_constraints, schema, notices)
+    interaction_groups(params.interaction_constraints, schema, notices)
+    if directions.any() and n_classes is not None and n_classes > 2:
         text = (
-            f"With {len(shard.classes)} classes, monotone_constraints holds for each class's raw "
+            f"With {n_classes} classes, monotone_constraints holds for each class's raw "
             "score (decision_function), but not for any probability or for the predicted class. "
             "For monotone probabilities, fit a classifier of two classes for each."
         )
@@ -52,6 +54,14 @@ def monotone_directions(
             raise ValueError(f"{parameter} names {column!r}, whose categories have no order.")
         directions[position] = direction
     return directions
+
+
+def reordered_directions(constraints: Any, schema: Schema) -> list[int] | None:
+    """The directions, if they were given as a series whose labels put them in another order."""
+    if not nw.dependencies.is_pandas_like_series(constraints):
+        return None
+    directions = monotone_directions(constraints, schema).tolist()
+    return None if directions == constraints.tolist() else directions
 
 
 def interaction_groups(

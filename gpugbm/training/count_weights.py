@@ -20,12 +20,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.binning import Binning
+from gpugbm.data.bin_layout import BinLayout
 from gpugbm.data.counting import count_codes
+from gpugbm.data.exact_sums import bits_per_row, exact_sum, largest_size
+from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.row_hashes import fold_bins, fold_values
-from gpugbm.data.shard import Shard
-from gpugbm.data.sums import bits_per_row, exact_sum, largest_size
 from gpugbm.params import Params
+from gpugbm.training.dataset import BinnedDataset
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BinnedMatrix
 
@@ -59,39 +60,35 @@ class _Cells(NamedTuple):
 
 
 def find_repeats(
-    params: Params,
-    shard: Shard,
-    binning: Binning,
-    bins: BinnedMatrix,
-    device: Device,
-    collective: Collective,
+    params: Params, dataset: BinnedDataset, device: Device, collective: Collective
 ) -> Repeats | None:
     """None if each row is one observation, or if no categorical column needs to know."""
-    if shard.weight is None or shard.qid is not None or not shard.schema.categories:
+    info, layout, bins = dataset.info, dataset.layout, dataset.bins
+    if info.weight is None or info.qid is not None or not dataset.schema.categories:
         return None
-    counts = _read_counts(shard, params.class_weight is not None, device, collective)
+    counts = _read_counts(info, params.class_weight is not None, device, collective)
     if counts is None:
         return None
-    cells = _sample_cells(shard, binning, bins, device, collective)
+    cells = _sample_cells(info, layout, bins, device, collective)
     if _lists_targets(cells):
         return Repeats(counts, 1.0)
-    return _read_means(cells, counts, shard, binning, device, collective)
+    return _read_means(cells, counts, info, layout, device, collective)
 
 
 def _read_counts(
-    shard: Shard, has_class_weight: bool, device: Device, collective: Collective
+    info: MetaInfo, has_class_weight: bool, device: Device, collective: Collective
 ) -> Array | None:
     """The whole numbers that the weights are, or were before scaling; None unless some exceed 1."""
     xp = device.xp
-    counts: Array = shard.weight
-    if has_class_weight and shard.classes is not None:
-        codes = shard.target[0].astype(np.intp)
-        by_class = (counts[codes == code] for code in range(len(shard.classes)))
+    counts: Array = info.weight
+    if has_class_weight and info.classes is not None:
+        codes = info.target[0].astype(np.intp)
+        by_class = (counts[codes == code] for code in range(len(info.classes)))
         units = [_find_unit(weights, device, collective) for weights in by_class]
         counts = counts / xp.asarray(units)[codes]
     elif _total(counts != xp.rint(counts), collective):
         counts = counts / _find_unit(counts, device, collective)
-    if not 1.5 < largest_size(counts, collective) < 2.0 ** bits_per_row(shard.n_global_rows):
+    if not 1.5 < largest_size(counts, collective) < 2.0 ** bits_per_row(info.n_global_rows):
         return None
     whole = xp.maximum(xp.rint(counts), 1)
     if _total(abs(counts - whole) > whole * 2.0**-45, collective):
@@ -111,12 +108,12 @@ def _find_unit(weights: Array, device: Device, collective: Collective) -> float:
 
 
 def _sample_cells(
-    shard: Shard, binning: Binning, bins: BinnedMatrix, device: Device, collective: Collective
+    info: MetaInfo, layout: BinLayout, bins: BinnedMatrix, device: Device, collective: Collective
 ) -> _Cells:
     """Those with the lowest hashes, which no order or placement of the rows can change."""
     xp = device.xp
-    hashes = xp.zeros(shard.n_rows, np.int64)
-    fold_bins(hashes, binning, bins, device)
+    hashes = xp.zeros(info.n_rows, np.int64)
+    fold_bins(hashes, layout, bins, device)
     lowest = _lowest_distinct(hashes, _MOST_CELLS, device, collective)
     rows = xp.flatnonzero(hashes <= lowest[-1])
     cells = xp.searchsorted(device.asarray(lowest), hashes[rows])
@@ -127,7 +124,7 @@ def _sample_cells(
     kept = device.asarray(is_listed)[cells]
     rows, cells = rows[kept], cells[kept]
     targets = xp.zeros(len(rows), np.int64)
-    fold_values(targets, shard.target.take(rows, axis=1), device)
+    fold_values(targets, info.target.take(rows, axis=1), device)
     cell, target = np.hstack(collective.allgather(to_host(xp.stack([cells, targets]))))
     _, codes = np.unique(target, return_inverse=True)
     pairs, n_rows = np.unique(cell * _MOST_ROWS + codes, return_counts=True)
@@ -158,8 +155,8 @@ def _lists_targets(cells: _Cells) -> bool:
 def _read_means(
     cells: _Cells,
     counts: Array,
-    shard: Shard,
-    binning: Binning,
+    info: MetaInfo,
+    layout: BinLayout,
     device: Device,
     collective: Collective,
 ) -> Repeats | None:
@@ -167,10 +164,10 @@ def _read_means(
 
     That takes two signs of three, as single observations can show any one of them.
     """
-    xp, n_rows, total = device.xp, shard.n_global_rows, _total(counts, collective)
-    is_fraction = (shard.target != xp.rint(shard.target)).any(axis=0)
+    xp, n_rows, total = device.xp, info.n_global_rows, _total(counts, collective)
+    is_fraction = (info.target != xp.rint(info.target)).any(axis=0)
     are_fractions = 2 * _total(counts * is_fraction, collective) > total
-    n_values = [float(size) for size in binning.features["size"] if size > 1]
+    n_values = [float(size) for size in layout.features["size"] if size > 1]
     has_one_column, has_key = len(n_values) == 1, max(n_values, default=0) >= _KEY_SHARE * n_rows
 
     # No two rows share a cell, though cells are so few that chance would make some. Beside other
@@ -180,14 +177,14 @@ def _read_means(
     is_cross_table &= has_one_column or (are_fractions and not has_key)
 
     # A rate times its count is a whole number of events, as far as a float32 rate can show.
-    events = abs(shard.target * counts)
+    events = abs(info.target * counts)
     is_off = abs(events - xp.rint(events)) > xp.minimum(events * 2.0**-22, 2.0**-6)
     n_off, n_fractions = _total(is_off, collective), _total(is_fraction, collective)
     are_rates = are_fractions and n_fractions >= _LEAST_FRACTIONS and not n_off
 
     # Round weights, such as 1,000 for each row, make whole numbers of any rounded target. But it
     # would be a coincidence if that lay between 0 and 1 and had just the digits that they allow.
-    are_shares = are_rates and not _total((shard.target < 0) | (shard.target > 1), collective)
+    are_shares = are_rates and not _total((info.target < 0) | (info.target > 1), collective)
     divisor = _find_divisor(counts, device, collective)
     if are_shares:
         whole_events = xp.rint(events).astype(np.int64).ravel()
@@ -202,7 +199,7 @@ def _read_means(
     are_precise = are_rates and 2 * _total(counts >= _PRECISE_COUNT, collective) > n_rows
     are_precise = are_precise and any(
         _differ_beyond_chance(rates, counts, are_shares, n_rows, collective)
-        for rates in shard.target
+        for rates in info.target
     )
     if (is_cross_table or has_key) and (are_precise or has_one_column):
         return Repeats(counts, 1.0)

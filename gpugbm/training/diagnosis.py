@@ -1,24 +1,24 @@
 """Looks back on a fit: why it has learned nothing, or which data it has probably misread."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from gpugbm.booster import Booster
 from gpugbm.collective import Collective
-from gpugbm.data.binning import Binning
-from gpugbm.data.blame import listed
-from gpugbm.data.pieces import place_name
-from gpugbm.data.shard import Shard
-from gpugbm.data.sums import exact_sum
-from gpugbm.job import Job
+from gpugbm.data.bin_layout import BinLayout
+from gpugbm.data.error_messages import describe_location, listed
+from gpugbm.data.exact_sums import exact_sum
+from gpugbm.job import Job, Progress
+from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
+from gpugbm.objectives import Objective
 from gpugbm.params import Params
+from gpugbm.training.dataset import BinnedDataset, EvalDataset
 from gpugbm.training.evaluation import has_stalled
-
-# Grows the next round under other parameters, and leaves the fit as it is. A collective call.
-Trial = Callable[[Params], tuple[Tree, ...]]
+from gpugbm.training.round_grower import RoundGrower
+from gpugbm_kernels.device import Array, Device
 
 # The parameters that can forbid every split, each with the value that forbids none.
 _UNRESTRICTED: dict[str, Any] = {
@@ -42,17 +42,27 @@ _LOWER_PARAMETERS = (
 
 
 def diagnose(
-    job: Job, booster: Booster, shard: Shard, binning: Binning, trial: Trial, collective: Collective
+    job: Job,
+    objective: Objective,
+    dataset: BinnedDataset,
+    progress: Progress,
+    scores: Array,
+    device: Device,
+    collective: Collective,
 ) -> Iterator[Notice]:
-    """Every rank has the same trees, and so makes the same collective calls."""
-    params, width = job.params, booster.n_outputs
-    trees = booster._trees[job.n_earlier_rounds * width :]
+    """Say why the fit learned nothing or little, if so. `scores` are the rows' final raw scores.
+
+    Every rank has the same trees, and so makes the same collective calls as it iterates.
+    """
+    params, model, info = job.params, progress.model, dataset.info
+    width = model.n_outputs
+    trees = model.trees[job.n_earlier_rounds * width :]
     if not trees:
         return
 
     def advise() -> str:
-        is_light = shard.weight is not None and (
-            exact_sum(shard.weight, collective) < _LIGHT_WEIGHT * shard.n_global_rows
+        is_light = info.weight is not None and (
+            exact_sum(info.weight, collective) < _LIGHT_WEIGHT * info.n_global_rows
         )
         return _SCALE_WEIGHTS if is_light else _LOWER_PARAMETERS
 
@@ -62,24 +72,28 @@ def diagnose(
         hessian = max(trees[output].cover[0] for output in constant)
 
         def splits_under(params: Params) -> bool:
-            stumps = trial(replace(params, max_depth=1))
+            """Grow the next round as stumps under other parameters, on a copy of the scores."""
+            params = replace(params, max_depth=1)
+            grower = RoundGrower(params, objective, dataset, scores.copy(), device, collective)
+            with closing(grower):
+                stumps = grower.grow_trees(model.n_rounds, progress.learning_rate)
             return _has_split([stumps[output] for output in constant])
 
-        cause = _explain_no_split(params, hessian, binning, splits_under, advise)
+        cause = _explain_no_split(params, hessian, dataset.layout, splits_under, advise)
         which = "" if len(constant) == width else f" for the targets {listed(constant)}"
         yield Notice(f"No tree of this fit{which} has a split, so it learned a constant: {cause}.")
         return
     hessian = max(tree.cover[0] for tree in trees[:width])
     unit = min(1.0, max(params.min_child_weight, params.reg_lambda))
-    if hessian < min(_FEW_ROWS * unit, shard.n_global_rows / _ROWS_PER_UNIT):
+    if hessian < min(_FEW_ROWS * unit, info.n_global_rows / _ROWS_PER_UNIT):
         advice = advise()
         text = (
-            f"This fit can learn little: the hessians of all {shard.n_global_rows:,} rows add up "
+            f"This fit can learn little: the hessians of all {info.n_global_rows:,} rows add up "
             f"to {hessian:.3g}, beside min_child_weight={params.min_child_weight:g} and "
             f"reg_lambda={params.reg_lambda:g}. {advice}."
         )
         yield Notice(text, is_warning=advice == _SCALE_WEIGHTS)  # a few positives may be enough
-    if booster.best_iteration == job.n_earlier_rounds and has_stalled(booster, params):
+    if model.best_iteration == job.n_earlier_rounds and has_stalled(model, params):
         yield Notice(
             "Early stopping kept only the first round of this fit, as no later one improved the "
             "last metric on the last eval set. Check that this set resembles the training data, "
@@ -89,23 +103,24 @@ def diagnose(
 
 
 def explain_mismatches(
-    job: Job, booster: Booster, shards: Sequence[Shard], collective: Collective
+    model: Model, dataset: BinnedDataset, eval_datasets: Sequence[EvalDataset]
 ) -> Iterator[Notice]:
-    """How any rank's training rows, then eval sets, differ from what the model expects."""
-    mine = [{one for table in shard.tables for one in table.mismatches()} for shard in shards]
-    for name, *by_rank in zip([None, *job.eval_names], *collective.allgather(mine), strict=True):
-        for text in sorted(booster._explain_mismatches(set().union(*by_rank))):
-            yield Notice(f"In {place_name(None, name) or 'the rows to train on'}: {text}")
+    """Say where rows were probably misread, in the columns that the finished model splits on."""
+    by_location = {"the rows to train on": dataset.mismatches}
+    by_location |= {describe_location(None, one.name): one.mismatches for one in eval_datasets}
+    for location, mismatches in by_location.items():
+        for text in sorted(model.mismatch_warnings(mismatches)):
+            yield Notice(f"In {location}: {text}")
 
 
 def _explain_no_split(
     params: Params,
     hessian: float,
-    binning: Binning,
+    layout: BinLayout,
     splits_under: Callable[[Params], bool],
     advise: Callable[[], str],
 ) -> str:
-    if binning.features["size"].max() < 2:
+    if layout.features["size"].max() < 2:
         return "each column of X has one value in all rows"
 
     def splits_without(names: list[str]) -> bool:
@@ -118,7 +133,7 @@ def _explain_no_split(
         if (getattr(params, name) is not None if free is None else getattr(params, name) != free)
     ]
     if not splits_without(culprits):
-        return _blame_data(params, hessian)
+        return _explain_by_data(params, hessian)
     for name in culprits[::-1]:
         if splits_without(others := [other for other in culprits if other != name]):
             culprits = others
@@ -130,7 +145,7 @@ def _explain_no_split(
     return f"every split is ruled out by {' and '.join(culprits)}. Relax that"
 
 
-def _blame_data(params: Params, hessian: float) -> str:
+def _explain_by_data(params: Params, hessian: float) -> str:
     if params.task == "ranking" and hessian <= 0:
         return "no query has rows of different relevance. Check that qid groups several rows"
     if hessian <= 0:

@@ -1,78 +1,53 @@
-"""Scores the eval sets round by round, and finds the best round."""
+"""Computes the eval sets' metrics round by round, and finds the best round."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from gpugbm.booster import Booster
 from gpugbm.collective import Collective
-from gpugbm.data.blame import blaming
-from gpugbm.data.pieces import place_name
-from gpugbm.data.shard import Shard
-from gpugbm.job import History, Progress, Scores
-from gpugbm.metrics import Measure, Sample, resolve_metrics
-from gpugbm.model import forest
-from gpugbm.model.links import to_target_scale
+from gpugbm.job import History, MetricValues, Progress
+from gpugbm.metrics import EvalData, resolve_metrics
+from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
-from gpugbm_kernels.device import Array, Device
+from gpugbm.training.dataset import EvalDataset, raw_scores
+from gpugbm_kernels.device import Device
 
 Value = TypeVar("Value")
 
 
-def start_scores(booster: Booster, shard: Shard, device: Device) -> Array:
-    """A shard's raw scores under the trees so far, float64 [output, row]."""
-    scores = device.xp.empty((booster.n_outputs, shard.n_rows))
-    start = booster._base_score[:, None] if shard.base_margin is None else shard.base_margin
-    scores[...] = device.asarray(start)
-    forest.add_scores(booster._trees, shard.tables, scores, device)
-    return scores
-
-
-class EvalSets:
-    """This rank's rows of each eval set, with their raw scores under the model so far."""
+class Evaluation:
+    """Keeps the raw scores of this rank's eval rows, starting from those under `model`."""
 
     def __init__(
         self,
-        names: Sequence[str],
-        shards: Sequence[Shard],
+        datasets: Sequence[EvalDataset],
         params: Params,
         objective: Objective,
-        booster: Booster,
+        model: Model,
         device: Device,
         collective: Collective,
     ) -> None:
-        measures = resolve_metrics(params, objective) if names else {}
-        self._sets = {
-            name: _Watched(Sample(name, shard, device, collective), measures, objective, booster)
-            for name, shard in zip(names, shards, strict=True)
-        }
+        self._datasets, self._link, self._device = datasets, objective.link, device
+        self._scores = {dataset.name: raw_scores(model, dataset, device) for dataset in datasets}
+        self._evaluators = {}  # by eval set, then by metric
+        for dataset in datasets:
+            data = EvalData(dataset.name, dataset.info, device, collective)
+            specs = resolve_metrics(params, objective).items()
+            self._evaluators[dataset.name] = {name: one.make_evaluator(data) for name, one in specs}
 
-    def score(self, trees: Sequence[Tree]) -> Scores:
-        """Add whole rounds of trees, and measure over all ranks' rows. A collective call."""
-        return {name: watched.score(trees) for name, watched in self._sets.items()}
-
-
-class _Watched:
-    def __init__(
-        self, sample: Sample, measures: dict[str, Measure], objective: Objective, booster: Booster
-    ) -> None:
-        shard, device = sample.shard, sample.device
-        with blaming(place_name(None, sample.name)):
-            objective.check_target(sample.target)
-        self._device, self._link = device, objective.link
-        self._tables = tuple(table.on(device) for table in shard.tables)
-        self._raw = start_scores(booster, replace(shard, tables=self._tables), device)
-        self._scorers = {name: measure.prepare(sample) for name, measure in measures.items()}
-
-    def score(self, trees: Sequence[Tree]) -> dict[str, float]:
-        forest.add_scores(trees, self._tables, self._raw, self._device)
-        predicted = to_target_scale(self._link, self._raw, self._device)
-        return {name: scorer(predicted) for name, scorer in self._scorers.items()}
+    def add_trees(self, trees: Sequence[Tree]) -> MetricValues:
+        """Add whole rounds, and compute each metric over all ranks' rows. All ranks call it."""
+        values = {}
+        for dataset in self._datasets:
+            scores, evaluators = self._scores[dataset.name], self._evaluators[dataset.name]
+            dataset.add_scores(trees, scores, self._device)
+            predicted = self._link.inverse(scores, self._device)
+            values[dataset.name] = {name: one(predicted) for name, one in evaluators.items()}
+        return values
 
 
 class EarlyStopping:
@@ -80,8 +55,8 @@ class EarlyStopping:
 
     def __init__(self, params: Params, objective: Objective) -> None:
         self._is_on = params.early_stopping_rounds is not None
-        *_, (self._metric, measure) = resolve_metrics(params, objective).items()
-        self._sign = -1.0 if measure.greater_is_better else 1.0
+        *_, (self._metric, spec) = resolve_metrics(params, objective).items()
+        self._sign = -1.0 if spec.greater_is_better else 1.0
 
     def best_round(self, history: History) -> int | None:
         """None without early stopping, or while the metric has no value but NaN."""
@@ -90,18 +65,18 @@ class EarlyStopping:
         losses = self._sign * np.array(self._followed(history), np.float64)
         return None if np.isnan(losses).all() else int(np.nanargmin(losses))
 
-    def best_with(self, scores: Scores, progress: Progress) -> int | None:
-        """The best round once these scores are added, without a look at the rounds between."""
-        best, loss = progress.booster.best_iteration, self._sign * self._followed(scores)
+    def best_with(self, metrics: MetricValues, progress: Progress) -> int | None:
+        """The best round once these values are added, without a look at the rounds between."""
+        best, loss = progress.model.best_iteration, self._sign * self._followed(metrics)
         if not self._is_on or math.isnan(loss):
             return best
         is_better = best is None or loss < self._sign * self._followed(progress.history)[best]
-        return progress.booster.n_rounds if is_better else best
+        return progress.model.n_rounds if is_better else best
 
     def _followed(self, by_set: Mapping[str, Mapping[str, Value]]) -> Value:
         return [*by_set.values()][-1][self._metric]
 
 
-def has_stalled(booster: Booster, params: Params) -> bool:
-    best, patience = booster.best_iteration, params.early_stopping_rounds
-    return patience is not None and best is not None and booster.n_rounds - 1 - best >= patience
+def has_stalled(model: Model, params: Params) -> bool:
+    best, patience = model.best_iteration, params.early_stopping_rounds
+    return patience is not None and best is not None and model.n_rounds - 1 - best >= patience

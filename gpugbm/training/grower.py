@@ -9,11 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.binning import Binning
+from gpugbm.data.bin_layout import BinLayout
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.model.tree import Tree
-from gpugbm.training.assembly import assemble
 from gpugbm.training.memory import check_memory
+from gpugbm.training.tree_assembly import assemble
 from gpugbm.training.workspace import Capacity, Workspace
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import STATE, BinnedMatrix, Stage
@@ -22,18 +22,18 @@ from gpugbm_kernels.layout import STATE, BinnedMatrix, Stage
 _STEPS_PER_LOOK = {"cpu": 16, "cuda": 4}
 
 
-class Grower:
+class TreeGrower:
     """Grows trees from `rows.gradients`. Each ends up in `rows.scores`, or in `rows.leaves`."""
 
     def __init__(
         self,
-        binning: Binning,
+        layout: BinLayout,
         bins: BinnedMatrix,
         workspace: Workspace,
         device: Device,
         collective: Collective,
     ) -> None:
-        self._binning, self._bins, self._workspace = binning, bins, workspace
+        self._layout, self._bins, self._workspace = layout, bins, workspace
         self._device, self._collective = device, collective
         self._by_host = collective.size > 1 and not collective.on_stream
         self._steps_per_look = 1 if self._by_host else _STEPS_PER_LOOK[device.kind]
@@ -179,7 +179,7 @@ class Grower:
                 f"{state['overflowed']:,} gradients or hessians are NaN, or too large for a "
                 "float32. Check the objective, or scale the target or the weights down."
             )
-        tree, self._numbers = assemble(states, nodes, counts, sets, self._binning)
+        tree, self._numbers = assemble(states, nodes, counts, sets, self._layout)
         if len(tree.feature) >= 2 * MAX_LEAVES - 1:
             raise ValueError(
                 f"A tree reached the limit of {MAX_LEAVES:,} leaves. "

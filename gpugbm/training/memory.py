@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpugbm.collective import Collective
-from gpugbm.data.binning import Binning
-from gpugbm.data.cuts import Cuts
-from gpugbm.data.shard import Shard
-from gpugbm.objectives import count_outputs
+from gpugbm.data.bin_layout import BinLayout
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.tables.base import Table
 from gpugbm.params import Params
-from gpugbm.training.workspace import plan_capacity, table_bytes
+from gpugbm.training.workspace import buffer_bytes, plan_capacity
 from gpugbm_kernels.device import Device
 from gpugbm_kernels.layout import NONE
 
@@ -25,34 +26,33 @@ _ENTRY_BYTES = 8  # 4, and as much again while the blocks are joined
 
 
 def row_state_bytes(
-    params: Params, shard: Shard, eval_shards: Sequence[Shard], device: Device
+    params: Params, info: MetaInfo, eval_tables: Sequence[Table], device: Device
 ) -> dict[str, int]:
-    n_outputs = count_outputs(shard)
+    n_outputs = info.n_outputs
     per_row = n_outputs * _OUTPUT_BYTES + _ORDER_BYTES + 8 * (params.subsample < 1)
-    tables = [table for one in eval_shards for table in one.tables]
-    copied = [table for table in tables if table.on_gpu != (device.kind == "cuda")]
+    copied = [table for table in eval_tables if table.on_gpu != (device.kind == "cuda")]
     return {
-        "rows' state": shard.n_rows * per_row,
+        "rows' state": info.n_rows * per_row,
         "eval sets": sum(table.n_entries * table.dtype.itemsize for table in copied)
-        + sum(table.n_rows * n_outputs * _OUTPUT_BYTES for table in tables),
+        + sum(table.n_rows * n_outputs * _OUTPUT_BYTES for table in eval_tables),
     }
 
 
 def tree_bytes(
     params: Params,
-    shard: Shard,
-    cuts: Cuts,
-    binning: Binning,
+    info: MetaInfo,
+    n_nonzero: np.ndarray,
+    layout: BinLayout,
     device: Device,
     collective: Collective,
 ) -> dict[str, int]:
     """The bins, and the first tables for a tree. Larger ones are checked when a tree needs them."""
-    capacity = plan_capacity(params, shard.n_global_rows, binning, device, collective)
-    features = binning.features
-    entries_per_row = cuts.n_nonzero[features["column"] == NONE].sum() / shard.n_global_rows
-    per_row = binning.columns.size + binning.n_columns + entries_per_row * _ENTRY_BYTES
-    n_slices, _ = device.count_slices_and_chunks(shard.n_rows, shard.schema.n_features)
-    return {"bins": int(shard.n_rows * per_row), **table_bytes(capacity, binning, n_slices)}
+    capacity = plan_capacity(params, info.n_global_rows, layout, device, collective)
+    features = layout.features
+    entries_per_row = n_nonzero[features["column"] == NONE].sum() / info.n_global_rows
+    per_row = layout.columns.size + layout.n_columns + entries_per_row * _ENTRY_BYTES
+    n_slices, _ = device.count_slices_and_chunks(info.n_rows, len(features))
+    return {"bins": int(info.n_rows * per_row), **buffer_bytes(capacity, layout, n_slices)}
 
 
 def check_memory(needs: dict[str, int], device: Device) -> None:

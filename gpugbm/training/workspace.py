@@ -5,16 +5,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.binning import Binning
-from gpugbm.data.shard import Shard
-from gpugbm.data.sums import bits_per_row
+from gpugbm.data.bin_layout import BinLayout
+from gpugbm.data.exact_sums import bits_per_row
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.params import Params
 from gpugbm.training.constraints import interaction_groups, monotone_directions
 from gpugbm.training.count_weights import Repeats
-from gpugbm_kernels import layout
+from gpugbm.training.dataset import BinnedDataset
 from gpugbm_kernels.device import Array, Device, to_host
-from gpugbm_kernels.layout import RowBuffers, TreeBuffers
+from gpugbm_kernels.layout import (
+    BUILD,
+    CANDIDATE,
+    N_EXPONENTS,
+    NODE,
+    PREFETCH_ROWS,
+    SETTINGS,
+    STATE,
+    RowBuffers,
+    TreeBuffers,
+)
 
 _BIN_BYTES = 16
 _SEGMENT_BYTES = 8  # where a node's rows start and stop, in one row slice of `RowBuffers.segments`
@@ -54,7 +63,7 @@ class Capacity:
 def plan_capacity(
     params: Params,
     n_global_rows: int,
-    binning: Binning,
+    layout: BinLayout,
     device: Device,
     collective: Collective,
     outgrown: Capacity | None = None,
@@ -67,18 +76,18 @@ def plan_capacity(
     lone_cpu = collective.size == 1 and device.kind == "cpu"
     n_leaves, budget = _FIRST_LEAVES, _FIRST_BYTES
     if outgrown is not None:
-        n_leaves, budget = 2 * outgrown.max_leaves, 2 * sum(table_bytes(outgrown, binning).values())
-    capacity = _capacity_for(n_leaves, params, n_global_rows, binning, lone_cpu)
+        n_leaves, budget = 2 * outgrown.max_leaves, 2 * sum(buffer_bytes(outgrown, layout).values())
+    capacity = _capacity_for(n_leaves, params, n_global_rows, layout, lone_cpu)
     while capacity.is_provisional:
-        larger = _capacity_for(2 * capacity.max_leaves, params, n_global_rows, binning, lone_cpu)
-        if sum(table_bytes(larger, binning).values()) > budget:
+        larger = _capacity_for(2 * capacity.max_leaves, params, n_global_rows, layout, lone_cpu)
+        if sum(buffer_bytes(larger, layout).values()) > budget:
             break
         capacity = larger
     return capacity
 
 
 def _capacity_for(
-    room: int, params: Params, n_global_rows: int, binning: Binning, lone_cpu: bool
+    room: int, params: Params, n_global_rows: int, layout: BinLayout, lone_cpu: bool
 ) -> Capacity:
     """For trees of at most `room` leaves."""
     max_leaves = min(params.max_leaves or MAX_LEAVES, MAX_LEAVES)
@@ -91,7 +100,7 @@ def _capacity_for(
     n_leaves = 3 * max_leaves if best_first else min(full, max_leaves)
     widest = max(1, min(1 << min(max(max_depth - 2, 0), 62), n_leaves))
 
-    histogram_bytes = binning.n_bins * _BIN_BYTES
+    histogram_bytes = layout.n_bins * _BIN_BYTES
     most = min(_MOST_BUILDS, _BATCH_BYTES // histogram_bytes)
     wanted = _CACHED_BATCH_BYTES // histogram_bytes if lone_cpu else most
     if best_first:
@@ -106,11 +115,11 @@ def _capacity_for(
     )
 
 
-def table_bytes(capacity: Capacity, binning: Binning, n_slices: int = 1) -> dict[str, int]:
-    per_node = layout.NODE.itemsize + _NODE_EXTRA_BYTES + n_slices * _SEGMENT_BYTES
+def buffer_bytes(capacity: Capacity, layout: BinLayout, n_slices: int = 1) -> dict[str, int]:
+    per_node = NODE.itemsize + _NODE_EXTRA_BYTES + n_slices * _SEGMENT_BYTES
     return {
-        "histograms": (capacity.n_builds + capacity.n_slots) * binning.n_bins * _BIN_BYTES,
-        "nodes": capacity.n_nodes * (per_node + 4 * _count_set_words(binning.features)),
+        "histograms": (capacity.n_builds + capacity.n_slots) * layout.n_bins * _BIN_BYTES,
+        "nodes": capacity.n_nodes * (per_node + 4 * _count_set_words(layout.features)),
     }
 
 
@@ -124,23 +133,24 @@ class Workspace:
     def __init__(
         self,
         params: Params,
-        shard: Shard,
-        binning: Binning,
+        dataset: BinnedDataset,
         scores: Array,
         repeats: Repeats | None,
         refit: bool,
         device: Device,
         collective: Collective,
     ) -> None:
-        self._params, self._shard, self._binning = params, shard, binning
+        self._params, self._dataset, self._layout = params, dataset, dataset.layout
         self._device, self._collective = device, collective
         self._n_slices, self._n_chunks = device.count_slices_and_chunks(
-            shard.n_rows, shard.schema.n_features
+            dataset.info.n_rows, dataset.schema.n_features
         )
-        self._extra_bits = max(0, _weight_spread(shard.weight, collective) - _FREE_WEIGHT_BITS)
+        self._extra_bits = max(
+            0, _weight_spread(dataset.info.weight, collective) - _FREE_WEIGHT_BITS
+        )
         self._repeats = repeats
         xp, (n_outputs, n_rows) = device.xp, scores.shape
-        order = xp.zeros((3, n_rows + layout.PREFETCH_ROWS), np.uint32)
+        order = xp.zeros((3, n_rows + PREFETCH_ROWS), np.uint32)
         order[0, :n_rows] = xp.arange(n_rows, dtype=np.uint32)
         self.rows = RowBuffers(
             gradients=xp.empty((n_outputs, n_rows, 2), np.float32),
@@ -152,43 +162,43 @@ class Workspace:
         )
 
     def plan(self, outgrown: Capacity | None = None) -> Capacity:
-        n_rows = self._shard.n_global_rows
+        n_rows = self._dataset.info.n_global_rows
         return plan_capacity(
-            self._params, n_rows, self._binning, self._device, self._collective, outgrown
+            self._params, n_rows, self._layout, self._device, self._collective, outgrown
         )
 
     def count_bytes(self, capacity: Capacity) -> dict[str, int]:
-        return table_bytes(capacity, self._binning, self._n_slices)
+        return buffer_bytes(capacity, self._layout, self._n_slices)
 
     def allocate(self, capacity: Capacity) -> tuple[RowBuffers, TreeBuffers]:
-        params, schema, device = self._params, self._shard.schema, self._device
-        xp, features, n_bins = device.xp, self._binning.features.copy(), self._binning.n_bins
+        params, schema, device = self._params, self._dataset.schema, self._device
+        xp, features, n_bins = device.xp, self._layout.features.copy(), self._layout.n_bins
         features["monotone"] = monotone_directions(params.monotone_constraints, schema)
         categorical = np.flatnonzero(features["categorical"]).astype(np.int32)
         all_chunks = self._n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
         buffers = TreeBuffers(
             settings=device.asarray(self._make_settings(capacity)),
-            state=xp.zeros(1, layout.STATE),
+            state=xp.zeros(1, STATE),
             features=device.asarray(features),
             categorical=device.asarray(categorical),
             noise_features=device.asarray(_choose_noise_features(features)),
             interactions=device.asarray(interaction_groups(params.interaction_constraints, schema)),
-            exponents=xp.zeros((4 if self._repeats else 2, layout.N_EXPONENTS), np.int64),
-            nodes=xp.zeros(capacity.n_nodes, layout.NODE),
+            exponents=xp.zeros((4 if self._repeats else 2, N_EXPONENTS), np.int64),
+            nodes=xp.zeros(capacity.n_nodes, NODE),
             counts=xp.zeros(capacity.n_nodes, np.int64),
             category_sets=xp.zeros((capacity.n_nodes, _count_set_words(features)), np.uint32),
             splits=xp.zeros(capacity.n_nodes // 2, np.int32),
-            builds=xp.zeros(capacity.n_builds, layout.BUILD),
+            builds=xp.zeros(capacity.n_builds, BUILD),
             heap=xp.zeros(capacity.max_leaves + 1 if capacity.best_first else 0, np.int32),
             histograms=xp.zeros((capacity.n_builds + capacity.n_slots, n_bins, 2), np.int64),
-            candidates=xp.zeros((2 * capacity.n_builds, all_chunks), layout.CANDIDATE),
+            candidates=xp.zeros((2 * capacity.n_builds, all_chunks), CANDIDATE),
         )
         segments = xp.zeros((self._n_slices, capacity.n_nodes, 2), np.int32)
         return self.rows._replace(segments=segments), buffers
 
     def _make_settings(self, capacity: Capacity) -> np.ndarray:
-        params, shard = self._params, self._shard
-        features_per_tree = max(1, int(params.colsample_bytree * shard.schema.n_features))
+        params, dataset = self._params, self._dataset
+        features_per_tree = max(1, int(params.colsample_bytree * dataset.schema.n_features))
         features_per_level = max(1, int(params.colsample_bylevel * features_per_tree))
         values = {
             "reg_lambda": params.reg_lambda,
@@ -201,16 +211,14 @@ class Workspace:
             "best_first": capacity.best_first,
             "smaller_by_rows": self._collective.size == 1,
             "extra_bits": self._extra_bits,
-            "max_row_bits": bits_per_row(shard.n_global_rows),
+            "max_row_bits": bits_per_row(dataset.info.n_global_rows),
             "repeats_per_observation": self._repeats.per_observation if self._repeats else 1.0,
             "features_per_tree": features_per_tree,
             "features_per_level": features_per_level,
             "features_per_node": max(1, int(params.colsample_bynode * features_per_level)),
             "n_chunks": self._n_chunks,
         }
-        return np.array(
-            [tuple(values[name] for name in layout.SETTINGS.names or ())], layout.SETTINGS
-        )
+        return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS)
 
 
 def _choose_noise_features(features: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""What follows a fit in the process that called it."""
+"""Holds no code. Stored pickles name a module here, so it stays; see `gpugbm/callbacks`."""

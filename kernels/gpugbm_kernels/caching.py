@@ -4,6 +4,7 @@ The `kernel` decorators of `cpu/jit.py` and `cuda/jit.py` compile every kernel t
 """
 
 import hashlib
+import inspect
 import uuid
 from collections.abc import Callable
 from functools import cache
@@ -37,3 +38,13 @@ def cached(jit: Callable[..., Any], function: Callable[..., Any], folder: str) -
     # `compile` calls LLVM both to compile and to load from the cache, and either can lose a Ctrl-C.
     compiled.compile = deferring_interrupts()(compiled.compile)
     return compiled
+
+
+def name_after(function: Callable[..., Any], callee: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a closure a cache entry of its own, for a callee that is defined outside this package.
+
+    The name includes a digest of the callee's folder, so that an edit there is a miss too.
+    """
+    digest = _digest(Path(inspect.getfile(callee)).parent, "")
+    function.__qualname__ = f"{function.__name__}.v{digest}.{callee.__qualname__}"
+    return function

@@ -149,14 +149,23 @@ class Device(Protocol):
 
     def compute_gradients(
         self,
-        loss: int,
+        derivatives: Callable[[float, float, float], tuple[float, float]],
         parameter: float,
         target: Array,
         weight: Array,
         scores: Array,
         gradients: Array,
     ) -> None:
-        """Fill `layout.RowBuffers.gradients` for a `losses.Loss`. An empty `weight` is all ones."""
+        """Fill `gradients`, float32 [output, row, 2], with each row's gradient and hessian.
+
+        They are `derivatives(parameter, target, score)`, an `@inlined` function, times the weight.
+        `target` and `scores` are float64 [output, row]. `weight` is float64 [row], or empty.
+        """
+
+    def compute_softmax_gradients(
+        self, labels: Array, weight: Array, scores: Array, gradients: Array
+    ) -> None:
+        """As `compute_gradients`, for softmax. `labels` are the class codes, as float64 [row]."""
 
     def store_gradients(
         self, gradient: Array, hessian: Array, weight: Array, gradients: Array

@@ -15,9 +15,9 @@ import math
 import numpy as np
 
 from gpugbm_kernels.device import Array
+from gpugbm_kernels.gradients import LEAST_NORMAL
 from gpugbm_kernels.intrinsics import float32_bits, fma, inlined, int64
 from gpugbm_kernels.layout import N_EXPONENTS, TreeBuffers
-from gpugbm_kernels.losses import LEAST_NORMAL
 from gpugbm_kernels.portable_math import power_of_two
 
 USUAL_BITS = 18

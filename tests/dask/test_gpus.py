@@ -17,7 +17,7 @@ from gpugbm import DaskGBMClassifier, DaskGBMRanker, DaskGBMRegressor, EvalSet, 
 from gpugbm.dask.rank import choose_device
 from gpugbm.dask.session import Session
 from gpugbm.dask.transport import connect
-from gpugbm.training.rounds import Rounds
+from gpugbm.training.round_grower import RoundGrower
 from tests import real_data, standins
 from tests.dask.clusters import (
     LOCAL_ONLY,
@@ -357,14 +357,14 @@ def test_with_nccl_the_host_still_waits_once_a_tree(client):
         def counted(self, index, learning_rate):
             if index < TINY["n_estimators"] - 1:
                 return grow(self, index, learning_rate)
-            Rounds.grow, wait = grow, NcclCollective.wait
+            RoundGrower.grow, wait = grow, NcclCollective.wait
             spy = mock.patch.object(NcclCollective, "wait", autospec=True, side_effect=wait)
             with spy as polled, softgpu.profile() as counts:
                 trees = grow(self, index, learning_rate)
             dask_worker.counted = counts.host | {"polls": polled.call_count}
             return trees
 
-        grow, Rounds.grow = Rounds.grow, counted
+        grow, RoundGrower.grow = RoundGrower.grow, counted
 
     client.run(count_the_last_round)
     DaskGBMRegressor(**TINY, device="cuda").fit(*chunked(300, X, y))

@@ -53,7 +53,7 @@ def test_a_warm_start_learns_categories_that_one_partition_brings(client):
     twin = local_twin(DaskGBMRegressor(**SMALL, warm_start=True), old, y)
     model.set_params(n_estimators=9).fit(dd.from_pandas(new, 3), target)
     assert fingerprint(model) == fingerprint(twin.set_params(n_estimators=9).fit(new, target))
-    assert model.booster_._schema.categories[0] == ("a", "b", "d", "e")
+    assert model.booster_._model.schema.categories[0] == ("a", "b", "d", "e")
 
 
 def test_classes_with_margins_fit_and_score_as_locally(client):

@@ -20,10 +20,10 @@ from gpugbm.dask.recovery import (
     train_through_losses,
 )
 from gpugbm.dask.vigil import LinkBroken
-from gpugbm.data.part import Part
-from gpugbm.job import Verdict
+from gpugbm.data.partition import Partition
+from gpugbm.job import CallbackResult
 from gpugbm.report import join_summaries
-from gpugbm.training import boosting
+from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
 from tests.dask.clusters import fingerprint, make_rows
 from tests.dask.sockets import on_linked_ranks
@@ -80,7 +80,7 @@ class LossyMail:
         if self.n_delivered:
             self.n_delivered -= 1
             self.deliver()
-        return Verdict()
+        return CallbackResult()
 
     def deliver(self):
         while self.undelivered:
@@ -100,16 +100,16 @@ class SimulatedTeam:
         victim, last_call = self.rng.integers(size), self.rng.integers(self.latest_call) + 1
         mail = LossyMail(observer, self.rng.integers(8))
 
-        def train(rank, links):
+        def run_rank(rank, links):
             collective = Mortal(rank, size, links)
             if rank == victim and len(self.lost) < self.n_faults:
                 collective.last_call = last_call
-            parts, *eval_parts = (share[rank] for share in shares)
-            listener = None if rank else observer if job.steered else mail
+            parts, *eval_partitions = (share[rank] for share in shares)
+            listener = None if rank else observer if job.has_callbacks else mail
             with CpuDevice(1) as device:
-                return boosting.train(job, parts, eval_parts, device, collective, listener)
+                return train(job, parts, eval_partitions, device, collective, listener)
 
-        futures = on_linked_ranks(size, train)
+        futures = on_linked_ranks(size, run_rank)
         errors = [future.exception() for future in futures]
         if isinstance(errors[victim], Killed):
             assert all(isinstance(error, Killed | LinkBroken | None) for error in errors), errors
@@ -123,7 +123,9 @@ class SimulatedTeam:
         cuts = np.sort(self.rng.integers(len(whole.y), size=6))
         share = [[] for _ in range(size)]
         for index, rows in enumerate(np.split(np.arange(len(whole.y)), cuts)):
-            share[self.rng.integers(size)].append(Part(whole.X[rows], whole.y[rows], index=index))
+            share[self.rng.integers(size)].append(
+                Partition(whole.X[rows], whole.y[rows], index=index)
+            )
         return share
 
     def dropped_rows(self, worker):
@@ -138,12 +140,12 @@ def fit(scenario, rng=None, n_faults=0, latest_call=1):
     estimator, parameters, target, eval_set = SCENARIOS[scenario]
     model = estimator(**TINY | parameters)
 
-    def train(job, data, eval_data, monitor):
+    def train_simulated(job, data, eval_data, monitor):
         model.team = SimulatedTeam([data, *eval_data], rng, n_faults, latest_call)
         return train_through_losses(model.team, job, monitor, "resume")
 
     if rng:
-        model._train = train
+        model._train = train_simulated
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The fit goes on")
         return model.fit(X, target, eval_set=eval_set)

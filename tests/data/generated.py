@@ -6,14 +6,14 @@ import polars as pl
 import pyarrow as pa
 from scipy import sparse
 
-from gpugbm.data.part import Part
+from gpugbm.data.partition import Partition
 
 NUMERIC = ("real", "whole", "flag", "code")
 KINDS = (*NUMERIC, "text", "instant", "duration")
 WORDS = np.array(["", "a", "A", "a ", "nan", "1", "é", "<b>", "🙂"], object)
 
 
-class Sample:
+class EvalData:
     """Arrow columns with gaps, a target that depends on all of them, and weights."""
 
     def __init__(self, rng, n_rows=120):
@@ -32,7 +32,7 @@ class Sample:
     def whole(self):
         """The plainest form: one Arrow table, with the rows of zero weight taken out."""
         present = self.weight > 0
-        return Part(self.table.filter(present), self.y[present], self.weight[present])
+        return Partition(self.table.filter(present), self.y[present], self.weight[present])
 
     def scattered(self, rng):
         """Shuffled rows, in partitions of random lengths and containers, on random ranks."""
@@ -44,7 +44,7 @@ class Sample:
             table = self.table.take(rows)
             X = _matrix(table, rng) if nameless else _frame(table, self.kinds, rng)
             by_rank[rng.integers(len(by_rank))].append(
-                Part(X, self.y[rows], self.weight[rows], index=index)
+                Partition(X, self.y[rows], self.weight[rows], index=index)
             )
         return by_rank
 

@@ -4,13 +4,14 @@ import copy
 
 import numpy as np
 
-from gpugbm.collective import Solo
-from gpugbm.data.part import Part
-from gpugbm.data.shard import load_shards
-from gpugbm.data.tables import read_table
-from gpugbm.job import Job, Verdict
+from gpugbm import Booster
+from gpugbm.collective import SingleRank
+from gpugbm.data.partition import Partition
+from gpugbm.data.shard import read_training_shard
+from gpugbm.data.tables.read import read_table
+from gpugbm.job import CallbackResult, Job
 from gpugbm.params import Params
-from gpugbm.training import boosting
+from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import to_host
 from tests.ranks import on_ranks
@@ -20,21 +21,13 @@ CLASSIFY = {"task": "classification", "objective": "log_loss"}
 
 
 def load_parts(parts, collective=None, schema=None, classes=None, **params):
-    shard, _ = load_shards(
-        Params(**params),
-        parts,
-        [],
-        collective or Solo(),
-        eval_names=(),
-        schema=schema,
-        classes=classes,
-    )
-    return shard
+    collective = collective or SingleRank()
+    return read_training_shard(parts, Params(**params), collective, [], schema, classes)
 
 
 def load(X, y=None, sample_weight=None, base_margin=None, qid=None, **params):
     y = np.zeros(np.shape(X)[0]) if y is None else y
-    return load_parts([Part(X, y, sample_weight, base_margin, qid)], **params)
+    return load_parts([Partition(X, y, sample_weight, base_margin, qid)], **params)
 
 
 def load_on_ranks(parts_by_rank, **params):
@@ -53,23 +46,23 @@ class Recorder:
 
     def observe(self, round_):
         self.progress.add(round_)
-        return Verdict()
+        return CallbackResult()
 
 
 def train_on_ranks(parts_by_rank, **params):
     job, recorder = Job(Params(**params)), Recorder()
 
-    def train(link):
+    def run(link):
         observer = recorder if link.rank == 0 else None
         with CpuDevice(1) as device:
-            boosting.train(job, parts_by_rank[link.rank], [], device, link, observer)
+            train(job, parts_by_rank[link.rank], [], device, link, observer)
 
-    on_ranks(len(parts_by_rank), train)
-    return recorder.progress.booster
+    on_ranks(len(parts_by_rank), run)
+    return Booster(recorder.progress.model)
 
 
 def part(X, index):
-    return Part(X, np.zeros(np.shape(X)[0]), index=index)
+    return Partition(X, np.zeros(np.shape(X)[0]), index=index)
 
 
 def values(shard):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.data.generated import Sample
+from tests.data.generated import EvalData
 from tests.data.loading import load_on_ranks, load_parts, values
 
 
@@ -15,7 +15,7 @@ def rows_by_target(shards):
 @pytest.mark.parametrize("seed", range(40))
 def test_one_schema_and_the_same_rows(seed):
     rng = np.random.default_rng(seed)
-    sample = Sample(rng)
+    sample = EvalData(rng)
     expected = load_parts([sample.whole()], categorical_features=sample.categorical)
     shards = load_on_ranks(sample.scattered(rng), categorical_features=sample.categorical)
     for shard in shards:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables import read_table
+from gpugbm.data.tables.read import read_table
 from gpugbm_kernels.device import is_on_gpu, to_host
 from tests.data.loading import ALL, CLASSIFY, assert_reads_as, load, read, values
 
@@ -125,7 +125,7 @@ def test_float32_denormals_survive_on_either_device(device):
         device.asarray(np.c_[tiny, tiny]), held, base_margin=held, categorical_features=[1]
     )
     assert shard.schema.categories[1] == tuple(sorted(exact))
-    for found in (shard.target[0], shard.base_margin[0], values(shard)[:, 0]):
+    for found in (shard.info.target[0], shard.info.base_margin[0], values(shard)[:, 0]):
         np.testing.assert_array_equal(to_host(found), exact)
     weighted = load(device.asarray(tiny[:, None]), sample_weight=device.asarray(abs(tiny)))
     np.testing.assert_array_equal(to_host(weighted.weight), abs(exact[exact != 0]))
@@ -135,10 +135,10 @@ def test_float32_denormals_survive_on_either_device(device):
 def test_device_data_stays_on_its_device(device):
     y, weight = np.array([5, 900, 5, 7, 7, 5]), np.array([1, 2, 0, 1, 1, 3])
     shard = load(*map(device.asarray, (X, y, weight, np.ones((6, 3)), y)), **CLASSIFY)
-    for array in (shard.target, shard.weight, shard.base_margin, shard.qid):
+    for array in (shard.info.target, shard.info.weight, shard.info.base_margin, shard.info.qid):
         assert is_on_gpu(array) == (device.kind == "cuda") and array.flags.c_contiguous
-    assert to_host(shard.target).tolist() == [[0, 2, 1, 1, 0]]
-    assert to_host(shard.qid).tolist() == [5, 900, 7, 7, 5]
+    assert to_host(shard.info.target).tolist() == [[0, 2, 1, 1, 0]]
+    assert to_host(shard.info.qid).tolist() == [5, 900, 7, 7, 5]
     assert_reads_as(shard.tables[0], X[weight > 0])
 
 

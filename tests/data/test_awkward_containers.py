@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse
 
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.data.tables import read_table
+from gpugbm.data.tables.read import read_table
 from tests.data.loading import assert_reads_as, load
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -78,14 +78,16 @@ def test_long_ids_stay_apart(name, offset):
     ids = [offset + one for one in IDS]
     column = LONG_IDS[name](ids)
     model = fit(frame_of(column), categorical_features=["id"], learning_rate=1, reg_lambda=0)
-    assert model.booster_._schema.categories[0] == tuple(ids[:4])
+    assert model.booster_._model.schema.categories[0] == tuple(ids[:4])
     np.testing.assert_allclose(model.predict(frame_of(column)), y, atol=1e-6)
     assert len(set(load(row[:, None], y % 3, qid=column, task="ranking").qid.tolist())) == 4
 
 
 def test_long_ids_stay_apart_beside_floats_in_a_list_and_as_labels():
     rows = [[one, 0.5] for one in IDS]
-    assert fit(rows, categorical_features=[0]).booster_._schema.categories[0] == tuple(IDS[:4])
+    assert fit(rows, categorical_features=[0]).booster_._model.schema.categories[0] == tuple(
+        IDS[:4]
+    )
     labels = LONG_IDS["Arrow decimals"](IDS)
     assert GBMClassifier(n_estimators=1).fit(y[:, None], labels).classes_.tolist() == IDS[:4]
 
@@ -127,7 +129,7 @@ def test_a_sparse_frame_is_read_as_entries_and_gives_the_dense_frames_model(dumm
     )
     assert model.booster_.fingerprint == expected.booster_.fingerprint
     assert model.evals_result_ == expected.evals_result_
-    schema = model.booster_._schema
+    schema = model.booster_._model.schema
     table = read_table(sparse[sparse.columns[::-1]], schema)
     assert table.is_sparse and table.n_entries < 7 * len(target)
     assert_reads_as(table, read_table(dense, schema).dense(slice(None), slice(None)))

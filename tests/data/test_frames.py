@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables import read_table
+from gpugbm.data.tables.read import read_table
 from tests.data.loading import ALL, assert_reads_as, load, load_on_ranks, part, read, values
 
 NAN = np.nan

@@ -9,10 +9,10 @@ import pytest
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.class_weight import compute_class_weight
 
-from gpugbm.collective import Solo
-from gpugbm.data.part import Part
+from gpugbm.collective import SingleRank
+from gpugbm.data.partition import Partition
 from gpugbm.data.schema import Schema
-from gpugbm.data.shard import load_shards
+from gpugbm.data.shard import read_eval_shard, read_training_shard
 from gpugbm.data.tables import subset
 from gpugbm.limits import MAX_CLASSES, MAX_COLUMNS
 from gpugbm.params import Params
@@ -50,15 +50,20 @@ def test_labels_of_any_type_in_any_container(hold):
         (3, 2**60 + 1, "i"),
     ]:
         shard = load(X, hold([high, low, low, high]), **CLASSIFY)
-        assert shard.classes.tolist() == [low, high] and shard.classes.dtype.kind == kind
-        assert shard.target.tolist() == [[1, 0, 0, 1]] and shard.target.dtype == float
+        assert shard.info.classes.tolist() == [low, high] and shard.info.classes.dtype.kind == kind
+        assert shard.info.target.tolist() == [[1, 0, 0, 1]] and shard.info.target.dtype == float
 
 
 @pytest.mark.parametrize("hold", HOLDERS)
 def test_numbers_in_any_container(hold):
     given = [1.5, 2.0, 0.25, 4.0]
     shard = load(X, hold(given), hold(given), hold(given))
-    assert shard.target.tolist() == shard.base_margin.tolist() == [shard.weight.tolist()] == [given]
+    assert (
+        shard.info.target.tolist()
+        == shard.info.base_margin.tolist()
+        == [shard.info.weight.tolist()]
+        == [given]
+    )
 
 
 def test_unused_levels_are_not_classes():
@@ -83,9 +88,15 @@ def test_rows_of_zero_weight_are_absent_from_everything():
     y, weight, margin = ["n", "y", None, "n"], [1, 2, 0, 3], [1, 2, NAN, 4]
     shard = load(frame, y, weight, margin, [7, 7, None, 8], **CLASSIFY)
     assert shard.schema == Schema(3, ("a", "b", "c"), {0: ("p", "q")}, {1: "empty", 2: "empty"})
-    assert (shard.n_rows, shard.n_global_rows, shard.classes.tolist()) == (3, 3, ["n", "y"])
-    assert shard.weight.tolist() == [1, 2, 3] and shard.base_margin.tolist() == [[1, 2, 4]]
-    assert shard.qid.tolist() == [7, 7, 8]
+    assert (shard.info.n_rows, shard.info.n_global_rows, shard.info.classes.tolist()) == (
+        3,
+        3,
+        ["n", "y"],
+    )
+    assert shard.info.weight.tolist() == [1, 2, 3] and shard.info.base_margin.tolist() == [
+        [1, 2, 4]
+    ]
+    assert shard.info.qid.tolist() == [7, 7, 8]
     assert_reads_as(shard.tables[0], [[0, NAN, NAN], [1, NAN, NAN], [1, NAN, NAN]])
 
 
@@ -108,14 +119,18 @@ def test_zero_weights_do_not_copy_the_features():
 def test_class_weights_multiply_sample_weights(device):
     y = device.asarray(np.array([0, 1, 2, 3]))
     shard = load(X, y, [1, 2, 3, 4], class_weight={1: 10, 2: 0}, **CLASSIFY)
-    assert to_host(shard.weight).tolist() == [1, 20, 4] and shard.classes.tolist() == [0, 1, 3]
+    assert to_host(shard.info.weight).tolist() == [1, 20, 4] and shard.info.classes.tolist() == [
+        0,
+        1,
+        3,
+    ]
 
 
 @pytest.mark.parametrize("weight", [None, np.array([0.5, 2, 3, 1, 1, 7])])
 def test_balanced_weights_are_scikit_learns_over_all_ranks(weight):
     y, cuts = np.array([0, 0, 0, 1, 2, 2]), (slice(0, 3), slice(3, 6))
     parts = [
-        [Part(np.ones((3, 1)), y[rows], weight if weight is None else weight[rows])]
+        [Partition(np.ones((3, 1)), y[rows], weight if weight is None else weight[rows])]
         for rows in cuts
     ]
     shards = load_on_ranks([*parts, []], class_weight="balanced", **CLASSIFY)
@@ -128,14 +143,14 @@ def test_ranks_agree_whatever_they_hold():
     def filled(index, labels):
         n = len(labels)
         frame = pd.DataFrame({"a": labels, "b": np.full(n, index)})
-        return Part(frame, labels, np.ones(n), np.zeros((n, 3)), ["q"] * n, index)
+        return Partition(frame, labels, np.ones(n), np.zeros((n, 3)), ["q"] * n, index)
 
-    meaningless = Part(pd.DataFrame({"a": [], "z": []}), np.empty(0, complex), index=1)
+    meaningless = Partition(pd.DataFrame({"a": [], "z": []}), np.empty(0, complex), index=1)
     weightless = replace(filled(3, ["ghost"]), sample_weight=[0])
     by_rank = [
         [filled(5, ["c"]), meaningless, filled(0, ["b", "b"])],
         [],
-        [Part([], [], index=2), weightless],
+        [Partition([], [], index=2), weightless],
         [filled(4, ["a", "a", "a"])],
     ]
     shards = load_on_ranks(by_rank, **CLASSIFY)
@@ -145,15 +160,15 @@ def test_ranks_agree_whatever_they_hold():
     assert shards[0].qid[0] == shards[3].qid[0]
     for shard, n_rows in zip(shards, [3, 0, 0, 3], strict=True):
         assert shard.schema == Schema(2, ("a", "b"), {0: ("a", "b", "c")})
-        assert shard.classes.tolist() == ["a", "b", "c"] and shard.n_global_rows == 6
-        assert (shard.target.shape, shard.base_margin.shape) == ((1, n_rows), (3, n_rows))
-        assert shard.weight.shape == shard.qid.shape == (n_rows,)
+        assert shard.info.classes.tolist() == ["a", "b", "c"] and shard.info.n_global_rows == 6
+        assert (shard.info.target.shape, shard.info.base_margin.shape) == ((1, n_rows), (3, n_rows))
+        assert shard.info.weight.shape == shard.info.qid.shape == (n_rows,)
 
 
-def test_two_collective_calls_load_everything():
+def test_two_collective_calls_read_the_training_data():
     def count_calls(link):
-        parts = [Part(pd.DataFrame({"a": list("abab"), "b": Y}), Y, index=link.rank)]
-        load_shards(Params(**CLASSIFY), parts, [parts, parts], link, eval_names=("v", "w"))
+        parts = [Partition(pd.DataFrame({"a": list("abab"), "b": Y}), Y, index=link.rank)]
+        read_training_shard(parts, Params(**CLASSIFY), link, [])
         return link.calls
 
     assert on_ranks(2, count_calls) == [2, 2]
@@ -168,29 +183,35 @@ def test_equal_query_ids_get_equal_numbers():
 
 
 def load_with_eval(training, evaluation, **params):
-    return load_shards(Params(**params), [training], [[evaluation]], Solo(), eval_names=["valid"])
+    params, alone = Params(**params), SingleRank()
+    shard = read_training_shard([training], params, alone, [])
+    return read_eval_shard("valid", [evaluation], params.task, shard.schema, shard.info, alone)
 
 
 def test_eval_sets_are_read_under_the_training_schema_and_classes():
-    training = Part(pd.DataFrame({"a": list("xyxy"), "b": Y}), list("nyyn"))
-    evaluation = Part(pl.DataFrame({"b": [5, 6], "a": ["new", "y"]}), ["y", "y"])
-    _, [shard] = load_with_eval(training, evaluation, class_weight={"y": 5}, **CLASSIFY)
+    training = Partition(pd.DataFrame({"a": list("xyxy"), "b": Y}), list("nyyn"))
+    evaluation = Partition(pl.DataFrame({"b": [5, 6], "a": ["new", "y"]}), ["y", "y"])
+    shard = load_with_eval(training, evaluation, class_weight={"y": 5}, **CLASSIFY)
     assert_reads_as(shard.tables[0], [[NAN, 5], [1, 6]])
-    assert shard.target.tolist() == [[1, 1]] and shard.weight is None
+    assert shard.info.target.tolist() == [[1, 1]] and shard.info.weight is None
 
 
 @pytest.mark.parametrize(
     ("evaluation", "params", "message"),
     [
-        (Part(X, [0, 1, 2, 0], index=3), CLASSIFY, "partition 3 of eval set 'valid': y holds 2"),
-        (Part(X[:, :1], Y), {}, "eval set 'valid': X has 1 features"),
-        (Part(X[:0], Y[:0]), {}, "eval set 'valid': X has 0 sample"),
-        (Part(X, X), {}, "eval set 'valid': y has 2 column"),
+        (
+            Partition(X, [0, 1, 2, 0], index=3),
+            CLASSIFY,
+            "partition 3 of eval set 'valid': y holds 2",
+        ),
+        (Partition(X[:, :1], Y), {}, "eval set 'valid': X has 1 features"),
+        (Partition(X[:0], Y[:0]), {}, "eval set 'valid': X has 0 sample"),
+        (Partition(X, X), {}, "eval set 'valid': y has 2 column"),
     ],
 )
 def test_bad_eval_set(evaluation, params, message):
     with pytest.raises(ValueError, match=message):
-        load_with_eval(Part(X, Y), evaluation, **params)
+        load_with_eval(Partition(X, Y), evaluation, **params)
 
 
 def test_a_given_schema_and_classes_are_kept_and_checked():
@@ -201,8 +222,8 @@ def test_a_given_schema_and_classes_are_kept_and_checked():
     }
     shard = load([["z"], ["new"]], ["r", "r"], **given)
     assert shard.schema == Schema(1, None, {0: ("a", "m", "new", "z")})
-    assert shard.classes.tolist() == ["p", "q", "r"]
-    assert shard.target.tolist() == [[2, 2]]
+    assert shard.info.classes.tolist() == ["p", "q", "r"]
+    assert shard.info.target.tolist() == [[2, 2]]
     assert_reads_as(shard.tables[0], [[3], [2]])
     with pytest.raises(ValueError, match="y holds 's', but the model's classes"):
         load([["z"]], ["s"], **given)
@@ -239,7 +260,7 @@ def test_a_given_schema_and_classes_are_kept_and_checked():
     ],
 )
 def test_errors_name_the_partition(change, params, message):
-    by_rank = [[Part(X, Y, index=0)], [replace(Part(X, Y, index=7), **change)]]
+    by_rank = [[Partition(X, Y, index=0)], [replace(Partition(X, Y, index=7), **change)]]
     with pytest.raises((TypeError, ValueError), match=message) as caught:
         load_on_ranks(by_rank, **params)
     assert "partition 7" in str(caught.value)
@@ -249,15 +270,15 @@ def test_errors_name_the_partition(change, params, message):
     ("parts", "params", "message"),
     [
         ([], {}, "0 sample"),
-        ([Part(X[:0], [])], {}, "0 sample"),
-        ([Part(X, Y, np.zeros(4))], {}, "weight is zero"),
-        ([Part(X, Y, Y)], CLASSIFY, "only one class, 1,"),
-        ([Part(X, Y, base_margin=X)], CLASSIFY, "base_margin has 2 column.* 1 output"),
-        ([Part(X, Y)], {**CLASSIFY, "class_weight": {"1": 2}}, "class_weight names '1'"),
-        ([Part(np.broadcast_to(0.0, (2**31, 1)), Y)], {}, "rows on one worker are more than"),
-        ([Part(np.broadcast_to(0.0, (4, MAX_COLUMNS + 1)), Y)], {}, "columns are more than"),
+        ([Partition(X[:0], [])], {}, "0 sample"),
+        ([Partition(X, Y, np.zeros(4))], {}, "weight is zero"),
+        ([Partition(X, Y, Y)], CLASSIFY, "only one class, 1,"),
+        ([Partition(X, Y, base_margin=X)], CLASSIFY, "base_margin has 2 column.* 1 output"),
+        ([Partition(X, Y)], {**CLASSIFY, "class_weight": {"1": 2}}, "class_weight names '1'"),
+        ([Partition(np.broadcast_to(0.0, (2**31, 1)), Y)], {}, "rows on one worker are more than"),
+        ([Partition(np.broadcast_to(0.0, (4, MAX_COLUMNS + 1)), Y)], {}, "columns are more than"),
         (
-            [Part(np.ones((MAX_CLASSES + 1, 1)), np.arange(MAX_CLASSES + 1))],
+            [Partition(np.ones((MAX_CLASSES + 1, 1)), np.arange(MAX_CLASSES + 1))],
             CLASSIFY,
             "classes are",
         ),
@@ -286,5 +307,10 @@ def test_an_index_in_another_order_is_ambiguous():
 def test_times_as_labels_stay_times(hold):
     y = np.array([2, 0, 2, 0], "M8[s]").astype("M8[us]")
     shard = load(X, hold(y), class_weight={y[0]: 3}, **CLASSIFY)
-    assert (shard.classes[shard.target[0].astype(int)] == y).all()
-    assert shard.target.tolist() == [[1, 0, 1, 0]] and shard.weight.tolist() == [3, 1, 3, 1]
+    assert (shard.info.classes[shard.info.target[0].astype(int)] == y).all()
+    assert shard.info.target.tolist() == [[1, 0, 1, 0]] and shard.info.weight.tolist() == [
+        3,
+        1,
+        3,
+        1,
+    ]

@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables import read_table
+from gpugbm.data.tables.read import read_table
 from gpugbm_kernels.device import to_host
 from tests.data.loading import ALL, assert_reads_as, load
 

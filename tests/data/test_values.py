@@ -7,8 +7,8 @@ import pytest
 from scipy import sparse
 
 from gpugbm import Booster, GBMClassifier, GBMRegressor
-from gpugbm.data.part import Part
-from tests.data.generated import Sample
+from gpugbm.data.partition import Partition
+from tests.data.generated import EvalData
 from tests.data.loading import train_on_ranks
 
 EXACT = {"n_estimators": 1, "learning_rate": 1.0, "reg_lambda": 0.0, "device": "cpu"}
@@ -26,7 +26,7 @@ def test_categories_match_by_value_across_partitions_and_at_predict():
 
     def partition(text, index):
         X = pd.DataFrame({"x": pd.Categorical(text * 50)})
-        return Part(X, [effect[one] for one in text * 50], index=index)
+        return Partition(X, [effect[one] for one in text * 50], index=index)
 
     by_rank = [[partition(["a", "b", None], 0)], [partition(["b", "c"], 1)]]
     booster = train_on_ranks(by_rank, n_estimators=40, learning_rate=0.5)
@@ -88,7 +88,7 @@ def test_sparse_device_and_dense_data_give_one_model(device):
 @pytest.mark.parametrize("seed", range(30))
 def test_one_fingerprint_over_containers_and_partitionings(seed):
     rng = np.random.default_rng(seed)
-    sample = Sample(rng)
+    sample = EvalData(rng)
     params = {"n_estimators": 3, "max_depth": 3, "categorical_features": sample.categorical}
     expected = train_on_ranks([[sample.whole()]], **params)
     assert train_on_ranks(sample.scattered(rng), **params).fingerprint == expected.fingerprint

@@ -6,9 +6,10 @@ import narwhals as nw
 
 from gpugbm.data.columns.arrow import arrow_column
 from gpugbm.data.columns.base import Column
-from gpugbm.data.columns.cudf import cudf_column, is_cudf
-from gpugbm.data.columns.extensions import pandas_column
-from gpugbm.data.columns.series import series_column
+from gpugbm.data.columns.cudf import cudf_column
+from gpugbm.data.columns.pandas import pandas_column
+from gpugbm.data.columns.polars import polars_column
+from gpugbm.data.cudf_interop import is_cudf
 
 
 def open_series(values: Any) -> Column | None:
@@ -21,4 +22,4 @@ def open_series(values: Any) -> Column | None:
     if is_cudf(values) and values.ndim == 1:
         return cudf_column(values if hasattr(values, "iloc") else values.to_series())
     series = nw.from_native(values, series_only=True, pass_through=True)
-    return series_column(series) if isinstance(series, nw.Series) else None
+    return polars_column(series) if isinstance(series, nw.Series) else None

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 
 from gpugbm.data.columns.base import (
@@ -16,23 +15,10 @@ from gpugbm.data.columns.base import (
     empty_column,
     unusable,
 )
-from gpugbm.data.columns.extensions import categorical_column, pandas_column
-from gpugbm.data.default_stream import adopt, on_default_stream
+from gpugbm.data.columns.pandas import categorical_column, pandas_column
+from gpugbm.data.cudf_interop import adopt, on_default_stream, to_pandas
 from gpugbm.data.floats import FLOAT64, NAT, REAL
 from gpugbm_kernels.device import Array
-
-
-def is_cudf(value: object) -> bool:
-    cudf = nw.dependencies.get_cudf()
-    return cudf is not None and isinstance(value, cudf.DataFrame | cudf.Series | cudf.Index)
-
-
-def to_pandas(value: Any) -> Any:
-    """Anything but cuDF's containers stays as it is."""
-    if not is_cudf(value):
-        return value
-    with on_default_stream():
-        return value.to_pandas()
 
 
 def cudf_column(series: Any) -> Column:

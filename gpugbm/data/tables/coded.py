@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpugbm.data.blame import blaming, column_label
+from gpugbm.data.adapters import Adapter, SparseAdapter
 from gpugbm.data.category_checks import explain_look_alikes
 from gpugbm.data.columns.base import KIND_WORDS, Column, empty_column
+from gpugbm.data.error_messages import column_label, error_context
 from gpugbm.data.floats import FLOAT32, FLOAT64, array_module, as_floats
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ALL, BLOCK_CELLS, Mismatch, Table, bounded
 from gpugbm.data.tables.matching import explain_displaced, match_columns
-from gpugbm.data.tables.sources import Source, SparseSource
 from gpugbm.data.tables.sparse import from_columns
 from gpugbm_kernels.device import Array
 
@@ -20,14 +20,14 @@ _NEARLY_ALL, _COMMON = 0.9, 0.05
 
 
 class CodedTable(Table):
-    def __init__(self, source: Source, schema: Schema) -> None:
-        self._source, self._schema = source, schema
+    def __init__(self, adapter: Adapter, schema: Schema) -> None:
+        self._adapter, self._schema = adapter, schema
         self._codes = schema.codes
-        self._positions = match_columns(source, schema)
+        self._positions = match_columns(adapter, schema)
         # For each block that was read: its values that are no category, and all its values.
         self._unseen: dict[int, list[tuple[int, int]]] = {column: [] for column in self._codes}
         self._respelled: set[int] = set()
-        sizes = source.float_sizes[self._positions]
+        sizes = adapter.float_sizes[self._positions]
         self._is_plain = sizes > 0
         self._is_plain[list(schema.categories)] = False
         self._is_plain[[column for column, kind in schema.kinds.items() if kind != "empty"]] = False
@@ -40,12 +40,12 @@ class CodedTable(Table):
             for column, values in self._columns.items()
         )
         self.dtype = FLOAT64 if is_wide else FLOAT32
-        self.n_rows, self.n_columns, self.on_gpu = source.n_rows, schema.n_features, source.on_gpu
+        self.n_rows, self.n_columns, self.on_gpu = adapter.n_rows, schema.n_features, adapter.on_gpu
 
     def _open(self, column: int, schema: Schema) -> Column:
-        n_rows, expected = self._source.n_rows, schema.kind(column)
-        with blaming(self._label(column)):
-            values = self._source.column(int(self._positions[column]))
+        n_rows, expected = self._adapter.n_rows, schema.kind(column)
+        with error_context(self._label(column)):
+            values = self._adapter.column(int(self._positions[column]))
             if values.kind == expected or (values.kind, expected) == ("number", "empty"):
                 return values
             if expected != "empty" and has_any_value(values, n_rows):
@@ -59,12 +59,12 @@ class CodedTable(Table):
         rows, columns = bounded(rows, self.n_rows), bounded(columns, self.n_columns)
         is_plain, positions = self._is_plain[columns], self._positions[columns]
         if is_plain.any() and is_plain.all():
-            return self._source.numbers(rows, positions, self.dtype)
+            return self._adapter.numbers(rows, positions, self.dtype)
         xp = array_module(self.on_gpu)
         by_column = xp.empty((len(positions), rows.stop - rows.start), self.dtype)
         if is_plain.any():
             plain = np.flatnonzero(is_plain)
-            by_column[plain] = self._source.numbers(rows, positions[plain], self.dtype).T
+            by_column[plain] = self._adapter.numbers(rows, positions[plain], self.dtype).T
         for place in np.flatnonzero(~is_plain).tolist():
             by_column[place] = xp.asarray(self._read(columns.start + place, rows))
         return by_column.T
@@ -73,7 +73,7 @@ class CodedTable(Table):
         """The same values as entries, of a source whose columns are mostly stored so."""
         rows, values = [], []
         for column, position in enumerate(self._positions.tolist()):
-            entries = None if column in self._codes else self._source.entries(position)
+            entries = None if column in self._codes else self._adapter.entries(position)
             if entries is None or self._columns[column].kind == "empty":
                 cells = self.dense(ALL, slice(column, column + 1))[:, 0]
                 entries = np.flatnonzero(cells), cells[cells != 0]
@@ -84,7 +84,7 @@ class CodedTable(Table):
         return table
 
     def mismatches(self) -> Iterator[Mismatch]:
-        if text := explain_displaced(self._source, self._schema, self._positions):
+        if text := explain_displaced(self._adapter, self._schema, self._positions):
             yield Mismatch(None, text)
         for column, has_zone in self._schema.inputs.has_zone.items() if self._schema.inputs else ():
             if (not has_zone) in self._columns[column].zones:
@@ -97,7 +97,7 @@ class CodedTable(Table):
                 yield Mismatch(column, explain_look_alikes(self._label(column)))
 
     def _label(self, column: int) -> str:
-        return column_label(self._schema.names or self._source.names, column)
+        return column_label(self._schema.names or self._adapter.names, column)
 
     def _read(self, column: int, rows: slice) -> Array:
         values = self._columns[column]
@@ -105,7 +105,7 @@ class CodedTable(Table):
             return as_floats(values.numbers(rows), self.dtype)
         factors, code_of = values.factors(rows), self._codes[column]
         levels = factors.levels.tolist()
-        was_rounded = factors.levels.dtype == object or isinstance(self._source, SparseSource)
+        was_rounded = factors.levels.dtype == object or isinstance(self._adapter, SparseAdapter)
         if self._schema.inputs is None and values.kind == "number" and was_rounded:
             # Release 0.1.0 rounded long ids, so its models know them as floats.
             levels = [level if level in code_of else float(level) for level in levels]

@@ -4,38 +4,38 @@ from collections import Counter
 
 import numpy as np
 
-from gpugbm.data.blame import listed
+from gpugbm.data.adapters import Adapter
+from gpugbm.data.error_messages import listed
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables.sources import Source
 
 
-def match_columns(source: Source, schema: Schema) -> np.ndarray:
+def match_columns(adapter: Adapter, schema: Schema) -> np.ndarray:
     """Where each of the schema's columns lies in the source."""
-    ours, theirs = schema.names, source.names
-    if (ours is None) != (theirs is None) and _is_frame(schema) and source.is_frame:
+    ours, theirs = schema.names, adapter.names
+    if (ours is None) != (theirs is None) and _is_frame(schema) and adapter.is_frame:
         # One frame has pandas' default labels, which count if the other has such labels too.
-        numbered = _as_numbered(ours, schema.n_features), _as_numbered(theirs, source.n_columns)
+        numbered = _as_numbered(ours, schema.n_features), _as_numbered(theirs, adapter.n_columns)
         if set(numbered[0]) <= set(numbered[1]):
             ours, theirs = numbered
     if ours is None or theirs is None or ours == theirs:
-        check_width(source.n_columns, schema.n_features)
+        check_width(adapter.n_columns, schema.n_features)
         return np.arange(schema.n_features)
     position_of = {name: position for position, name in enumerate(theirs)}
     if absent := [name for name in ours if name not in position_of]:
         raise ValueError(f"X lacks columns of the training data: {listed(absent)}.")
-    if len(position_of) < source.n_columns:
+    if len(position_of) < adapter.n_columns:
         wanted = set(ours)
         check_unique(tuple(name for name in theirs if name in wanted))
     return np.array([position_of[name] for name in ours])
 
 
-def explain_displaced(source: Source, schema: Schema, positions: np.ndarray) -> str | None:
+def explain_displaced(adapter: Adapter, schema: Schema, positions: np.ndarray) -> str | None:
     """A warning if integer labels were matched by position, although they suggest another way."""
-    if (schema.names is None) == (source.names is None) or not source.is_frame:
+    if (schema.names is None) == (adapter.names is None) or not adapter.is_frame:
         return None
-    if source.n_columns != schema.n_features or (positions != np.arange(len(positions))).any():
+    if adapter.n_columns != schema.n_features or (positions != np.arange(len(positions))).any():
         return None  # they were matched by label
-    ours, theirs = (_as_numbered(names, len(positions)) for names in (schema.names, source.names))
+    ours, theirs = (_as_numbered(names, len(positions)) for names in (schema.names, adapter.names))
     shared = set(ours) & set(theirs)
     displaced = any(one in shared and one != other for one, other in zip(ours, theirs, strict=True))
     # A model of an array has no labels, so only a shuffle of all positions is suspect.

@@ -59,6 +59,7 @@ class CpuDevice(Threads):
     mix_row_hashes = hashes.mix_row_hashes
     add_byte_hashes = hashes.add_byte_hashes
     compute_gradients = gradients.compute_gradients
+    compute_softmax_gradients = gradients.compute_softmax_gradients
     store_gradients = gradients.store_gradients
     sample_rows = gradients.sample_rows
     count_slices_and_chunks = engine.count_slices_and_chunks

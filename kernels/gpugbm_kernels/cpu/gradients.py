@@ -1,32 +1,39 @@
-"""Each row's gradient and hessian."""
+"""Computes, stores and samples each row's gradient and hessian, on the CPU.
+
+Every kernel here writes `gradients`, float32 [output, row, 2]. Each thread takes a range of rows.
+"""
 
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from gpugbm_kernels import losses
+from gpugbm_kernels.caching import name_after
 from gpugbm_kernels.cpu.intrinsics import pointer
 from gpugbm_kernels.cpu.jit import kernel
 from gpugbm_kernels.cpu.threads import Threads
+from gpugbm_kernels.gradients import Derivatives, softmax_derivatives, weighted
 from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.portable_math import exp
 from gpugbm_kernels.sampling import is_row_sampled
 
-_LEAST_VALUES = 1 << 16  # fewer take less time than waking a thread
-_TILE = 512  # rows of all classes, which stay in the cache between softmax's passes
+_LEAST_VALUES = 1 << 16  # Fewer gradients than this take less time than waking a thread does.
+_TILE = 512  # So many rows of all classes stay in the cache between the passes of softmax.
 
 
 @inlined
 def _put(pairs: np.ndarray, row: int, pair: tuple[float, float], weight: np.ndarray) -> None:
-    """Through a pointer, as only a stride that is known to be 2 lets the loop be vectorised."""
+    """Store a weighted pair in float32 [row, 2].
+
+    It goes through a pointer, since LLVM vectorises the loop only if it knows that the stride is 2.
+    """
     floats, at = pointer(pairs), 2 * int64(row)
-    floats[at], floats[at + 1] = losses.weighted(pair, weight, row)
+    floats[at], floats[at + 1] = weighted(pair, weight, row)
 
 
 @cache
-def _kernel_for(loss: int) -> Callable[..., None]:
-    """With the loss a constant, the loop has no branches and is vectorised."""
+def _kernel_for(derivatives: Derivatives) -> Callable[..., None]:
+    """A kernel for one output's rows. With `derivatives` inlined, its loop is vectorised."""
 
     def derive(
         parameter: float,
@@ -36,11 +43,9 @@ def _kernel_for(loss: int) -> Callable[..., None]:
         pairs: np.ndarray,
     ) -> None:
         for row in range(np.uint64(len(scores))):
-            _put(pairs, row, losses.derivatives(loss, parameter, target[row], scores[row]), weight)
+            _put(pairs, row, derivatives(parameter, target[row], scores[row]), weight)
 
-    # Cached code is linked by name, so two losses must not share one.
-    derive.__qualname__ = f"_derive_{loss}"
-    return kernel(derive)
+    return kernel(name_after(derive, derivatives))
 
 
 @kernel
@@ -53,6 +58,11 @@ def _softmax(
     start: int,
     stop: int,
 ) -> None:
+    """Take the rows from `start` to `stop` a tile at a time, in three passes that each vectorise.
+
+    `scratch` is this thread's float64 [2 + class, _TILE]: each row's highest score, the sum of its
+    odds, and then its odds for each class.
+    """
     top, total, odds = scratch[0], scratch[1], scratch[2:]
     for first in range(start, stop, _TILE):
         size = np.uint64(min(_TILE, stop - first))
@@ -71,32 +81,43 @@ def _softmax(
         for output in range(len(scores)):
             pairs, out = gradients[output][first:], odds[output]
             for row in range(size):
-                pair = losses.softmax_derivatives(tile_labels[row] == output, out[row] / total[row])
+                pair = softmax_derivatives(tile_labels[row] == output, out[row] / total[row])
                 _put(pairs, row, pair, tile_weight)
 
 
 def compute_gradients(
     threads: Threads,
-    loss: int,
+    derivatives: Derivatives,
     parameter: float,
     target: np.ndarray,
     weight: np.ndarray,
     scores: np.ndarray,
     gradients: np.ndarray,
 ) -> None:
-    n_outputs, n_rows = scores.shape
+    derive, (n_outputs, n_rows) = _kernel_for(derivatives), scores.shape
 
     def compute(start: int, stop: int) -> None:
-        if loss == losses.Loss.SOFTMAX:
-            scratch = np.empty((n_outputs + 2, _TILE))
-            _softmax(target[0], weight, scores, gradients, scratch, start, stop)
-            return
-        rows = slice(start, stop)
         for output in range(n_outputs):
-            at = output, rows
-            _kernel_for(int(loss))(parameter, target[at], weight[rows], scores[at], gradients[at])
+            at = output, slice(start, stop)
+            derive(parameter, target[at], weight[start:stop], scores[at], gradients[at])
 
     threads.map_ranges(compute, n_rows, max(1, _LEAST_VALUES // n_outputs))
+
+
+def compute_softmax_gradients(
+    threads: Threads,
+    labels: np.ndarray,
+    weight: np.ndarray,
+    scores: np.ndarray,
+    gradients: np.ndarray,
+) -> None:
+    n_classes, n_rows = scores.shape
+
+    def compute(start: int, stop: int) -> None:
+        scratch = np.empty((n_classes + 2, _TILE))
+        _softmax(labels, weight, scores, gradients, scratch, start, stop)
+
+    threads.map_ranges(compute, n_rows, max(1, _LEAST_VALUES // n_classes))
 
 
 @kernel

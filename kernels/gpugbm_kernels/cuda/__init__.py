@@ -111,6 +111,7 @@ class CudaDevice:
     mix_row_hashes = staticmethod(hashes.mix_row_hashes)
     add_byte_hashes = staticmethod(hashes.add_byte_hashes)
     compute_gradients = staticmethod(gradients.compute_gradients)
+    compute_softmax_gradients = staticmethod(gradients.compute_softmax_gradients)
     store_gradients = staticmethod(gradients.store_gradients)
     sample_rows = staticmethod(gradients.sample_rows)
     count_slices_and_chunks = staticmethod(engine.count_slices_and_chunks)

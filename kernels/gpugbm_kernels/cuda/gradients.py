@@ -1,12 +1,19 @@
-"""Each row's gradient and hessian."""
+"""Computes, stores and samples each row's gradient and hessian, on the GPU.
+
+Every kernel here writes `gradients`, float32 [output, row, 2]. A thread takes one row, with all
+of its outputs, so that a warp's accesses are consecutive.
+"""
 
 import math
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from gpugbm_kernels import losses
+from gpugbm_kernels.caching import name_after
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, device_function, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
+from gpugbm_kernels.gradients import Derivatives, softmax_derivatives, weighted
 from gpugbm_kernels.intrinsics import float32_bits, int64
 from gpugbm_kernels.portable_math import exp
 from gpugbm_kernels.sampling import is_row_sampled
@@ -14,21 +21,27 @@ from gpugbm_kernels.sampling import is_row_sampled
 
 @device_function
 def _put(words: Array, row: int, pair: tuple[float, float], weight: Array) -> None:
-    """Both float32 in one store, as two would each ask for every sector."""
-    gradient, hessian = losses.weighted(pair, weight, row)
+    """Store a weighted pair in `words`, which is float32 [row, 2] viewed as int64 [row, 1].
+
+    With two 32-bit stores, a warp would request each memory sector twice.
+    """
+    gradient, hessian = weighted(pair, weight, row)
     low, high = float32_bits(np.float32(gradient)), float32_bits(np.float32(hessian))
     words[row, 0] = int64(high) << 32 | int64(low) & 0xFFFFFFFF
 
 
-@kernel
-def _derive(
-    loss: int, parameter: float, target: Array, weight: Array, scores: Array, gradients: Array
-) -> None:
-    row = cuda.grid(1)
-    if row < scores.shape[1]:
-        for output in range(len(scores)):
-            pair = losses.derivatives(loss, parameter, target[output, row], scores[output, row])
-            _put(gradients[output], row, pair, weight)
+@cache
+def kernel_for(derivatives: Derivatives) -> Any:
+    """The kernel of one loss, with its `derivatives` inlined."""
+
+    def derive(parameter: float, target: Array, weight: Array, scores: Array, words: Array) -> None:
+        row = cuda.grid(1)
+        if row < scores.shape[1]:
+            for output in range(len(scores)):
+                pair = derivatives(parameter, target[output, row], scores[output, row])
+                _put(words[output], row, pair, weight)
+
+    return kernel(name_after(derive, derivatives))
 
 
 @kernel
@@ -43,18 +56,27 @@ def _softmax(labels: Array, weight: Array, scores: Array, gradients: Array) -> N
         total += exp(scores[output, row] - top)
     for output in range(len(scores)):
         probability = exp(scores[output, row] - top) / total
-        pair = losses.softmax_derivatives(labels[row] == output, probability)
+        pair = softmax_derivatives(labels[row] == output, probability)
         _put(gradients[output], row, pair, weight)
 
 
 def compute_gradients(
-    loss: int, parameter: float, target: Array, weight: Array, scores: Array, gradients: Array
+    derivatives: Derivatives,
+    parameter: float,
+    target: Array,
+    weight: Array,
+    scores: Array,
+    gradients: Array,
 ) -> None:
-    blocks, words = grid_for(scores.shape[1]), gradients.view(np.int64)
-    if loss == losses.Loss.SOFTMAX:
-        launch(_softmax, blocks, BLOCK_DIM, target[0], weight, scores, words)
-    else:
-        launch(_derive, blocks, BLOCK_DIM, int(loss), parameter, target, weight, scores, words)
+    grid, words = grid_for(scores.shape[1]), gradients.view(np.int64)
+    launch(kernel_for(derivatives), grid, BLOCK_DIM, parameter, target, weight, scores, words)
+
+
+def compute_softmax_gradients(
+    labels: Array, weight: Array, scores: Array, gradients: Array
+) -> None:
+    grid, words = grid_for(len(labels)), gradients.view(np.int64)
+    launch(_softmax, grid, BLOCK_DIM, labels, weight, scores, words)
 
 
 @kernel

@@ -1,0 +1,1 @@
+"""What follows a fit in the process that called it."""

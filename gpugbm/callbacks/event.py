@@ -1,0 +1,54 @@
+"""Users' functions that see each round, and may steer the fit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpugbm.booster import Booster
+from gpugbm.checks import check_number
+from gpugbm.job import CallbackResult, MetricValues, Progress, RoundResult
+
+
+@dataclass(slots=True)
+class CallbackEvent:
+    """What a callback is given after each round.
+
+    Attributes
+    ----------
+    round : int
+        The round that has just ended, counted from 0.
+    metrics : dict
+        Its scores, as ``metrics[eval_set_name][metric_name]``.
+    booster : Booster
+        The model so far, this round included.
+    learning_rate : float
+        The current rate. Assign to it to set the rate of the rounds that follow.
+    """
+
+    round: int
+    metrics: MetricValues
+    booster: Booster
+    learning_rate: float
+
+
+Callback = Callable[[CallbackEvent], Any]
+
+
+def check_callbacks(callbacks: Any) -> tuple[Callback, ...]:
+    if callbacks is None:
+        return ()
+    if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be a list of functions of one argument, not {callbacks!r}")
+    return tuple(callbacks)
+
+
+def run_callbacks(
+    callbacks: Sequence[Callback], round_: RoundResult, progress: Progress
+) -> CallbackResult:
+    """Call them all, also after one has asked to stop. `progress` includes the round."""
+    event = CallbackEvent(
+        round_.index, round_.metrics, Booster(progress.model), progress.learning_rate
+    )
+    wishes = [callback(event) for callback in callbacks]
+    rate = check_number("a callback's learning_rate", event.learning_rate, positive=True)
+    return CallbackResult(any(wishes), None if rate == progress.learning_rate else rate)

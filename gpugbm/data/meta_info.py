@@ -1,0 +1,94 @@
+"""What a rank knows of its rows besides their features: targets, weights, margins and queries."""
+
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.counting import count_codes
+from gpugbm.data.exact_sums import exact_sum, integer_weights
+from gpugbm.data.quantiles import weighted_quantiles
+from gpugbm_kernels.device import Array, Device, to_host
+
+
+@dataclass(frozen=True, eq=False)
+class MetaInfo:
+    """Named as in XGBoost. It covers only the rows of nonzero weight, partition after partition.
+
+    The arrays are contiguous, may lie on either device, and share no memory with the user's. One
+    that is None is None on all ranks. A method that takes a `collective` covers all ranks' rows, so
+    they must call it together.
+    """
+
+    target: Array  # float64 [target, row]; for a classifier, positions in `classes`
+    weight: Array | None  # float64 [row]; includes class weights, except in an eval set
+    base_margin: Array | None  # float64 [output, row]
+    qid: Array | None  # int64 [row]; a query has the same number on all ranks
+    classes: np.ndarray | None
+    # Where each of this rank's partitions lies among the rows of all ranks, in the user's order.
+    row_ranges: tuple[range, ...]
+    n_global_rows: int
+
+    @property
+    def n_rows(self) -> int:
+        return self.target.shape[1]
+
+    @property
+    def n_classes(self) -> int | None:
+        return None if self.classes is None else len(self.classes)
+
+    @property
+    def n_outputs(self) -> int:
+        """Raw scores per row: one for each target, or for each class if there are over two."""
+        if self.classes is not None and len(self.classes) > 2:
+            return len(self.classes)
+        return len(self.target)
+
+    def on(self, device: Device) -> "MetaInfo":
+        """With the arrays that every round reads, the targets and weights, on a device."""
+        weight = None if self.weight is None else device.asarray(self.weight)
+        return replace(self, target=device.asarray(self.target), weight=weight)
+
+    def weight_or_empty(self, device: Device) -> Array:
+        """The weights as kernels take them, with an empty array in place of None."""
+        return device.xp.empty(0) if self.weight is None else self.weight
+
+    def row_numbers(self, xp: ModuleType = np) -> Array:
+        """Each row's number among the rows of all ranks, which no partitioning changes."""
+        numbers, done = xp.arange(self.n_rows, dtype=np.int64), 0
+        for rows in self.row_ranges:
+            numbers[done : done + len(rows)] += rows.start - done
+            done += len(rows)
+        return numbers
+
+    def total_weight(self, collective: Collective) -> float:
+        return self.n_global_rows if self.weight is None else exact_sum(self.weight, collective)
+
+    def target_means(self, collective: Collective) -> np.ndarray:
+        """The weighted mean of each target."""
+        weighted = self.target if self.weight is None else self.target * self.weight
+        totals = np.array([exact_sum(values, collective) for values in weighted])
+        return totals / self.total_weight(collective)
+
+    def target_quantiles(self, level: float, device: Device, collective: Collective) -> np.ndarray:
+        """The weighted quantile of each target."""
+        one_group = device.xp.zeros(self.n_rows, np.int32)
+        weights = integer_weights(self.weight, collective)
+        return np.concatenate(
+            [
+                weighted_quantiles(values, one_group, 1, weights, level, device, collective)
+                for values in self.target
+            ]
+        )
+
+    def class_totals(self, device: Device, collective: Collective) -> np.ndarray:
+        """Each class's total weight, as int64 in an arbitrary unit, so only ratios have meaning."""
+        assert self.classes is not None
+        xp, weights = device.xp, integer_weights(self.weight, collective)
+        codes = self.target[0].astype(np.intp)
+        if weights is None:
+            return collective.allreduce(count_codes(codes, len(self.classes)))
+        totals = xp.zeros(len(self.classes), np.uint64)  # CuPy has no atomic sum of int64.
+        xp.add.at(totals, codes, weights.view(np.uint64))
+        return to_host(collective.allreduce(totals.view(np.int64)))

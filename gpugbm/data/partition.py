@@ -1,0 +1,80 @@
+"""A partition: some rows as the user holds them, and the checks that need no other partition."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugbm.data.adapters import open_adapter
+from gpugbm.data.error_messages import describe_location, error_context
+from gpugbm.data.per_row import read_row_values
+from gpugbm.limits import check_rows_on_worker
+from gpugbm.params import Task
+
+PER_ROW = ("y", "sample_weight", "base_margin", "qid")  # the arguments that go with X's rows
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The arguments of `fit`, unchecked, for one Dask partition. Local data is one partition."""
+
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    base_margin: Any = None
+    qid: Any = None
+    # Its number in a Dask collection, which orders the rows and names the partition in errors.
+    index: int | None = None
+
+
+class PartitionSummary(NamedTuple):
+    """What every rank is told of a partition, so that all can agree on columns and classes."""
+
+    partition_index: int
+    location: str  # for messages, such as "partition 3"
+    n_rows: int  # of nonzero weight
+    n_columns: int
+    names: tuple[str, ...] | None
+    is_frame: bool
+    widths: dict[str, int]  # the number of columns of each per-row argument that was given
+    labels: np.ndarray  # the classes that occur in it
+    are_labels_respelled: bool
+
+
+class CheckedPartition:
+    """A partition whose X is opened, though not yet read, and whose other arguments are read."""
+
+    def __init__(
+        self,
+        partition: Partition,
+        task: Task,
+        eval_name: str | None = None,
+        class_weight: Any = None,
+    ) -> None:
+        self.location = describe_location(partition.index, eval_name)
+        arguments = {name: getattr(partition, name) for name in PER_ROW}
+        with error_context(self.location):
+            self.adapter = adapter = open_adapter(partition.X)
+            _check_size(adapter.n_rows, adapter.n_columns)
+            self.values = read_row_values(
+                partition.X, adapter.n_rows, arguments, task, class_weight
+            )
+        self.summary = PartitionSummary(
+            partition.index or 0,
+            self.location,
+            self.values.n_rows,
+            adapter.n_columns,
+            adapter.names,
+            adapter.is_frame,
+            self.values.widths,
+            self.values.labels_in_use,
+            self.values.are_labels_respelled,
+        )
+
+
+def _check_size(n_rows: int, n_columns: int) -> None:
+    check_rows_on_worker(n_rows)
+    if n_rows and not n_columns:
+        raise ValueError(
+            f"X has 0 feature(s) (shape=({n_rows}, 0)) while a minimum of 1 is required."
+        )

@@ -1,0 +1,69 @@
+"""What the estimators' prediction methods do to rows in memory, and what they return for each.
+
+These are plain functions of a model, so that Dask can send them to workers without the estimator.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugbm.data.floats import module_of
+from gpugbm.model import prediction
+from gpugbm.model.model import Model
+from gpugbm_kernels.device import Array, is_on_gpu, to_host
+
+# A picklable function of (X, *, base_margin, device, n_jobs), with the model already bound.
+Predict = Callable[..., Array]
+
+
+class RowResult(NamedTuple):
+    """What a prediction method returns for one row. Dask must know this before it computes any."""
+
+    shape: tuple[int, ...]
+    dtype: Any = np.float64
+    # The names along the last axis. They are generated lazily, as only a Dask frame needs them.
+    names: Iterable[str] = ()
+    labels: np.ndarray | None = None  # the classes, if the result is one of them
+
+
+def output_names(model: Model) -> Iterator[str]:
+    if model.classes is not None:
+        return map(str, model.classes)
+    return (f"output_{output}" for output in range(model.n_outputs))
+
+
+def contribution_names(model: Model) -> Iterator[str]:
+    """The features' names, and then one for the bias that none of them has."""
+    names = model.schema.names or [f"x{column}" for column in range(model.schema.n_features)]
+    yield from names
+    bias = "bias"
+    while bias in names:
+        bias += "_"
+    yield bias
+
+
+def predict_proba(model: Model, X: Any, **options: Any) -> Array:
+    probability = prediction.predict(model, X, **options)
+    if model.n_outputs > 1:
+        return probability
+    return np.stack([1 - probability, probability], axis=1)
+
+
+def predict_label(model: Model, X: Any, *, as_codes: bool = False, **options: Any) -> Array:
+    """Each row's most likely label or, with `as_codes`, that label's position in the classes.
+
+    Codes serve a caller that builds a series, which can hold text on a GPU where an array cannot.
+    """
+    codes = prediction.predict_class_codes(model, X, **options)
+    if as_codes:
+        return codes
+    assert model.classes is not None
+    if is_on_gpu(codes) and model.classes.dtype.kind in "biuf":
+        return module_of(codes).asarray(model.classes)[codes]
+    return model.classes[to_host(codes)]
+
+
+def find_leaves(model: Model, X: Any, *, base_margin: None, **options: Any) -> Array:
+    """As a `Predict`, which is always passed a margin, although leaves do not depend on one."""
+    return prediction.find_leaves(model, X, **options)

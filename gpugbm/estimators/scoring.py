@@ -1,0 +1,53 @@
+"""What `score` measures, on rows in memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import accuracy_score, r2_score
+
+from gpugbm.booster import Booster
+from gpugbm.data.classes import codes_by_label, look_up
+from gpugbm.data.partition import CheckedPartition, Partition
+from gpugbm.data.per_row import keep
+from gpugbm.metrics.ndcg import mean_ndcg
+from gpugbm.model.model import Model
+from gpugbm.model.prediction import predict, predict_class_codes
+from gpugbm.params import Task
+from gpugbm_kernels.device import to_host
+
+NO_ROWS = "There is no row of nonzero weight to score."
+_UNSEEN = -1  # the code of a label that is none of the model's classes
+
+# Each takes what `columns_of` gives.
+BY_TASK: dict[Task, Callable[..., float]] = {
+    "regression": lambda y, guess, weight: float(r2_score(y, guess, sample_weight=weight)),
+    "classification": lambda y, guess, weight: accuracy_score(y, guess, sample_weight=weight),
+    "ranking": mean_ndcg,
+}
+
+
+def columns_of(task: Task, model: Model, data: Partition, **options: Any) -> list[np.ndarray]:
+    """The targets, predictions, weights and any queries of the rows of nonzero weight, on the host.
+
+    They are read as `fit` reads them, and labels become codes. The list is empty without such rows.
+    """
+    values = CheckedPartition(data, task).values
+    if not values.n_rows:
+        return []
+    options["base_margin"] = data.base_margin
+    if values.labels is not None:
+        if model.classes is None:
+            raise TypeError(f"booster_ is not a classifier's, but {Booster(model)!r}")
+        y = look_up(values.labels, codes_by_label(model.classes), _UNSEEN)
+        predicted = predict_class_codes(model, data.X, **options)
+    else:
+        if (width := len(values.target)) != model.n_outputs:
+            raise ValueError(
+                f"y has {width} column(s), but the model has {model.n_outputs} output(s)."
+            )
+        y = values.target[0] if width == 1 else to_host(values.target).T
+        predicted = predict(model, data.X, **options)
+    weight = np.ones(values.n_rows) if values.weight is None else values.weight
+    columns = [y, keep(to_host(predicted), values.present), weight, values.qid]
+    return [to_host(column) for column in columns if column is not None]

@@ -1,0 +1,62 @@
+"""What a metric is, and what it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.exact_sums import exact_sum
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm_kernels.device import Array, Device
+
+
+class EvalData:
+    """One rank's targets and weights of an eval set, with the ways to combine all ranks' rows.
+
+    Making it and each of its methods are collective calls, so all ranks must use it alike.
+    """
+
+    def __init__(self, name: str, info: MetaInfo, device: Device, collective: Collective) -> None:
+        self.name, self.info = name, info.on(device)
+        self.device, self.collective = device, collective
+        self._total_weight = self.info.total_weight(collective)
+
+    def mean(self, values: Array) -> float:
+        """The weighted mean of float64 [target, row], over the targets and all ranks' rows."""
+        per_row, weight = reduce(self.device.xp.add, values), self.info.weight
+        weighted = per_row if weight is None else per_row * weight
+        return exact_sum(weighted, self.collective) / (self._total_weight * len(values))
+
+    def gather(self, values: Array) -> Array:
+        """Join all ranks' float64 [k, row] in the user's order of rows, on every rank."""
+        if self.collective.size == 1 and len(self.info.row_ranges) == 1:
+            return values
+        whole, done = self.device.xp.zeros((len(values), self.info.n_global_rows)), 0
+        for rows in self.info.row_ranges:
+            whole[:, rows.start : rows.stop] = values[:, done : done + len(rows)]
+            done += len(rows)
+        # A cell is zero on all ranks but one, so the integer sum of its bits is that rank's value.
+        self.collective.allreduce(whole.view(np.int64))
+        return whole
+
+    def gather_truth(self) -> tuple[Array, Array | None]:
+        """The targets and the weights of all ranks' rows."""
+        weight = None if self.info.weight is None else self.gather(self.info.weight[None])[0]
+        return self.gather(self.info.target), weight
+
+
+# Takes this rank's predictions on the target's scale, float64 [output, row], and returns the
+# metric's value over all ranks' rows. All ranks must call it together.
+Evaluator = Callable[[Array], float]
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    """A metric, built in or the user's, before it has been given an eval set."""
+
+    # Does the work that is the same in every round, such as sorting the rows by query.
+    make_evaluator: Callable[[EvalData], Evaluator]
+    greater_is_better: bool = False
+    needs_calibration: bool = False  # It judges the probabilities, and not only their order.

@@ -1,0 +1,221 @@
+"""A trained model, as the rest of gpugbm sees it. Users hold it inside a `Booster`."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugbm.data.schema import Schema
+from gpugbm.data.tables.base import Mismatch
+from gpugbm.model import class_labels, forest, shap_paths
+from gpugbm.model.tree import LEAF, Tree
+from gpugbm.objectives.links import Link
+from gpugbm_kernels.predict import Forest
+
+
+class _TreeList(NamedTuple):
+    """A linked list, so that the models of a fit's successive rounds share their earlier trees."""
+
+    earlier: "_TreeList | None"
+    trees: tuple[Tree, ...]
+
+
+class Model:
+    """Trees, and what is needed to read rows for them. It never changes once it is made.
+
+    Prediction, explanation, export and training all work from these attributes.
+
+    Attributes
+    ----------
+    schema : Schema
+        The columns and categories of the training data.
+    objective : str
+        The name of the objective that it was trained with.
+    objective_setting : float or None
+        That objective's setting, such as a quantile's level, if it has one.
+    link : Link
+        Turns raw scores into predictions.
+    base_score : float64 [output]
+        The raw scores before the first tree. A base margin replaces them.
+    classes : ndarray or None
+        A classifier's labels, in the order of its probabilities.
+    best_iteration : int or None
+        The last round that predictions use, counted from 0; None without early stopping.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        objective: str,
+        objective_setting: float | None,
+        link: Link,
+        base_score: Any,
+        classes: Any = None,
+        trees: Iterable[Tree] = (),
+        best_iteration: int | None = None,
+    ) -> None:
+        self.schema = schema
+        self.objective = objective
+        self.objective_setting = objective_setting
+        self.link = link
+        self.base_score = np.array(base_score, np.float64)
+        self.classes = None if classes is None else np.array(classes)
+        if self.classes is not None:
+            self.classes.flags.writeable = False
+        self.best_iteration = None if best_iteration is None else int(best_iteration)
+        self._tree_list = _TreeList(None, tuple(trees))
+        self._n_trees = len(self._tree_list.trees)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.base_score)
+
+    @property
+    def n_rounds(self) -> int:
+        return self._n_trees // self.n_outputs
+
+    @property
+    def n_used_rounds(self) -> int:
+        """The rounds that predictions use. Early stopping leaves some after the best unused."""
+        return self.n_rounds if self.best_iteration is None else self.best_iteration + 1
+
+    @cached_property
+    def trees(self) -> tuple[Tree, ...]:
+        """All trees, round by round, with one for each output in a round."""
+        later, item = [], self._tree_list
+        while item.earlier is not None:
+            later.append(item.trees)
+            item = item.earlier
+        return item.trees + tuple(tree for trees in reversed(later) for tree in trees)
+
+    @property
+    def used_trees(self) -> tuple[Tree, ...]:
+        return self.trees[: self.n_used_rounds * self.n_outputs]
+
+    @cached_property
+    def _split_features(self) -> frozenset[int]:
+        return frozenset(feature for tree in self.trees for feature in tree.feature.tolist())
+
+    def mismatch_warnings(self, mismatches: Iterable[Mismatch]) -> Iterator[str]:
+        """The texts of those that matter. One in a column that no tree splits on does not."""
+        for column, text in mismatches:
+            if column is None or column in self._split_features:
+                yield text
+
+    def feature_importances(self, kind: str) -> np.ndarray:
+        """Each feature's share of the used trees' "gain", "cover" or number of "splits"."""
+        totals = np.zeros(self.schema.n_features)
+        for tree in self.used_trees:
+            splits = tree.feature != LEAF
+            amounts = 1.0 if kind == "splits" else getattr(tree, kind)[splits]
+            np.add.at(totals, tree.feature[splits], amounts)
+        return totals / (math.fsum(totals) or 1.0)
+
+    @property
+    def objective_text(self) -> str:
+        """The objective as a user would pass it: 'poisson', or Quantile(0.9)."""
+        if self.objective_setting is None:
+            return repr(self.objective)
+        return f"{self.objective.title()}({self.objective_setting!r})"
+
+    # Packing takes longer than predicting a few rows, so each form is made once, on the host.
+
+    @cached_property
+    def dense_forest(self) -> Forest:
+        return forest.pack(self.trees, sparse=False)
+
+    @cached_property
+    def sparse_forest(self) -> Forest:
+        return forest.pack(self.trees, sparse=True)
+
+    @cached_property
+    def shap_tables(self) -> shap_paths.ShapTables:
+        return shap_paths.tabulate(self.trees)
+
+    def with_trees(
+        self, trees: Iterable[Tree], best_iteration: int | None, schema: Schema | None = None
+    ) -> "Model":
+        """A model that has these trees in place of its own."""
+        return Model(schema or self.schema, *self._fixed_fields, trees, best_iteration)
+
+    def with_more_trees(self, trees: Iterable[Tree], best_iteration: int | None) -> "Model":
+        """A model with these trees after its own, made in a time that does not grow with those."""
+        model = self.with_trees(trees, best_iteration)
+        # If `trees` has been read, its tuple can stand in for the whole list so far.
+        earlier = _TreeList(None, self.trees) if "trees" in vars(self) else self._tree_list
+        model._tree_list = _TreeList(earlier, model._tree_list.trees)
+        model._n_trees += self._n_trees
+        return model
+
+    def recoded(self, schema: Schema, n_rounds: int, best_iteration: int | None) -> "Model":
+        """The first `n_rounds` under a schema with more categories, predicting as they did before.
+
+        A code is a category's position, so the splits' codes move. A new category counted as
+        missing until now, so at each split it goes where missing values go.
+        """
+        new_codes = {
+            column: np.array([schema.codes[column][value] for value in values], np.int32)
+            for column, values in self.schema.categories.items()
+        }
+        added = {
+            column: np.setdiff1d(np.arange(len(schema.categories[column]), dtype=np.int32), codes)
+            for column, codes in new_codes.items()
+        }
+
+        def going_left(tree: Tree, node: int) -> np.ndarray:
+            column = tree.feature[node]
+            known = new_codes[column][tree.categories[node]]
+            return np.union1d(known, added[column]) if tree.missing_left[node] else known
+
+        trees = (
+            replace(tree, categories={node: going_left(tree, node) for node in tree.categories})
+            for tree in self.trees[: n_rounds * self.n_outputs]
+        )
+        return self.with_trees(trees, best_iteration, schema)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hex digest of everything that decides a prediction, column names aside."""
+        header = [
+            self.link.name,
+            self.schema.n_features,
+            self.n_outputs,
+            len(self.used_trees),
+            None if self.classes is None else list(map(class_labels.by_value, self.classes)),
+            [
+                [column, list(map(class_labels.by_value, values))]
+                for column, values in sorted(self.schema.categories.items())
+            ],
+        ]
+        digest = hashlib.sha256(json.dumps(header).encode() + _float_bytes(self.base_score))
+        for tree in self.trees:
+            # Nodes are in breadth-first order, so `feature` also fixes the tree's shape and size.
+            splits = tree.feature != LEAF
+            digest.update(tree.feature.astype("<i4").tobytes())
+            digest.update(tree.missing_left[splits].tobytes())
+            digest.update(_float_bytes(np.where(splits, tree.threshold, tree.value)))
+            for _, codes in sorted(tree.categories.items()):
+                digest.update(np.append(len(codes), codes).astype("<i4").tobytes())
+        return digest.hexdigest()
+
+    @property
+    def _fixed_fields(self) -> tuple[str, float | None, Link, np.ndarray, np.ndarray | None]:
+        """The constructor's arguments that stay the same from the first round to the last."""
+        return self.objective, self.objective_setting, self.link, self.base_score, self.classes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave out the packed forms, and the linked list, which could exhaust pickle's stack.
+
+        These pickles only pass between the processes of one build. A stored `Booster` holds the
+        versioned document of `model_file` instead.
+        """
+        return Model, (self.schema, *self._fixed_fields, self.trees, self.best_iteration)
+
+
+def _float_bytes(values: np.ndarray) -> bytes:
+    return (values + 0.0).astype("<f8").tobytes()  # Adding zero turns -0.0 into 0.0.

@@ -1,0 +1,230 @@
+"""Applies a model to the user's rows: predictions, SHAP values and leaf indices.
+
+Each function reads `X` under the model's schema, picks a device, and works through the rows a block
+at a time, so only the result has to fit in memory. `Booster` documents the arguments.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpugbm.backend import select_device
+from gpugbm.checks import check_flag
+from gpugbm.data.cudf_interop import is_proxy
+from gpugbm.data.floats import array_module
+from gpugbm.data.per_row import read_margin
+from gpugbm.data.tables.base import ALL, Table
+from gpugbm.data.tables.read import read_table
+from gpugbm.model import forest
+from gpugbm.model.model import Model
+from gpugbm.notices import warn
+from gpugbm.objectives.links import IDENTITY
+from gpugbm_kernels.device import Array, Device, to_host
+from gpugbm_kernels.predict import Forest
+
+# Work is counted in walks, each of one row from a root to a leaf. Under device="auto", rows on the
+# host go to a GPU only from this many: they take one core about a second, as does starting CUDA.
+_LEAST_GPU_WALKS = 1 << 27
+_NO_MARGIN = (
+    "This model was trained with a base_margin, but is given none, so its raw scores start from "
+    "zero. Pass base_margin, or zeros if you mean that, as for the rate at unit exposure. In "
+    "scikit-learn's searches, sklearn.set_config(enable_metadata_routing=True) passes it to score."
+)
+_UNEXPECTED_MARGIN = (
+    "This model was trained without a base_margin, so the one given replaces its base score, and "
+    "is not added to it. To add an offset, add it to the raw scores. Exposures "
+    "belong in fit too."
+)
+
+
+def predict(model: Model, X: Any, *, raw: bool = False, **options: Any) -> Array:
+    """Predictions on the target's scale, or raw scores: float64 [row] or [row, output]."""
+    link = IDENTITY if check_flag("raw", raw) else model.link
+    result = _map_scores(model, link.inverse, (model.n_outputs,), np.float64, X, **options)
+    return result[:, 0] if model.n_outputs == 1 else result
+
+
+def predict_class_codes(model: Model, X: Any, **options: Any) -> Array:
+    """The position in `model.classes` of each row's most likely class."""
+    return _map_scores(model, _most_likely_class, (), np.intp, X, **options)
+
+
+def predict_contributions(
+    model: Model,
+    X: Any,
+    *,
+    base_margin: Any = None,
+    iteration_range: Any = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+) -> Array:
+    """SHAP values with the bias last: float64 [row, feature + 1] or [row, output, feature + 1]."""
+    table, trees = read_table(X, model.schema), tree_range(model, iteration_range)
+    initial_scores = _initial_scores(model, base_margin, X, table)
+    shape = (model.n_outputs, model.schema.n_features + 1)
+    # TreeSHAP visits every node for every row, and a visit costs about as much as a walk.
+    n_walks = sum(len(tree.feature) for tree in model.trees[trees])
+    with _choose_device(device, n_jobs, table, n_walks) as chosen:
+        expected = np.zeros((model.n_outputs, 1))
+        if packed := _forest_on(chosen, model, trees, sparse=False):
+            paths, stack_shape, means = model.shap_tables
+            n_walks *= stack_shape[1]  # A deep tree's nodes are visited once per quadrature point.
+            paths = forest.to_device(paths._replace(trees=paths.trees[trees]), chosen)
+            expected[:, 0] = list(map(math.fsum, means[trees].reshape(-1, model.n_outputs).T))
+
+        def explain_block(rows: slice) -> Array:
+            values = chosen.xp.zeros((*shape, rows.stop - rows.start))
+            values[:, -1] = chosen.asarray(initial_scores(rows)) + chosen.asarray(expected)
+            if packed:
+                block = chosen.asarray(table.dense(rows, ALL))
+                chosen.add_shap_values(packed.nodes, paths, stack_shape, block, values)
+            return values
+
+        result = _join_blocks(model, explain_block, X, table, shape, np.float64, n_walks, chosen)
+    return result[:, 0] if model.n_outputs == 1 else result
+
+
+def find_leaves(
+    model: Model,
+    X: Any,
+    *,
+    iteration_range: Any = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+) -> Array:
+    """The node at which each row ends in each tree: int32 [row, tree]."""
+    table, trees = read_table(X, model.schema), tree_range(model, iteration_range)
+    n_trees = trees.stop - trees.start
+    with _choose_device(device, n_jobs, table, n_trees) as chosen:
+        packed = _forest_on(chosen, model, trees, sparse=table.is_sparse)
+
+        def find_in_block(rows: slice) -> Array:
+            leaves = chosen.xp.empty((n_trees, rows.stop - rows.start), np.int32)
+            if packed:
+                chosen.find_leaves(packed, forest.read_rows(table, rows, chosen), leaves)
+            return leaves
+
+        return _join_blocks(model, find_in_block, X, table, (n_trees,), np.int32, n_trees, chosen)
+
+
+def tree_range(model: Model, iteration_range: Any) -> slice:
+    """The slice of `model.trees` that a user's range of rounds stands for."""
+    if iteration_range is None:
+        return slice(0, model.n_used_rounds * model.n_outputs)
+    try:
+        start, stop = map(operator.index, iteration_range)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"iteration_range must be two integers, (start, stop), not {iteration_range!r}."
+        ) from None
+    if not 0 <= start < stop <= model.n_rounds:
+        raise ValueError(
+            f"iteration_range needs 0 <= start < stop <= {model.n_rounds}, the number of "
+            f"rounds, but is {iteration_range!r}. Pass None for all rounds up to the best."
+        )
+    return slice(start * model.n_outputs, stop * model.n_outputs)
+
+
+def margin_warning(model: Model, has_margin: bool) -> str | None:
+    """What to tell a user who passes a base margin although training had none, or the reverse."""
+    inputs = model.schema.inputs
+    if inputs is None or inputs.has_margin == has_margin:
+        return None
+    if not has_margin:
+        return _NO_MARGIN
+    return _UNEXPECTED_MARGIN if model.base_score.any() else None
+
+
+def _map_scores(
+    model: Model,
+    finish: Callable[[Array, Device], Array],
+    shape: tuple[int, ...],
+    dtype: type,
+    X: Any,
+    *,
+    base_margin: Any = None,
+    iteration_range: Any = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+) -> Array:
+    """Compute raw scores block by block, and keep only what `finish` makes of each block.
+
+    `finish` takes float64 [output, row], and returns [*shape, row] of `dtype`.
+    """
+    table, trees = read_table(X, model.schema), tree_range(model, iteration_range)
+    initial_scores = _initial_scores(model, base_margin, X, table)
+    n_trees = trees.stop - trees.start
+    with _choose_device(device, n_jobs, table, n_trees) as chosen:
+        packed = _forest_on(chosen, model, trees, sparse=table.is_sparse)
+
+        def predict_block(rows: slice) -> Array:
+            scores = chosen.xp.empty((model.n_outputs, rows.stop - rows.start))
+            scores[...] = chosen.asarray(initial_scores(rows))
+            if packed:
+                chosen.add_leaf_values(packed, forest.read_rows(table, rows, chosen), scores, 0)
+            return finish(scores, chosen)
+
+        return _join_blocks(model, predict_block, X, table, shape, dtype, n_trees, chosen)
+
+
+def _most_likely_class(scores: Array, device: Device) -> Array:
+    return scores.argmax(axis=0) if len(scores) > 1 else scores[0] > 0
+
+
+def _initial_scores(
+    model: Model, base_margin: Any, X: Any, table: Table
+) -> Callable[[slice], Array]:
+    """A function that gives some rows' scores before the first tree, broadcastable to a block."""
+    margin = None
+    if base_margin is not None:
+        margin = read_margin(base_margin, X, table.n_rows, model.n_outputs)
+    if text := margin_warning(model, margin is not None):
+        warn(text)
+    return lambda rows: model.base_score[:, None] if margin is None else margin[:, rows]
+
+
+def _join_blocks(
+    model: Model,
+    compute: Callable[[slice], Array],
+    X: Any,
+    table: Table,
+    shape: tuple[int, ...],
+    dtype: type,
+    walks_per_row: int,
+    device: Device,
+) -> Array:
+    """Gather each block's result, [*shape, row], into one array of [row, *shape].
+
+    The array is on the GPU if `X` is, unless `X` comes from `cudf.pandas` and so passes for pandas.
+    """
+    on_gpu = table.on_gpu and not is_proxy(X)
+    xp = array_module(on_gpu)
+    move = xp.asarray if on_gpu else to_host
+    result = xp.empty((table.n_rows, *shape), dtype)
+    rows_last = result.transpose(*range(1, result.ndim), 0)
+
+    def fill(rows: slice) -> None:
+        rows_last[..., rows] = move(compute(rows))
+
+    width = max(math.prod(shape), model.n_outputs)
+    forest.map_blocks(fill, table, width, walks_per_row, device)
+    for text in model.mismatch_warnings(table.mismatches()):
+        warn(text)
+    return result
+
+
+def _forest_on(device: Device, model: Model, trees: slice, *, sparse: bool) -> Forest | None:
+    """Some of the model's trees, packed and on the device; None if the model has no trees."""
+    if not model.trees:
+        return None
+    packed = model.sparse_forest if sparse else model.dense_forest
+    return forest.to_device(forest.select_trees(packed, trees), device)
+
+
+def _choose_device(request: str, n_jobs: int | None, table: Table, walks_per_row: int) -> Device:
+    if request == "auto" and not table.on_gpu and table.n_rows * walks_per_row < _LEAST_GPU_WALKS:
+        request = "cpu"
+    return select_device(request, n_jobs, own_stream=False)

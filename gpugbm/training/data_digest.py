@@ -1,0 +1,58 @@
+"""A digest of a fit's data, by which a resumed fit knows that it has the same data as before.
+
+Each row is hashed together with its global row number, and the hashes are added modulo 2**64. The
+sum thus depends on the rows and their order, but not on which rank holds which.
+
+Checkpoints are named after the digest, so a change here would orphan the stored ones.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.row_hashes import fold_bins, fold_values, sum_feature_hashes
+from gpugbm.data.tables.base import Table
+from gpugbm.params import Params
+from gpugbm.training.constraints import reordered_directions
+from gpugbm.training.dataset import BinnedDataset, EvalDataset
+from gpugbm_kernels.device import Array, Device
+
+
+def digest_data(
+    params: Params,
+    dataset: BinnedDataset,
+    eval_datasets: Sequence[EvalDataset],
+    device: Device,
+    collective: Collective,
+) -> str:
+    """It covers all that decides the trees and the metrics, but not how bins are stored."""
+    info, layout = dataset.info, dataset.layout
+    hashes = _hash_meta_info(info, device)
+    fold_bins(hashes, layout, dataset.bins, device)
+    totals = np.array([int(hashes.sum()), *(one.row_hash for one in eval_datasets)], np.int64)
+    digest = hashlib.sha256(collective.allreduce(totals).tobytes())
+    *_, places = layout.list_bins()
+    digest.update(layout.edges[places].tobytes())
+    classes = None if info.classes is None else info.classes.tolist()
+    digest.update(ascii((dataset.schema.to_document(), classes)).encode())
+    # A checkpoint's name covers the values of a series, but not the labels that may reorder them.
+    if directions := reordered_directions(params.monotone_constraints, dataset.schema):
+        digest.update(str(directions).encode())
+    return digest.hexdigest()
+
+
+def hash_eval_rows(info: MetaInfo, tables: Sequence[Table], device: Device) -> int:
+    """One rank's term for an eval set. That has no bins, so its features' values are hashed."""
+    hashes = _hash_meta_info(info, device)
+    return (int(hashes.sum()) + sum_feature_hashes(hashes, tables, device)).item()
+
+
+def _hash_meta_info(info: MetaInfo, device: Device) -> Array:
+    hashes = info.row_numbers(device.xp)
+    for values in (info.target, info.weight, info.base_margin, info.qid):
+        if values is not None:
+            fold_values(hashes, values, device)
+    return hashes

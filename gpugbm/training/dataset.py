@@ -1,0 +1,79 @@
+"""What the first stage of a fit hands to the second: one rank's rows, ready to boost on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugbm.data.bin_layout import BinLayout
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.schema import Schema
+from gpugbm.data.tables.base import Mismatch, Table
+from gpugbm.data.tables.binned import BinnedTable
+from gpugbm.model import forest
+from gpugbm.model.model import Model
+from gpugbm.model.tree import LEAF, Tree
+from gpugbm_kernels.device import Array, Device
+from gpugbm_kernels.layout import BinnedMatrix
+
+
+@dataclass(frozen=True, eq=False)
+class BinnedDataset:
+    """The training rows, on the device. Boosting only reads it, so it can serve many fits."""
+
+    schema: Schema
+    info: MetaInfo
+    layout: BinLayout
+    bins: BinnedMatrix
+    mismatches: frozenset[Mismatch]  # of all ranks' rows, with a continued model's schema
+    # A model from other data may have thresholds inside these bins, so a fit that continues one
+    # needs the raw features too. Otherwise this is None, and nothing refers to the user's data.
+    raw_tables: tuple[Table, ...] | None = None
+
+    def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
+        """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
+        if self.raw_tables is not None:
+            forest.add_scores(trees, self.raw_tables, scores, device)
+        elif trees:
+            table = BinnedTable(self.layout, self.bins, self._split_features(trees), device)
+            forest.add_scores(trees, [table], scores, device)
+
+    def _split_features(self, trees: Sequence[Tree]) -> np.ndarray:
+        """The features that the trees split on. Raises unless every threshold is a bin's edge."""
+        thresholds = defaultdict(set)
+        for tree in trees:
+            splits = tree.feature != LEAF
+            for feature, threshold in zip(
+                tree.feature[splits].tolist(), tree.threshold[splits].tolist(), strict=True
+            ):
+                thresholds[feature].add(threshold)
+        for feature, values in thresholds.items():
+            if not values <= set(self.layout.edges_of(feature).tolist()):
+                raise ValueError(f"The trees split column {feature} inside one of its bins.")
+        return np.array(sorted(thresholds), np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class EvalDataset:
+    """An eval set's rows, on the device. They stay floats, since no tree is grown on them."""
+
+    name: str
+    info: MetaInfo
+    tables: tuple[Table, ...]  # plain arrays, dense or sparse
+    mismatches: frozenset[Mismatch]  # of all ranks' rows, with the training data's schema
+    row_hash: int  # this rank's term in the data's digest; 0 if the fit wants none
+
+    def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
+        """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
+        forest.add_scores(trees, self.tables, scores, device)
+
+
+def raw_scores(model: Model, dataset: BinnedDataset | EvalDataset, device: Device) -> Array:
+    """The rows' raw scores under all of a model's trees: float64 [output, row]."""
+    info = dataset.info
+    scores = device.xp.empty((model.n_outputs, info.n_rows))
+    start = model.base_score[:, None] if info.base_margin is None else info.base_margin
+    scores[...] = device.asarray(start)
+    dataset.add_scores(model.trees, scores, device)
+    return scores

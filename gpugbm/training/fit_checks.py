@@ -1,0 +1,111 @@
+"""Checks of the data against the objective and early stopping, made before any row is binned."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.error_messages import describe_location, error_context
+from gpugbm.data.exact_sums import largest_size
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.row_hashes import fold_values, sum_feature_hashes
+from gpugbm.data.shard import Shard
+from gpugbm.metrics import resolve_metrics
+from gpugbm.notices import Notice
+from gpugbm.objectives import Objective
+from gpugbm.params import Params
+from gpugbm_kernels.device import Device
+
+_LEAST_GRADIENT = 1e-25  # Gradients are float32, whose range ends 13 decades below this.
+# Two data sets count as differently balanced once some two classes' odds differ by this factor.
+_LEAST_ODDS_RATIO = 2.0
+
+
+def check_targets(
+    objective: Objective, shard: Shard, eval_shards: Mapping[str, Shard], collective: Collective
+) -> None:
+    """Refuse targets for which the loss is undefined, or whose gradients would underflow."""
+    objective.check_target(shard.info.target)
+    for name, eval_shard in eval_shards.items():
+        with error_context(describe_location(None, name)):
+            objective.check_target(eval_shard.info.target)
+    # Gradients that underflow would leave the model a constant, with no sign of why.
+    factors = objective.gradient_factors(shard.info, collective)
+    if shard.info.weight is not None:
+        factors["weights"] = largest_size(shard.info.weight, collective)
+    if math.prod(factors.values()) < _LEAST_GRADIENT:
+        raise ValueError(
+            f"The {' times the '.join(factors)} are below {_LEAST_GRADIENT} in size. Scale them up."
+        )
+
+
+def check_early_stopping(
+    params: Params,
+    objective: Objective,
+    shard: Shard,
+    eval_shards: Mapping[str, Shard],
+    device: Device,
+    collective: Collective,
+) -> Iterator[Notice]:
+    """Warn of an eval set or a metric by which early stopping would stop at the wrong round.
+
+    It makes collective calls as it is iterated, so all ranks must exhaust it.
+    """
+    if params.early_stopping_rounds is None or not eval_shards:
+        return
+    *_, (name, deciding) = eval_shards.items()
+    *_, (metric, spec) = resolve_metrics(params, objective).items()
+    if not objective.has_own_metric and params.eval_metric is None:
+        yield Notice(
+            f"Early stopping follows {metric!r}, as a custom objective has no metric of its own, "
+            "and may stop far from the best round of your loss. Pass that loss as "
+            f"eval_metric=Metric(function), or eval_metric={metric!r} if you mean it."
+        )
+    if _have_same_rows(shard, deciding, device, collective):
+        yield stops_on_training_data(name)
+    elif spec.needs_calibration and _is_rebalanced(shard.info, deciding.info, device, collective):
+        yield Notice(
+            f"The training weights change the classes' shares, but those of the eval set {name!r} "
+            f"do not, so its {metric} keeps falling as the model overfits, and early stopping "
+            "comes too late. Weight it alike, as in EvalSet(X, y, sample_weight=sklearn.utils."
+            "class_weight.compute_sample_weight(class_weight, y)), or use eval_metric='roc_auc'."
+        )
+
+
+def stops_on_training_data(name: str) -> Notice:
+    return Notice(
+        f"Early stopping follows the last eval set, {name!r}, but that is the training data, on "
+        "which nearly every round improves. Put the validation set last in eval_set."
+    )
+
+
+def _have_same_rows(one: Shard, other: Shard, device: Device, collective: Collective) -> bool:
+    """Whether two data sets hold the same targets and features over all ranks, in any order."""
+
+    def total(shard: Shard, with_features: bool) -> int:
+        hashes = device.xp.zeros(shard.info.n_rows, np.int64)
+        fold_values(hashes, shard.info.target, device)
+        if with_features:
+            return collective.allreduce(sum_feature_hashes(hashes, shard.tables, device)).item()
+        return collective.allreduce(np.array([int(hashes.sum())], np.int64)).item()
+
+    # The features take longest, so they are read only if all else agrees.
+    return one.info.n_global_rows == other.info.n_global_rows and all(
+        total(one, with_features) == total(other, with_features) for with_features in (False, True)
+    )
+
+
+def _is_rebalanced(
+    training: MetaInfo, deciding: MetaInfo, device: Device, collective: Collective
+) -> bool:
+    """Whether weights give training other class shares than its own rows and the eval set have."""
+    if training.classes is None or training.weight is None:
+        return False
+    weighted, *others = (
+        info.class_totals(device, collective)
+        for info in (training, replace(training, weight=None), deciding.on(device))
+    )
+    ratios = [(totals / weighted.clip(1))[(totals > 0) & (weighted > 0)] for totals in others]
+    return all(len(ratio) and ratio.max() >= _LEAST_ODDS_RATIO * ratio.min() for ratio in ratios)
