@@ -40,10 +40,10 @@ def check_packages(quick: bool) -> Iterator[Finding]:
 
 def check_gpu(quick: bool) -> Iterator[Finding]:
     from bench import machine
-    from gpugbm.backend import find_obstacle
+    from gpugbm.backend import find_gpu_problem
 
-    if obstacle := find_obstacle():
-        yield failed(obstacle.reason)
+    if problem := find_gpu_problem():
+        yield failed(problem.reason)
         return
     import cupy
 

@@ -20,7 +20,7 @@ _ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE = 34, 100
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class GpuProblem:
     """Why this process cannot use a GPU."""
 
     reason: str
@@ -34,13 +34,13 @@ def select_device(request: str, n_jobs: int | None, *, own_stream: bool = True) 
     """
     check_request(request, n_jobs)
     if request != "cpu":
-        obstacle = find_obstacle()
-        if obstacle is None:
+        problem = find_gpu_problem()
+        if problem is None:
             return import_module("gpugbm_kernels.cuda").CudaDevice(own_stream)
         if request == "cuda":
-            raise ValueError(f"device='cuda' needs a usable GPU, but {obstacle.reason}")
-        if obstacle.has_gpu:
-            warn(f"gpugbm is using the CPU: {obstacle.reason}. Pass device='cpu' to silence this.")
+            raise ValueError(f"device='cuda' needs a usable GPU, but {problem.reason}")
+        if problem.has_gpu:
+            warn(f"gpugbm is using the CPU: {problem.reason}. Pass device='cpu' to silence this.")
     return CpuDevice(count_threads(n_jobs))
 
 
@@ -77,29 +77,31 @@ def _usable_cores() -> int:
 
 
 @cache
-def find_obstacle() -> Obstacle | None:
+def find_gpu_problem() -> GpuProblem | None:
     """Ask the driver first, so that a machine without a GPU never imports the CUDA packages."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
-        return Obstacle(f"no NVIDIA driver is installed ({_DRIVER} was not found)", has_gpu=False)
+        return GpuProblem(f"no NVIDIA driver is installed ({_DRIVER} was not found)", has_gpu=False)
     n_devices = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(n_devices))
     if status not in (0, _ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE):
-        return Obstacle(f"the NVIDIA driver failed to start (CUDA error {status})", has_gpu=True)
+        return GpuProblem(f"the NVIDIA driver failed to start (CUDA error {status})", has_gpu=True)
     if n_devices.value == 0:
-        return Obstacle("the NVIDIA driver sees no GPU (check CUDA_VISIBLE_DEVICES)", has_gpu=False)
+        return GpuProblem(
+            "the NVIDIA driver sees no GPU (check CUDA_VISIBLE_DEVICES)", has_gpu=False
+        )
     try:
         requirements = import_module("gpugbm_kernels.cuda.requirements")
         if reason := requirements.explain_if_too_old():
-            return Obstacle(f"this machine's GPU is too old: {reason}", has_gpu=True)
+            return GpuProblem(f"this machine's GPU is too old: {reason}", has_gpu=True)
         requirements.try_compilers()
     except Exception as error:  # each of NVIDIA's libraries has its own kinds
         cause = str(error).partition("\n")[0]  # a search for a library lists every file it saw
         version = ctypes.c_int()
         driver.cuDriverGetVersion(ctypes.byref(version))
         extra = "cu13" if version.value >= 13000 else "cu12"
-        return Obstacle(
+        return GpuProblem(
             f"the CUDA packages for this machine's GPU are missing or broken ({cause}); "
             f"install gpugbm's {extra} extra (in its source folder: pip install '.[{extra}]')",
             has_gpu=True,

@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from gpugbm.backend import find_obstacle
+from gpugbm.backend import find_gpu_problem
 from gpugbm_kernels.cpu import CpuDevice
 
 
@@ -12,8 +12,8 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (obstacle := find_obstacle()):
-        pytest.skip(f"no usable GPU: {obstacle.reason}")
+    if item.get_closest_marker("gpu") and (problem := find_gpu_problem()):
+        pytest.skip(f"no usable GPU: {problem.reason}")
     if item.get_closest_marker("cuda_packages") and not find_spec("cupy"):
         pytest.skip("the CUDA packages are not installed")
 

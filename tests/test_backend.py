@@ -34,7 +34,7 @@ def machine(monkeypatch):
         ctypes = SimpleNamespace(**vars(backend.ctypes) | {"CDLL": load})
         monkeypatch.setattr(backend, "ctypes", ctypes)
         monkeypatch.setattr(backend, "import_module", import_module)
-        monkeypatch.setattr(backend, "find_obstacle", backend.find_obstacle.__wrapped__)
+        monkeypatch.setattr(backend, "find_gpu_problem", backend.find_gpu_problem.__wrapped__)
 
     return install
 
@@ -70,7 +70,7 @@ def test_a_gpu_that_cannot_be_used_is_never_passed_over_in_silence(machine, fact
 
 
 def assert_falls_back(monkeypatch, reason):
-    monkeypatch.setattr(backend, "find_obstacle", backend.find_obstacle.__wrapped__)
+    monkeypatch.setattr(backend, "find_gpu_problem", backend.find_gpu_problem.__wrapped__)
     with pytest.warns(UserWarning, match=reason):
         assert select_device("auto", None).kind == "cpu"
     with pytest.raises(ValueError, match=reason):

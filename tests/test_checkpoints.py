@@ -74,7 +74,7 @@ def test_an_interrupted_call_resumes_and_ends_the_same(tmp_path, monkeypatch, se
 def test_a_fit_resumes_after_its_process_has_died(tmp_path):
     script = (
         "from tests.test_checkpoints import *\n"
-        "checkpoints._LEAST_WAIT_SECONDS = checkpoints._WAIT_PER_COST = 0\n"
+        "checkpoints._MIN_SECONDS_BETWEEN_SAVES = checkpoints._WAIT_PER_SAVE_TIME = 0\n"
         "fit(sys.argv[1], objective=custom_loss)"
     )
     environment = os.environ | {"DIE_AT": "5", "PYTHONPATH": os.pathsep.join(sys.path)}

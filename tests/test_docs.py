@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gpugbm
-from gpugbm.estimators.hints import ADVISED, RENAMED
+from gpugbm.estimators.hints import RENAMED_PARAMETERS, UNSUPPORTED_PARAMETERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
@@ -120,10 +120,10 @@ def test_the_reference_has_each_public_name_and_signature(name):
 
 
 def test_the_migration_page_agrees_with_the_errors_advice():
-    advised = set(" ".join(ADVISED.values()).split())
+    advised = set(" ".join(UNSUPPORTED_PARAMETERS.values()).split())
     section = read("docs/migrating.md").partition("## Renamed")[2].partition("\n## ")[0]
     rows = [line.split("|")[1:3] for line in section.splitlines() if line.startswith("| `")]
     assert rows
     for theirs, ours in rows:
-        renamed = RENAMED.get(ours.strip(" `"), "").split()
+        renamed = RENAMED_PARAMETERS.get(ours.strip(" `"), "").split()
         assert set(re.findall(r"`(\w+)`", theirs)) <= {*renamed, *advised}

@@ -11,7 +11,7 @@ from sklearn.base import clone
 from gpugbm import Booster, GBMRegressor, Metric
 from gpugbm.data import categories
 from gpugbm.job import Progress, RoundResult
-from gpugbm.model import forest
+from gpugbm.model.blocks import _BLOCK_WALKS
 from gpugbm_kernels.cpu import CpuDevice
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -179,4 +179,4 @@ def test_ctrl_c_waits_for_one_short_block_of_shap_values(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         booster.predict_contributions(np.zeros((300_000, 3)), device="cpu", n_jobs=1)
     (n_rows,) = blocks
-    assert n_rows * len(booster.trees_to_dataframe()) <= forest._BLOCK_WALKS["cpu"]
+    assert n_rows * len(booster.trees_to_dataframe()) <= _BLOCK_WALKS["cpu"]

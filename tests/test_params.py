@@ -7,7 +7,7 @@ import pytest
 
 import gpugbm
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.estimators.hints import ADVISED, RENAMED, RESPELLED
+from gpugbm.estimators.hints import RENAMED_PARAMETERS, RENAMED_VALUES, UNSUPPORTED_PARAMETERS
 from gpugbm.params import Params
 
 X, y = np.arange(20.0).reshape(10, 2), np.arange(10) % 2
@@ -122,7 +122,7 @@ def test_another_librarys_objective_or_metric_gets_advice(estimator, params, adv
 
 
 def test_each_advised_objective_and_metric_exists():
-    for parameter, spellings in RESPELLED.items():
+    for parameter, spellings in RENAMED_VALUES.items():
         for ours in re.findall(r"'(\w+)'", " ".join(spellings)):
             if ours.startswith("ndcg"):
                 model = GBMRanker()
@@ -145,8 +145,10 @@ def test_another_librarys_arguments_to_fit_and_predict_get_advice():
 def test_advice_points_from_names_that_we_lack_to_names_that_we_have():
     methods = (GBMClassifier, GBMRanker.fit, GBMRegressor.predict)
     ours = {name for method in methods for name in inspect.signature(method).parameters}
-    assert ours >= set(RENAMED)
-    assert ours.isdisjoint(" ".join([*RENAMED.values(), *ADVISED.values()]).split())
+    assert ours >= set(RENAMED_PARAMETERS)
+    assert ours.isdisjoint(
+        " ".join([*RENAMED_PARAMETERS.values(), *UNSUPPORTED_PARAMETERS.values()]).split()
+    )
 
 
 def test_nothing_is_silently_ignored():

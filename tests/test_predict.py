@@ -11,7 +11,7 @@ import scipy.special
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Table
 from gpugbm.data.tables.read import read_table
-from gpugbm.model import forest
+from gpugbm.model import blocks
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import is_on_gpu, to_host
 from tests.forests import (
@@ -172,7 +172,7 @@ def test_add_scores_goes_through_the_tables_in_order(device):
     parts = (X[:17], X[:0], scipy.sparse.csr_array(X[17:60]), device.asarray(X[60:]))
     scores = device.xp.ones((2, 90))
     for trees in (booster._model.trees[:4], (), booster._model.trees[4:]):
-        forest.add_scores(
+        blocks.add_scores(
             trees, [read_table(part, booster._model.schema) for part in parts], scores, device
         )
     np.testing.assert_array_equal(

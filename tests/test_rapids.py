@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gpugbm.backend import Obstacle
+from gpugbm.backend import GpuProblem
 from gpugbm.dask import gpus
 from gpugbm.data.counting import count_codes
 
@@ -17,8 +17,8 @@ def test_rmm_is_left_alone_on_a_worker_without_a_gpu(monkeypatch):
         CudaMemoryResource=object, get_current_device_resource=lambda: asked.append(1)
     )
     monkeypatch.setitem(sys.modules, "rmm", SimpleNamespace(mr=mr))
-    for obstacle, n_asked in (Obstacle("no driver", has_gpu=False), 0), (None, 1):
-        monkeypatch.setattr(gpus, "find_obstacle", lambda obstacle=obstacle: obstacle)
+    for problem, n_asked in (GpuProblem("no driver", has_gpu=False), 0), (None, 1):
+        monkeypatch.setattr(gpus, "find_gpu_problem", lambda problem=problem: problem)
         with gpus.rmm_allocator():
             assert len(asked) == n_asked
 

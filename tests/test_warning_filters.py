@@ -14,7 +14,7 @@ import pytest
 
 import gpugbm
 from gpugbm import backend
-from gpugbm.backend import Obstacle
+from gpugbm.backend import GpuProblem
 from gpugbm.callbacks.progress_bar import Bar
 from gpugbm.dask import rank
 
@@ -50,7 +50,7 @@ def test_a_notebook_without_widgets_gets_text_and_no_warning(monkeypatch, capsys
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_a_worker_hands_its_warning_to_the_client(monkeypatch, has_gpu):
-    monkeypatch.setattr(backend, "find_obstacle", lambda: Obstacle("CuPy is missing", has_gpu))
+    monkeypatch.setattr(backend, "find_gpu_problem", lambda: GpuProblem("CuPy is missing", has_gpu))
     worker = SimpleNamespace(address="tcp://w", memory_manager=SimpleNamespace(memory_limit=9))
     device, warned = rank.choose_device(worker, "auto", 1)
     assert device.kind == "cpu"

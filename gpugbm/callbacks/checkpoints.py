@@ -13,8 +13,8 @@ from gpugbm.model import checkpoint_file, model_file
 from gpugbm.params import Params
 
 # The wait after a save is at least this long, and this many times what the save took.
-_LEAST_WAIT_SECONDS = 1.0
-_WAIT_PER_COST = 200
+_MIN_SECONDS_BETWEEN_SAVES = 1.0
+_WAIT_PER_SAVE_TIME = 200
 
 
 class Checkpoints:
@@ -44,7 +44,7 @@ class Checkpoints:
         self.steered = False
         self._n_passed_over = 0
         self._saved: tuple[str, int] | None = None  # the path, and the rounds in it
-        self._due = monotonic() + _LEAST_WAIT_SECONDS
+        self._due = monotonic() + _MIN_SECONDS_BETWEEN_SAVES
 
     def load(self, data_digest: str) -> tuple[Progress, str] | None:
         """The progress of an earlier run of this call, and its file."""
@@ -85,7 +85,7 @@ class Checkpoints:
         except Exception as error:  # each remote store has errors of its own
             warnings.warn(f"Could not save the checkpoint {path}: {error!r}", stacklevel=2)
         ended = monotonic()
-        self._due = ended + max(_LEAST_WAIT_SECONDS, _WAIT_PER_COST * (ended - started))
+        self._due = ended + max(_MIN_SECONDS_BETWEEN_SAVES, _WAIT_PER_SAVE_TIME * (ended - started))
 
     def _path(self, data_digest: str, steered: bool) -> str:
         name = digest_of((data_digest, steered, self._calls[steered]))[:32]

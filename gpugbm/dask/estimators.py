@@ -25,7 +25,7 @@ from gpugbm.data.partition import Partition
 from gpugbm.data.tables.read import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
 from gpugbm.estimators.prediction import Predict, RowResult, find_leaves
-from gpugbm.estimators.scoring import columns_of
+from gpugbm.estimators.scoring import score_inputs
 from gpugbm.job import Job
 from gpugbm.model.prediction import margin_warning
 from gpugbm.notices import warn
@@ -105,7 +105,7 @@ class DaskGBM(GBM):
             return super()._score_rows(data)
         told = self._check_call(data, takes_margin=True)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
-        read = partial(columns_of, self._task, self._model, **options)
+        read = partial(score_inputs, self._task, self._model, **options)
         return scoring.score(self._task, ForwardingWarnings(read, told), data, self.client)
 
     @property

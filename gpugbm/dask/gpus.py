@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from gpugbm.backend import find_obstacle
+from gpugbm.backend import find_gpu_problem
 
 
 def identify_gpu() -> str:
@@ -27,7 +27,7 @@ def rmm_allocator() -> AbstractContextManager[object]:
     for the rest of the GPU.
     """
     rmm = sys.modules.get("rmm")  # Dask imports it if it is installed, with or without a GPU
-    if rmm is None or find_obstacle():
+    if rmm is None or find_gpu_problem():
         return nullcontext()
     if isinstance(rmm.mr.get_current_device_resource(), rmm.mr.CudaMemoryResource):
         return nullcontext()

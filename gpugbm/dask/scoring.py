@@ -10,16 +10,16 @@ from sklearn.metrics import accuracy_score
 from gpugbm.dask.gpus import rmm_allocator
 from gpugbm.dask.graphs import add_layer, map_partitions_with_model, references, ship
 from gpugbm.data.partition import Partition
-from gpugbm.estimators.scoring import BY_TASK, NO_ROWS
+from gpugbm.estimators.scoring import NO_ROWS, SCORE_FUNCTIONS
 from gpugbm.params import Task
 
-Read = Callable[[Partition], list[np.ndarray]]  # `scores.columns_of`, for one model
+Read = Callable[[Partition], list[np.ndarray]]  # `scores.score_inputs`, for one model
 Summarise = Callable[..., tuple[Any, ...]]  # a partition's y, predictions, weights and any queries
 Combine = Callable[..., float]  # each item of the summaries, over all partitions
 
 
 def score(task: Task, read: Read, data: Partition, scheduler: Any) -> float:
-    """What `scores.BY_TASK` gives for the gathered rows."""
+    """What `scores.SCORE_FUNCTIONS` gives for the gathered rows."""
     summarise, combine = _STEPS[task]
     summaries, _ = map_partitions_with_model(
         partial(_summarise_part, summarise), ship(read), data, scheduler
@@ -73,7 +73,7 @@ def _keep_rows(*columns: np.ndarray) -> tuple[Any, ...]:
 
 
 def _ndcg_of_rows(*columns: Sequence[np.ndarray]) -> float:
-    return BY_TASK["ranking"](*map(np.concatenate, columns))
+    return SCORE_FUNCTIONS["ranking"](*map(np.concatenate, columns))
 
 
 _STEPS: dict[Task, tuple[Summarise, Combine]] = {

@@ -86,12 +86,12 @@ class GBM(Parameters, BaseEstimator):
         return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
 
     def _score_rows(self, data: Partition) -> float:
-        columns = scoring.columns_of(
+        columns = scoring.score_inputs(
             self._task, self._model, data, device=self.device, n_jobs=self.n_jobs
         )
         if not columns:
             raise ValueError(scoring.NO_ROWS)
-        return scoring.BY_TASK[self._task](*columns)
+        return scoring.SCORE_FUNCTIONS[self._task](*columns)
 
     @explains_keywords
     def fit(

@@ -10,7 +10,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # Our name: theirs.
-RENAMED = {
+RENAMED_PARAMETERS = {
     "n_estimators": "num_boost_round num_round num_iterations num_trees max_iter",
     "learning_rate": "eta shrinkage_rate",
     "objective": "loss obj fobj application",
@@ -40,7 +40,7 @@ RENAMED = {
     "iteration_range": "ntree_limit num_iteration start_iteration",
 }
 # The advice: their names.
-ADVISED = {
+UNSUPPORTED_PARAMETERS = {
     "use min_child_weight, a sum of hessians, which under squared error is the number of rows": (
         "min_child_samples min_data_in_leaf min_samples_leaf min_data"
     ),
@@ -87,7 +87,7 @@ ADVISED = {
     "use apply": "pred_leaf",
 }
 # For each parameter, our value: theirs.
-RESPELLED = {
+RENAMED_VALUES = {
     "objective": {
         "'squared_error'": "reg:squarederror reg:linear regression regression_l2 l2 mse rmse",
         "'absolute_error'": "reg:absoluteerror regression_l1 l1 mae",
@@ -115,9 +115,9 @@ RESPELLED = {
         "'ndcg_exp'": "ndcg- lambdarank",
     },
 }
-_ADVICE = {name: f"use {ours}" for ours, theirs in RENAMED.items() for name in theirs.split()} | {
-    name: advice for advice, theirs in ADVISED.items() for name in theirs.split()
-}
+_ADVICE = {
+    name: f"use {ours}" for ours, theirs in RENAMED_PARAMETERS.items() for name in theirs.split()
+} | {name: advice for advice, theirs in UNSUPPORTED_PARAMETERS.items() for name in theirs.split()}
 
 
 def explain_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> str:
@@ -140,7 +140,7 @@ def _advise(name: str, known: Collection[str]) -> str:
 
 def refuse_other_libraries_values(parameter: str, given: Any) -> None:
     for value in given if isinstance(given, list | tuple) else [given]:
-        for ours, theirs in RESPELLED[parameter].items():
+        for ours, theirs in RENAMED_VALUES[parameter].items():
             if isinstance(value, str) and value.partition("@")[0] in theirs.split():
                 raise ValueError(f"gpugbm has no {parameter} {value!r}: use {ours}.")
 

@@ -19,15 +19,15 @@ from gpugbm_kernels.device import to_host
 NO_ROWS = "There is no row of nonzero weight to score."
 _UNSEEN = -1  # the code of a label that is none of the model's classes
 
-# Each takes what `columns_of` gives.
-BY_TASK: dict[Task, Callable[..., float]] = {
+# Each takes what `score_inputs` gives.
+SCORE_FUNCTIONS: dict[Task, Callable[..., float]] = {
     "regression": lambda y, guess, weight: float(r2_score(y, guess, sample_weight=weight)),
     "classification": lambda y, guess, weight: accuracy_score(y, guess, sample_weight=weight),
     "ranking": mean_ndcg,
 }
 
 
-def columns_of(task: Task, model: Model, data: Partition, **options: Any) -> list[np.ndarray]:
+def score_inputs(task: Task, model: Model, data: Partition, **options: Any) -> list[np.ndarray]:
     """The targets, predictions, weights and any queries of the rows of nonzero weight, on the host.
 
     They are read as `fit` reads them, and labels become codes. The list is empty without such rows.

@@ -1,25 +1,20 @@
 """Packs trees for the prediction kernels, and feeds them a table block by block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from gpugbm.data.tables.base import ALL, Table, spans
 from gpugbm.limits import check_limit
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels import predict
-from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.predict import Forest, Nodes, SparseRows
+from gpugbm_kernels.device import Device
+from gpugbm_kernels.predict import Forest, Nodes
 
 Arrays = TypeVar("Arrays", bound=tuple)
 
 # Rows step in lockstep until only this share of them is still above a leaf.
 _STRAGGLERS = 0.15
-# Ctrl-C is heard only between blocks, so one takes up to a quarter of a second on a core. It still
-# has rows enough for the CPU's vectors, or for the threads of a GPU.
-_BLOCK_WALKS = {"cpu": 1 << 24, "cuda": 1 << 34}
-_LEAST_ROWS = {"cpu": 32, "cuda": 1 << 16}
 
 
 def join_trees(trees: Sequence[Tree], *names: str) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -107,53 +102,3 @@ def to_device(arrays: Arrays, device: Device) -> Arrays:
             for item in arrays
         )
     )
-
-
-def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
-    if table.is_sparse:
-        return to_device(SparseRows(*table.csr(rows)), device)
-    return device.asarray(table.dense(rows, ALL))
-
-
-def map_blocks(
-    function: Callable[[slice], None], table: Table, width: int, walks: int, device: Device
-) -> None:
-    """Call `function(rows)` on blocks that are small as read, in their results and in their work.
-
-    A row has `width` results, and takes as long as `walks` walks from a root to a leaf.
-    """
-    cells = table.block_cells(device)
-    in_time = max(_BLOCK_WALKS[device.kind] // max(walks, 1), _LEAST_ROWS[device.kind])
-    most_rows = min(cells // max(width, 1), in_time)
-    blocks = [
-        rows
-        for block in table.row_blocks(cells)
-        for rows in spans(block.start, block.stop, most_rows)
-    ]
-    if table.on_gpu:  # only this thread is on the caller's GPU and stream
-        for rows in blocks:
-            function(rows)
-    else:
-        device.map(function, blocks)
-
-
-def add_scores(
-    trees: Sequence[Tree], tables: Sequence[Table], scores: Array, device: Device
-) -> None:
-    """Add whole rounds of trees to the raw scores, [n_outputs, n_rows], of the tables' rows."""
-    if not trees:
-        return
-    kinds = {table.is_sparse for table in tables}
-    forests = {sparse: to_device(pack(trees, sparse=sparse), device) for sparse in kinds}
-
-    def add_table(table: Table, first: int) -> None:
-        def add_block(rows: slice) -> None:
-            block = read_rows(table, rows, device)
-            device.add_leaf_values(forests[table.is_sparse], block, scores, first + rows.start)
-
-        map_blocks(add_block, table, 1, len(trees), device)
-
-    first = 0
-    for table in tables:
-        add_table(table, first)
-        first += table.n_rows

@@ -18,7 +18,7 @@ from gpugbm.data.floats import array_module
 from gpugbm.data.per_row import read_margin
 from gpugbm.data.tables.base import ALL, Table
 from gpugbm.data.tables.read import read_table
-from gpugbm.model import forest
+from gpugbm.model import blocks, forest
 from gpugbm.model.model import Model
 from gpugbm.notices import warn
 from gpugbm.objectives.links import IDENTITY
@@ -104,7 +104,7 @@ def find_leaves(
         def find_in_block(rows: slice) -> Array:
             leaves = chosen.xp.empty((n_trees, rows.stop - rows.start), np.int32)
             if packed:
-                chosen.find_leaves(packed, forest.read_rows(table, rows, chosen), leaves)
+                chosen.find_leaves(packed, blocks.read_rows(table, rows, chosen), leaves)
             return leaves
 
         return _join_blocks(model, find_in_block, X, table, (n_trees,), np.int32, n_trees, chosen)
@@ -164,7 +164,7 @@ def _map_scores(
             scores = chosen.xp.empty((model.n_outputs, rows.stop - rows.start))
             scores[...] = chosen.asarray(initial_scores(rows))
             if packed:
-                chosen.add_leaf_values(packed, forest.read_rows(table, rows, chosen), scores, 0)
+                chosen.add_leaf_values(packed, blocks.read_rows(table, rows, chosen), scores, 0)
             return finish(scores, chosen)
 
         return _join_blocks(model, predict_block, X, table, shape, dtype, n_trees, chosen)
@@ -210,7 +210,7 @@ def _join_blocks(
         rows_last[..., rows] = move(compute(rows))
 
     width = max(math.prod(shape), model.n_outputs)
-    forest.map_blocks(fill, table, width, walks_per_row, device)
+    blocks.map_blocks(fill, table, width, walks_per_row, device)
     for text in model.mismatch_warnings(table.mismatches()):
         warn(text)
     return result

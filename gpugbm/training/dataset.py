@@ -11,7 +11,7 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Mismatch, Table
 from gpugbm.data.tables.binned import BinnedTable
-from gpugbm.model import forest
+from gpugbm.model import blocks
 from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm_kernels.device import Array, Device
@@ -34,10 +34,10 @@ class BinnedDataset:
     def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
         """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
         if self.raw_tables is not None:
-            forest.add_scores(trees, self.raw_tables, scores, device)
+            blocks.add_scores(trees, self.raw_tables, scores, device)
         elif trees:
             table = BinnedTable(self.layout, self.bins, self._split_features(trees), device)
-            forest.add_scores(trees, [table], scores, device)
+            blocks.add_scores(trees, [table], scores, device)
 
     def _split_features(self, trees: Sequence[Tree]) -> np.ndarray:
         """The features that the trees split on. Raises unless every threshold is a bin's edge."""
@@ -66,7 +66,7 @@ class EvalDataset:
 
     def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
         """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
-        forest.add_scores(trees, self.tables, scores, device)
+        blocks.add_scores(trees, self.tables, scores, device)
 
 
 def raw_scores(model: Model, dataset: BinnedDataset | EvalDataset, device: Device) -> Array:
