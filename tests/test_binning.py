@@ -60,7 +60,7 @@ def test_features_may_share_bytes(device, fit_stored, n_columns, hold):
     expected, plain = fit_stored("bytes", [[Partition(**data)]], **params)
     held = [[Partition(hold(data["X"]), data["y"])]]
     result, shared = fit_stored("shared bytes", held, device.kind, **params)
-    assert shared.n_columns < plain.n_columns == n_columns
+    assert shared.n_byte_columns < plain.n_byte_columns == n_columns
     assert result == expected
 
 
@@ -101,7 +101,7 @@ def lay_out_features(sizes, nonzero_shares):
     [([2] * 17, 3), ([3, 4, 2, 16, 5, 17], 4), ([2, 2, 99, 99, 99], 5), ([2, 2, 99, 99], 3)],
 )
 def test_bytes_are_shared_where_that_saves_a_quarter(sizes, n_columns):
-    assert lay_out_features(sizes, 0.5).n_columns == n_columns
+    assert lay_out_features(sizes, 0.5).n_byte_columns == n_columns
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,4 @@ def test_bytes_are_shared_where_that_saves_a_quarter(sizes, n_columns):
 )
 def test_rare_flags_never_take_a_byte_each(n_numbers, n_flags, share, n_columns):
     sizes, shares = [99] * n_numbers + [2] * n_flags, [1] * n_numbers + [share] * n_flags
-    assert lay_out_features(sizes, shares).n_columns == n_columns
+    assert lay_out_features(sizes, shares).n_byte_columns == n_columns

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.data.tables.base import ALL
+from gpugbm.data.blocks import ALL
 from gpugbm.data.tables.read import read_table
 from gpugbm_kernels.device import is_on_gpu, to_host
 from tests import standins

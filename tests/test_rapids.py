@@ -8,7 +8,7 @@ import pytest
 
 from gpugbm.backend import GpuProblem
 from gpugbm.dask import gpus
-from gpugbm.data.counting import count_codes
+from gpugbm.data.arrays import count_codes
 
 
 def test_rmm_is_left_alone_on_a_worker_without_a_gpu(monkeypatch):

@@ -12,8 +12,8 @@ import pytest
 
 from gpugbm import GBMRegressor, Metric
 from gpugbm.data.adapters import open_adapter
+from gpugbm.data.blocks import ALL
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables.base import ALL
 from gpugbm.data.tables.read import read_adapter
 
 pytestmark = pytest.mark.gpu

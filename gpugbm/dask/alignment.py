@@ -21,7 +21,7 @@ import numpy as np
 from dask.delayed import Delayed
 from dask.typing import Key
 
-from gpugbm.data.columns.numpy import refuse_lazy
+from gpugbm.data.array_like import refuse_lazy
 from gpugbm.data.partition import PER_ROW, Partition
 
 # The keys of a collection's blocks and their numbers of rows, in order.

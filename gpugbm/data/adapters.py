@@ -1,5 +1,6 @@
 """The containers that X comes in, before any schema gives their columns a meaning."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
+from gpugbm.data.array_like import as_array, refuse_lazy
+from gpugbm.data.arrays import REAL, as_floats, float_dtype, module_of
 from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
-from gpugbm.data.columns.base import Column
+from gpugbm.data.columns.base import Column, complex_data
 from gpugbm.data.columns.cudf import cudf_column, numpy_dtype_of
-from gpugbm.data.columns.numpy import array_column, as_array, refuse_lazy
+from gpugbm.data.columns.numpy import array_column
 from gpugbm.data.columns.pandas import (
     is_sparse_dtype,
     pandas_column,
@@ -19,9 +22,8 @@ from gpugbm.data.columns.pandas import (
 )
 from gpugbm.data.columns.polars import NUMBER_DTYPES, polars_column
 from gpugbm.data.cudf_interop import adopt, is_cudf, on_default_stream, unwrap
-from gpugbm.data.floats import REAL, as_floats, float_dtype
 from gpugbm.data.tables.base import ArrayTable, Table
-from gpugbm.data.tables.sparse import SparseTable, is_sparse, open_sparse
+from gpugbm.data.tables.sparse import Lines, SparseTable
 from gpugbm_kernels.device import Array, is_on_gpu
 
 _SPARSE_SHARE = 0.75  # of zeros, from which a frame's entries are quicker to read than its cells
@@ -306,3 +308,70 @@ def _as_slice(positions: np.ndarray) -> slice | np.ndarray:
     first = int(positions[0])
     consecutive = (positions[1:] - positions[:-1] == 1).all()
     return slice(first, first + len(positions)) if consecutive else positions
+
+
+def is_sparse(X: Any) -> bool:
+    modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
+    return any(module and module.issparse(X) for module in modules)
+
+
+def open_sparse(X: Any) -> SparseTable:
+    """Shares the user's arrays if they are in canonical form, and never writes to them."""
+    if X.dtype.kind not in REAL:
+        raise complex_data()
+    if not is_on_gpu(getattr(X, "data", None)):
+        return SparseTable(*_host_lines(X))
+    if X.format in ("csr", "csc", "coo") and (found := _gpu_lines(X)):
+        return SparseTable(*found)
+    # Duplicates are added up by the host, whose order of addition is fixed.
+    lines, by_rows = _host_lines(X.get())
+    indptr, indices, values = map(module_of(X.data).asarray, lines[:3])
+    return SparseTable(Lines(indptr, indices, values, lines.width), by_rows)
+
+
+def _host_lines(X: Any) -> tuple[Lines, bool]:
+    from scipy import sparse
+
+    by_rows = X.format != "csc"
+    if X.format == "coo":
+        # The new object checks its indices. Marked canonical, it converts without sorting.
+        X = sparse.coo_array((X.data, (X.row, X.col)), X.shape)
+        X.has_canonical_format = True
+    X = X.tocsr() if by_rows else X
+    # A new object, as SciPy caches flags on a matrix. Columns are the rows of the transpose.
+    matrix = sparse.csr_array((X.data, X.indices, X.indptr), X.shape if by_rows else X.shape[::-1])
+    del X
+    matrix.check_format(full_check=True)
+    if not (matrix.has_canonical_format and matrix.data.all()):
+        # Turning sorts stably, so that duplicates add up in the order that `toarray` uses.
+        matrix, by_rows = matrix.tocsc().T, not by_rows
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+    return Lines(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1]), by_rows
+
+
+def _gpu_lines(X: Any) -> tuple[Lines, bool] | None:
+    """None if there are duplicates."""
+    cupy = module_of(X.data)
+    by_rows = X.format != "csc"
+    n_lines, width = X.shape if by_rows else X.shape[::-1]
+    if X.format == "coo":
+        lines, indices, values = X.row.astype(np.int64), X.col, X.data
+    else:
+        stored = Lines(X.indptr, X.indices, X.data, width).part(slice(0, n_lines))
+        lines, indices, values = stored.expand_indptr(), stored.indices, stored.values
+    if ((indices < 0) | (indices >= width) | (lines < 0) | (lines >= n_lines)).any():
+        raise ValueError("The sparse matrix has an index that lies outside its shape.")
+    cells = lines
+    cells *= width
+    cells += indices
+    if not (cells[1:] > cells[:-1]).all():
+        order = cupy.argsort(cells)
+        cells, indices, values = cells[order], indices[order], values[order]
+        if (cells[1:] == cells[:-1]).any():
+            return None
+    nonzero = as_floats(values) != 0
+    if not nonzero.all():
+        cells, indices, values = cells[nonzero], indices[nonzero], values[nonzero]
+    indptr = cupy.searchsorted(cells, cupy.arange(n_lines + 1) * width)
+    return Lines(indptr, indices, values, width), by_rows

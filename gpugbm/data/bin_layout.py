@@ -21,8 +21,8 @@ class BinLayout:
     """The same on every rank. How bins are stored has no influence on the model."""
 
     features: np.ndarray  # FEATURE
-    columns: np.ndarray  # COLUMN [group, column in group]
-    n_columns: int  # without the padding
+    byte_columns: np.ndarray  # COLUMN [group, column in group]
+    n_byte_columns: int  # without the padding
     byte_features: np.ndarray  # int32: the features of each column, end to end
     edges: np.ndarray  # float64, laid out as a histogram: the lowest value of each bin
 

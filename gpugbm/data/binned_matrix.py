@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpugbm.data.arrays import expand_indptr
 from gpugbm.data.bin_layout import BinLayout
-from gpugbm.data.counting import line_of_entries
 from gpugbm.data.tables.base import Table
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import NONE, BinnedMatrix
@@ -54,13 +54,13 @@ class _Binner:
         stored = features[layout.byte_features]
         self._shifts = np.unique(stored["shift"]).tolist()
         fields = stored["zero_bin"] << stored["shift"]
-        zeros = np.bincount(stored["column"], fields, layout.columns.size).astype(np.uint8)
+        zeros = np.bincount(stored["column"], fields, layout.byte_columns.size).astype(np.uint8)
         self._zero_row = device.asarray(zeros)
-        n_groups, width = layout.columns.shape
+        n_groups, width = layout.byte_columns.shape
         self.bins = BinnedMatrix(
             by_row=_aligned_bytes((n_groups, n_rows, width), device),
-            by_column=xp.zeros((layout.n_columns, n_rows), np.uint8),
-            columns=device.asarray(layout.columns.ravel()),
+            by_column=xp.zeros((layout.n_byte_columns, n_rows), np.uint8),
+            columns=device.asarray(layout.byte_columns.ravel()),
             entry_starts=xp.zeros(n_rows + 1 if len(self._with_entries) else 0, np.int64),
             entries=xp.empty(0, np.uint32),
         )
@@ -70,7 +70,7 @@ class _Binner:
         xp, n_rows = self._xp, rows.stop - rows.start
         if table.is_sparse:
             starts, features, values = map(self._device.asarray, table.csr(rows))
-            at = line_of_entries(starts, len(values))
+            at = expand_indptr(starts, len(values))
         else:
             block = self._device.asarray(table.dense(rows, slice(None)))
             self._device.bin_block(

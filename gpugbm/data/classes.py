@@ -6,35 +6,16 @@ from typing import Any
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.columns.base import Factors
+from gpugbm.data.arrays import module_of, on_one_device
+from gpugbm.data.columns.base import Factors, as_scalars
 from gpugbm.data.error_messages import listed
 from gpugbm.data.exact_sums import fixed_point
-from gpugbm.data.floats import module_of, on_one_device
-from gpugbm.limits import MAX_CLASSES, check_limit
+from gpugbm.data.per_row import check_class_count
 from gpugbm.notices import Notice
 from gpugbm_kernels.device import Array, to_host
 
 # Over so many classes, with fewer than so many rows each, look like amounts.
 _TOO_FEW_ROWS = (20, 2), (200, 10), (2000, 50)
-
-
-def look_up(labels: Factors, mapping: Mapping[Any, float], default: float) -> Array:
-    """For each row, the float64 that its label maps to; the default if it has none."""
-    return labels.translate([mapping.get(key, default) for key in _keys(labels.levels)], default)
-
-
-def labels_in_use(labels: Factors) -> np.ndarray:
-    used = labels.levels[labels.counts() > 0]
-    if used.dtype.kind == "f":
-        if np.isinf(used).any():
-            raise ValueError("y holds an infinite value.")
-        if len(fractions := used[used != np.floor(used)]):
-            raise ValueError(
-                f"Unknown label type: continuous. y holds {fractions[0]}, but a classifier needs "
-                "whole numbers, booleans or text. Use a regressor for a continuous target."
-            )
-    _check_count(len(used))
-    return used
 
 
 def agree_classes(labels_by_place: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
@@ -43,7 +24,7 @@ def agree_classes(labels_by_place: Sequence[tuple[str, np.ndarray]]) -> np.ndarr
     if len(place_of) > 1:
         raise TypeError(f"y holds text in {place_of[True]}, but numbers in {place_of[False]}.")
     classes = np.unique(np.concatenate([labels for _, labels in labels_by_place]))
-    _check_count(len(classes))
+    check_class_count(len(classes))
     if len(classes) < 2:
         raise ValueError(
             f"y holds only one class, {classes.item()!r}, in rows of nonzero weight. A classifier "
@@ -72,25 +53,26 @@ def as_classes(classes: Sequence[object]) -> np.ndarray:
 
 
 def codes_by_label(classes: np.ndarray) -> dict[Any, int]:
-    return {label: code for code, label in enumerate(_keys(classes))}
+    return {label: code for code, label in enumerate(as_scalars(classes))}
 
 
 def class_codes(labels: Factors, used: np.ndarray, classes: np.ndarray) -> Array:
     code_of = codes_by_label(classes)
-    if unknown := [label for label in _keys(used) if label not in code_of]:
+    if unknown := [label for label in as_scalars(used) if label not in code_of]:
         raise ValueError(
-            f"y holds {listed(unknown)}, but the model's classes are {listed(_keys(classes))}."
+            f"y holds {listed(unknown)}, but the model's classes are {listed(as_scalars(classes))}."
         )
-    return look_up(labels, code_of, np.nan)
+    return labels.look_up(code_of, np.nan)
 
 
 def check_class_weight(class_weight: Mapping[Any, float], classes: np.ndarray) -> None:
     """A spare key is harmless, as a fold may lack a class, unless it looks like a misspelt one."""
-    labels = set(_keys(classes))
+    labels = set(as_scalars(classes))
     spare = [label for label, weight in class_weight.items() if weight and label not in labels]
     if spare and not labels <= class_weight.keys():
         raise ValueError(
-            f"class_weight names {listed(spare)}, but the classes are {listed(_keys(classes))}."
+            f"class_weight names {listed(spare)}, but the classes are "
+            f"{listed(as_scalars(classes))}."
         )
 
 
@@ -109,12 +91,3 @@ def balanced(weight: Array | None, codes: Array, n_classes: int, collective: Col
     total = sum(by_class)
     factors = xp.asarray([total / (share * max(amount, 1)) for amount in by_class])[codes]
     return factors if weight is None else factors * weight
-
-
-def _keys(labels: np.ndarray) -> list[Any]:
-    # `tolist` would turn times in nanoseconds into integers.
-    return list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
-
-
-def _check_count(n_classes: int) -> None:
-    check_limit(n_classes, MAX_CLASSES, "classes", "Is y the target of a regression?")

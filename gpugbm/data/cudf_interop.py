@@ -12,7 +12,7 @@ from typing import Any
 
 import narwhals as nw
 
-from gpugbm.data.floats import array_module
+from gpugbm.data.arrays import array_module
 from gpugbm_kernels.device import Array
 
 

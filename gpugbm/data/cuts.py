@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.counting import line_of_entries
+from gpugbm.data.arrays import expand_indptr
+from gpugbm.data.blocks import fixed_slices
 from gpugbm.data.exact_sums import integer_weights
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.quantiles import SortedRuns, distinct_keys, keys_of, values_of
-from gpugbm.data.tables.base import Table, spans
+from gpugbm.data.tables.base import Table
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BYTE_BINS
 
@@ -60,7 +61,7 @@ def find_cuts(
 
     read = _read_entries if is_sparse else _read_columns
     batches = []
-    for columns in spans(0, n_columns, min(-(-n_columns // n_batches), _MOST_BATCH_COLUMNS)):
+    for columns in fixed_slices(0, n_columns, min(-(-n_columns // n_batches), _MOST_BATCH_COLUMNS)):
         keys = read(tables, columns, weights, np.int64 if is_wide else np.int32, device)
         batches.append(
             _cut_batch(
@@ -87,7 +88,7 @@ def _read_columns(
     blocks = [
         (table, first, rows)
         for table, first in zip(tables, firsts.tolist(), strict=False)
-        for rows in spans(0, table.n_rows, table.block_cells(device) // width)
+        for rows in fixed_slices(0, table.n_rows, table.block_cells(device) // width)
     ]
     device.map(read, blocks)
     starts = np.arange(width + 1) * firsts[-1]
@@ -114,7 +115,7 @@ def _read_entries(
     free, zero_weights = ends - sizes - has_zeros, xp.full(width, weights.sum())
     for starts, piece_keys, piece_weights in pieces:
         entries = xp.arange(len(piece_keys))
-        places = entries + (free - starts[:-1])[line_of_entries(starts, len(entries))]
+        places = entries + (free - starts[:-1])[expand_indptr(starts, len(entries))]
         keys[places], key_weights[places] = piece_keys, piece_weights
         free += xp.diff(starts)
         # The running total may wrap around; its differences are right all the same.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.floats import module_of
+from gpugbm.data.arrays import module_of
 from gpugbm_kernels.device import Array
 
 # Totals stay below 2 ** 62, which leaves an int64 room for a sign and one more addition.
@@ -27,7 +27,7 @@ def _survey(values: Array, collective: Collective) -> tuple[float, int]:
     return float(facts[0].view(np.float64).max()), int(facts[1].sum())
 
 
-def largest_size(values: Array, collective: Collective) -> float:
+def largest_magnitude(values: Array, collective: Collective) -> float:
     return _survey(values, collective)[0]
 
 

@@ -7,25 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.arrays import FLOAT64, apply_mask
+from gpugbm.data.blocks import BLOCK_CELLS, fixed_slices, growing_slices
 from gpugbm.data.categories import (
     Counts,
     add_counts,
+    check_categories,
     choose_categories,
     count_few,
     count_values,
+    explain_look_alikes,
     leading_counts,
 )
-from gpugbm.data.category_checks import check_categories, explain_look_alikes
 from gpugbm.data.column_keys import chosen_columns
 from gpugbm.data.columns.base import KIND_WORDS, Column, Factors
 from gpugbm.data.error_messages import column_label, error_context, listed
-from gpugbm.data.floats import FLOAT64
 from gpugbm.data.partition import CheckedPartition, PartitionSummary
-from gpugbm.data.per_row import keep
-from gpugbm.data.schema import Inputs, Kind, Schema
-from gpugbm.data.tables.base import BLOCK_CELLS, spans
-from gpugbm.data.tables.coded import growing_spans, has_any_value
-from gpugbm.data.tables.matching import check_unique, match_columns
+from gpugbm.data.schema import Inputs, Kind, Schema, check_unique
 from gpugbm.limits import MAX_COLUMNS, check_limit
 from gpugbm.notices import Notice
 from gpugbm_kernels.device import to_host
@@ -165,7 +163,7 @@ class _ColumnScan:
         self.zoned: list[int] = []
         adapter = partition.adapter
         with error_context(partition.location):
-            positions = match_columns(adapter, schema)
+            positions = schema.match_columns(adapter)
         is_plain = adapter.float_sizes[positions] > 0
         is_plain[[*(chosen or ()), *schema.categories]] = False
         for column in self._without_values(columns[is_plain[columns]], positions).tolist():
@@ -176,7 +174,7 @@ class _ColumnScan:
                 error_context(column_label(schema.names, column)),
             ):
                 values = adapter.column(int(positions[column]))
-                if not has_any_value(values, adapter.n_rows, partition.values.present):
+                if not values.has_any_value(adapter.n_rows, partition.values.row_mask):
                     self.findings[column] = EMPTY
                     continue
             is_chosen = values.is_categorical if chosen is None else column in chosen
@@ -188,22 +186,22 @@ class _ColumnScan:
                 self.findings[column] = finding
 
     def _without_values(self, columns: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        adapter, present = self._partition.adapter, self._partition.values.present
-        for rows in growing_spans(adapter.n_rows, BLOCK_CELLS // adapter.n_columns):
+        adapter, row_mask = self._partition.adapter, self._partition.values.row_mask
+        for rows in growing_slices(adapter.n_rows, BLOCK_CELLS // adapter.n_columns):
             if not len(columns):
                 break
             block = adapter.numbers(rows, positions[columns], FLOAT64)
-            block = keep(block, None if present is None else present[rows])
+            block = apply_mask(block, None if row_mask is None else row_mask[rows])
             columns = columns[~to_host((block == block).any(axis=0))]
         return columns
 
     def blocks(self, column: int) -> Iterator[Factors]:
         if column not in self.categorical:
             return
-        present = self._partition.values.present
-        for rows in spans(0, self._partition.adapter.n_rows, COUNTED_ROWS):
+        row_mask = self._partition.values.row_mask
+        for rows in fixed_slices(0, self._partition.adapter.n_rows, COUNTED_ROWS):
             codes, levels = self.categorical[column].factors(rows)
-            yield Factors(keep(codes, None if present is None else present[rows]), levels)
+            yield Factors(apply_mask(codes, None if row_mask is None else row_mask[rows]), levels)
 
 
 def _agree_columns(summaries: Sequence[PartitionSummary]) -> Schema:

@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.counting import count_codes
+from gpugbm.data.arrays import count_codes
 from gpugbm.data.exact_sums import exact_sum, integer_weights
 from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm_kernels.device import Array, Device, to_host

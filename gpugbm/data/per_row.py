@@ -9,18 +9,17 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.adapters import ArrayAdapter, open_frame
+from gpugbm.data.adapters import ArrayAdapter, is_sparse, open_frame
+from gpugbm.data.array_like import as_array
+from gpugbm.data.arrays import apply_mask, as_floats, module_of, on_one_device
+from gpugbm.data.blocks import ALL
 from gpugbm.data.categories import canonical
-from gpugbm.data.classes import labels_in_use, look_up
 from gpugbm.data.columns import open_series
 from gpugbm.data.columns.base import KIND_WORDS, MISSING, Column, Factors
-from gpugbm.data.columns.numpy import as_array
 from gpugbm.data.cudf_interop import is_cudf, on_default_stream, to_pandas, unwrap
 from gpugbm.data.error_messages import error_context
-from gpugbm.data.floats import as_floats, module_of, on_one_device
 from gpugbm.data.schema import Category
-from gpugbm.data.tables.base import ALL
-from gpugbm.data.tables.sparse import is_sparse
+from gpugbm.limits import MAX_CLASSES, check_limit
 from gpugbm.params import Task
 from gpugbm_kernels.device import Array, to_host
 
@@ -34,7 +33,7 @@ class RowValues:
 
     n_rows: int
     widths: dict[str, int] = field(default_factory=dict)  # the columns of each given argument
-    present: np.ndarray | None = None  # which of X's rows are kept; None if all are
+    row_mask: np.ndarray | None = None  # which of X's rows are kept; None if all are
     target: Array = None
     weight: Array = None
     base_margin: Array = None
@@ -65,25 +64,25 @@ def read_row_values(
     labels = _read_labels(y) if task == "classification" else None
     if labels is not None and isinstance(class_weight, Mapping):
         # A missing label gets the weight one, so that its row stays and is refused below.
-        by_class = look_up(labels, class_weight, 1.0)
+        by_class = labels.look_up(class_weight, 1.0)
         weight = by_class if weight is None else np.multiply(*on_one_device([weight, by_class]))
         y.refuse(weight == np.inf, None, "has a class weight that makes the weight overflow")
     if weight is not None:
-        read.present = None if weight.all() else to_host(weight != 0)
-        read.weight = keep(weight, read.present)
+        read.row_mask = None if weight.all() else to_host(weight != 0)
+        read.weight = apply_mask(weight, read.row_mask)
         read.n_rows = len(read.weight)
 
     if labels is not None:
-        read.labels = y.complete(labels, read.present)
-        read.labels_in_use = labels_in_use(read.labels)
+        read.labels = y.complete(labels, read.row_mask)
+        read.labels_in_use = _labels_in_use(read.labels)
         read.are_labels_respelled = y.columns[0].is_respelled
     else:
         y = y.require_one_column() if task == "ranking" else y
-        read.target = y.finite_numbers(read.present)
+        read.target = y.finite_numbers(read.row_mask)
     if "base_margin" in arguments:
-        read.base_margin = arguments["base_margin"].finite_numbers(read.present)
+        read.base_margin = arguments["base_margin"].finite_numbers(read.row_mask)
     if "qid" in arguments:
-        read.qid = _read_qid(arguments["qid"], read.present)
+        read.qid = _read_qid(arguments["qid"], read.row_mask)
     return read
 
 
@@ -137,7 +136,7 @@ class PerRow:
             warnings.warn(message, DataConversionWarning, stacklevel=2)
         return self
 
-    def finite_numbers(self, present: np.ndarray | None) -> Array:
+    def finite_numbers(self, row_mask: np.ndarray | None) -> Array:
         """A new float64 array [n_columns, n_present]."""
         if not self.columns:
             raise ValueError(f"{self.name} has no columns.")
@@ -147,27 +146,23 @@ class PerRow:
                 raise TypeError(f"{self.name} must hold numbers, not {KIND_WORDS[column.kind]}.")
             numbers = as_floats(column.numbers(ALL))
             bad = ~module_of(numbers).isfinite(numbers)
-            self.refuse(bad, present, "is missing, NaN or infinite")
-            by_column.append(keep(numbers, present))
+            self.refuse(bad, row_mask, "is missing, NaN or infinite")
+            by_column.append(apply_mask(numbers, row_mask))
         return module_of(by_column[0]).stack(by_column)
 
     def factors(self) -> Factors:
         return self.columns[0].factors(ALL)
 
-    def complete(self, factors: Factors, present: np.ndarray | None) -> Factors:
+    def complete(self, factors: Factors, row_mask: np.ndarray | None) -> Factors:
         """The factors of the present rows, none of which may be missing."""
-        self.refuse(factors.codes == MISSING, present, "is missing or NaN")
-        return Factors(keep(factors.codes, present), factors.levels)
+        self.refuse(factors.codes == MISSING, row_mask, "is missing or NaN")
+        return Factors(apply_mask(factors.codes, row_mask), factors.levels)
 
-    def refuse(self, bad: Array, present: np.ndarray | None, complaint: str) -> None:
-        if keep(bad, present).any():
-            rows = np.flatnonzero(to_host(bad) if present is None else to_host(bad) & present)
+    def refuse(self, bad: Array, row_mask: np.ndarray | None, complaint: str) -> None:
+        if apply_mask(bad, row_mask).any():
+            rows = np.flatnonzero(to_host(bad) if row_mask is None else to_host(bad) & row_mask)
             others = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
             raise ValueError(f"{self.name} {complaint} at row {rows[0]:,}{others}.")
-
-
-def keep(values: Array, present: np.ndarray | None) -> Array:
-    return values if present is None else values[module_of(values).asarray(present)]
 
 
 def _read_labels(y: PerRow) -> Factors:
@@ -185,15 +180,33 @@ def _read_labels(y: PerRow) -> Factors:
     return Factors(codes, levels)
 
 
+def _labels_in_use(labels: Factors) -> np.ndarray:
+    used = labels.levels[labels.counts() > 0]
+    if used.dtype.kind == "f":
+        if np.isinf(used).any():
+            raise ValueError("y holds an infinite value.")
+        if len(fractions := used[used != np.floor(used)]):
+            raise ValueError(
+                f"Unknown label type: continuous. y holds {fractions[0]}, but a classifier needs "
+                "whole numbers, booleans or text. Use a regressor for a continuous target."
+            )
+    check_class_count(len(used))
+    return used
+
+
+def check_class_count(n_classes: int) -> None:
+    check_limit(n_classes, MAX_CLASSES, "classes", "Is y the target of a regression?")
+
+
 def _read_weight(values: PerRow) -> Array:
     [weight] = values.require_one_column().finite_numbers(None)
     values.refuse(weight < 0, None, "is negative")
     return weight
 
 
-def _read_qid(values: PerRow, present: np.ndarray | None) -> Array:
+def _read_qid(values: PerRow, row_mask: np.ndarray | None) -> Array:
     """Whole numbers as they are, and other ids as 64-bit hashes, so no rank need ask another."""
-    factors = values.complete(values.require_one_column().factors(), present)
+    factors = values.complete(values.require_one_column().factors(), row_mask)
     if factors.levels.dtype.kind in "biu":
         return factors.translate(factors.levels.astype(np.int64), 0, np.int64)
     numbers = [_query_number(canonical(level)) for level in factors.levels.tolist()]

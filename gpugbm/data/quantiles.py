@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.counting import count_codes
+from gpugbm.data.arrays import count_codes
 from gpugbm_kernels.device import Array, Device, to_host
 
 # A collective call costs about as much as this many searches, so few questions go in big strides.

@@ -48,7 +48,7 @@ class Queries:
         self.starts = device.asarray(self._host_starts)
         self._order = device.xp.arange(len(sources))
 
-    def spread(self, values: Array) -> Array:
+    def gather(self, values: Array) -> Array:
         """A float64 for each of this rank's rows, as one for each member. A collective call."""
         xp, values = self.device.xp, self.device.asarray(values)
         if self._board_size:
@@ -58,13 +58,13 @@ class Queries:
             values = xp.concatenate([values, board])
         return values[self.sources]
 
-    def rank(self, scores: Array) -> Array:
+    def sort_by_score(self, scores: Array) -> Array:
         """The members of each query by falling score; ties keep the order of all rows."""
         if scores.size:
             self.device.sort_queries(scores, self.starts, self.query, self._order)
         return self._order
 
-    def places(self, order: Array) -> Array:
+    def own_positions(self, order: Array) -> Array:
         """Where each of this rank's rows stands in an order of the members."""
         xp = self.device.xp
         places = xp.empty(self.n_rows + self._board_size, np.int64)
@@ -76,14 +76,14 @@ class Queries:
         places = np.arange(np.diff(self._host_starts).max(initial=0))
         return np.where(places < (top or math.inf), _LN2 / log(places + 2.0), 0.0)
 
-    def shares_of_ideal(self, gains: np.ndarray, top: int | None) -> np.ndarray:
+    def normalize_gains(self, gains: np.ndarray, top: int | None) -> np.ndarray:
         """Each member's gain over the DCG of its query's best order; zero where that is zero."""
         best_first = gains[np.lexsort((-gains, self._host_query))]
         places = np.arange(len(gains)) - self._host_starts[self._host_query]
-        ideal = self.totals(best_first * self.discounts(top)[places])
+        ideal = self.query_totals(best_first * self.discounts(top)[places])
         return gains / np.where(ideal > 0, ideal, 1.0)
 
-    def totals(self, values: np.ndarray) -> np.ndarray:
+    def query_totals(self, values: np.ndarray) -> np.ndarray:
         """For each member, the sum over its query, added one by one in the members' order."""
         return np.bincount(self._host_query, values)[self._host_query].astype(np.float64)
 

@@ -4,22 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpugbm.data.arrays import expand_indptr
 from gpugbm.data.bin_layout import BinLayout
-from gpugbm.data.counting import line_of_entries
-from gpugbm.data.tables.base import ALL, Table, spans
+from gpugbm.data.blocks import ALL, fixed_slices
+from gpugbm.data.tables.base import Table
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BYTE_BINS, BinnedMatrix
 
 _BLOCK_ENTRIES = 1 << 22
 
 
-def fold_values(hashes: Array, values: Array, device: Device) -> None:
+def mix_values(hashes: Array, values: Array, device: Device) -> None:
     """Stir each line of 64-bit `values`, which has one for each row, into the rows' hashes."""
     for line in device.asarray(values).reshape(-1, len(hashes)) if len(hashes) else ():
         device.mix_row_hashes(hashes, line.view(np.uint32).reshape(-1, 2))
 
 
-def fold_bins(row_hashes: Array, layout: BinLayout, bins: BinnedMatrix, device: Device) -> None:
+def mix_bins(row_hashes: Array, layout: BinLayout, bins: BinnedMatrix, device: Device) -> None:
     """Each bin of a row adds its code to the row's hash, which is then stirred."""
     n_rows = len(row_hashes)
     if not n_rows:
@@ -34,7 +35,7 @@ def fold_bins(row_hashes: Array, layout: BinLayout, bins: BinnedMatrix, device: 
 
 def _add_entry_codes(row_hashes: Array, bins: BinnedMatrix, codes: Array, device: Device) -> None:
     xp, n_rows = device.xp, len(row_hashes)
-    for rows in spans(0, n_rows, max(1, _BLOCK_ENTRIES * n_rows // len(bins.entries))):
+    for rows in fixed_slices(0, n_rows, max(1, _BLOCK_ENTRIES * n_rows // len(bins.entries))):
         starts = bins.entry_starts[rows.start : rows.stop + 1]
         running = xp.zeros(int(starts[-1] - starts[0]) + 1, np.int64)
         xp.cumsum(codes[bins.entries[int(starts[0]) : int(starts[-1])]], out=running[1:])
@@ -53,7 +54,7 @@ def _code_bins(layout: BinLayout, device: Device) -> np.ndarray:
 
 def _code_bytes(layout: BinLayout, codes: np.ndarray) -> np.ndarray:
     """For each column and each value of its byte, the sum of the codes of the bins in it."""
-    totals = np.zeros((layout.n_columns, BYTE_BINS), np.int64)
+    totals = np.zeros((layout.n_byte_columns, BYTE_BINS), np.int64)
     stored = layout.features[layout.byte_features]
     for shift in np.unique(stored["shift"]):
         fields = stored[stored["shift"] == shift][:, None]
@@ -74,7 +75,7 @@ def sum_feature_hashes(row_hashes: Array, tables: Sequence[Table], device: Devic
             hashes = row_hashes[first + rows.start : first + rows.stop].copy()
             if table.is_sparse:
                 starts, columns, values = map(device.asarray, table.csr(rows))
-                hashes = hashes[line_of_entries(starts, len(values))]
+                hashes = hashes[expand_indptr(starts, len(values))]
                 block = xp.stack([columns.astype(np.float64), values.astype(np.float64)], axis=1)
             else:
                 block = device.asarray(table.dense(rows, ALL))

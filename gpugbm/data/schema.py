@@ -1,14 +1,16 @@
 """What a model knows of its columns."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from gpugbm.checks import require
+from gpugbm.data.error_messages import listed
 from gpugbm.limits import MAX_CATEGORIES, MAX_COLUMNS
 
 # What a column's values are. An "empty" column has none, and so fits any other kind.
@@ -33,6 +35,14 @@ class Inputs:
     def from_document(cls, document: Any) -> Self:
         zones = {int(entry["column"]): bool(entry["has_zone"]) for entry in document["datetimes"]}
         return cls(bool(document["is_frame"]), bool(document["has_margin"]), zones)
+
+
+class Header(Protocol):
+    """What a container says of its columns. Any `Adapter` is one."""
+
+    n_columns: int
+    names: tuple[str, ...] | None
+    is_frame: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,56 @@ class Schema:
             column: {value: code for code, value in enumerate(values)}
             for column, values in self.categories.items()
         }
+
+    def match_columns(self, header: Header) -> np.ndarray:
+        """Where each of the schema's columns lies in the source."""
+        ours, theirs = self.names, header.names
+        if (ours is None) != (theirs is None) and self._is_frame and header.is_frame:
+            # One frame has pandas' default labels, which count if the other has such labels too.
+            numbered = _as_numbered(ours, self.n_features), _as_numbered(theirs, header.n_columns)
+            if set(numbered[0]) <= set(numbered[1]):
+                ours, theirs = numbered
+        if ours is None or theirs is None or ours == theirs:
+            self.check_width(header.n_columns)
+            return np.arange(self.n_features)
+        position_of = {name: position for position, name in enumerate(theirs)}
+        if absent := [name for name in ours if name not in position_of]:
+            raise ValueError(f"X lacks columns of the training data: {listed(absent)}.")
+        if len(position_of) < header.n_columns:
+            wanted = set(ours)
+            check_unique(tuple(name for name in theirs if name in wanted))
+        return np.array([position_of[name] for name in ours])
+
+    def explain_displaced(self, header: Header, positions: np.ndarray) -> str | None:
+        """A warning if integer labels were matched by position, but suggest another order."""
+        if (self.names is None) == (header.names is None) or not header.is_frame:
+            return None
+        if header.n_columns != self.n_features or (positions != np.arange(len(positions))).any():
+            return None  # they were matched by label
+        ours, theirs = (_as_numbered(names, len(positions)) for names in (self.names, header.names))
+        shared = set(ours) & set(theirs)
+        displaced = any(
+            one in shared and one != other for one, other in zip(ours, theirs, strict=True)
+        )
+        # A model of an array has no labels, so only a shuffle of all positions is suspect.
+        if not displaced or not (self.names or self._is_frame or len(shared) == len(ours)):
+            return None
+        return (
+            f"X's columns are matched by position, but their labels are {listed(theirs)}, where "
+            f"the training data's were {listed(ours)}. Put them in the training order, and pass "
+            "X.to_numpy() or give them the same labels."
+        )
+
+    def check_width(self, n_columns: int) -> None:
+        if n_columns != self.n_features:
+            raise ValueError(
+                f"X has {n_columns} features, but gpugbm is expecting {self.n_features} features "
+                "as input."
+            )
+
+    @property
+    def _is_frame(self) -> bool:
+        return self.inputs is not None and self.inputs.is_frame
 
     def find_look_alike(self, column: int, values: Iterable[Category]) -> Category | None:
         """One of these new values that is a category but for its case, padding or dtype."""
@@ -147,6 +207,16 @@ class Schema:
                 values[0] == values[0] and all(low < high for low, high in pairwise(values)),
                 "the categories are not ascending",
             )
+
+
+def check_unique(names: tuple[str, ...]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"X has more than one column named {listed(repeated)}.")
+
+
+def _as_numbered(names: tuple[str, ...] | None, n_columns: int) -> tuple[str, ...]:
+    """The labels, spelled for comparison with the default ones: to pandas, 1.0 is 1."""
+    return tuple(str(name).removesuffix(".0") for name in names or range(n_columns))
 
 
 def _roughly(value: Category) -> Category:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.arrays import module_of, on_one_device
 from gpugbm.data.classes import (
     agree_classes,
     as_classes,
@@ -17,7 +18,6 @@ from gpugbm.data.classes import (
     class_codes,
 )
 from gpugbm.data.error_messages import describe_location, error_context
-from gpugbm.data.floats import module_of, on_one_device
 from gpugbm.data.infer_schema import extend_schema, infer_schema
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.partition import PER_ROW, CheckedPartition, Partition
@@ -143,7 +143,7 @@ class _ShardBuilder:
             with error_context(partition.location):
                 table = read_adapter(partition.adapter, schema)
                 tables.append(
-                    table if values.present is None else select_rows(table, values.present)
+                    table if values.row_mask is None else select_rows(table, values.row_mask)
                 )
                 if classes is None or values.labels is None:
                     targets.append(values.target)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpugbm.data.floats import module_of
+from gpugbm.data.arrays import module_of
 from gpugbm.model import prediction
 from gpugbm.model.model import Model
 from gpugbm_kernels.device import Array, is_on_gpu, to_host

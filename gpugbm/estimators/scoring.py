@@ -7,9 +7,9 @@ import numpy as np
 from sklearn.metrics import accuracy_score, r2_score
 
 from gpugbm.booster import Booster
-from gpugbm.data.classes import codes_by_label, look_up
+from gpugbm.data.arrays import apply_mask
+from gpugbm.data.classes import codes_by_label
 from gpugbm.data.partition import CheckedPartition, Partition
-from gpugbm.data.per_row import keep
 from gpugbm.metrics.ndcg import mean_ndcg
 from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_class_codes
@@ -39,7 +39,7 @@ def score_inputs(task: Task, model: Model, data: Partition, **options: Any) -> l
     if values.labels is not None:
         if model.classes is None:
             raise TypeError(f"booster_ is not a classifier's, but {Booster(model)!r}")
-        y = look_up(values.labels, codes_by_label(model.classes), _UNSEEN)
+        y = values.labels.look_up(codes_by_label(model.classes), _UNSEEN)
         predicted = predict_class_codes(model, data.X, **options)
     else:
         if (width := len(values.target)) != model.n_outputs:
@@ -49,5 +49,5 @@ def score_inputs(task: Task, model: Model, data: Partition, **options: Any) -> l
         y = values.target[0] if width == 1 else to_host(values.target).T
         predicted = predict(model, data.X, **options)
     weight = np.ones(values.n_rows) if values.weight is None else values.weight
-    columns = [y, keep(to_host(predicted), values.present), weight, values.qid]
+    columns = [y, apply_mask(to_host(predicted), values.row_mask), weight, values.qid]
     return [to_host(column) for column in columns if column is not None]

@@ -19,23 +19,24 @@ class Ndcg:
     ) -> None:
         self._queries = queries
         device, collective = queries.device, queries.collective
-        relevance = to_host(queries.spread(target))
+        relevance = to_host(queries.gather(target))
         ones = np.ones_like(relevance)
-        weights = ones if weight is None else to_host(queries.spread(weight))
-        sizes = queries.totals(ones)
-        weights = queries.totals(weights) / sizes
-        shares = queries.shares_of_ideal(exponential_gain(relevance) if exp else relevance, top)
+        weights = ones if weight is None else to_host(queries.gather(weight))
+        sizes = queries.query_totals(ones)
+        weights = queries.query_totals(weights) / sizes
+        shares = queries.normalize_gains(exponential_gain(relevance) if exp else relevance, top)
         # Each rank adds the terms of its own rows, also where a query straddles ranks.
-        own = to_host(queries.places(device.xp.arange(len(relevance))))
+        own = to_host(queries.own_positions(device.xp.arange(len(relevance))))
         self._shares = device.asarray((shares * weights)[own])
         self._total_weight = exact_sum((weights / sizes)[own], collective)
         self._discounts_above = device.asarray(np.append(0.0, queries.discounts(top)).cumsum())
 
     def __call__(self, predicted: Array) -> float:
         queries = self._queries
-        scores = queries.spread(predicted[0])
-        order = queries.rank(scores)
-        terms = self._shares * self._discounts(scores[order], queries.device)[queries.places(order)]
+        scores = queries.gather(predicted[0])
+        order = queries.sort_by_score(scores)
+        discounts = self._discounts(scores[order], queries.device)
+        terms = self._shares * discounts[queries.own_positions(order)]
         return exact_sum(terms, queries.collective) / self._total_weight
 
     def _discounts(self, scores: Array, device: Device) -> Array:

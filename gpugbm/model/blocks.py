@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from gpugbm.data.tables.base import ALL, Table, spans
+from gpugbm.data.blocks import ALL, fixed_slices
+from gpugbm.data.tables.base import Table
 from gpugbm.model.forest import pack, to_device
 from gpugbm.model.tree import Tree
 from gpugbm_kernels.device import Array, Device
@@ -33,7 +34,7 @@ def map_blocks(
     blocks = [
         rows
         for block in table.row_blocks(cells)
-        for rows in spans(block.start, block.stop, most_rows)
+        for rows in fixed_slices(block.start, block.stop, most_rows)
     ]
     if table.on_gpu:  # only this thread is on the caller's GPU and stream
         for rows in blocks:

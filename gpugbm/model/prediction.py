@@ -13,10 +13,11 @@ import numpy as np
 
 from gpugbm.backend import select_device
 from gpugbm.checks import check_flag
+from gpugbm.data.arrays import array_module
+from gpugbm.data.blocks import ALL
 from gpugbm.data.cudf_interop import is_proxy
-from gpugbm.data.floats import array_module
 from gpugbm.data.per_row import read_margin
-from gpugbm.data.tables.base import ALL, Table
+from gpugbm.data.tables.base import Table
 from gpugbm.data.tables.read import read_table
 from gpugbm.model import blocks, forest
 from gpugbm.model.model import Model

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.exact_sums import largest_size
+from gpugbm.data.exact_sums import largest_magnitude
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.objectives.links import IDENTITY, Link
 from gpugbm.params import Task
@@ -65,7 +65,7 @@ class Objective:
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         """What the size of an unweighted gradient is proportional to, by name for a message."""
-        return {"targets": largest_size(info.target, collective) or 1.0}
+        return {"targets": largest_magnitude(info.target, collective) or 1.0}
 
     # The constant that boosting starts from.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpugbm.backend import user_code, wait_for_all_streams
 from gpugbm.collective import Collective
-from gpugbm.data.columns.numpy import as_array
+from gpugbm.data.array_like import as_array
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.objectives.base import ComputeGradients, Objective
 from gpugbm_kernels.device import Array, Device

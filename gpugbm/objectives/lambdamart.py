@@ -49,20 +49,20 @@ class LambdaMart:
 
     def __init__(self, info: MetaInfo, device: Device, collective: Collective) -> None:
         self._queries = queries = Queries(info.qid, info.row_numbers(), device, collective)
-        gains = exponential_gain(to_host(queries.spread(info.target[0])))
-        self._gains = device.asarray(queries.shares_of_ideal(gains, TRUNCATION_LEVEL))
+        gains = exponential_gain(to_host(queries.gather(info.target[0])))
+        self._gains = device.asarray(queries.normalize_gains(gains, TRUNCATION_LEVEL))
         self._discounts = device.asarray(queries.discounts(None))
 
     def __call__(self, row_scores: Array) -> tuple[Array, Array]:
         """Each row's float64 gradient and hessian at its raw score, before weights."""
         queries, device = self._queries, self._queries.device
-        scores = queries.spread(row_scores)
-        order = queries.rank(scores)
+        scores = queries.gather(row_scores)
+        order = queries.sort_by_score(scores)
         scores = scores[order]
         # Relative to the query's best score, so that `exp` cannot overflow.
         odds = device.exp(scores - scores[queries.starts[:-1]][queries.query])
         lambdas = Lambdas(*device.xp.zeros((len(Lambdas._fields), len(order))))
         ranked = RankedRows(queries.starts, scores, odds, self._gains[order], self._discounts)
         device.compute_lambdas(ranked, queries.query, lambdas)
-        places = queries.places(order)
+        places = queries.own_positions(order)
         return lambdas.gradient[places], lambdas.hessian[places]

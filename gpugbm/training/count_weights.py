@@ -20,11 +20,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.arrays import count_codes
 from gpugbm.data.bin_layout import BinLayout
-from gpugbm.data.counting import count_codes
-from gpugbm.data.exact_sums import bits_per_row, exact_sum, largest_size
+from gpugbm.data.exact_sums import bits_per_row, exact_sum, largest_magnitude
 from gpugbm.data.meta_info import MetaInfo
-from gpugbm.data.row_hashes import fold_bins, fold_values
+from gpugbm.data.row_hashes import mix_bins, mix_values
 from gpugbm.params import Params
 from gpugbm.training.dataset import BinnedDataset
 from gpugbm_kernels.device import Array, Device, to_host
@@ -88,7 +88,7 @@ def _read_counts(
         counts = counts / xp.asarray(units)[codes]
     elif _total(counts != xp.rint(counts), collective):
         counts = counts / _find_unit(counts, device, collective)
-    if not 1.5 < largest_size(counts, collective) < 2.0 ** bits_per_row(info.n_global_rows):
+    if not 1.5 < largest_magnitude(counts, collective) < 2.0 ** bits_per_row(info.n_global_rows):
         return None
     whole = xp.maximum(xp.rint(counts), 1)
     if _total(abs(counts - whole) > whole * 2.0**-45, collective):
@@ -113,7 +113,7 @@ def _sample_cells(
     """Those with the lowest hashes, which no order or placement of the rows can change."""
     xp = device.xp
     hashes = xp.zeros(info.n_rows, np.int64)
-    fold_bins(hashes, layout, bins, device)
+    mix_bins(hashes, layout, bins, device)
     lowest = _lowest_distinct(hashes, _MOST_CELLS, device, collective)
     rows = xp.flatnonzero(hashes <= lowest[-1])
     cells = xp.searchsorted(device.asarray(lowest), hashes[rows])
@@ -124,7 +124,7 @@ def _sample_cells(
     kept = device.asarray(is_listed)[cells]
     rows, cells = rows[kept], cells[kept]
     targets = xp.zeros(len(rows), np.int64)
-    fold_values(targets, info.target.take(rows, axis=1), device)
+    mix_values(targets, info.target.take(rows, axis=1), device)
     cell, target = np.hstack(collective.allgather(to_host(xp.stack([cells, targets]))))
     _, codes = np.unique(target, return_inverse=True)
     pairs, n_rows = np.unique(cell * _MOST_ROWS + codes, return_counts=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.meta_info import MetaInfo
-from gpugbm.data.row_hashes import fold_bins, fold_values, sum_feature_hashes
+from gpugbm.data.row_hashes import mix_bins, mix_values, sum_feature_hashes
 from gpugbm.data.tables.base import Table
 from gpugbm.params import Params
 from gpugbm.training.constraints import reordered_directions
@@ -31,7 +31,7 @@ def digest_data(
     """It covers all that decides the trees and the metrics, but not how bins are stored."""
     info, layout = dataset.info, dataset.layout
     hashes = _hash_meta_info(info, device)
-    fold_bins(hashes, layout, dataset.bins, device)
+    mix_bins(hashes, layout, dataset.bins, device)
     totals = np.array([int(hashes.sum()), *(one.row_hash for one in eval_datasets)], np.int64)
     digest = hashlib.sha256(collective.allreduce(totals).tobytes())
     *_, places = layout.list_bins()
@@ -54,5 +54,5 @@ def _hash_meta_info(info: MetaInfo, device: Device) -> Array:
     hashes = info.row_numbers(device.xp)
     for values in (info.target, info.weight, info.base_margin, info.qid):
         if values is not None:
-            fold_values(hashes, values, device)
+            mix_values(hashes, values, device)
     return hashes

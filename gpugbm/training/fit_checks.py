@@ -8,9 +8,9 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.error_messages import describe_location, error_context
-from gpugbm.data.exact_sums import largest_size
+from gpugbm.data.exact_sums import largest_magnitude
 from gpugbm.data.meta_info import MetaInfo
-from gpugbm.data.row_hashes import fold_values, sum_feature_hashes
+from gpugbm.data.row_hashes import mix_values, sum_feature_hashes
 from gpugbm.data.shard import Shard
 from gpugbm.metrics import resolve_metrics
 from gpugbm.notices import Notice
@@ -34,7 +34,7 @@ def check_targets(
     # Gradients that underflow would leave the model a constant, with no sign of why.
     factors = objective.gradient_factors(shard.info, collective)
     if shard.info.weight is not None:
-        factors["weights"] = largest_size(shard.info.weight, collective)
+        factors["weights"] = largest_magnitude(shard.info.weight, collective)
     if math.prod(factors.values()) < _LEAST_GRADIENT:
         raise ValueError(
             f"The {' times the '.join(factors)} are below {_LEAST_GRADIENT} in size. Scale them up."
@@ -86,7 +86,7 @@ def _have_same_rows(one: Shard, other: Shard, device: Device, collective: Collec
 
     def total(shard: Shard, with_features: bool) -> int:
         hashes = device.xp.zeros(shard.info.n_rows, np.int64)
-        fold_values(hashes, shard.info.target, device)
+        mix_values(hashes, shard.info.target, device)
         if with_features:
             return collective.allreduce(sum_feature_hashes(hashes, shard.tables, device)).item()
         return collective.allreduce(np.array([int(hashes.sum())], np.int64)).item()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.data.arrays import REAL
 from gpugbm.data.columns.base import (
     MISSING,
     Column,
@@ -17,7 +18,6 @@ from gpugbm.data.columns.base import (
     unusable,
 )
 from gpugbm.data.columns.objects import factorize_text
-from gpugbm.data.floats import REAL
 
 Fetch = Callable[[slice], Any]
 

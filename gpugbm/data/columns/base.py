@@ -2,19 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpugbm.data.counting import count_codes
-from gpugbm.data.floats import FLOAT64, as_floats, float_dtype, module_of, seconds
+from gpugbm.data.arrays import (
+    EXACT_INTEGERS,
+    FLOAT64,
+    as_floats,
+    count_codes,
+    float_dtype,
+    module_of,
+)
+from gpugbm.data.blocks import BLOCK_CELLS, growing_slices
+from gpugbm.data.columns.times import to_seconds
 from gpugbm.data.schema import Kind
 from gpugbm_kernels.device import Array, to_host
 
 MISSING = -1  # as a code; it indexes the entry that `Factors.translate` appends
-EXACT_INTEGERS = 2**53  # from here on, a float64 skips whole numbers
 KIND_WORDS: dict[Kind, str] = {
     "number": "numbers",
     "text": "text",
@@ -43,6 +50,16 @@ class Factors(NamedTuple):
         entries = np.append(np.asarray(by_level, dtype), np.asarray(missing, dtype))
         return module_of(self.codes).asarray(entries).take(self.codes)
 
+    def look_up(self, mapping: Mapping[Any, float], default: float) -> Array:
+        """For each row, the float64 that its value maps to, or the default if it has none."""
+        by_level = [mapping.get(key, default) for key in as_scalars(self.levels)]
+        return self.translate(by_level, default)
+
+
+def as_scalars(labels: np.ndarray) -> list[Any]:
+    # `tolist` would turn times in nanoseconds into integers.
+    return list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
+
 
 class Column(ABC):
     """Its values are text or numbers; times have become seconds."""
@@ -65,6 +82,13 @@ class Column(ABC):
     def has_value(self, rows: slice) -> np.ndarray:
         return to_host(self.factors(rows).codes != MISSING)
 
+    def has_any_value(self, n_rows: int, row_mask: np.ndarray | None = None) -> bool:
+        for rows in growing_slices(n_rows, BLOCK_CELLS):
+            has_value = self.has_value(rows)
+            if (has_value if row_mask is None else has_value[row_mask[rows]]).any():
+                return True
+        return False
+
 
 class ValueColumn(Column):
     """`fetch` gives a slice as an array of either device, which may be masked."""
@@ -85,8 +109,8 @@ class ValueColumn(Column):
         if self.kind == "number":
             return values
         if isinstance(values, np.ma.MaskedArray):
-            return np.ma.array(seconds(values.data), mask=values.mask)
-        return seconds(values)
+            return np.ma.array(to_seconds(values.data), mask=values.mask)
+        return to_seconds(values)
 
     def numbers(self, rows: slice) -> Array:
         return as_floats(self._values(rows), self.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.data.arrays import FLOAT64, REAL
 from gpugbm.data.columns.base import (
     MISSING,
     Column,
@@ -16,8 +17,8 @@ from gpugbm.data.columns.base import (
     unusable,
 )
 from gpugbm.data.columns.pandas import categorical_column, pandas_column
+from gpugbm.data.columns.times import NAT
 from gpugbm.data.cudf_interop import adopt, on_default_stream, to_pandas
-from gpugbm.data.floats import FLOAT64, NAT, REAL
 from gpugbm_kernels.device import Array
 
 

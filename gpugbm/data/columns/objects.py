@@ -9,6 +9,7 @@ from uuid import UUID
 
 import numpy as np
 
+from gpugbm.data.arrays import FLOAT64
 from gpugbm.data.columns.base import (
     KIND_WORDS,
     MISSING,
@@ -21,7 +22,7 @@ from gpugbm.data.columns.base import (
     empty_column,
     unusable,
 )
-from gpugbm.data.floats import FLOAT64, seconds, seconds_of_ticks
+from gpugbm.data.columns.times import object_to_seconds
 from gpugbm.data.schema import Kind
 
 # By name, so that pandas need not be imported.
@@ -33,7 +34,6 @@ KIND_OF_TYPES: dict[Kind, tuple[type, ...]] = {
     "timedelta": (dt.timedelta, dt.time, np.timedelta64),
     "number": (Real, Decimal, np.bool_),
 }
-EPOCH = dt.datetime(1970, 1, 1)
 
 
 def object_column(values: np.ndarray) -> Column:
@@ -59,7 +59,7 @@ def object_column(values: np.ndarray) -> Column:
     if kinds == ["number"]:
         return _number_column(values, types, has_nulls)
     column = FactorColumn(
-        kinds[0], lambda rows: _factorize(values[rows].tolist(), _seconds, FLOAT64)
+        kinds[0], lambda rows: _factorize(values[rows].tolist(), object_to_seconds, FLOAT64)
     )
     if column.kind == "datetime":
         times = (time for time in values if not _is_missing(time))
@@ -129,21 +129,3 @@ def _text(value: str | bytes | UUID) -> str:
     return (
         value.decode(errors="surrogateescape") if isinstance(value, bytes) else str.__str__(value)
     )
-
-
-def _seconds(time: Any) -> float:
-    if isinstance(time, np.generic):
-        return seconds(np.asarray([time])).item()
-    nanoseconds = getattr(time, "nanosecond", 0) + getattr(time, "nanoseconds", 0)  # pandas
-    if isinstance(time, dt.time):
-        time = dt.datetime.combine(EPOCH, time, tzinfo=None)
-    if isinstance(time, dt.datetime):
-        time = (
-            dt.datetime.combine(time.date(), time.time())
-            - EPOCH
-            - (time.utcoffset() or dt.timedelta())
-        )
-    elif isinstance(time, dt.date):
-        time = time - EPOCH.date()
-    microseconds = (time.days * 86_400 + time.seconds) * 10**6 + time.microseconds
-    return seconds_of_ticks(microseconds * 1000 + nanoseconds, 10**9)

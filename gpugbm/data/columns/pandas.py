@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.data.arrays import FLOAT64, REAL
 from gpugbm.data.columns.arrow import arrow_column
 from gpugbm.data.columns.base import (
     MISSING,
@@ -16,7 +17,6 @@ from gpugbm.data.columns.base import (
 )
 from gpugbm.data.columns.numpy import array_column
 from gpugbm.data.columns.objects import factorize_text, object_column
-from gpugbm.data.floats import FLOAT64, REAL
 from gpugbm_kernels.device import Array
 
 

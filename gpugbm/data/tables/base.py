@@ -6,12 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpugbm.data.floats import as_floats, float_dtype
+from gpugbm.data.arrays import as_floats, float_dtype
+from gpugbm.data.blocks import ALL, BLOCK_CELLS, fixed_slices
 from gpugbm_kernels.device import Array, Device, is_on_gpu
 
-ALL = slice(None)
-# Long enough to hide the cost of a call, short enough that a block's temporaries do not count.
-BLOCK_CELLS = 2**22
 # A CPU's block stays in its cache. On a GPU, a block must outlast its launch: one that is copied in
 # does so sooner, and takes memory too.
 _CACHED_CELLS, _STREAMED_CELLS, _RESIDENT_CELLS = 2**20, 2**21, 2**25
@@ -65,7 +63,7 @@ class Table(ABC):
 
     def row_blocks(self, cells: int) -> Iterator[slice]:
         """Slices that cover the rows, each of about so many cells (entries, if sparse)."""
-        return spans(0, self.n_rows, cells // self.n_columns)
+        return fixed_slices(0, self.n_rows, cells // self.n_columns)
 
     def block_cells(self, device: Device) -> int:
         """How many cells a device should take from it at once."""
@@ -97,15 +95,3 @@ class ArrayTable(Table):
         array = self._array
         ready = type(array) is device.xp.ndarray and array.dtype == self.dtype
         return self if ready and array.flags.c_contiguous else super().on(device)
-
-
-def spans(start: int, stop: int, length: int) -> Iterator[slice]:
-    """Consecutive slices of a length (at least one) that cover a range."""
-    length = max(length, 1)
-    return (slice(first, min(first + length, stop)) for first in range(start, stop, length))
-
-
-def bounded(span: slice, length: int) -> slice:
-    """The same slice, with 0 <= start <= stop <= length."""
-    start, stop, _ = span.indices(length)
-    return slice(start, max(start, stop))

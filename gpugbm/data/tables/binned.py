@@ -15,10 +15,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gpugbm.data.arrays import FLOAT64, expand_indptr
 from gpugbm.data.bin_layout import BinLayout
-from gpugbm.data.counting import line_of_entries
-from gpugbm.data.floats import FLOAT64
-from gpugbm.data.tables.base import Compressed, Table, bounded, spans
+from gpugbm.data.blocks import bounded, fixed_slices
+from gpugbm.data.tables.base import Compressed, Table
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import NONE, BinnedMatrix
 
@@ -60,7 +60,7 @@ class BinnedTable(Table):
 
     def row_blocks(self, cells: int) -> Iterator[slice]:
         width = self._stored_per_row if self.is_sparse else self.n_columns
-        return spans(0, self.n_rows, cells // width)
+        return fixed_slices(0, self.n_rows, cells // width)
 
     def dense(self, rows: slice, columns: slice) -> Array:
         rows = bounded(rows, self.n_rows)
@@ -96,5 +96,5 @@ class BinnedTable(Table):
         places = self._bins.entries[int(starts[0]) : int(starts[-1])]
         values = self._values[places]
         kept = self._xp.flatnonzero(values)
-        at = line_of_entries(starts - starts[0], len(places))
+        at = expand_indptr(starts - starts[0], len(places))
         return at[kept], self._feature_at[places[kept]], values[kept]

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from gpugbm.data.adapters import Adapter, open_adapter
+from gpugbm.data.arrays import REAL, float_dtype
 from gpugbm.data.cudf_interop import make_default_stream_wait
-from gpugbm.data.floats import REAL, float_dtype
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ArrayTable, Table
-from gpugbm.data.tables.coded import CodedTable
-from gpugbm.data.tables.matching import check_width
+from gpugbm.data.tables.encoded import EncodedTable
 
 _FEW_ROWS = 32  # whose categories are looked up one by one sooner than they are factorised
 
@@ -19,7 +18,7 @@ def read_table(X: Any, schema: Schema) -> Table:
     """Check X against a schema. Nothing big is copied."""
     # In serving, microseconds count.
     if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in REAL and X.itemsize <= 8:
-        check_width(X.shape[1], schema.n_features)
+        schema.check_width(X.shape[1])
         if schema.is_numeric:
             return ArrayTable(X)
         if len(X) <= _FEW_ROWS and schema.has_only_numbers:
@@ -43,7 +42,7 @@ def read_adapter(adapter: Adapter, schema: Schema) -> Table:
 
 def _under_schema(adapter: Adapter, schema: Schema) -> Table:
     if adapter.table is None or not schema.is_numeric:
-        table = CodedTable(adapter, schema)
+        table = EncodedTable(adapter, schema)
         return table.sparse() if adapter.is_mostly_zeros() else table
-    check_width(adapter.n_columns, schema.n_features)
+    schema.check_width(adapter.n_columns)
     return adapter.table

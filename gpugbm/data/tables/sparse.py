@@ -1,17 +1,15 @@
 """SciPy and CuPy sparse matrices, in which an absent entry is zero."""
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpugbm.data.columns.base import complex_data
-from gpugbm.data.counting import line_of_entries
-from gpugbm.data.floats import REAL, as_floats, float_dtype, module_of
-from gpugbm.data.tables.base import ALL, Compressed, Table, bounded
+from gpugbm.data.arrays import as_floats, expand_indptr, float_dtype, module_of
+from gpugbm.data.blocks import ALL, bounded, slices_by_entries
+from gpugbm.data.tables.base import Compressed, Table
 from gpugbm_kernels.device import Array, Device, is_on_gpu, to_host
 
 # Reading across the stored direction takes a pass over all entries, so a whole stripe is turned
@@ -35,8 +33,8 @@ class Lines(NamedTuple):
             indptr - entries.start, self.indices[entries], self.values[entries], self.width
         )
 
-    def line_of_entries(self) -> Array:
-        return line_of_entries(self.indptr, len(self.indices))
+    def expand_indptr(self) -> Array:
+        return expand_indptr(self.indptr, len(self.indices))
 
     def turned(self, span: slice) -> "Lines":
         """The lines that cross these at some positions: columns if these are rows."""
@@ -97,12 +95,12 @@ class SparseTable(Table):
         xp = module_of(lines.values)
         block = xp.zeros((along.stop - along.start, across.stop - across.start), dtype)
         inside = (lines.indices >= across.start) & (lines.indices < across.stop)
-        cells = lines.line_of_entries()[inside], lines.indices[inside] - across.start
+        cells = lines.expand_indptr()[inside], lines.indices[inside] - across.start
         block[cells] = lines.values[inside]
         return block if by_rows else block.T
 
     def row_blocks(self, cells: int) -> Iterator[slice]:
-        return balanced_blocks(self.entries_before_rows(), cells)
+        return slices_by_entries(self.entries_before_rows(), cells)
 
     def entries_before_rows(self) -> np.ndarray:
         if self._by_rows:
@@ -155,81 +153,3 @@ def from_columns(
 def sparse_table_on(table: Table, device: Device) -> Table:
     indptr, indices, values = map(device.asarray, table.csr(ALL))
     return SparseTable(Lines(indptr, indices, values, table.n_columns), by_rows=True)
-
-
-def balanced_blocks(entries_before: np.ndarray, entries: int) -> Iterator[slice]:
-    """Slices of rows that have at most so many entries and rows, unless one row has more."""
-    start, n_rows = 0, len(entries_before) - 1
-    while start < n_rows:
-        last_entry = min(int(entries_before[start]) + entries, int(entries_before[-1]))
-        stop = entries_before.searchsorted(entries_before.dtype.type(last_entry), side="right") - 1
-        stop = max(min(int(stop), start + entries), start + 1)
-        yield slice(start, stop)
-        start = stop
-
-
-def is_sparse(X: Any) -> bool:
-    modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
-    return any(module and module.issparse(X) for module in modules)
-
-
-def open_sparse(X: Any) -> SparseTable:
-    """Shares the user's arrays if they are in canonical form, and never writes to them."""
-    if X.dtype.kind not in REAL:
-        raise complex_data()
-    if not is_on_gpu(getattr(X, "data", None)):
-        return SparseTable(*_host_lines(X))
-    if X.format in ("csr", "csc", "coo") and (found := _gpu_lines(X)):
-        return SparseTable(*found)
-    # Duplicates are added up by the host, whose order of addition is fixed.
-    lines, by_rows = _host_lines(X.get())
-    indptr, indices, values = map(module_of(X.data).asarray, lines[:3])
-    return SparseTable(Lines(indptr, indices, values, lines.width), by_rows)
-
-
-def _host_lines(X: Any) -> tuple[Lines, bool]:
-    from scipy import sparse
-
-    by_rows = X.format != "csc"
-    if X.format == "coo":
-        # The new object checks its indices. Marked canonical, it converts without sorting.
-        X = sparse.coo_array((X.data, (X.row, X.col)), X.shape)
-        X.has_canonical_format = True
-    X = X.tocsr() if by_rows else X
-    # A new object, as SciPy caches flags on a matrix. Columns are the rows of the transpose.
-    matrix = sparse.csr_array((X.data, X.indices, X.indptr), X.shape if by_rows else X.shape[::-1])
-    del X
-    matrix.check_format(full_check=True)
-    if not (matrix.has_canonical_format and matrix.data.all()):
-        # Turning sorts stably, so that duplicates add up in the order that `toarray` uses.
-        matrix, by_rows = matrix.tocsc().T, not by_rows
-        matrix.sum_duplicates()
-        matrix.eliminate_zeros()
-    return Lines(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1]), by_rows
-
-
-def _gpu_lines(X: Any) -> tuple[Lines, bool] | None:
-    """None if there are duplicates."""
-    cupy = module_of(X.data)
-    by_rows = X.format != "csc"
-    n_lines, width = X.shape if by_rows else X.shape[::-1]
-    if X.format == "coo":
-        lines, indices, values = X.row.astype(np.int64), X.col, X.data
-    else:
-        stored = Lines(X.indptr, X.indices, X.data, width).part(slice(0, n_lines))
-        lines, indices, values = stored.line_of_entries(), stored.indices, stored.values
-    if ((indices < 0) | (indices >= width) | (lines < 0) | (lines >= n_lines)).any():
-        raise ValueError("The sparse matrix has an index that lies outside its shape.")
-    cells = lines
-    cells *= width
-    cells += indices
-    if not (cells[1:] > cells[:-1]).all():
-        order = cupy.argsort(cells)
-        cells, indices, values = cells[order], indices[order], values[order]
-        if (cells[1:] == cells[:-1]).any():
-            return None
-    nonzero = as_floats(values) != 0
-    if not nonzero.all():
-        cells, indices, values = cells[nonzero], indices[nonzero], values[nonzero]
-    indptr = cupy.searchsorted(cells, cupy.arange(n_lines + 1) * width)
-    return Lines(indptr, indices, values, width), by_rows

@@ -5,22 +5,23 @@ from functools import cached_property
 
 import numpy as np
 
-from gpugbm.data.floats import array_module
-from gpugbm.data.tables.base import BLOCK_CELLS, Compressed, Table, bounded
-from gpugbm.data.tables.sparse import SparseTable, balanced_blocks, sparse_table_on
+from gpugbm.data.arrays import array_module
+from gpugbm.data.blocks import BLOCK_CELLS, bounded, slices_by_entries
+from gpugbm.data.tables.base import Compressed, Table
+from gpugbm.data.tables.sparse import SparseTable, sparse_table_on
 from gpugbm_kernels.device import Array, Device
 
 
-def select_rows(table: Table, present: np.ndarray) -> Table:
+def select_rows(table: Table, row_mask: np.ndarray) -> Table:
     """The rows that a boolean mask marks."""
-    return (SparseSubset if isinstance(table, SparseTable) else Subset)(table, present)
+    return (SparseSubset if isinstance(table, SparseTable) else Subset)(table, row_mask)
 
 
 class Subset(Table):
-    def __init__(self, table: Table, present: np.ndarray) -> None:
+    def __init__(self, table: Table, row_mask: np.ndarray) -> None:
         self._table = self.origin = table
-        self._present = present
-        self._kept = np.flatnonzero(present)
+        self._present = row_mask
+        self._kept = np.flatnonzero(row_mask)
         self._xp = array_module(table.on_gpu)
         self.n_rows, self.n_columns = len(self._kept), table.n_columns
         self.on_gpu, self.dtype = table.on_gpu, table.dtype
@@ -81,7 +82,7 @@ class SparseSubset(Subset):
         return self._xp.searchsorted(entries, indptr), indices[entries], values[entries]
 
     def row_blocks(self, cells: int) -> Iterator[slice]:
-        return balanced_blocks(self._entries_before_rows, cells)
+        return slices_by_entries(self._entries_before_rows, cells)
 
     def on(self, device: Device) -> Table:
         return sparse_table_on(self, device)

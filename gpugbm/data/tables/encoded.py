@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpugbm.data.adapters import Adapter, SparseAdapter
-from gpugbm.data.category_checks import explain_look_alikes
+from gpugbm.data.arrays import FLOAT32, FLOAT64, array_module, as_floats
+from gpugbm.data.blocks import ALL, bounded
+from gpugbm.data.categories import explain_look_alikes
 from gpugbm.data.columns.base import KIND_WORDS, Column, empty_column
 from gpugbm.data.error_messages import column_label, error_context
-from gpugbm.data.floats import FLOAT32, FLOAT64, array_module, as_floats
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables.base import ALL, BLOCK_CELLS, Mismatch, Table, bounded
-from gpugbm.data.tables.matching import explain_displaced, match_columns
+from gpugbm.data.tables.base import Mismatch, Table
 from gpugbm.data.tables.sparse import from_columns
 from gpugbm_kernels.device import Array
 
@@ -19,11 +19,11 @@ _LARGE_BATCH = 100  # rows; fewer may well be all of one new category
 _NEARLY_ALL, _COMMON = 0.9, 0.05
 
 
-class CodedTable(Table):
+class EncodedTable(Table):
     def __init__(self, adapter: Adapter, schema: Schema) -> None:
         self._adapter, self._schema = adapter, schema
         self._codes = schema.codes
-        self._positions = match_columns(adapter, schema)
+        self._positions = schema.match_columns(adapter)
         # For each block that was read: its values that are no category, and all its values.
         self._unseen: dict[int, list[tuple[int, int]]] = {column: [] for column in self._codes}
         self._respelled: set[int] = set()
@@ -48,7 +48,7 @@ class CodedTable(Table):
             values = self._adapter.column(int(self._positions[column]))
             if values.kind == expected or (values.kind, expected) == ("number", "empty"):
                 return values
-            if expected != "empty" and has_any_value(values, n_rows):
+            if expected != "empty" and values.has_any_value(n_rows):
                 raise TypeError(
                     f"It holds {KIND_WORDS[values.kind]}, but held {KIND_WORDS[expected]} in the "
                     "training data."
@@ -84,7 +84,7 @@ class CodedTable(Table):
         return table
 
     def mismatches(self) -> Iterator[Mismatch]:
-        if text := explain_displaced(self._adapter, self._schema, self._positions):
+        if text := self._schema.explain_displaced(self._adapter, self._positions):
             yield Mismatch(None, text)
         for column, has_zone in self._schema.inputs.has_zone.items() if self._schema.inputs else ():
             if (not has_zone) in self._columns[column].zones:
@@ -137,20 +137,3 @@ def _explain_unseen(label: str) -> str:
         "as missing. Give it the dtype and spelling that it had in training (float32 holds other "
         "fractions than float64), or train on it as numbers if it is an amount or a year."
     )
-
-
-def has_any_value(column: Column, n_rows: int, present: np.ndarray | None = None) -> bool:
-    for rows in growing_spans(n_rows, BLOCK_CELLS):
-        has_value = column.has_value(rows)
-        if (has_value if present is None else has_value[present[rows]]).any():
-            return True
-    return False
-
-
-def growing_spans(n_rows: int, longest: int) -> Iterator[slice]:
-    """For a search that nearly always ends in the first few rows."""
-    start = 0
-    while start < n_rows:
-        stop = min(start + max(min(8 * start + 8, longest), 1), n_rows)
-        yield slice(start, stop)
-        start = stop

@@ -4,13 +4,15 @@ from types import ModuleType
 
 import numpy as np
 
-from gpugbm_kernels.device import Array, is_on_gpu
+from gpugbm_kernels.device import Array, is_on_gpu, to_host
 
 FLOAT32: np.dtype = np.dtype(np.float32)
 FLOAT64: np.dtype = np.dtype(np.float64)
 REAL = "biuf"  # as `dtype.kind`
-NAT = -(2**63)  # the ticks of a missing time
-TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+EXACT_INTEGERS = 2**53  # from here on, a float64 skips whole numbers
+# CuPy counts with CUB, which gives every block of threads a whole table of its own.
+_MOST_GPU_CODES = 1 << 12
 
 
 def array_module(on_gpu: bool) -> ModuleType:
@@ -57,17 +59,22 @@ def _widen_on_gpu(array: Array) -> Array:
     return cupy.where(magnitude < 2**23, denormal, array.astype(FLOAT64))
 
 
-def seconds(times: Array) -> Array:
-    """datetime64 (counted from 1970) or timedelta64 as float64 seconds, and NaT as NaN."""
-    unit, _ = np.datetime_data(times.dtype)
-    unit = "ns" if unit in ("ps", "fs", "as") else unit if unit in TICKS_PER_SECOND else "s"
-    dtype = np.dtype(f"{times.dtype.kind}8[{unit}]")
-    ticks = (times if times.dtype == dtype else times.astype(dtype)).view(np.int64)
-    counted = seconds_of_ticks(ticks, TICKS_PER_SECOND[unit])
-    return module_of(ticks).where(ticks == NAT, np.nan, counted)
+def apply_mask(values: Array, row_mask: np.ndarray | None) -> Array:
+    return values if row_mask is None else values[module_of(values).asarray(row_mask)]
 
 
-def seconds_of_ticks(ticks: Array, per_second: int) -> Array:
-    """The fraction is split off as an integer, so that every unit gives an instant one float."""
-    whole, fraction = divmod(ticks, per_second)
-    return whole + fraction / per_second
+def count_codes(codes: Array, n_codes: int) -> np.ndarray:
+    if not len(codes):  # which CuPy refuses
+        return np.zeros(n_codes, np.int64)
+    xp = module_of(codes)
+    if is_on_gpu(codes) and n_codes > _MOST_GPU_CODES:
+        return np.diff(to_host(xp.searchsorted(xp.sort(codes), xp.arange(n_codes + 1))))
+    return to_host(xp.bincount(codes, minlength=n_codes))
+
+
+def expand_indptr(starts: Array, n_entries: int) -> Array:
+    """Which compressed row or column each entry is in: the starts 0 2 2 3 give 0 0 2."""
+    if not is_on_gpu(starts):
+        return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    cupy = module_of(starts)
+    return cupy.searchsorted(starts, cupy.arange(n_entries), "right") - 1

@@ -1,0 +1,60 @@
+"""Array-likes."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gpugbm.data.arrays import EXACT_INTEGERS, array_module
+from gpugbm.data.cudf_interop import unwrap
+from gpugbm_kernels.device import Array, is_on_gpu
+
+
+def as_array(values: Any) -> Array:
+    """A plain or masked array of either device, sharing memory where there is any to share."""
+    values = unwrap(values)
+    if isinstance(values, np.ma.MaskedArray) and np.ma.getmask(values) is not np.ma.nomask:
+        return np.ma.array(np.asarray(values.data), mask=values.mask)  # it may hold a matrix
+    if is_on_gpu(values):
+        return array_module(on_gpu=True).asarray(values)
+    refuse_lazy(values)
+    if not isinstance(values, Sequence) or isinstance(values, str | bytes | memoryview):
+        return np.asarray(values)
+    # NumPy would pad all values to the longest text, and turn numbers and NaNs into text too.
+    types = _types_in(values)
+    if any(issubclass(one, str | bytes) for one in types):
+        return np.asarray(values, object)
+    array = np.asarray(values)
+    was_widened = array.dtype.kind == "f" and any(issubclass(one, Integral) for one in types)
+    if was_widened and np.isfinite(array[abs(array) >= EXACT_INTEGERS]).any():
+        return np.asarray(values, object)  # floats beside long ids would merge them
+    return array
+
+
+def _types_in(values: Sequence[Any]) -> set[type]:
+    """Of the values of a list, or of a list of rows."""
+    types = set(map(type, values))
+    if any(issubclass(one, Sequence | np.ndarray) for one in types - {str, bytes}):
+        for row in values:
+            if isinstance(row, np.ndarray) and row.dtype != object:
+                types.add(row.dtype.type)
+            elif isinstance(row, Sequence | np.ndarray) and not isinstance(row, str | bytes):
+                types.update(map(type, row))
+    return types
+
+
+def refuse_lazy(values: Any) -> None:
+    """NumPy would gather a Dask collection without a word, however large it is."""
+    first = values[0] if isinstance(values, list | tuple) and values else values
+    if type(first).__module__.partition(".")[0] not in ("dask", "dask_cudf", "distributed"):
+        return
+    name = type(first).__name__
+    if first is values and hasattr(type(values), "npartitions"):
+        raise TypeError(
+            f"A Dask {name.lower()} is lazy. Use a Dask estimator, or compute it first."
+        )
+    raise TypeError(
+        f"Dask's {name} objects must be made into one array or frame, for a Dask estimator. See "
+        "from_delayed and concatenate in dask.array, or from_delayed and concat in dask.dataframe."
+    )

@@ -1,0 +1,47 @@
+"""Times."""
+
+import datetime as dt
+from typing import Any
+
+import numpy as np
+
+from gpugbm.data.arrays import module_of
+from gpugbm_kernels.device import Array
+
+NAT = -(2**63)  # the ticks of a missing time
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_EPOCH = dt.datetime(1970, 1, 1)
+
+
+def to_seconds(times: Array) -> Array:
+    """datetime64 (counted from 1970) or timedelta64 as float64 seconds, and NaT as NaN."""
+    unit, _ = np.datetime_data(times.dtype)
+    unit = "ns" if unit in ("ps", "fs", "as") else unit if unit in _TICKS_PER_SECOND else "s"
+    dtype = np.dtype(f"{times.dtype.kind}8[{unit}]")
+    ticks = (times if times.dtype == dtype else times.astype(dtype)).view(np.int64)
+    counted = _ticks_to_seconds(ticks, _TICKS_PER_SECOND[unit])
+    return module_of(ticks).where(ticks == NAT, np.nan, counted)
+
+
+def object_to_seconds(time: Any) -> float:
+    if isinstance(time, np.generic):
+        return to_seconds(np.asarray([time])).item()
+    nanoseconds = getattr(time, "nanosecond", 0) + getattr(time, "nanoseconds", 0)  # pandas
+    if isinstance(time, dt.time):
+        time = dt.datetime.combine(_EPOCH, time, tzinfo=None)
+    if isinstance(time, dt.datetime):
+        time = (
+            dt.datetime.combine(time.date(), time.time())
+            - _EPOCH
+            - (time.utcoffset() or dt.timedelta())
+        )
+    elif isinstance(time, dt.date):
+        time = time - _EPOCH.date()
+    microseconds = (time.days * 86_400 + time.seconds) * 10**6 + time.microseconds
+    return _ticks_to_seconds(microseconds * 1000 + nanoseconds, 10**9)
+
+
+def _ticks_to_seconds(ticks: Array, per_second: int) -> Array:
+    """The fraction is split off as an integer, so that every unit gives an instant one float."""
+    whole, fraction = divmod(ticks, per_second)
+    return whole + fraction / per_second
