@@ -1,4 +1,8 @@
-"""What passes between the ranks that train and the process that called `fit`."""
+"""What passes between the ranks, which train, and the client, which called `fit`.
+
+The client gives every rank a `Job`. Rank 0 then tells the client's `Observer` of each round, and in
+this way the client builds up the model. In a local fit, both sides are the same process.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,24 +14,24 @@ from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
 from gpugbm.params import Params
 
-# Eval set name -> metric name -> a value, or one for each round.
-MetricValues = dict[str, dict[str, float]]
-History = dict[str, dict[str, list[float]]]
+# Both are keyed by the eval set's name, and then by the metric's.
+MetricValues = dict[str, dict[str, float]]  # of one round
+History = dict[str, dict[str, list[float]]]  # of every round so far
 
 
 @dataclass(frozen=True)
 class Job:
-    """The same on every rank."""
+    """Everything but the data that a rank needs for a fit. All ranks get the same one."""
 
     params: Params
     eval_names: tuple[str, ...] = ()
-    # The columns and classes of a model that is being continued; otherwise the data decides them.
+    # The columns and classes of a model that is being continued. If None, the data decides them.
     schema: Schema | None = None
     classes: tuple[object, ...] | None = None
-    n_earlier_rounds: int = 0  # those of a warm start that predictions used
-    wants_digest: bool = False  # `Observer.begin` needs the data's digest
+    n_earlier_rounds: int = 0  # in a warm start, the rounds that the earlier model predicts with
+    wants_digest: bool = False  # whether `Observer.begin` needs a digest of the data
     has_checkpoints: bool = False
-    has_callbacks: bool = False  # ranks wait for the observer's verdict on each round
+    has_callbacks: bool = False  # If so, the ranks wait for the observer's answer to each round.
 
     @property
     def continues_a_model(self) -> bool:
@@ -35,7 +39,7 @@ class Job:
         return self.schema is not None
 
     def continuing(self, model: Model) -> Self:
-        """The same job, held to a model's columns and classes."""
+        """The same job, bound to the columns and classes of a model that it is to continue."""
         classes = None if model.classes is None else tuple(model.classes)
         return replace(self, schema=model.schema, classes=classes)
 
@@ -45,41 +49,47 @@ class RoundResult:
     index: int
     trees: tuple[Tree, ...]  # one for each output
     metrics: MetricValues
-    best_iteration: int | None  # so far; None without early stopping
+    best_iteration: int | None  # of the rounds so far; None without early stopping
 
 
 @dataclass(frozen=True)
 class CallbackResult:
+    """What the user's callbacks asked for after a round."""
+
     stop: bool = False
-    learning_rate: float | None = None  # from the next round on; None leaves it
+    learning_rate: float | None = None  # for the rounds that follow; None leaves it as it is
 
 
 @dataclass
 class Progress:
-    """All that a fit needs to go on. Every rank and the observer keep equal copies."""
+    """All that a fit needs to go on from some round. The ranks and the observer each have a copy.
+
+    Checkpoints store the first four fields under these names, with the model as "booster".
+    """
 
     model: Model
     learning_rate: float
     history: History = field(default_factory=dict)
-    stopped: bool = False  # by a verdict
-    # Of progress that was just read from a checkpoint: the first round that this call would grow.
+    stopped: bool = False  # by a callback
+    # Set only just after a checkpoint was read. The ranks must check that the user's functions
+    # still give the saved rounds from this one on; see `training/checkpoint_check.py`.
     first_unchecked: int | None = None
 
     def add(self, round_: RoundResult) -> None:
         self.model = self.model.with_more_trees(round_.trees, round_.best_iteration)
         self.first_unchecked = None
-        for name, scores in round_.metrics.items():
-            for metric, score in scores.items():
-                self.history.setdefault(name, {}).setdefault(metric, []).append(score)
+        for name, values in round_.metrics.items():
+            for metric, value in values.items():
+                self.history.setdefault(name, {}).setdefault(metric, []).append(value)
 
-    def apply(self, verdict: CallbackResult) -> None:
-        self.stopped = verdict.stop
-        if verdict.learning_rate is not None:
-            self.learning_rate = verdict.learning_rate
+    def apply(self, result: CallbackResult) -> None:
+        self.stopped = result.stop
+        if result.learning_rate is not None:
+            self.learning_rate = result.learning_rate
 
 
 class Observer(Protocol):
-    """Hears from rank 0 alone."""
+    """The client's side of a fit, which `callbacks/monitor.py` implements. Only rank 0 calls it."""
 
     def notify(self, notices: Sequence[Notice]) -> None:
         """The ranks have found something that the user should know."""
@@ -88,10 +98,10 @@ class Observer(Protocol):
         """The data is binned. Answer with where to start: `initial`, or earlier progress."""
 
     def reject(self) -> Progress:
-        """The checkpoint that was offered is of other functions. Answer with another start."""
+        """The user's functions do not reproduce that checkpoint. Answer with another start."""
 
     def observe(self, round_: RoundResult) -> CallbackResult:
-        """A round is done. The verdict counts only if the job is steered."""
+        """A round is done. The ranks heed the answer only if the job has callbacks."""
 
 
 @dataclass(frozen=True)

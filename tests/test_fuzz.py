@@ -153,8 +153,8 @@ def check_a_layout(rng, monkeypatch, n_rows, kinds, holders=HOLDERS):
         np.testing.assert_array_equal(counts, tree.count * (tree.feature == LEAF))
 
     for name in (
-        "training.workspace._POOL_BYTES",
-        "training.workspace._BATCH_BYTES",
+        "training.capacity._KEPT_BYTES",
+        "training.capacity._BATCH_BYTES",
         "data.cuts._MOST_BATCH_BYTES",
     ):
         if rng.random() < 0.3:

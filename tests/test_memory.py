@@ -10,7 +10,8 @@ from gpugbm.collective import SingleRank
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job
 from gpugbm.params import Params
-from gpugbm.training import prepare, workspace
+from gpugbm.training import prepare
+from gpugbm.training.capacity import plan_capacity
 from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.layout import FEATURE
@@ -95,11 +96,11 @@ def test_histograms_are_bounded_at_any_depth_and_width():
     binning = type("Binning", (), {"n_bins": 4719 * 256, "features": np.zeros(4719, FEATURE)})
     for lone_cpu in (True, False):
         device = type("Device", (), {"kind": "cpu" if lone_cpu else "cuda"})
-        plan = partial(workspace.plan_capacity, Params(max_depth=12), 517_806, binning, device)
+        plan = partial(plan_capacity, Params(max_depth=12), 517_806, binning, device)
         capacity = plan(SingleRank())
-        while capacity.is_provisional:
+        while capacity.can_grow:
             capacity = plan(SingleRank(), capacity)
-        assert (capacity.n_builds + capacity.n_slots) * binning.n_bins * 16 < 0.81e9
+        assert (capacity.n_builds + capacity.n_kept) * binning.n_bins * 16 < 0.81e9
 
 
 def test_a_fit_that_cannot_fit_is_refused_with_need_supply_and_remedy():

@@ -1,5 +1,6 @@
 """What an earlier release stored of a whole fit. Never replace a sample: add one beside it."""
 
+import io
 import json
 import pickle
 import shutil
@@ -86,6 +87,38 @@ def test_each_released_estimator_predicts_the_same_and_goes_on():
         local = model if name == title else model.to_local()
         local.set_params(warm_start=True, n_estimators=41, early_stopping_rounds=None)
         assert local.fit(**released.calls()[name][1]).booster_.n_rounds == 41
+
+
+def test_released_pickles_of_events_errors_and_checks_load():
+    found = pickle.loads((RELEASE / "others.pickle").read_bytes())
+    assert (found["loss"].worker, found["loss"].rows, found["loss"].round) == ("tcp://a:1", 7, 2)
+    assert (found["event"].round, found["event"].learning_rate) == (5, 0.5)
+    assert_as_released(found["event"].booster, "plain")
+    assert (found["error"].worker, str(found["error"])) == ("tcp://a:1", "lost it")
+    assert_as_released(found["error"].booster, "plain")
+    assert "no problems found" in str(found["check"])
+    assert len(found["check"].workers) == 2
+    assert (found["eval_set"].name, found["eval_set"].y) == ("valid", [1.0])
+
+
+def test_pickled_estimators_name_the_classes_that_released_ones_did():
+    """Users list these by module and name, as types that skops or MLflow may load."""
+
+    def classes_in(content):
+        named = set()
+
+        class Listing(pickle.Unpickler):
+            def find_class(self, module, name):
+                named.add(f"{module}.{name}")
+                return super().find_class(module, name)
+
+        return Listing(io.BytesIO(content)).load(), {n for n in named if n.startswith("gpugbm")}
+
+    for sample in (RELEASE / "estimators.pickle", SAMPLES / "version-1.estimators.pickle"):
+        estimators, then = classes_in(sample.read_bytes())
+        assert classes_in(pickle.dumps(estimators))[1] == then
+    model, arguments = released.calls()["stopped-early"]
+    assert classes_in(pickle.dumps(model.fit(**arguments)))[1] <= then
 
 
 # The release rounded long ids, so that call now trains on other categories than it did then.

@@ -1,4 +1,4 @@
-"""Monotone and interaction constraints, from what users write to what the kernels read."""
+"""Turns monotone and interaction constraints, as users write them, into arrays for the kernels."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,6 +15,7 @@ from gpugbm.params import Params
 def check_constraints(
     params: Params, schema: Schema, n_classes: int | None, notices: list[Notice]
 ) -> None:
+    """Raise for a constraint that does not fit the columns, and add notices for doubtful ones."""
     directions = monotone_directions(params.monotone_constraints, schema, notices)
     interaction_groups(params.interaction_constraints, schema, notices)
     if directions.any() and n_classes is not None and n_classes > 2:
@@ -29,7 +30,7 @@ def check_constraints(
 def monotone_directions(
     constraints: Any, schema: Schema, notices: list[Notice] | None = None
 ) -> np.ndarray:
-    """-1, 0 or 1 for each feature."""
+    """int32 [feature]: 1 where predictions may only rise, -1 where only fall, and 0 if free."""
     parameter, notices = "monotone_constraints", [] if notices is None else notices
     directions = np.zeros(schema.n_features, np.int32)
     if constraints is None:
@@ -67,7 +68,11 @@ def reordered_directions(constraints: Any, schema: Schema) -> list[int] | None:
 def interaction_groups(
     constraints: Any, schema: Schema, notices: list[Notice] | None = None
 ) -> np.ndarray:
-    """int64 [feature, word]: a bit for each group that holds it. No groups means no limit."""
+    """int64 [feature, word]: each feature has a bit set for each group that lists it.
+
+    The groups [[0, 1], [1, 2]] give [[0b01], [0b11], [0b10]]. Without groups there are no words,
+    which the kernels take as no constraint.
+    """
     parameter, notices = "interaction_constraints", [] if notices is None else notices
     expected = f"{parameter} must be a list of lists of columns"
     given = [] if constraints is None else _iterable(constraints, expected)

@@ -1,16 +1,19 @@
-"""Whether weights count observations, which decides how much of a category's effect is noise.
+"""Decides whether sample weights count observations. Categorical splits need to know.
 
-A row of weight 1,000 may be one observation that matters much, or a thousand that were alike. The
-weights cannot tell which, but the rows can: grouping leaves a table in a shape that a sample of
-single observations does not take by chance. A *cell* is a set of rows with the same bins.
+A categorical split must tell a category's effect from noise, and the noise depends on how many
+observations the category has. A row of weight 1,000 may be one observation that matters much, or a
+thousand that were alike. The weights cannot tell which, but the rows can: data that was grouped
+has a shape that single observations do not take by chance. Two shapes are recognised:
 
-    by features and target         by features, with the mean as target
-    advert  clicked  count         advert  site  rate   count
-    a       no       950           a       x     0.05   1000
-    a       yes      50            a       y     0.125  40
-    b       no       35            b       x     0.02   350
+    grouped by features and target        grouped by features, with the mean as target
+    advert  clicked  count                advert  site  rate   count
+    a       no       950                  a       x     0.05   1000
+    a       yes      50                   a       y     0.125  40
+    b       no       35                   b       x     0.02   350
 
-Any other table's rows are taken as single observations, which errs on the side of not splitting.
+The tests below look at *cells*: sets of rows that have the same bin in every feature. Any other
+data is taken as single observations, which errs on the side of not splitting. All ranks must call
+these functions together, and they all get the same answer.
 """
 
 import math
@@ -30,32 +33,37 @@ from gpugbm.training.dataset import BinnedDataset
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BinnedMatrix
 
-_MOST_CELLS, _MOST_ROWS, _MOST_CELL_ROWS = 1 << 12, 1 << 16, 1 << 11  # that are looked at
-_LIGHTEST = 64  # distinct weights, from which their common divisor is found
-_MOST_LIGHTEST_COUNT = 1 << 20  # a float64 ratio does not reveal a larger denominator
-_DOUBT = 4.0  # standard errors by which a cell's targets must differ more than chance makes them
-_SMALL_TABLE_DOUBT = 2.75  # eight cells with a row for each of two targets exceed it
-_LEAST_COLLISIONS = 8.0  # that chance would have made, if their absence is to mean anything
-_LEAST_FRACTIONS = 16  # so many targets do not give whole totals by accident
-_KEY_SHARE = 0.75  # a column with this many values for each row names the rows
-_PRECISE_COUNT = 8  # a mean of fewer observations is mostly their noise
-_UNEVEN = 1.5  # counts' mean square over their squared mean; evenly spread ones have 4 / 3
+# The sample of cells is limited in its cells, in its rows, and in the rows of any one cell.
+_MOST_CELLS, _MOST_ROWS, _MOST_CELL_ROWS = 1 << 12, 1 << 16, 1 << 11
+_N_LIGHTEST = 64  # A common divisor of the weights is sought among this many distinct ones.
+_MOST_LIGHTEST_COUNT = 1 << 20  # The float64 ratio of two weights reveals no larger denominator.
+# By how many standard errors a cell's targets must be more diverse than chance would make them.
+# Less is asked if no cell repeats a target; eight cells with two rows each can then reach it.
+_LEAST_Z, _LEAST_Z_WITHOUT_EXCEPTIONS = 4.0, 2.75
+# That no two rows share a cell means something only if chance would have made this many do so.
+_LEAST_COLLISIONS = 8.0
+_LEAST_FRACTIONS = 16  # So many fractional targets do not all give whole totals by accident.
+_KEY_SHARE = 0.75  # A column with this many distinct values per row is taken for a row's id.
+_PRECISE_COUNT = 8  # A mean of fewer observations than this is mostly noise.
+# Counts are uneven if their mean square exceeds their squared mean by this factor. For counts that
+# are spread uniformly, it is 4 / 3.
+_UNEVEN = 1.5
 
 
 class Repeats(NamedTuple):
-    """How many like rows each row stands for, and how many of those make one observation."""
+    """How the weights are to be read."""
 
-    counts: Array  # int64 [row]
-    per_observation: float
+    counts: Array  # int64 [row]: how many identical rows each row stands for
+    per_observation: float  # how many of those identical rows count as one observation
 
 
 class _Cells(NamedTuple):
     """A sample of whole cells, the same on all ranks."""
 
-    sizes: np.ndarray  # the rows in each
-    # For each target that occurs in a cell of several rows: the cell, a code for it, and its rows.
+    sizes: np.ndarray  # the number of rows in each cell
+    # These three have an item for each pair of a cell with several rows and a target in that cell.
     cell: np.ndarray
-    target: np.ndarray
+    target: np.ndarray  # a number that stands for the target's value
     n_rows: np.ndarray
 
 
@@ -66,19 +74,22 @@ def find_repeats(
     info, layout, bins = dataset.info, dataset.layout, dataset.bins
     if info.weight is None or info.qid is not None or not dataset.schema.categories:
         return None
-    counts = _read_counts(info, params.class_weight is not None, device, collective)
+    counts = _weights_as_counts(info, params.class_weight is not None, device, collective)
     if counts is None:
         return None
     cells = _sample_cells(info, layout, bins, device, collective)
-    if _lists_targets(cells):
+    if _is_grouped_by_target(cells):
         return Repeats(counts, 1.0)
-    return _read_means(cells, counts, info, layout, device, collective)
+    return _repeats_if_means(cells, counts, info, layout, device, collective)
 
 
-def _read_counts(
+def _weights_as_counts(
     info: MetaInfo, has_class_weight: bool, device: Device, collective: Collective
 ) -> Array | None:
-    """The whole numbers that the weights are, or were before scaling; None unless some exceed 1."""
+    """The weights as whole numbers, int64 [row]; None if they are not such, or are all one.
+
+    A common factor, or one for each class, is divided out: 0.5, 1.5 and 2.0 give 1, 3 and 4.
+    """
     xp = device.xp
     counts: Array = info.weight
     if has_class_weight and info.classes is not None:
@@ -97,8 +108,8 @@ def _read_counts(
 
 
 def _find_unit(weights: Array, device: Device, collective: Collective) -> float:
-    """The largest weight of which the lightest are all multiples, or NaN if there is none."""
-    lightest, count = _lowest_distinct(weights, _LIGHTEST, device, collective).tolist(), 1
+    """The largest number of which the lightest weights are all multiples; NaN if there is none."""
+    lightest, count = _lowest_distinct(weights, _N_LIGHTEST, device, collective).tolist(), 1
     for weight in lightest[1:]:
         ratio = Fraction(weight) / Fraction(lightest[0])
         count = math.lcm(count, ratio.limit_denominator(_MOST_LIGHTEST_COUNT).denominator)
@@ -110,7 +121,7 @@ def _find_unit(weights: Array, device: Device, collective: Collective) -> float:
 def _sample_cells(
     info: MetaInfo, layout: BinLayout, bins: BinnedMatrix, device: Device, collective: Collective
 ) -> _Cells:
-    """Those with the lowest hashes, which no order or placement of the rows can change."""
+    """Take the cells with the lowest hashes, since no order or placement of rows changes those."""
     xp = device.xp
     hashes = xp.zeros(info.n_rows, np.int64)
     mix_bins(hashes, layout, bins, device)
@@ -131,10 +142,11 @@ def _sample_cells(
     return _Cells(sizes, pairs // _MOST_ROWS, pairs % _MOST_ROWS, n_rows)
 
 
-def _lists_targets(cells: _Cells) -> bool:
+def _is_grouped_by_target(cells: _Cells) -> bool:
     """Whether two rows of one cell share their target less often than rows of two cells do.
 
-    Among single observations it is the other way round, or equal if the features say nothing.
+    Grouping leaves each target once in a cell. Among single observations, rows of one cell share
+    their target more often than others, or equally often if the features say nothing.
     """
     sizes = cells.sizes[np.unique(cells.cell)]
     n_cells, size = len(sizes), cells.sizes[cells.cell]
@@ -149,10 +161,10 @@ def _lists_targets(cells: _Cells) -> bool:
     error = math.sqrt(pair_variance * math.fsum(2 / (sizes * (sizes - 1)))) / n_cells
     # A small table cannot give much evidence. If it shows no exception, less will do.
     is_pure = within == 0 and 2 * sizes.sum() >= cells.sizes.sum()
-    return between - within > (_SMALL_TABLE_DOUBT if is_pure else _DOUBT) * error > 0
+    return between - within > (_LEAST_Z_WITHOUT_EXCEPTIONS if is_pure else _LEAST_Z) * error > 0
 
 
-def _read_means(
+def _repeats_if_means(
     cells: _Cells,
     counts: Array,
     info: MetaInfo,
@@ -160,9 +172,11 @@ def _read_means(
     device: Device,
     collective: Collective,
 ) -> Repeats | None:
-    """None unless each target is a mean over its count.
+    """None unless each row's target is the mean of as many observations as its count says.
 
-    That takes two signs of three, as single observations can show any one of them.
+    There are three signs of that: every row has a cell to itself, each target times its count is a
+    whole number, and the counts have no common divisor. Single observations can show any one of
+    them, so two are required.
     """
     xp, n_rows, total = device.xp, info.n_global_rows, _total(counts, collective)
     is_fraction = (info.target != xp.rint(info.target)).any(axis=0)
@@ -192,10 +206,10 @@ def _read_means(
     if is_cross_table + are_rates + (divisor == 1) < 2:
         return None
 
-    # Repeating a mean does not bring back the noise that it averaged. So means are taken at their
-    # word only if they are all that is known of their cells, and are precise. Beside other columns
-    # they must be rates, as a panel of single measurements has the same shape.
-    # Otherwise their scatter is the noise, as in weighted least squares.
+    # Repeating a mean does not bring back the noise that it averaged out. So the full count is
+    # trusted only if the mean is precise and is all that is known of its cell. With more than one
+    # column it must also be a rate, since a panel of single measurements has the same shape.
+    # Otherwise the means' own scatter is taken as the noise, as in weighted least squares.
     are_precise = are_rates and 2 * _total(counts >= _PRECISE_COUNT, collective) > n_rows
     are_precise = are_precise and any(
         _differ_beyond_chance(rates, counts, are_shares, n_rows, collective)
@@ -213,19 +227,19 @@ def _read_means(
 def _differ_beyond_chance(
     rates: Array, counts: Array, are_shares: bool, n_rows: int, collective: Collective
 ) -> bool:
-    """Whether under half of their scatter is chance, so that each is better than their mean."""
+    """Whether binomial or Poisson noise explains under half of the rates' scatter."""
     mean = exact_sum(rates * counts, collective) / _total(counts, collective)
     scatter = exact_sum((rates - mean) * (rates - mean) * counts, collective) / n_rows
     return scatter > 2 * (mean * (1 - mean) if are_shares else abs(mean))
 
 
 def _find_divisor(numbers: Array, device: Device, collective: Collective) -> int:
-    """The greatest one that the lowest of these whole numbers share."""
-    return math.gcd(*_lowest_distinct(numbers, _LIGHTEST, device, collective).tolist())
+    """The greatest common divisor of the lowest distinct ones among these whole numbers."""
+    return math.gcd(*_lowest_distinct(numbers, _N_LIGHTEST, device, collective).tolist())
 
 
 def _lowest_distinct(values: Array, n: int, device: Device, collective: Collective) -> np.ndarray:
-    """Over all ranks, ascending."""
+    """The `n` lowest distinct values of all ranks, ascending."""
     values = device.xp.sort(values)
     is_first = device.xp.ones(len(values), bool)
     is_first[1:] = values[1:] != values[:-1]

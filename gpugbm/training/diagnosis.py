@@ -1,4 +1,4 @@
-"""Looks back on a fit: why it has learned nothing, or which data it has probably misread."""
+"""Checks a finished fit, and warns if it has learned nothing or has probably misread its data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -31,9 +31,10 @@ _UNRESTRICTED: dict[str, Any] = {
     "colsample_bylevel": 1.0,
     "colsample_bynode": 1.0,
 }
-# Hessians are too small if all rows together count for less than 10, and each for less than 1/20.
+# A fit can learn little if its hessians add up to less than those of 10 ordinary rows, unless that
+# is simply because it has few rows: their mean must also be below 1/20.
 _FEW_ROWS, _ROWS_PER_UNIT = 10, 20
-_LIGHT_WEIGHT = 0.5  # a mean below which the weights are to blame
+_LIGHT_WEIGHT = 0.5  # If the mean weight is below this, it explains small hessians.
 _SCALE_WEIGHTS = "Scale sample_weight to a mean of 1, or lower min_child_weight and reg_lambda"
 _LOWER_PARAMETERS = (
     "Lower min_child_weight and reg_lambda: a rare class, or a tiny target under a log link, has "
@@ -66,7 +67,8 @@ def diagnose(
         )
         return _SCALE_WEIGHTS if is_light else _LOWER_PARAMETERS
 
-    # A class may do without splits, as the others' shape its probability. A target may not.
+    # One class may have no splits, since the other classes' trees still move its probability. But a
+    # target without splits is predicted as a constant.
     constant = [output for output in range(width) if not _has_split(trees[output::width])]
     if len(constant) == width or (constant and params.task == "regression"):
         hessian = max(trees[output].cover[0] for output in constant)
@@ -92,7 +94,8 @@ def diagnose(
             f"to {hessian:.3g}, beside min_child_weight={params.min_child_weight:g} and "
             f"reg_lambda={params.reg_lambda:g}. {advice}."
         )
-        yield Notice(text, is_warning=advice == _SCALE_WEIGHTS)  # a few positives may be enough
+        # A rare class also has small hessians, and may still be learned, so that is only a note.
+        yield Notice(text, is_warning=advice == _SCALE_WEIGHTS)
     if model.best_iteration == job.n_earlier_rounds and has_stalled(model, params):
         yield Notice(
             "Early stopping kept only the first round of this fit, as no later one improved the "
@@ -120,6 +123,11 @@ def _explain_no_split(
     splits_under: Callable[[Params], bool],
     advise: Callable[[], str],
 ) -> str:
+    """Find the cause by experiment: grow stumps with the restricting parameters relaxed.
+
+    If relaxing them all gives a split, they are put back one by one. Those that cannot be put back
+    without losing the split are the cause.
+    """
     if layout.features["size"].max() < 2:
         return "each column of X has one value in all rows"
 

@@ -56,7 +56,7 @@ class EarlyStopping:
     def __init__(self, params: Params, objective: Objective) -> None:
         self._is_on = params.early_stopping_rounds is not None
         *_, (self._metric, spec) = resolve_metrics(params, objective).items()
-        self._sign = -1.0 if spec.greater_is_better else 1.0
+        self._sign = -1.0 if spec.greater_is_better else 1.0  # With it, lower is always better.
 
     def best_round(self, history: History) -> int | None:
         """None without early stopping, or while the metric has no value but NaN."""
@@ -66,7 +66,7 @@ class EarlyStopping:
         return None if np.isnan(losses).all() else int(np.nanargmin(losses))
 
     def best_with(self, metrics: MetricValues, progress: Progress) -> int | None:
-        """The best round once these values are added, without a look at the rounds between."""
+        """The best round once the next one has these values. This takes constant time."""
         best, loss = progress.model.best_iteration, self._sign * self._followed(metrics)
         if not self._is_on or math.isnan(loss):
             return best
@@ -78,5 +78,6 @@ class EarlyStopping:
 
 
 def has_stalled(model: Model, params: Params) -> bool:
+    """Whether `early_stopping_rounds` have passed since the best round."""
     best, patience = model.best_iteration, params.early_stopping_rounds
     return patience is not None and best is not None and model.n_rounds - 1 - best >= patience

@@ -1,4 +1,7 @@
-"""What a fit will allocate on a rank's device, worked out before it does."""
+"""Estimates what a fit will allocate on a rank's device, so that it can be refused beforehand.
+
+An estimate is a dict of bytes by purpose, and the error has a remedy for each purpose.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ from gpugbm.data.bin_layout import BinLayout
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.tables.base import Table
 from gpugbm.params import Params
-from gpugbm.training.workspace import buffer_bytes, plan_capacity
+from gpugbm.training.capacity import buffer_bytes, plan_capacity
 from gpugbm_kernels.device import Device
 from gpugbm_kernels.layout import NONE
 
@@ -20,16 +23,19 @@ _REMEDIES = {
     "histograms": "lower max_bin or max_depth, or drop columns",
     "nodes": "set max_depth or max_leaves",
 }
-_OUTPUT_BYTES = 16  # a row's score, gradient and hessian
-_ORDER_BYTES = 20  # its three places in `RowBuffers.order`, and its packed gradient or its leaf
-_ENTRY_BYTES = 8  # 4, and as much again while the blocks are joined
+_OUTPUT_BYTES = 16  # for each output of a row: a float64 score, and a float32 gradient and hessian
+# A row's three items in `RowBuffers.order`, and its fixed-point gradient or its leaf.
+_ORDER_BYTES = 20
+_ROW_NUMBER_BYTES = 8  # Only row sampling needs each row's global number.
+_ENTRY_BYTES = 8  # An entry takes 4, and has a copy while the blocks' entries are concatenated.
 
 
 def row_state_bytes(
     params: Params, info: MetaInfo, eval_tables: Sequence[Table], device: Device
 ) -> dict[str, int]:
+    """What is known before the cuts are: the arrays with an item per row, and the eval sets."""
     n_outputs = info.n_outputs
-    per_row = n_outputs * _OUTPUT_BYTES + _ORDER_BYTES + 8 * (params.subsample < 1)
+    per_row = n_outputs * _OUTPUT_BYTES + _ORDER_BYTES + _ROW_NUMBER_BYTES * (params.subsample < 1)
     copied = [table for table in eval_tables if table.on_gpu != (device.kind == "cuda")]
     return {
         "rows' state": info.n_rows * per_row,
@@ -46,7 +52,10 @@ def tree_bytes(
     device: Device,
     collective: Collective,
 ) -> dict[str, int]:
-    """The bins, and the first tables for a tree. Larger ones are checked when a tree needs them."""
+    """The bins, and a tree's first buffers. Larger buffers are checked when a tree needs them.
+
+    `n_nonzero` counts each feature's nonzero values over all ranks.
+    """
     capacity = plan_capacity(params, info.n_global_rows, layout, device, collective)
     features = layout.features
     entries_per_row = n_nonzero[features["column"] == NONE].sum() / info.n_global_rows
@@ -56,17 +65,21 @@ def tree_bytes(
 
 
 def check_memory(needs: dict[str, int], device: Device) -> None:
+    """Raise MemoryError, naming each purpose that takes 5% or more, unless all of it fits."""
     total = sum(needs.values())
     free = device.memory_if_short(total)
     if free is None:
         return
-    largest = sorted((part for part in needs if 20 * needs[part] >= total), key=needs.__getitem__)
-    parts = "; ".join(
-        f"{_megabytes(needs[part])} for the {part} ({_REMEDIES[part]})" for part in largest[::-1]
+    largest = sorted(
+        (purpose for purpose in needs if 20 * needs[purpose] >= total), key=needs.__getitem__
+    )
+    details = "; ".join(
+        f"{_megabytes(needs[purpose])} for the {purpose} ({_REMEDIES[purpose]})"
+        for purpose in largest[::-1]
     )
     raise MemoryError(
         f"This fit needs at least {_megabytes(total)} on {device.name}, where {_megabytes(free)} "
-        f"are free: {parts}."
+        f"are free: {details}."
     )
 
 

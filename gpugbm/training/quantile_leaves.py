@@ -1,4 +1,4 @@
-"""Leaf values that are exact quantiles of their rows' residuals, over all ranks."""
+"""Sets each leaf of a grown tree to an exact quantile of its rows' residuals, over all ranks."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from gpugbm_kernels.device import Array, Device
 
 
 class QuantileLeaves:
-    """For losses whose gradients have only a sign, and so say nothing of how far to step."""
+    """For losses whose gradients say which way a prediction should move, but not how far."""
 
     def __init__(
         self,
@@ -32,27 +32,37 @@ class QuantileLeaves:
         self._max_step = params.max_delta_step or np.inf
 
     def refit(self, tree: Tree, leaves: Array, output: int, scores: Array, rate: float) -> Tree:
-        """The tree with its new values, which this adds to the scores. `leaves` has each row's."""
+        """Return the tree with its new values, and add those to `scores[output]`.
+
+        `leaves` is each row's node, as int32 [row]. All ranks must call this together.
+        """
         residuals, n_nodes = self._target[output] - scores[output], len(tree.value)
-        steps = weighted_quantiles(
+        values = weighted_quantiles(
             residuals, leaves, n_nodes, self._weights, self._level, self._device, self._collective
         )
         splits = np.flatnonzero(tree.feature != LEAF).tolist()
+        # No row ends at a split, so its value is the mean of its children's, weighted by cover.
         for node in reversed(splits):
             left, right = tree.left[node], tree.left[node] + 1
-            moment = steps[left] * tree.cover[left] + steps[right] * tree.cover[right]
-            steps[node] = moment / tree.cover[node]
-        values = self._constrain(tree, splits, steps) * rate
-        scores[output] += self._device.asarray(values)[leaves]
-        return replace(tree, value=values)
+            total = values[left] * tree.cover[left] + values[right] * tree.cover[right]
+            values[node] = total / tree.cover[node]
+        scaled = self._constrain(tree, splits, values) * rate
+        scores[output] += self._device.asarray(scaled)[leaves]
+        return replace(tree, value=scaled)
 
-    def _constrain(self, tree: Tree, splits: list[int], steps: np.ndarray) -> np.ndarray:
-        """Below a monotone split, each side keeps to its half of the parent's range."""
-        ranges = np.tile([-self._max_step, self._max_step], (len(steps), 1))
+    def _constrain(self, tree: Tree, splits: list[int], values: np.ndarray) -> np.ndarray:
+        """Clip the values to `max_delta_step`, and to what the monotone constraints allow.
+
+        A monotone split divides its node's range midway between its children's values, and all
+        nodes below a child then stay on that child's side.
+        """
+        ranges = np.tile([-self._max_step, self._max_step], (len(values), 1))
         for node in splits if self._directions.any() else ():
             left, direction = tree.left[node], self._directions[tree.feature[node]]
             ranges[left : left + 2] = ranges[node]
             if direction:
                 low, high = (left, left + 1)[::direction]
-                ranges[low, 1] = ranges[high, 0] = np.clip(steps[[low, high]], *ranges[node]).mean()
-        return np.clip(steps, *ranges.T)
+                ranges[low, 1] = ranges[high, 0] = np.clip(
+                    values[[low, high]], *ranges[node]
+                ).mean()
+        return np.clip(values, *ranges.T)

@@ -9,8 +9,8 @@ from gpugbm.objectives import Objective
 from gpugbm.params import Params
 from gpugbm.training.count_weights import find_repeats
 from gpugbm.training.dataset import BinnedDataset
-from gpugbm.training.grower import TreeGrower
 from gpugbm.training.quantile_leaves import QuantileLeaves
+from gpugbm.training.tree_grower import TreeGrower
 from gpugbm.training.workspace import Workspace
 from gpugbm_kernels.device import Array, Device
 
