@@ -1,3 +1,4 @@
+import contextlib
 import gc
 
 import numpy as np
@@ -6,7 +7,7 @@ import scipy.sparse
 
 from gpugbm import GBMRegressor
 from gpugbm.model.tree import LEAF
-from gpugbm.training.grower import TreeGrower
+from gpugbm.training.tree_grower import TreeGrower
 from gpugbm_kernels.cpu import CpuDevice
 from tests.reference import ReferenceGrower
 from tests.training import awkward_columns, deal, few_valued_columns, fit, fit_on_ranks, signal_of
@@ -121,8 +122,8 @@ def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_s
         "max_bin": 8,
     }
     expected = fit(data, **params).fingerprint
-    for name in ("_POOL_BYTES", "_BATCH_BYTES", "_CACHED_BATCH_BYTES"):
-        monkeypatch.setattr(f"gpugbm.training.workspace.{name}", n_slots * 50 * 16)
+    for name in ("_KEPT_BYTES", "_BATCH_BYTES", "_CACHED_BATCH_BYTES"):
+        monkeypatch.setattr(f"gpugbm.training.capacity.{name}", n_slots * 50 * 16)
     assert fit(data, device.kind, **params).fingerprint == expected
     assert fit_on_ranks(deal(data, [700, 1300], 2), **params).fingerprint == expected
 
@@ -130,7 +131,7 @@ def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_s
 def test_a_large_best_first_tree_takes_few_steps(monkeypatch):
     """A step replays the tree so far, so small batches would take quadratic time."""
     steps, more_steps = [], TreeGrower._more_steps
-    monkeypatch.setattr("gpugbm.training.grower._STEPS_PER_LOOK", {"cpu": 1})
+    monkeypatch.setattr("gpugbm.training.tree_grower._STEPS_PER_POLL", {"cpu": 1})
     monkeypatch.setattr(TreeGrower, "_replay", lambda self, queue_work: queue_work())
     monkeypatch.setattr(TreeGrower, "_more_steps", lambda self: steps.append(more_steps(self)))
     X = np.random.default_rng(0).normal(size=(20_000, 3))
@@ -308,8 +309,8 @@ def test_tables_that_a_tree_outgrows_change_nothing(device, monkeypatch, params)
     params = {"n_estimators": 3, "max_bin": 16, "categorical_features": [2], **params}
     expected = fit(data, **params)
     assert min(len(tree.feature) for tree in expected._model.trees) > 32
-    monkeypatch.setattr("gpugbm.training.workspace._FIRST_LEAVES", 8)
-    monkeypatch.setattr("gpugbm.training.workspace._FIRST_BYTES", 0)
+    monkeypatch.setattr("gpugbm.training.capacity._FIRST_LEAVES", 8)
+    monkeypatch.setattr("gpugbm.training.capacity._FIRST_BYTES", 0)
     assert fit(data, device.kind, **params).fingerprint == expected.fingerprint
     assert fit_on_ranks(deal(data, [500, 1000], 2), **params).fingerprint == expected.fingerprint
 
@@ -350,4 +351,16 @@ def test_no_garbage_is_collected_while_a_graph_is_recorded():
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(watch)
     assert recording and not any(recording)
+    assert gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_the_collector_stays_off_until_the_last_of_two_overlapping_recordings_ends():
+    from gpugbm_kernels.cuda.engine import _collector_pause
+
+    first = contextlib.ExitStack()
+    first.enter_context(_collector_pause)
+    with _collector_pause:
+        first.close()
+        assert not gc.isenabled()
     assert gc.isenabled()

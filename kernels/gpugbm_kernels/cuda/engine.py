@@ -30,6 +30,29 @@ def _recording_lock() -> threading.Lock:
     return _recording_locks.setdefault(cp.cuda.runtime.getDevice(), threading.Lock())
 
 
+class _CollectorPause:
+    """While any thread is inside, Python collects no garbage. Its switch is process-wide."""
+
+    def __init__(self) -> None:
+        self._lock, self._n_inside, self._was_enabled = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_inside:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._n_inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._n_inside -= 1
+            if not self._n_inside and self._was_enabled:
+                gc.enable()
+
+
+_collector_pause = _CollectorPause()
+
+
 def wait_for_all_streams() -> None:
     """Wait for all work on the current GPU, once no other thread is recording a graph on it."""
     with _recording_lock():
@@ -103,14 +126,8 @@ class CudaEngine:
     def replay(self, queue_work: Callable[[], None]) -> None:
         if queue_work not in self._graphs:
             # The garbage collector may free arrays, which RMM would do on the captured stream.
-            was_collecting = gc.isenabled()
-            gc.disable()
-            try:
-                with _recording_lock():
-                    self._graphs[queue_work] = self._record(queue_work)
-            finally:
-                if was_collecting:
-                    gc.enable()
+            with _collector_pause, _recording_lock():
+                self._graphs[queue_work] = self._record(queue_work)
         self._graphs[queue_work].launch(self._stream)
 
     def _record(self, queue_work: Callable[[], None]) -> Any:
