@@ -44,7 +44,7 @@ def reloaded(booster, path):
 def test_a_model_comes_back_to_the_bit(path, way):
     booster = rich_booster()
     again = reloaded(booster, path) if way == "file" else pickle.loads(pickle.dumps(booster))
-    assert (again._model.schema, again._model.objective, again._model.link) == (
+    assert (again._model.schema, again._model.objective, again._model.link.name) == (
         booster._model.schema,
         "squared_error",
         "softmax",
