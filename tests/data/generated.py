@@ -13,7 +13,7 @@ KINDS = (*NUMERIC, "text", "instant", "duration")
 WORDS = np.array(["", "a", "A", "a ", "nan", "1", "é", "<b>", "🙂"], object)
 
 
-class EvalData:
+class RandomData:
     """Arrow columns with gaps, a target that depends on all of them, and weights."""
 
     def __init__(self, rng, n_rows=120):
@@ -21,8 +21,8 @@ class EvalData:
         draws = rng.integers(0, len(WORDS), (len(self.kinds), n_rows))
         self.table = pa.table(
             {
-                f"{kind} {place}": pa.array(_values(kind, draw), mask=_gaps(rng, n_rows))
-                for place, (kind, draw) in enumerate(zip(self.kinds, draws, strict=True))
+                f"{kind} {position}": pa.array(_values(kind, draw), mask=_gaps(rng, n_rows))
+                for position, (kind, draw) in enumerate(zip(self.kinds, draws, strict=True))
             }
         )
         self.categorical = np.flatnonzero(self.kinds == "code").tolist()
@@ -37,10 +37,10 @@ class EvalData:
     def scattered(self, rng):
         """Shuffled rows, in partitions of random lengths and containers, on random ranks."""
         order = rng.permutation(len(self.y)) if rng.random() < 0.5 else np.arange(len(self.y))
-        pieces = np.split(order, np.sort(rng.integers(0, len(order) + 1, rng.integers(0, 6))))
+        row_sets = np.split(order, np.sort(rng.integers(0, len(order) + 1, rng.integers(0, 6))))
         nameless = set(self.kinds) <= set(NUMERIC) and rng.random() < 0.6
         by_rank = [[] for _ in range(rng.integers(1, 5))]
-        for index, rows in enumerate(pieces):
+        for index, rows in enumerate(row_sets):
             table = self.table.take(rows)
             X = _matrix(table, rng) if nameless else _frame(table, self.kinds, rng)
             by_rank[rng.integers(len(by_rank))].append(

@@ -20,19 +20,22 @@ ALL = slice(None)
 CLASSIFY = {"task": "classification", "objective": "log_loss"}
 
 
-def load_parts(parts, collective=None, schema=None, classes=None, **params):
+def load_partitions(partitions, collective=None, schema=None, classes=None, **params):
     collective = collective or SingleRank()
-    return read_training_shard(parts, Params(**params), collective, [], schema, classes)
+    return read_training_shard(partitions, Params(**params), collective, [], schema, classes)
 
 
 def load(X, y=None, sample_weight=None, base_margin=None, qid=None, **params):
     y = np.zeros(np.shape(X)[0]) if y is None else y
-    return load_parts([Partition(X, y, sample_weight, base_margin, qid)], **params)
+    return load_partitions([Partition(X, y, sample_weight, base_margin, qid)], **params)
 
 
-def load_on_ranks(parts_by_rank, **params):
+def load_on_ranks(partitions_by_rank, **params):
     return on_ranks(
-        len(parts_by_rank), lambda link: load_parts(parts_by_rank[link.rank], link, **params)
+        len(partitions_by_rank),
+        lambda collective: load_partitions(
+            partitions_by_rank[collective.rank], collective, **params
+        ),
     )
 
 
@@ -40,28 +43,28 @@ class Recorder:
     def notify(self, notices):
         pass
 
-    def begin(self, blank, digest):
-        self.progress = copy.deepcopy(blank)
-        return blank
+    def begin(self, initial, digest):
+        self.progress = copy.deepcopy(initial)
+        return initial
 
     def observe(self, round_):
         self.progress.add(round_)
         return CallbackResult()
 
 
-def train_on_ranks(parts_by_rank, **params):
+def train_on_ranks(partitions_by_rank, **params):
     job, recorder = Job(Params(**params)), Recorder()
 
-    def run(link):
-        observer = recorder if link.rank == 0 else None
+    def run(collective):
+        observer = recorder if collective.rank == 0 else None
         with CpuDevice(1) as device:
-            train(job, parts_by_rank[link.rank], [], device, link, observer)
+            train(job, partitions_by_rank[collective.rank], [], device, collective, observer)
 
-    on_ranks(len(parts_by_rank), run)
+    on_ranks(len(partitions_by_rank), run)
     return Booster(recorder.progress.model)
 
 
-def part(X, index):
+def partition_of(X, index):
     return Partition(X, np.zeros(np.shape(X)[0]), index=index)
 
 

@@ -128,7 +128,7 @@ def test_float32_denormals_survive_on_either_device(device):
     for found in (shard.info.target[0], shard.info.base_margin[0], values(shard)[:, 0]):
         np.testing.assert_array_equal(to_host(found), exact)
     weighted = load(device.asarray(tiny[:, None]), sample_weight=device.asarray(abs(tiny)))
-    np.testing.assert_array_equal(to_host(weighted.weight), abs(exact[exact != 0]))
+    np.testing.assert_array_equal(to_host(weighted.info.weight), abs(exact[exact != 0]))
     np.testing.assert_array_equal(values(weighted)[:, 0], exact[exact != 0])
 
 

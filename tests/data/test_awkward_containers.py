@@ -80,7 +80,7 @@ def test_long_ids_stay_apart(name, offset):
     model = fit(frame_of(column), categorical_features=["id"], learning_rate=1, reg_lambda=0)
     assert model.booster_._model.schema.categories[0] == tuple(ids[:4])
     np.testing.assert_allclose(model.predict(frame_of(column)), y, atol=1e-6)
-    assert len(set(load(row[:, None], y % 3, qid=column, task="ranking").qid.tolist())) == 4
+    assert len(set(load(row[:, None], y % 3, qid=column, task="ranking").info.qid.tolist())) == 4
 
 
 def test_long_ids_stay_apart_beside_floats_in_a_list_and_as_labels():

@@ -6,7 +6,7 @@ import pytest
 
 from gpugbm.data import categories
 from gpugbm.limits import MAX_CATEGORIES
-from tests.data.loading import load, load_on_ranks, load_parts, part, values
+from tests.data.loading import load, load_on_ranks, load_partitions, partition_of, values
 from tests.ranks import on_ranks
 
 
@@ -25,9 +25,9 @@ def test_the_most_frequent_values_are_kept_on_any_layout(seed, monkeypatch):
     ends = np.sort(rng.integers(0, 300, 4))
     frames = [frame[start:stop] for start, stop in zip([0, *ends], [*ends, 300], strict=True)]
     frames[1] = frames[1].astype({"number": float, "text": "category"})
-    parts = [part(one, index) for index, one in enumerate(frames)]
-    expected = {place: most_frequent(frame[name], 20) for place, name in enumerate(frame)}
-    by_rank = [parts[:2], [], parts[2:3], parts[3:]]
+    partitions = [partition_of(one, index) for index, one in enumerate(frames)]
+    expected = {position: most_frequent(frame[name], 20) for position, name in enumerate(frame)}
+    by_rank = [partitions[:2], [], partitions[2:3], partitions[3:]]
     for shard in load_on_ranks(by_rank, categorical_features=["number"]):
         assert shard.schema.categories == expected
     assert load(frame, categorical_features=["number"]).schema.categories == expected
@@ -44,11 +44,11 @@ def test_no_exchange_grows_with_the_number_of_values(monkeypatch):
     monkeypatch.setattr(categories, "MAX_CATEGORIES", 50)
     monkeypatch.setattr(categories, "VALUES_PER_EXCHANGE", 1000)
 
-    def sizes_sent(link):
-        sent, gather = [], link.allgather
-        link.allgather = lambda value: (sent.append(value), gather(value))[1]
-        ids = np.arange(link.rank, 20_000, 2)[:, None] * 1024
-        load_parts([part(ids, link.rank)], link, categorical_features=[0])
+    def sizes_sent(collective):
+        sent, gather = [], collective.allgather
+        collective.allgather = lambda value: (sent.append(value), gather(value))[1]
+        ids = np.arange(collective.rank, 20_000, 2)[:, None] * 1024
+        load_partitions([partition_of(ids, collective.rank)], collective, categorical_features=[0])
         return [len(value) for value in sent if isinstance(value, dict)]
 
     for sizes in on_ranks(2, sizes_sent):

@@ -10,7 +10,7 @@ import pytest
 
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.read import read_table
-from tests.data.loading import ALL, assert_reads_as, load, load_on_ranks, part, read, values
+from tests.data.loading import ALL, assert_reads_as, load, load_on_ranks, partition_of, read, values
 
 NAN = np.nan
 
@@ -211,7 +211,7 @@ def test_a_column_that_cannot_be_used_is_named(frame):
     ],
 )
 def test_a_partition_of_nulls_fits_any_kind(nulls):
-    empty, full = load_on_ranks([[part(nulls, 0)], [part(FRAME, 1)]])
+    empty, full = load_on_ranks([[partition_of(nulls, 0)], [partition_of(FRAME, 1)]])
     assert empty.schema == full.schema == load(FRAME).schema
     assert np.isnan(values(empty)).all()
     later = read(FRAME, load(nulls).schema)
@@ -219,7 +219,9 @@ def test_a_partition_of_nulls_fits_any_kind(nulls):
 
 
 def test_partitions_may_order_their_columns_differently():
-    first, second = load_on_ranks([[part(FRAME.iloc[:, ::-1], 1)], [part(FRAME, 0)]])
+    first, second = load_on_ranks(
+        [[partition_of(FRAME.iloc[:, ::-1], 1)], [partition_of(FRAME, 0)]]
+    )
     assert first.schema.names == tuple(FRAME)
     np.testing.assert_array_equal(values(first), values(second))
 
@@ -237,7 +239,7 @@ def test_partitions_may_order_their_columns_differently():
 )
 def test_partitions_that_disagree(other, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        load_on_ranks([[part(FRAME, 0)], [part(other, 4)]])
+        load_on_ranks([[partition_of(FRAME, 0)], [partition_of(other, 4)]])
 
 
 def test_a_frame_of_one_dtype_is_read_in_place():

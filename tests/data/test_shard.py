@@ -17,7 +17,14 @@ from gpugbm.data.tables import subset
 from gpugbm.limits import MAX_CLASSES, MAX_COLUMNS
 from gpugbm.params import Params
 from gpugbm_kernels.device import to_host
-from tests.data.loading import CLASSIFY, assert_reads_as, load, load_on_ranks, load_parts, values
+from tests.data.loading import (
+    CLASSIFY,
+    assert_reads_as,
+    load,
+    load_on_ranks,
+    load_partitions,
+    values,
+)
 from tests.ranks import on_ranks
 
 X = np.arange(8.0).reshape(4, 2)
@@ -57,30 +64,25 @@ def test_labels_of_any_type_in_any_container(hold):
 @pytest.mark.parametrize("hold", HOLDERS)
 def test_numbers_in_any_container(hold):
     given = [1.5, 2.0, 0.25, 4.0]
-    shard = load(X, hold(given), hold(given), hold(given))
-    assert (
-        shard.info.target.tolist()
-        == shard.info.base_margin.tolist()
-        == [shard.info.weight.tolist()]
-        == [given]
-    )
+    info = load(X, hold(given), hold(given), hold(given)).info
+    assert info.target.tolist() == info.base_margin.tolist() == [info.weight.tolist()] == [given]
 
 
 def test_unused_levels_are_not_classes():
     y = pd.Categorical(list("zaaz"), categories=list("zma"))
-    assert load(X, y, **CLASSIFY).classes.tolist() == ["a", "z"]
+    assert load(X, y, **CLASSIFY).info.classes.tolist() == ["a", "z"]
 
 
 def test_several_targets_are_copied_target_by_target():
     for y in (X, np.asfortranarray(X), pd.DataFrame(X), pl.DataFrame(X), X[:, 0].copy()):
-        target = load(X, y).target
+        target = load(X, y).info.target
         np.testing.assert_array_equal(target, np.asarray(y).reshape(4, -1).T)
         assert target.flags.c_contiguous and not np.shares_memory(target, np.asarray(y))
 
 
 def test_a_column_vector_of_labels_warns():
     with pytest.warns(DataConversionWarning, match="A column-vector y was passed"):
-        assert load(X, Y[:, None], **CLASSIFY).target.tolist() == [Y.tolist()]
+        assert load(X, Y[:, None], **CLASSIFY).info.target.tolist() == [Y.tolist()]
 
 
 def test_rows_of_zero_weight_are_absent_from_everything():
@@ -88,19 +90,15 @@ def test_rows_of_zero_weight_are_absent_from_everything():
     y, weight, margin = ["n", "y", None, "n"], [1, 2, 0, 3], [1, 2, NAN, 4]
     shard = load(frame, y, weight, margin, [7, 7, None, 8], **CLASSIFY)
     assert shard.schema == Schema(3, ("a", "b", "c"), {0: ("p", "q")}, {1: "empty", 2: "empty"})
-    assert (shard.info.n_rows, shard.info.n_global_rows, shard.info.classes.tolist()) == (
-        3,
-        3,
-        ["n", "y"],
-    )
-    assert shard.info.weight.tolist() == [1, 2, 3] and shard.info.base_margin.tolist() == [
-        [1, 2, 4]
-    ]
+    assert shard.info.n_rows == shard.info.n_global_rows == 3
+    assert shard.info.classes.tolist() == ["n", "y"]
+    assert shard.info.weight.tolist() == [1, 2, 3]
+    assert shard.info.base_margin.tolist() == [[1, 2, 4]]
     assert shard.info.qid.tolist() == [7, 7, 8]
     assert_reads_as(shard.tables[0], [[0, NAN, NAN], [1, NAN, NAN], [1, NAN, NAN]])
 
 
-def test_present_rows_are_picked_across_blocks(monkeypatch):
+def test_rows_of_nonzero_weight_are_picked_across_blocks(monkeypatch):
     monkeypatch.setattr(subset, "BLOCK_CELLS", 20)
     rng = np.random.default_rng(0)
     features, weight = rng.random((200, 3)), rng.random(200) < 0.3
@@ -119,24 +117,23 @@ def test_zero_weights_do_not_copy_the_features():
 def test_class_weights_multiply_sample_weights(device):
     y = device.asarray(np.array([0, 1, 2, 3]))
     shard = load(X, y, [1, 2, 3, 4], class_weight={1: 10, 2: 0}, **CLASSIFY)
-    assert to_host(shard.info.weight).tolist() == [1, 20, 4] and shard.info.classes.tolist() == [
-        0,
-        1,
-        3,
-    ]
+    assert to_host(shard.info.weight).tolist() == [1, 20, 4]
+    assert shard.info.classes.tolist() == [0, 1, 3]
 
 
 @pytest.mark.parametrize("weight", [None, np.array([0.5, 2, 3, 1, 1, 7])])
 def test_balanced_weights_are_scikit_learns_over_all_ranks(weight):
     y, cuts = np.array([0, 0, 0, 1, 2, 2]), (slice(0, 3), slice(3, 6))
-    parts = [
+    partitions = [
         [Partition(np.ones((3, 1)), y[rows], weight if weight is None else weight[rows])]
         for rows in cuts
     ]
-    shards = load_on_ranks([*parts, []], class_weight="balanced", **CLASSIFY)
+    shards = load_on_ranks([*partitions, []], class_weight="balanced", **CLASSIFY)
     by_class = compute_class_weight("balanced", classes=np.arange(3), y=y, sample_weight=weight)
     expected = by_class[y] * (1 if weight is None else weight)
-    np.testing.assert_allclose(np.concatenate([s.weight for s in shards]), expected, rtol=1e-15)
+    np.testing.assert_allclose(
+        np.concatenate([s.info.weight for s in shards]), expected, rtol=1e-15
+    )
 
 
 def test_ranks_agree_whatever_they_hold():
@@ -154,10 +151,11 @@ def test_ranks_agree_whatever_they_hold():
         [filled(4, ["a", "a", "a"])],
     ]
     shards = load_on_ranks(by_rank, **CLASSIFY)
-    assert [shard.first_rows for shard in shards] == [(5, 0), (), (), (2,)]
+    row_ranges = [shard.info.row_ranges for shard in shards]
+    assert row_ranges == [(range(5, 6), range(2)), (), (), (range(2, 5),)]
     assert values(shards[0]).tolist() == [[2, 5], [1, 0], [1, 0]]
-    assert shards[0].target.tolist() == [[2, 1, 1]]
-    assert shards[0].qid[0] == shards[3].qid[0]
+    assert shards[0].info.target.tolist() == [[2, 1, 1]]
+    assert shards[0].info.qid[0] == shards[3].info.qid[0]
     for shard, n_rows in zip(shards, [3, 0, 0, 3], strict=True):
         assert shard.schema == Schema(2, ("a", "b"), {0: ("a", "b", "c")})
         assert shard.info.classes.tolist() == ["a", "b", "c"] and shard.info.n_global_rows == 6
@@ -166,10 +164,12 @@ def test_ranks_agree_whatever_they_hold():
 
 
 def test_two_collective_calls_read_the_training_data():
-    def count_calls(link):
-        parts = [Partition(pd.DataFrame({"a": list("abab"), "b": Y}), Y, index=link.rank)]
-        read_training_shard(parts, Params(**CLASSIFY), link, [])
-        return link.calls
+    def count_calls(collective):
+        partitions = [
+            Partition(pd.DataFrame({"a": list("abab"), "b": Y}), Y, index=collective.rank)
+        ]
+        read_training_shard(partitions, Params(**CLASSIFY), collective, [])
+        return collective.calls
 
     assert on_ranks(2, count_calls) == [2, 2]
 
@@ -177,9 +177,9 @@ def test_two_collective_calls_read_the_training_data():
 def test_equal_query_ids_get_equal_numbers():
     days = np.array([3, 1, 3, 2], "M8[D]")
     for qid in (list("cacb"), [2.5, 1, 2.5, 7], days, np.array([2**63, 1, 2**63, 2], "u8")):
-        first, second, third, fourth = load(X, qid=qid).qid
+        first, second, third, fourth = load(X, qid=qid).info.qid
         assert first == third and len({first, second, fourth}) == 3
-    assert load(X, qid=[3.0, 1.0, 3.0, 2.0]).qid.tolist() == [3, 1, 3, 2]
+    assert load(X, qid=[3.0, 1.0, 3.0, 2.0]).info.qid.tolist() == [3, 1, 3, 2]
 
 
 def load_with_eval(training, evaluation, **params):
@@ -267,7 +267,7 @@ def test_errors_name_the_partition(change, params, message):
 
 
 @pytest.mark.parametrize(
-    ("parts", "params", "message"),
+    ("partitions", "params", "message"),
     [
         ([], {}, "0 sample"),
         ([Partition(X[:0], [])], {}, "0 sample"),
@@ -284,9 +284,9 @@ def test_errors_name_the_partition(change, params, message):
         ),
     ],
 )
-def test_errors_of_the_whole(parts, params, message):
+def test_errors_of_the_whole(partitions, params, message):
     with pytest.raises(ValueError, match=message):
-        load_parts(parts, **params)
+        load_partitions(partitions, **params)
 
 
 def test_an_index_in_another_order_is_ambiguous():
@@ -296,7 +296,7 @@ def test_an_index_in_another_order_is_ambiguous():
     with pytest.raises(ValueError, match=r"index of sample_weight"):
         load(frame, y, y.sort_index() + 1)
     for unambiguous in (y, y.set_axis([10, 11, 12, 13]), y.set_axis(list("abcd"))):
-        assert load(frame, unambiguous).target.tolist() == [Y.tolist()]
+        assert load(frame, unambiguous).info.target.tolist() == [Y.tolist()]
     labels = pd.CategoricalIndex(list("abcd"))
     load(frame.set_axis(labels), y.set_axis(labels.add_categories("e")))
 
@@ -308,9 +308,5 @@ def test_times_as_labels_stay_times(hold):
     y = np.array([2, 0, 2, 0], "M8[s]").astype("M8[us]")
     shard = load(X, hold(y), class_weight={y[0]: 3}, **CLASSIFY)
     assert (shard.info.classes[shard.info.target[0].astype(int)] == y).all()
-    assert shard.info.target.tolist() == [[1, 0, 1, 0]] and shard.info.weight.tolist() == [
-        3,
-        1,
-        3,
-        1,
-    ]
+    assert shard.info.target.tolist() == [[1, 0, 1, 0]]
+    assert shard.info.weight.tolist() == [3, 1, 3, 1]

@@ -27,11 +27,11 @@ def entries(form, duplicates, dtype=float, index_dtype=np.int32):
     np.add.at(dense, (rows, columns), data)
     if form == "coo":
         return (data, (rows, columns)), dense
-    lines, indices, n_lines = (
+    major, indices, n_major = (
         (rows, columns, SHAPE[0]) if form == "csr" else (columns, rows, SHAPE[1])
     )
-    order = np.argsort(lines, kind="stable")
-    indptr = np.searchsorted(lines[order], np.arange(n_lines + 1)).astype(index_dtype)
+    order = np.argsort(major, kind="stable")
+    indptr = np.searchsorted(major[order], np.arange(n_major + 1)).astype(index_dtype)
     return (data[order], indices[order], indptr), dense
 
 

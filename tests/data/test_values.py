@@ -8,7 +8,7 @@ from scipy import sparse
 
 from gpugbm import Booster, GBMClassifier, GBMRegressor
 from gpugbm.data.partition import Partition
-from tests.data.generated import EvalData
+from tests.data.generated import RandomData
 from tests.data.loading import train_on_ranks
 
 EXACT = {"n_estimators": 1, "learning_rate": 1.0, "reg_lambda": 0.0, "device": "cpu"}
@@ -88,7 +88,7 @@ def test_sparse_device_and_dense_data_give_one_model(device):
 @pytest.mark.parametrize("seed", range(30))
 def test_one_fingerprint_over_containers_and_partitionings(seed):
     rng = np.random.default_rng(seed)
-    sample = EvalData(rng)
-    params = {"n_estimators": 3, "max_depth": 3, "categorical_features": sample.categorical}
-    expected = train_on_ranks([[sample.whole()]], **params)
-    assert train_on_ranks(sample.scattered(rng), **params).fingerprint == expected.fingerprint
+    data = RandomData(rng)
+    params = {"n_estimators": 3, "max_depth": 3, "categorical_features": data.categorical}
+    expected = train_on_ranks([[data.whole()]], **params)
+    assert train_on_ranks(data.scattered(rng), **params).fingerprint == expected.fingerprint
