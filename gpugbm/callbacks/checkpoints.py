@@ -1,4 +1,17 @@
-"""A fit's progress, saved where the same call will find it."""
+"""Saves a fit's progress, under a name by which the same call of `fit` will find it again.
+
+The name is a digest of all that decides the result: the data, the parameters, the callbacks and any
+model that a warm start continues. Different fits can therefore share a folder, and none resumes
+from another's file. A change to what is hashed would orphan users' checkpoints in silence.
+
+Callbacks need care. A callback's state, such as a list that it closes over, may be a schedule of
+learning rates that decides the model. More often it is a log or a connection, which no two runs
+share. So a call has two names. The first covers the callbacks' code without their state. The second
+covers the state too, and is used once a callback *steers* the fit, by stopping it or by changing
+its learning rate.
+
+`model/checkpoint_file.py` defines the file's format.
+"""
 
 import os
 import warnings
@@ -12,17 +25,16 @@ from gpugbm.job import Progress
 from gpugbm.model import checkpoint_file, model_file
 from gpugbm.params import Params
 
-# The wait after a save is at least this long, and this many times what the save took.
+# After a save, the next waits at least this long, and at least this many times as long as the save
+# took. So even on a slow store, saving takes only about 0.5% of a fit's time.
 _MIN_SECONDS_BETWEEN_SAVES = 1.0
 _WAIT_PER_SAVE_TIME = 200
 
 
 class Checkpoints:
-    """The saves of one call of `fit`.
+    """The checkpoint files of one call of `fit`.
 
-    A file's name is a digest of all that decides the result: the data, the parameters and a
-    `context` such as the model of a warm start. Callbacks are part of that, but their state is
-    often a log or a connection that no two runs share. So it counts only once they steer the fit.
+    `context` is whatever decides the result besides the data, the parameters and the callbacks.
     """
 
     def __init__(
@@ -36,20 +48,24 @@ class Checkpoints:
             raise TypeError(f"checkpoint_dir must be a path or a URL, not {folder!r}")
         self._files, self._folder = storage.locate(folder)
         self._files.makedirs(self._folder, exist_ok=True)
-        call = digest_of((_chosen(params), context))
-        self._calls = {
-            steered: (call, digest_of(tuple(callbacks), with_state=steered))
-            for steered in (True, False)
+        call = digest_of((_non_default(params), context))
+        # Both are taken now, before any callback has run and changed its own state.
+        self._call_digests = {
+            is_steered: (call, digest_of(tuple(callbacks), with_state=is_steered))
+            for is_steered in (True, False)
         }
-        self.steered = False
-        self._n_passed_over = 0
-        self._saved: tuple[str, int] | None = None  # the path, and the rounds in it
-        self._due = monotonic() + _MIN_SECONDS_BETWEEN_SAVES
+        self.is_steered = False  # The monitor sets this once a callback has changed the fit.
+        self._n_rejected = 0
+        self._saved: tuple[str, int] | None = None  # the latest file, and its number of rounds
+        self._next_save_time = monotonic() + _MIN_SECONDS_BETWEEN_SAVES
 
     def load(self, data_digest: str) -> tuple[Progress, str] | None:
-        """The progress of an earlier run of this call, and its file."""
-        for steered in (True, False):
-            path = self._path(data_digest, steered)
+        """The progress that an earlier run of this call saved, and the file's path; None if none.
+
+        A steered run's file comes first, since that run went on from where its other file ends.
+        """
+        for is_steered in (True, False):
+            path = self._path(data_digest, is_steered)
             try:
                 content = self._files.cat_file(path)
             except FileNotFoundError:
@@ -61,40 +77,48 @@ class Checkpoints:
                     f"Cannot resume from the checkpoint {path}, which is left as it is. {error} "
                     "Move or delete the file to start afresh."
                 ) from error
-            self.steered, self._saved = steered, (path, progress.model.n_rounds)
+            self.is_steered, self._saved = is_steered, (path, progress.model.n_rounds)
             return progress, path
         return None
 
-    def pass_over(self) -> None:
-        """Leave the file that `load` gave to the call that made it, and use the next name."""
-        self._n_passed_over += 1
-        self.steered, self._saved = False, None
+    def reject(self) -> None:
+        """Leave the file that `load` found untouched, and use the next name: -1, then -2, ...
+
+        The file belongs to a call that has the same digest as this one, but other results.
+        """
+        self._n_rejected += 1
+        self.is_steered, self._saved = False, None
 
     def is_due(self) -> bool:
-        return monotonic() >= self._due
+        return monotonic() >= self._next_save_time
 
     def save(self, data_digest: str, progress: Progress) -> None:
-        """A save that fails is a warning: it is no reason to lose the fit too."""
-        path, n_rounds = self._path(data_digest, self.steered), progress.model.n_rounds
+        """Save any new rounds. A failure is only a warning, as it is no reason to lose the fit."""
+        path, n_rounds = self._path(data_digest, self.is_steered), progress.model.n_rounds
         if n_rounds == 0 or self._saved == (path, n_rounds):
             return
         started = monotonic()
         try:
             storage.write(self._files, path, encode(progress))
             self._saved = path, n_rounds
-        except Exception as error:  # each remote store has errors of its own
+        except Exception as error:  # Each remote store has its own exception classes.
             warnings.warn(f"Could not save the checkpoint {path}: {error!r}", stacklevel=2)
         ended = monotonic()
-        self._due = ended + max(_MIN_SECONDS_BETWEEN_SAVES, _WAIT_PER_SAVE_TIME * (ended - started))
+        self._next_save_time = ended + max(
+            _MIN_SECONDS_BETWEEN_SAVES, _WAIT_PER_SAVE_TIME * (ended - started)
+        )
 
-    def _path(self, data_digest: str, steered: bool) -> str:
-        name = digest_of((data_digest, steered, self._calls[steered]))[:32]
-        number = f"-{self._n_passed_over}" if self._n_passed_over else ""
+    def _path(self, data_digest: str, is_steered: bool) -> str:
+        name = digest_of((data_digest, is_steered, self._call_digests[is_steered]))[:32]
+        number = f"-{self._n_rejected}" if self._n_rejected else ""
         return f"{self._folder.rstrip('/')}/{name}{number}{checkpoint_file.SUFFIX}"
 
 
-def _chosen(params: Params) -> dict[str, object]:
-    """Those not at their defaults, so that a release which adds one finds the earlier files."""
+def _non_default(params: Params) -> dict[str, object]:
+    """The parameters that differ from their defaults.
+
+    Only these are hashed, so that a release which adds a parameter still finds earlier checkpoints.
+    """
     return {
         name: value
         for name, value in vars(params).items()
@@ -103,6 +127,7 @@ def _chosen(params: Params) -> dict[str, object]:
 
 
 def encode(progress: Progress) -> bytes:
+    """The content of a checkpoint's file."""
     document = {name: getattr(progress, name) for name in ("learning_rate", "history", "stopped")}
     return checkpoint_file.pack({"booster": model_file.to_document(progress.model), **document})
 

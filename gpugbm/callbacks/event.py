@@ -1,4 +1,4 @@
-"""Users' functions that see each round, and may steer the fit."""
+"""The user's callbacks, which see each round and may stop the fit or change its learning rate."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class CallbackEvent:
     round : int
         The round that has just ended, counted from 0.
     metrics : dict
-        Its scores, as ``metrics[eval_set_name][metric_name]``.
+        That round's metric values, as ``metrics[eval_set_name][metric_name]``.
     booster : Booster
         The model so far, this round included.
     learning_rate : float
@@ -43,12 +43,15 @@ def check_callbacks(callbacks: Any) -> tuple[Callback, ...]:
 
 
 def run_callbacks(
-    callbacks: Sequence[Callback], round_: RoundResult, progress: Progress
+    callbacks: Sequence[Callback], result: RoundResult, progress: Progress
 ) -> CallbackResult:
-    """Call them all, also after one has asked to stop. `progress` includes the round."""
+    """Call every callback, even after one has asked to stop, and return what they ask for.
+
+    `progress` must already include the round.
+    """
     event = CallbackEvent(
-        round_.index, round_.metrics, Booster(progress.model), progress.learning_rate
+        result.index, result.metrics, Booster(progress.model), progress.learning_rate
     )
-    wishes = [callback(event) for callback in callbacks]
+    stop_requests = [callback(event) for callback in callbacks]
     rate = check_number("a callback's learning_rate", event.learning_rate, positive=True)
-    return CallbackResult(any(wishes), None if rate == progress.learning_rate else rate)
+    return CallbackResult(any(stop_requests), None if rate == progress.learning_rate else rate)

@@ -1,4 +1,13 @@
-"""Follows a fit from the process that called `fit`."""
+"""Follows a fit on the client: keeps the model, and runs callbacks, progress and checkpoints.
+
+Ranks do not return a model. Rank 0 sends each round's trees to the monitor, whose copy becomes the
+fitted model, so a fit that loses a worker keeps the rounds that it has grown. The calls are:
+
+    notify    at any time, with warnings and notes for the user
+    begin     once in each attempt, when the data is binned; the answer is where to start
+    reject    if the ranks cannot reproduce a checkpoint that they were given to start from
+    observe   after each round; the answer is what the callbacks ask for
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +20,7 @@ from gpugbm.job import CallbackResult, Progress, RoundResult
 from gpugbm.notices import Notice, warn
 from gpugbm.report import Report
 
-_PASSED_OVER = Notice(
+_CHECKPOINT_REJECTED = Notice(
     "The fit starts afresh beside a checkpoint of the same call, as the objective or a metric no "
     "longer gives the results saved in it. A function that keeps state between calls, or draws "
     "random numbers, cannot resume, and that check has already called it."
@@ -23,10 +32,13 @@ _NO_INTERCEPT = Notice(
 
 
 class Monitor:
-    """Implements `job.Observer`. Its copy of the progress becomes the fitted model.
+    """Implements `job.Observer`. Calls may come from any thread, but only one at a time.
 
-    Calls may come from any thread, one at a time. However the `with` block ends, the progress is
-    saved.
+    Use it in a `with` block around the fit. However that ends, any checkpoint is brought up to
+    date.
+
+    `n_rounds` is the total to display. `warm_start` takes the arguments of `begin`, and returns the
+    progress of the fit that is being continued. `fits_intercept` is the objective's attribute.
     """
 
     def __init__(
@@ -36,23 +48,25 @@ class Monitor:
         callbacks: Sequence[Callback] = (),
         bar: bool = False,
         checkpoints: Checkpoints | None = None,
-        start: Callable[[Progress, str | None], Progress] | None = None,
+        warm_start: Callable[[Progress, str | None], Progress] | None = None,
         fits_intercept: bool = True,
     ) -> None:
-        self.progress: Progress | None = None
-        self.digest: str | None = None
-        self._resumed: list[str] = []
-        self._notices: list[str] = []
+        self.progress: Progress | None = None  # None until the data is binned
+        self.digest: str | None = None  # of the data, if the job asks for one
+        self._resume_notes: list[str] = []
+        self._shown_notices: list[str] = []
         self._n_rounds = n_rounds
         self._callbacks = callbacks
         self._bar = bar
         self._checkpoints = checkpoints
-        self._start = start  # turns a blank progress into that of a warm start
-        self._fits_intercept = fits_intercept  # the objective's
-        self._unresumed: Progress | None = None  # where the fit starts without a checkpoint
+        self._warm_start = warm_start
+        self._fits_intercept = fits_intercept
+        self._start_without_checkpoint: Progress | None = None
         self._display: Display | None = None
-        # As of the last round whose callbacks all returned; its history may run a round ahead.
-        self._settled: Progress | None = None
+        # The progress after the last round whose callbacks all returned. If a callback raises, its
+        # round is not saved, so a resumed fit calls it again. This shares its history with
+        # `progress`, which may thus run a round ahead; `_copy` trims it.
+        self._savable: Progress | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -63,59 +77,75 @@ class Monitor:
         self._save()
 
     def notify(self, notices: Sequence[Notice]) -> None:
-        """Each is shown once, however many attempts the fit takes."""
+        """Warn or log. Each text is shown once, however many attempts the fit takes."""
         for text, is_warning in notices:
-            if text not in self._notices:
-                self._notices.append(text)
+            if text not in self._shown_notices:
+                self._shown_notices.append(text)
                 (warn if is_warning else logger.info)(text)
 
     def begin(self, initial: Progress, digest: str | None) -> Progress:
+        """Tell the ranks where to start. `initial` holds a model of their data without trees.
+
+        The first attempt starts from a checkpoint, from a warm start or from `initial`, in that
+        order of preference. A later attempt goes on from the rounds that have arrived so far.
+        """
         if self.progress is None:
             self.digest = digest
-            self._unresumed = self._start(initial, digest) if self._start else initial
-            self.progress = self._resume()
+            self._start_without_checkpoint = (
+                self._warm_start(initial, digest) if self._warm_start else initial
+            )
+            self.progress = self._load_start()
         elif digest != self.digest:
-            # Rows were dropped, so no later call would train this model.
+            # A lost worker's rows were dropped. No later call would train the model that follows,
+            # so save the rounds until now, and no more.
             self._save()
             self.digest, self._checkpoints = digest, None
         return _copy(self.progress)
 
     def reject(self) -> Progress:
+        """Skip the checkpoint that was last offered, and answer with the next place to start."""
         assert self._checkpoints is not None
-        self._checkpoints.pass_over()
-        self.progress = self._resume()
-        if not self._resumed:
-            self.notify([_PASSED_OVER])
+        self._checkpoints.reject()
+        self.progress = self._load_start()
+        if not self._resume_notes:
+            self.notify([_CHECKPOINT_REJECTED])
         return _copy(self.progress)
 
     def annotate(self, report: Report) -> Report:
-        return replace(report, notes=(*self._resumed, *report.notes, *self._notices))
+        """Return the report with the notices, and any checkpoint that was resumed, in its notes."""
+        return replace(report, notes=(*self._resume_notes, *report.notes, *self._shown_notices))
 
-    def observe(self, round_: RoundResult) -> CallbackResult:
+    def observe(self, result: RoundResult) -> CallbackResult:
+        """Add a round to the model, show it, run the callbacks, and save a checkpoint if due."""
         assert self.progress is not None and self._display is not None
-        self.progress.add(round_)
-        self._display.show(round_)
-        verdict = run_callbacks(self._callbacks, round_, self.progress)
-        self.progress.apply(verdict)
+        self.progress.add(result)
+        self._display.show(result)
+        answer = run_callbacks(self._callbacks, result, self.progress)
+        self.progress.apply(answer)
         if self._checkpoints:
-            self._checkpoints.steered |= verdict != CallbackResult()
-            self._settled = replace(self.progress)
+            self._checkpoints.is_steered |= answer != CallbackResult()
+            self._savable = replace(self.progress)
             if self._checkpoints.is_due():
                 self._save()
-        return verdict
+        return answer
 
-    def _resume(self) -> Progress:
-        """From the checkpoint of this call, if there is one."""
-        progress, self._resumed = self._unresumed, []
+    def _load_start(self) -> Progress:
+        """The progress in this call's checkpoint, if any, or else that of a start without one.
+
+        It also opens the display, which must know how many rounds are done.
+        """
+        progress, self._resume_notes = self._start_without_checkpoint, []
         assert progress is not None
         if found := self._checkpoints and self.digest and self._checkpoints.load(self.digest):
-            (saved, path), earlier = found, progress.model
-            # A checkpoint of release 0.1.0 lacks the schema's `inputs`.
-            model = earlier.with_trees(saved.model.trees, saved.model.best_iteration)
-            progress = replace(saved, model=model, first_unchecked=earlier.n_rounds)
-            self._resumed = [f"resumed after {model.n_rounds} rounds from {path}"]
-            logger.info(*self._resumed)
-            inputs, is_of_first_release = earlier.schema.inputs, saved.model.schema.inputs is None
+            saved, path = found
+            fresh = progress.model
+            # Take only the trees from the saved model. The rest equals the fresh model's, except
+            # that a checkpoint of release 0.1.0 lacks the schema's `inputs`.
+            model = fresh.with_trees(saved.model.trees, saved.model.best_iteration)
+            progress = replace(saved, model=model, first_unchecked=fresh.n_rounds)
+            self._resume_notes = [f"resumed after {model.n_rounds} rounds from {path}"]
+            logger.info(*self._resume_notes)
+            inputs, is_of_first_release = fresh.schema.inputs, saved.model.schema.inputs is None
             if is_of_first_release and self._fits_intercept and inputs and inputs.has_margin:
                 self.notify([_NO_INTERCEPT])
         if self._display:
@@ -124,15 +154,18 @@ class Monitor:
         return _copy(progress)
 
     def _save(self) -> None:
-        if self._checkpoints and self.digest and self._settled:
-            self._checkpoints.save(self.digest, _copy(self._settled))
+        if self._checkpoints and self.digest and self._savable:
+            self._checkpoints.save(self.digest, _copy(self._savable))
 
 
 def _copy(progress: Progress) -> Progress:
-    """With a history of its own, as long as its booster. A local rank adds to what it is given."""
+    """A copy with a history of its own, trimmed to the model's rounds.
+
+    In a local fit, the rank appends to the very object that it is given, so it must not be ours.
+    """
     n_rounds = progress.model.n_rounds
     history = {
-        name: {metric: scores[:n_rounds] for metric, scores in metrics.items()}
+        name: {metric: values[:n_rounds] for metric, values in metrics.items()}
         for name, metrics in progress.history.items()
     }
     return replace(progress, history=history)

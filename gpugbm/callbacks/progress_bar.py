@@ -14,12 +14,15 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 class Display(Protocol):
-    def show(self, round_: RoundResult) -> None: ...
+    """Shows rounds as they end. It is made with the rounds already done, and the total."""
+
+    def show(self, result: RoundResult) -> None: ...
 
     def close(self) -> None: ...
 
 
 def wants_bar(verbose: Any) -> bool:
+    """Check the `verbose` parameter. "auto" means a bar on a terminal or in a notebook."""
     if isinstance(verbose, str) and verbose == "auto":
         return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
     if verbose not in (False, True):
@@ -28,25 +31,28 @@ def wants_bar(verbose: Any) -> bool:
 
 
 def _in_notebook() -> bool:
+    """Whether this runs in an IPython kernel. It finds out without importing IPython."""
     return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", bool)(), "kernel")
 
 
 class Bar:
     def __init__(self, done: int, total: int) -> None:
-        # In a notebook without widgets, `tqdm.auto` warns. To silence it would change the warning
-        # filters, which all threads share.
+        # In a notebook without widgets, `tqdm.auto` warns, so it is imported only with them.
+        # Silencing it instead would change the warning filters, which all threads share.
         if _in_notebook() and find_spec("ipywidgets"):
             from tqdm.auto import tqdm
         else:
             from tqdm import tqdm
 
-        class Unwatched(tqdm):
-            monitor_interval = 0  # its thread would outlive the fit
+        class TqdmWithoutThread(tqdm):
+            monitor_interval = 0  # tqdm's monitoring thread would outlive the fit.
 
-        self._bar = Unwatched(desc="gpugbm", unit="round", initial=done, total=total, miniters=1)
+        self._bar = TqdmWithoutThread(
+            desc="gpugbm", unit="round", initial=done, total=total, miniters=1
+        )
 
-    def show(self, round_: RoundResult) -> None:
-        self._bar.set_postfix_str(_format(round_.metrics), refresh=False)
+    def show(self, result: RoundResult) -> None:
+        self._bar.set_postfix_str(_format(result.metrics), refresh=False)
         self._bar.update()
 
     def close(self) -> None:
@@ -54,26 +60,27 @@ class Bar:
 
 
 class Log:
-    """A line for the first round, the last, and one every few seconds between."""
+    """Logs the first round, the last, and one every few seconds in between."""
 
     def __init__(self, done: int, total: int) -> None:
         self._total = total
-        self._due = time.monotonic()
+        self._next_line_time = time.monotonic()
         self._unlogged: RoundResult | None = None
 
-    def show(self, round_: RoundResult) -> None:
-        self._unlogged = round_
-        if time.monotonic() >= self._due:
+    def show(self, result: RoundResult) -> None:
+        self._unlogged = result
+        if time.monotonic() >= self._next_line_time:
             self.close()
 
     def close(self) -> None:
-        if round_ := self._unlogged:
-            scores = f": {_format(round_.metrics)}" if round_.metrics else ""
-            logger.info("round %d of %d%s", round_.index + 1, self._total, scores)
-            self._unlogged, self._due = None, time.monotonic() + _SECONDS_BETWEEN_LINES
+        """Log the latest round, unless that has been done."""
+        if result := self._unlogged:
+            values = f": {_format(result.metrics)}" if result.metrics else ""
+            logger.info("round %d of %d%s", result.index + 1, self._total, values)
+            self._unlogged, self._next_line_time = None, time.monotonic() + _SECONDS_BETWEEN_LINES
 
 
-def _format(scores: MetricValues) -> str:
+def _format(values: MetricValues) -> str:
     return ", ".join(
-        f"{name} {metric} {score:.5g}" for name in scores for metric, score in scores[name].items()
+        f"{name} {metric} {value:.5g}" for name in values for metric, value in values[name].items()
     )

@@ -1,7 +1,9 @@
-"""Describes parameters, users' functions among them, alike in every process.
+"""Hashes parameters, users' functions among them, to the same digest in every process.
 
-A pickle would not do: it names a module's function without its code, and its bytes vary with
-object identity and hash seeds.
+A checkpoint's name is made of these digests, so a change to one orphans users' checkpoints.
+
+Hashing a pickle would not do: it names a module's function without its code, and its bytes vary
+with object identity and hash seeds.
 """
 
 import hashlib
@@ -26,13 +28,18 @@ _MAX_DEPTH, _STEPS_INTO_OBJECT = 16, 4
 def digest_of(value: Any, *, with_state: bool = True) -> str:
     """A hex digest of a value. That of a function covers its code and what the code refers to.
 
-    Loggers and lazy collections count only by type. Without state, so does everything that may
-    change: lists, dicts, arrays and instances.
+    Loggers and Dask collections count only by their type. Unless `with_state` is true, so does
+    everything that may change: lists, dicts, arrays and instances.
     """
     return hashlib.sha256(repr(_describe(value, with_state, ())).encode()).hexdigest()
 
 
 def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
+    """Turn a value into nested lists of plain values, whose `repr` is the same in every process.
+
+    `enclosing` has the ids of the values on the way down to this one. It breaks cycles, and its
+    length is the depth.
+    """
     if isinstance(value, np.generic):
         return repr(value.item())
     if isinstance(value, _CONSTANTS):
@@ -57,8 +64,9 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
             methods = (method for method in vars(value).values() if inspect.isfunction(method))
             return [value.__qualname__, *(inner(method.__code__) for method in methods)]
         case _ if is_dataclass(value) and type(value).__module__.startswith("gpugbm."):
-            return [type(value).__name__, inner(vars(value))]  # our code changes with each release
-        case _ if inspect.isfunction(getattr(value, "__wrapped__", None)):  # Numba's, for one
+            # Our own classes count without their code, which changes with each release.
+            return [type(value).__name__, inner(vars(value))]
+        case _ if inspect.isfunction(getattr(value, "__wrapped__", None)):  # as from `numba.njit`
             return inner(value.__wrapped__)
         case _ if not with_state or isinstance(value, Logger) or hasattr(value, "__dask_graph__"):
             return inner(type(value))
@@ -78,11 +86,14 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
 
 
 def _captured_by(function: FunctionType) -> Iterator[Any]:
-    """Its defaults, closure and globals. Another module's function counts by name alone."""
+    """The values that a function can read: its defaults, its closure and the globals it names.
+
+    A function that was imported from another module is left out, and so counts by its name alone.
+    """
     yield function.__defaults__
     yield from (function.__kwdefaults__ or {}).values()
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not assigned yet
+        with suppress(ValueError):  # The variable has not been assigned yet.
             yield cell.cell_contents
     for name in _names_in(function.__code__):
         value = function.__globals__.get(name)
@@ -92,6 +103,7 @@ def _captured_by(function: FunctionType) -> Iterator[Any]:
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """The global and attribute names that this code uses, in nested functions too."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -1,4 +1,15 @@
-"""The scikit-learn face. The Dask estimators extend these classes."""
+"""The scikit-learn estimators. Those for Dask extend them, in `gpugbm.dask.estimators`.
+
+base.py         `GBM`: the way from `fit` to `training.train`, and the fitted state
+tasks.py        the regressor, the classifier and the ranker
+parameters.py   the parameters that all of them take, with their documentation
+declaration.py  `@estimator`, which makes `__init__` and the docstring from those declarations
+eval_set.py     `EvalSet`, and the checks of `fit`'s arguments that need no rows
+warm_start.py   continues an earlier fit
+prediction.py   the prediction methods, as functions that can be sent to a worker
+scoring.py      the `score` method, likewise
+hints.py        advice for a user who passes XGBoost's or LightGBM's names
+"""
 
 from gpugbm.estimators.base import GBM
 from gpugbm.estimators.declaration import estimator

@@ -1,4 +1,11 @@
-"""What all estimators share: the way from `fit` to the training loop, and the fitted state."""
+"""What all estimators share: the way from `fit` to the training loop, and the fitted state.
+
+`fit` checks its arguments and makes two things: a `Job`, which tells the ranks what to do, and a
+`Monitor`, which stays in this process and receives the trees. `_train` hands both to
+`training.train`.
+
+The Dask estimators override only where the work runs: `_train`, `_map_rows` and `_score_rows`.
+"""
 
 from dataclasses import fields
 from functools import partial
@@ -33,7 +40,7 @@ from gpugbm.job import History, Job
 from gpugbm.metrics import resolve_metrics
 from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_contributions, tree_range
-from gpugbm.objectives import resolve_objective
+from gpugbm.objectives import Objective, resolve_objective
 from gpugbm.params import Params, Task
 from gpugbm.report import Report, join_summaries
 from gpugbm.training.train import train
@@ -43,7 +50,7 @@ IterationRange = tuple[int, int] | None
 
 @estimator
 class GBM(Parameters, BaseEstimator):
-    """The base of the estimators. `_train`, `_map_rows` and `_score_rows` say where the work runs.
+    """The base class of all gpugbm estimators.
 
     Attributes
     ----------
@@ -55,43 +62,20 @@ class GBM(Parameters, BaseEstimator):
     n_features_in_ : int
         The number of columns.
     feature_names_in_ : ndarray of str
-        Their names, if the training data had any.
+        The columns' names. It is set only if the training data had names.
     feature_importances_ : ndarray
         Each column's share of the gain of all splits.
     evals_result_ : dict
-        ``evals_result_[eval_set_name][metric_name]`` lists a score for each round.
+        ``evals_result_[eval_set_name][metric_name]`` lists the metric's value in each round.
     best_iteration_ : int or None
-        The best round, counted from 0, under early stopping.
+        The round that early stopping chose, counted from 0; None without early stopping.
     """
 
     _task: ClassVar[Task]
-    # Under scikit-learn's metadata routing, rows are scored with the margin that they have.
+    # Under scikit-learn's metadata routing, a search passes `base_margin` to both methods without
+    # the user having to request it.
     __metadata_request__fit: ClassVar = {"base_margin": True}
     __metadata_request__score: ClassVar = {"base_margin": True}
-
-    def _train(
-        self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
-    ) -> Report:
-        """Run the job. The model reaches the caller through the monitor."""
-        alone = SingleRank()
-        eval_partitions = [[partition] for partition in eval_data]
-        with select_device(self.device, self.n_jobs) as device:
-            summary = train(job, [data], eval_partitions, device, alone, monitor)
-        return join_summaries({"local": summary}, alone.transport)
-
-    def _map_rows(
-        self, function: prediction.Predict, X: Any, base_margin: Any, result: RowResult
-    ) -> Any:
-        """Apply the function to all rows."""
-        return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
-
-    def _score_rows(self, data: Partition) -> float:
-        columns = scoring.score_inputs(
-            self._task, self._model, data, device=self.device, n_jobs=self.n_jobs
-        )
-        if not columns:
-            raise ValueError(scoring.NO_ROWS)
-        return scoring.SCORE_FUNCTIONS[self._task](*columns)
 
     @explains_keywords
     def fit(
@@ -112,11 +96,12 @@ class GBM(Parameters, BaseEstimator):
         y : array-like of shape (n_rows,)
             Targets or labels. A regressor also takes (n_rows, n_targets).
         sample_weight : array-like of shape (n_rows,), optional
-            A row of weight zero is as good as absent.
+            A row of weight zero is treated as if it were absent.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
-            The raw scores to start from. The first round adds the best constant to them.
+            Each row's raw score before the first tree, such as the log of an exposure. The first
+            round fits an intercept on top of it.
         eval_set : list of (X, y) or of EvalSet, optional
-            Rows to score after each round.
+            The data sets on which `eval_metric` is computed after each round.
 
         Returns
         -------
@@ -125,14 +110,20 @@ class GBM(Parameters, BaseEstimator):
         return self._fit(Partition(X, y, sample_weight, base_margin), eval_set)
 
     def _fit(self, data: Partition, eval_set: Any) -> Self:
+        # Check all that needs no rows, before any are read or sent to a cluster.
         params = self._make_params()
         check_request(self.device, self.n_jobs)
         eval_data = name_eval_sets(eval_set)
         notices = check_fit_arguments(params, data, eval_data)
-        job, monitor = self._plan(params, tuple(eval_data), data.base_margin is not None)
-        with monitor:
+        objective = _check_objective_and_metrics(params)
+
+        job = self._make_job(params, tuple(eval_data))
+        if warm_start := self._find_warm_start():
+            job = warm_start.adapt(job, has_margin=data.base_margin is not None)
+        with self._make_monitor(job, objective, warm_start) as monitor:
             monitor.notify(notices)
             report = self._train(job, data, list(eval_data.values()), monitor)
+
         progress = monitor.progress
         assert progress is not None
         self.report_ = monitor.annotate(report)
@@ -141,52 +132,60 @@ class GBM(Parameters, BaseEstimator):
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
 
-    def _score(self, data: Partition) -> float:
-        check_required_arguments(self._task, "score", data)
-        return self._score_rows(data)
-
-    def _plan(
-        self, params: Params, eval_names: tuple[str, ...], has_margin: bool
-    ) -> tuple[Job, Monitor]:
-        """What the ranks are to do, and what follows them here. Checks all that needs no data."""
-        refuse_other_libraries_values("objective", params.objective)
-        refuse_other_libraries_values("eval_metric", params.eval_metric)
-        objective = resolve_objective(params, 2 if params.task == "classification" else None)
-        resolve_metrics(params, objective)
-        callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
-        has_checkpoints = self.checkpoint_dir is not None
-        job = Job(
-            params,
-            eval_names,
-            wants_digest=has_checkpoints or params.early_stopping_rounds is not None,
-            has_checkpoints=has_checkpoints,
-            has_callbacks=bool(callbacks),
-        )
-        start = checkpoints = origin = None
-        if check_flag("warm_start", self.warm_start) and "booster_" in vars(self):
-            # A booster that was loaded and assigned comes with neither.
-            history, ending = vars(self).get("evals_result_", {}), vars(self).get("_ending")
-            warm = WarmStart(self._model, history, ending)
-            job, start = warm.adapt(job, has_margin), partial(warm.progress, job, objective)
-            origin = (warm.model.with_more_trees((), None).fingerprint, warm.history, warm.ending)
-        if self.checkpoint_dir is not None:
-            checkpoints = Checkpoints(self.checkpoint_dir, params, callbacks, (eval_names, origin))
-        return job, Monitor(
-            params.n_estimators,
-            callbacks=callbacks,
-            bar=bar,
-            checkpoints=checkpoints,
-            start=start,
-            fits_intercept=objective.fits_intercept,
-        )
+    def _train(
+        self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
+    ) -> Report:
+        """Run the job in this process, as a cluster of one rank. The monitor receives the trees."""
+        collective = SingleRank()
+        eval_partitions = [[partition] for partition in eval_data]
+        with select_device(self.device, self.n_jobs) as device:
+            summary = train(job, [data], eval_partitions, device, collective, monitor)
+        return join_summaries({"local": summary}, collective.transport)
 
     def _make_params(self) -> Params:
+        """The parameters that decide the model, checked, with "auto" and the seed resolved."""
         given = self.get_params(deep=False)
         values = {field.name: given[field.name] for field in fields(Params) if field.name in given}
         if isinstance(self.max_depth, str) and self.max_depth == "auto":
             values["max_depth"] = Params.max_depth if self.max_leaves is None else None
         values["random_state"] = _seed_of(self.random_state)
         return Params(task=self._task, **values)
+
+    def _make_job(self, params: Params, eval_names: tuple[str, ...]) -> Job:
+        has_checkpoints = self.checkpoint_dir is not None
+        return Job(
+            params,
+            eval_names,
+            # The data's digest names a checkpoint. It also tells a later warm start whether this
+            # fit's metric values can be compared with its own.
+            wants_digest=has_checkpoints or params.early_stopping_rounds is not None,
+            has_checkpoints=has_checkpoints,
+            has_callbacks=bool(check_callbacks(self.callbacks)),
+        )
+
+    def _find_warm_start(self) -> WarmStart | None:
+        state = vars(self)
+        if not check_flag("warm_start", self.warm_start) or "booster_" not in state:
+            return None
+        # A booster that the user loaded and assigned comes without the other two.
+        return WarmStart(self._model, state.get("evals_result_", {}), state.get("_ending"))
+
+    def _make_monitor(
+        self, job: Job, objective: Objective, warm_start: WarmStart | None
+    ) -> Monitor:
+        callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
+        checkpoints = None
+        if self.checkpoint_dir is not None:
+            context = (job.eval_names, warm_start.identity if warm_start else None)
+            checkpoints = Checkpoints(self.checkpoint_dir, job.params, callbacks, context)
+        return Monitor(
+            job.params.n_estimators,
+            callbacks=callbacks,
+            bar=bar,
+            checkpoints=checkpoints,
+            warm_start=partial(warm_start.progress, job, objective) if warm_start else None,
+            fits_intercept=objective.fits_intercept,
+        )
 
     @explains_keywords
     def predict(
@@ -200,9 +199,9 @@ class GBM(Parameters, BaseEstimator):
             A frame's columns are matched by name.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
             The raw scores to start from, as in `fit`.
-        iteration_range : (int, int), optional
-            Use the rounds from the first up to, but without, the second. The default is all of
-            them or, after early stopping, those up to the best.
+        iteration_range : (start, stop), optional
+            Use the rounds from `start` up to but not including `stop`. The default is all rounds
+            or, after early stopping, those up to and including the best.
 
         Returns
         -------
@@ -226,7 +225,7 @@ class GBM(Parameters, BaseEstimator):
         Returns
         -------
         array of shape (n_rows, n_features + 1) or (n_rows, n_outputs, n_features + 1)
-            The bias comes last.
+            The bias is the last entry. The entries of a row add up to its raw score.
         """
         function = partial(predict_contributions, self._model, iteration_range=iteration_range)
         shape = (*self._raw_result.shape, self.n_features_in_ + 1)
@@ -253,6 +252,24 @@ class GBM(Parameters, BaseEstimator):
         return self._map_rows(
             function, X, None, RowResult((trees.stop - trees.start,), np.int32, names)
         )
+
+    def _map_rows(
+        self, function: prediction.Predict, X: Any, base_margin: Any, result: RowResult
+    ) -> Any:
+        """Apply a prediction function to all rows. Only Dask needs `result`, to stay lazy."""
+        return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
+
+    def _score(self, data: Partition) -> float:
+        check_required_arguments(self._task, "score", data)
+        return self._score_rows(data)
+
+    def _score_rows(self, data: Partition) -> float:
+        inputs = scoring.score_inputs(
+            self._task, self._model, data, device=self.device, n_jobs=self.n_jobs
+        )
+        if not inputs:
+            raise ValueError(scoring.NO_ROWS)
+        return scoring.SCORE_FUNCTIONS[self._task](*inputs)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters by name, and return the estimator."""
@@ -292,7 +309,7 @@ class GBM(Parameters, BaseEstimator):
 
     @property
     def _raw_result(self) -> RowResult:
-        """One row's raw scores."""
+        """The shape and the names of one row's raw scores."""
         n_outputs = self._booster.n_outputs
         if n_outputs == 1:
             return RowResult(())
@@ -304,6 +321,16 @@ class GBM(Parameters, BaseEstimator):
         tags.input_tags.sparse = True
         tags.target_tags.required = True
         return tags
+
+
+def _check_objective_and_metrics(params: Params) -> Objective:
+    """Raise if either is unknown, and return the objective as far as it is known without rows."""
+    refuse_other_libraries_values("objective", params.objective)
+    refuse_other_libraries_values("eval_metric", params.eval_metric)
+    # The ranks count the classes. Any number of them has the same metrics, so two will do here.
+    objective = resolve_objective(params, 2 if params.task == "classification" else None)
+    resolve_metrics(params, objective)
+    return objective
 
 
 def _seed_of(random_state: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Lets each parameter be declared and documented once, for every estimator that takes it."""
+"""Lets each parameter be declared and documented once, for every estimator that takes it.
+
+scikit-learn finds an estimator's parameters in the signature of its `__init__`, so each class needs
+one that spells out all of them. `@estimator` has `dataclass` write it.
+"""
 
 import inspect
 import re
@@ -29,18 +33,21 @@ def estimator(cls: Class) -> Class:
 
 
 def _split_sections(docstring: str) -> dict[str, str]:
-    """A numpydoc docstring's text by heading. The summary's heading is ""."""
+    """Split a numpydoc docstring into its texts by heading. The summary has the heading ""."""
     summary, *rest = _HEADING.split(inspect.cleandoc(docstring))
     return {"": summary} | dict(zip(rest[::2], rest[1::2], strict=True))
 
 
 def _merge_docstrings(cls: type) -> str:
-    lineage = [vars(base).get("_own_sections", {}) for base in reversed(cls.__mro__)]
+    """The class's own docstring, with its bases' Parameters and Attributes ahead of its own."""
+    sections_by_class = [vars(base).get("_own_sections", {}) for base in reversed(cls.__mro__)]
     inherited = {
-        heading: "\n".join(own[heading].strip() for own in lineage if heading in own)
+        heading: "\n".join(own[heading].strip() for own in sections_by_class if heading in own)
         for heading in _INHERITED_SECTIONS
     }
-    own = {heading: text for heading, text in lineage[-1].items() if heading not in inherited}
+    own = {
+        heading: text for heading, text in sections_by_class[-1].items() if heading not in inherited
+    }
     blocks = [own.pop("").strip()]
     for heading, text in (inherited | own).items():
         if text:

@@ -1,4 +1,4 @@
-"""The data that a fit is scored on as it goes."""
+"""Eval sets, on which a fit computes its metrics, and the checks of `fit`'s data arguments."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from gpugbm.training.fit_checks import stops_on_training_data
 
 @dataclass(frozen=True, eq=False)
 class EvalSet:
-    """Rows to score after each round, for when a plain ``(X, y)`` does not say enough.
+    """An eval set with weights, margins, queries or a name, which a plain ``(X, y)`` lacks.
 
     Parameters
     ----------
@@ -31,7 +31,7 @@ class EvalSet:
 
 
 def name_eval_sets(eval_set: Any) -> dict[str, Partition]:
-    """`fit`'s argument as parts, by name."""
+    """Turn `fit`'s `eval_set` argument into a partition for each name, in the user's order."""
     if eval_set is None:
         return {}
     if isinstance(eval_set, EvalSet):
@@ -55,7 +55,10 @@ def name_eval_sets(eval_set: Any) -> dict[str, Partition]:
 def check_fit_arguments(
     params: Params, data: Partition, eval_data: dict[str, Partition]
 ) -> list[Notice]:
-    """Nothing that the parameters need is missing, and nothing given would go unused."""
+    """Raise if the parameters need an argument that is missing. This reads no rows.
+
+    Returns the warnings about arguments that would have no effect, or a misleading one.
+    """
     notices = []
     if not eval_data and params.early_stopping_rounds is not None:
         raise ValueError("early_stopping_rounds needs an eval set: fit(X, y, eval_set=[(X2, y2)])")
@@ -77,7 +80,8 @@ def check_fit_arguments(
             )
             notices.append(Notice(text))
     if params.early_stopping_rounds is not None:
-        # The ranks compare the rows too, but they never see training rows of weight zero.
+        # The ranks also check whether the last eval set is the training data, by comparing rows.
+        # They never see training rows of weight zero, though, and would miss that case.
         *_, (name, last) = eval_data.items()
         if last.X is data.X and last.y is data.y and last.sample_weight is None:
             notices.append(stops_on_training_data(name))
@@ -87,6 +91,10 @@ def check_fit_arguments(
 def check_required_arguments(
     task: Task, where: str, partition: Partition, how: str = "qid=..."
 ) -> None:
+    """Raise unless there is a `y`, and a `qid` exactly if the task is ranking.
+
+    For the message, `where` names the call or the eval set, and `how` shows how to pass a `qid`.
+    """
     if partition.y is None:
         raise ValueError(f"{where} requires y to be passed, but the target y is None")
     if task == "ranking" and partition.qid is None:

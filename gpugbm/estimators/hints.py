@@ -1,4 +1,8 @@
-"""What to tell someone who uses XGBoost's or LightGBM's name for a parameter or a value."""
+"""What to tell someone who uses XGBoost's or LightGBM's name for a parameter or a value.
+
+No such name is accepted as an alias: the error says what to write instead. Each table below lists
+the other libraries' names in one string, separated by spaces.
+"""
 
 import difflib
 import inspect
@@ -9,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Our name: theirs.
+# Our parameter -> the other libraries' names for it.
 RENAMED_PARAMETERS = {
     "n_estimators": "num_boost_round num_round num_iterations num_trees max_iter",
     "learning_rate": "eta shrinkage_rate",
@@ -39,7 +43,7 @@ RENAMED_PARAMETERS = {
     "eval_set": "evals valid_sets eval_X eval_y",
     "iteration_range": "ntree_limit num_iteration start_iteration",
 }
-# The advice: their names.
+# What to do instead -> the parameters of other libraries that have no direct counterpart here.
 UNSUPPORTED_PARAMETERS = {
     "use min_child_weight, a sum of hessians, which under squared error is the number of rows": (
         "min_child_samples min_data_in_leaf min_samples_leaf min_data"
@@ -86,7 +90,7 @@ UNSUPPORTED_PARAMETERS = {
     "use predict_contributions": "pred_contribs pred_contrib",
     "use apply": "pred_leaf",
 }
-# For each parameter, our value: theirs.
+# For each of these two parameters: our value -> the other libraries' names for it.
 RENAMED_VALUES = {
     "objective": {
         "'squared_error'": "reg:squarederror reg:linear regression regression_l2 l2 mse rmse",
@@ -121,7 +125,7 @@ _ADVICE = {
 
 
 def explain_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> str:
-    """A sentence for each given name that is not known; empty if all are."""
+    """An error message with a sentence for each name in `given` that is not `known`, or else ""."""
     return " ".join(
         f"{owner} has no parameter {name!r}{_advise(name, known)}"
         for name in given
@@ -130,6 +134,7 @@ def explain_unknown(owner: str, given: Iterable[str], known: Collection[str]) ->
 
 
 def _advise(name: str, known: Collection[str]) -> str:
+    """The end of the sentence about an unknown name, from its punctuation on."""
     if name in _ADVICE:
         return f": {_ADVICE[name]}."
     if name in ("eval_metric", "early_stopping_rounds", "callbacks", "verbose"):
@@ -139,6 +144,7 @@ def _advise(name: str, known: Collection[str]) -> str:
 
 
 def refuse_other_libraries_values(parameter: str, given: Any) -> None:
+    """Raise if `objective` or `eval_metric` has another library's value, such as "logloss"."""
     for value in given if isinstance(given, list | tuple) else [given]:
         for ours, theirs in RENAMED_VALUES[parameter].items():
             if isinstance(value, str) and value.partition("@")[0] in theirs.split():
@@ -146,11 +152,14 @@ def refuse_other_libraries_values(parameter: str, given: Any) -> None:
 
 
 def explains_keywords(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Give advice with the TypeError for an unknown keyword. The signature stays as it is."""
+    """Decorate a method, so that its TypeError for an unknown keyword comes with advice.
+
+    The method keeps its signature, which scikit-learn and `help` read.
+    """
     known = list(inspect.signature(method).parameters)
 
     @wraps(method)
-    def explaining(*arguments: Any, **keywords: Any) -> Result:
+    def wrapper(*arguments: Any, **keywords: Any) -> Result:
         owner = type(arguments[0]).__name__
         if method.__name__ != "__init__":
             owner += f".{method.__name__}"
@@ -158,4 +167,4 @@ def explains_keywords(method: Callable[Arguments, Result]) -> Callable[Arguments
             raise TypeError(message)
         return method(*arguments, **keywords)
 
-    return explaining
+    return wrapper

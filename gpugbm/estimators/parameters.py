@@ -20,45 +20,49 @@ class Parameters:
     warm_start : bool, default=False
         Keep the trees of the last fit, and add more until there are `n_estimators` rounds.
     max_depth : int, None or "auto", default="auto"
-        The most splits between root and leaf; None sets no limit. "auto" is 6, or no limit once
-        `max_leaves` is set.
+        The maximum number of splits between the root and a leaf; None sets no limit. "auto" is 6,
+        or no limit if `max_leaves` is set.
     max_leaves : int or None, default=None
-        The most leaves in a tree.
+        The maximum number of leaves in a tree; None sets no limit.
     grow_policy : {"depthwise", "lossguide"}, default="depthwise"
         Split level by level, or always at the leaf with the largest gain.
     max_bin : int, default=256
-        The most bins for a numeric column, from 2 to 256.
+        The maximum number of bins for a numeric column, from 2 to 256.
     min_child_weight : float, default=1.0
-        The least sum of hessians in a child. Under squared error this is its weighted row count.
+        The minimum sum of hessians in each child of a split. Under squared error, that sum is the
+        child's weighted row count.
     min_split_loss : float, default=0.0
-        The least gain for which a node is split (XGBoost's `gamma`).
+        The minimum gain for which a node is split (XGBoost's `gamma`).
     reg_lambda : float, default=1.0
         The L2 penalty on leaf values.
     reg_alpha : float, default=0.0
         The L1 penalty on leaf values.
     max_delta_step : float or None, default=None
-        The largest size of a leaf value, before the learning rate. None is no limit, but 3 for
-        objectives with a log link.
+        The maximum absolute value of a leaf, before the learning rate is applied. None sets no
+        limit, except for objectives with a log link, where it means 3.
     subsample : float, default=1.0
-        The share of rows that each round draws.
+        The fraction of rows that each round draws.
     colsample_bytree : float, default=1.0
-        The share of columns that each tree draws.
+        The fraction of columns that each tree draws.
     colsample_bylevel : float, default=1.0
-        The share of a tree's columns that each level draws.
+        The fraction of a tree's columns that each level draws.
     colsample_bynode : float, default=1.0
-        The share of a level's columns that each node draws.
+        The fraction of a level's columns that each node draws.
     random_state : int, default=0
-        The seed of those draws. None is 0, and a NumPy generator is asked for a seed.
+        The seed for drawing rows and columns. None means 0. Given a NumPy generator, each fit draws
+        its seed from it.
     categorical_features : "auto", list or None, default="auto"
-        The columns that are categorical besides those of text, which always are: for "auto", those
-        of a categorical dtype; otherwise exactly these names or positions, or a boolean mask.
+        Which columns are categorical. Columns of text always are. "auto" adds those of a
+        categorical dtype, a list of names, positions or booleans adds exactly those that it marks,
+        and None adds none.
     monotone_constraints : list, dict or None, default=None
         1 where the prediction may only rise with a column, -1 where it may only fall, and 0 for
-        neither: one for each column, or a dict keyed by name or position.
+        neither. Give an entry for each column, or a dict keyed by name or position.
     interaction_constraints : list of lists or None, default=None
-        Groups of columns, by name or position. The splits on the way to a leaf stay in one group.
+        Groups of columns, by name or position. The splits on the way from the root to a leaf all
+        use columns of one group.
     eval_metric : str, Metric, list of them or None, default=None
-        What is measured on each eval set after each round. None is the objective's own loss.
+        What is measured on each eval set after each round. None means the objective's loss.
     early_stopping_rounds : int or None, default=None
         Stop once the last metric on the last eval set has not improved for this many rounds.
         Predictions then use the best round.
@@ -72,9 +76,11 @@ class Parameters:
     device : {"auto", "cpu", "cuda"}, default="auto"
         Where to train and predict. "auto" takes a GPU if there is one. The model is the same.
     n_jobs : int or None, default=None
-        CPU threads. None is all usable cores (on Dask, the worker's threads), and -2 all but one.
+        The number of CPU threads. None uses all usable cores or, on Dask, the worker's threads. As
+        in joblib, -1 uses all cores and -2 all but one.
     checkpoint_dir : str, path or None, default=None
-        A folder or fsspec URL where the fit saves itself, and from where the same call resumes.
+        A folder or fsspec URL where the fit saves its progress. A later fit with the same data and
+        parameters resumes from there.
     """
 
     n_estimators: int = Params.n_estimators

@@ -24,17 +24,18 @@ class RowResult(NamedTuple):
     dtype: Any = np.float64
     # The names along the last axis. They are generated lazily, as only a Dask frame needs them.
     names: Iterable[str] = ()
-    labels: np.ndarray | None = None  # the classes, if the result is one of them
+    labels: np.ndarray | None = None  # the classes, if the result is a class label
 
 
 def output_names(model: Model) -> Iterator[str]:
+    """A name for each output: a classifier's labels, or else "output_0", "output_1", ..."""
     if model.classes is not None:
         return map(str, model.classes)
     return (f"output_{output}" for output in range(model.n_outputs))
 
 
 def contribution_names(model: Model) -> Iterator[str]:
-    """The features' names, and then one for the bias that none of them has."""
+    """The features' names, then one for the bias: "bias", with "_" added until it is unique."""
     names = model.schema.names or [f"x{column}" for column in range(model.schema.n_features)]
     yield from names
     bias = "bias"
@@ -44,6 +45,7 @@ def contribution_names(model: Model) -> Iterator[str]:
 
 
 def predict_proba(model: Model, X: Any, **options: Any) -> Array:
+    """Probabilities as float64 [row, class]. Two classes have one output, but two columns here."""
     probability = prediction.predict(model, X, **options)
     if model.n_outputs > 1:
         return probability
@@ -65,5 +67,5 @@ def predict_label(model: Model, X: Any, *, as_codes: bool = False, **options: An
 
 
 def find_leaves(model: Model, X: Any, *, base_margin: None, **options: Any) -> Array:
-    """As a `Predict`, which is always passed a margin, although leaves do not depend on one."""
+    """Find the leaves as a `Predict` function, which must take a margin even if it needs none."""
     return prediction.find_leaves(model, X, **options)

@@ -1,4 +1,8 @@
-"""What `score` measures, on rows in memory."""
+"""The estimators' `score` method, for rows in memory: R², accuracy or NDCG.
+
+It has two steps, `score_inputs` and one of `SCORE_FUNCTIONS`, so that Dask can run the first on
+each partition.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,18 +23,20 @@ from gpugbm_kernels.device import to_host
 NO_ROWS = "There is no row of nonzero weight to score."
 _UNSEEN = -1  # the code of a label that is none of the model's classes
 
-# Each takes what `score_inputs` gives.
+# Each takes the arrays that `score_inputs` returns as its arguments.
 SCORE_FUNCTIONS: dict[Task, Callable[..., float]] = {
-    "regression": lambda y, guess, weight: float(r2_score(y, guess, sample_weight=weight)),
-    "classification": lambda y, guess, weight: accuracy_score(y, guess, sample_weight=weight),
+    "regression": lambda y, y_pred, weight: float(r2_score(y, y_pred, sample_weight=weight)),
+    "classification": lambda y, y_pred, weight: accuracy_score(y, y_pred, sample_weight=weight),
     "ranking": mean_ndcg,
 }
 
 
 def score_inputs(task: Task, model: Model, data: Partition, **options: Any) -> list[np.ndarray]:
-    """The targets, predictions, weights and any queries of the rows of nonzero weight, on the host.
+    """Predict the rows, and return [targets, predictions, weights] as arrays on the host.
 
-    They are read as `fit` reads them, and labels become codes. The list is empty without such rows.
+    A ranker's list also ends with the query ids. The rows are read as `fit` reads them: those of
+    weight zero are left out, and labels become positions in the model's classes. If no row remains,
+    the list is empty.
     """
     values = CheckedPartition(data, task).values
     if not values.n_rows:
@@ -49,5 +55,5 @@ def score_inputs(task: Task, model: Model, data: Partition, **options: Any) -> l
         y = values.target[0] if width == 1 else to_host(values.target).T
         predicted = predict(model, data.X, **options)
     weight = np.ones(values.n_rows) if values.weight is None else values.weight
-    columns = [y, apply_mask(to_host(predicted), values.row_mask), weight, values.qid]
-    return [to_host(column) for column in columns if column is not None]
+    inputs = [y, apply_mask(to_host(predicted), values.row_mask), weight, values.qid]
+    return [to_host(array) for array in inputs if array is not None]

@@ -49,7 +49,7 @@ class GBMRegressor(RegressorMixin, GBM):
         Returns
         -------
         float
-            With several targets, the mean of each one's.
+            With several targets, the mean of their R² values.
         """
         return self._score(Partition(X, y, sample_weight, base_margin))
 
@@ -69,7 +69,7 @@ class GBMClassifier(ClassifierMixin, GBM):
         The loss, or a function ``(y_true, raw_prediction) -> (gradient, hessian)``.
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's training rows. "balanced" gives all classes the same
-        total.
+        total weight.
 
     Attributes
     ----------
@@ -107,9 +107,9 @@ class GBMClassifier(ClassifierMixin, GBM):
             A frame's columns are matched by name.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_classes), optional
             The raw scores to start from, as in `fit`.
-        iteration_range : (int, int), optional
-            Use the rounds from the first up to, but without, the second. The default is all of
-            them or, after early stopping, those up to the best.
+        iteration_range : (start, stop), optional
+            Use the rounds from `start` up to but not including `stop`. The default is all rounds
+            or, after early stopping, those up to and including the best.
 
         Returns
         -------
@@ -144,7 +144,7 @@ class GBMClassifier(ClassifierMixin, GBM):
     def decision_function(
         self, X: Any, *, base_margin: Any = None, iteration_range: IterationRange = None
     ) -> Any:
-        """Predict raw scores.
+        """Predict raw scores: the sum of the trees, before it is turned into probabilities.
 
         Parameters
         ----------
@@ -181,7 +181,7 @@ class GBMRanker(GBM):
     Parameters
     ----------
     objective : "ndcg", default="ndcg"
-        What the order should maximise.
+        The measure of a query's order that training maximises.
     """
 
     _task = "ranking"
@@ -207,13 +207,13 @@ class GBMRanker(GBM):
         y : array-like of shape (n_rows,)
             Relevance, from 0 to 31. A row's gain is ``2 ** y - 1``.
         sample_weight : array-like of shape (n_rows,), optional
-            For each row, not each query. A row of weight zero is as good as absent.
+            One for each row, not for each query. A row of weight zero is treated as absent.
         qid : array-like of shape (n_rows,)
             Each row's query. Required; the rows of a query need not be adjacent.
         base_margin : array-like of shape (n_rows,), optional
-            The scores to start from.
+            Each row's raw score before the first tree.
         eval_set : list of EvalSet, optional
-            Rows to score after each round, each set with its `qid`.
+            The data sets on which `eval_metric` is computed after each round. Each needs a `qid`.
 
         Returns
         -------

@@ -1,4 +1,9 @@
-"""Goes on from an earlier fit, as if it had never stopped."""
+"""Continues an earlier fit, as if it had never stopped.
+
+On the same data, 60 rounds and then a warm start with `n_estimators=100` give the model of one fit
+of 100 rounds. That takes more than the trees: the learning rate that a callback left, and the
+metric values that early stopping has seen, must carry over too.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,21 +18,37 @@ from gpugbm.training.evaluation import EarlyStopping, has_stalled
 
 @dataclass(frozen=True)
 class Ending:
-    """What a fit leaves for a warm start, besides its booster and its scores."""
+    """What a fit leaves for a warm start, besides its booster and its metric values.
 
-    given_rate: float
-    last_rate: float  # differs if a callback set it
-    digest: str | None
+    Estimators' pickles hold it, and checkpoints' names hash it, so its name, module and fields must
+    stay as they are.
+    """
+
+    given_rate: float  # the `learning_rate` parameter
+    last_rate: float  # the rate when the fit ended, which differs if a callback set it
+    digest: str | None  # of the data; None unless the fit had early stopping or checkpoints
 
 
 @dataclass(frozen=True)
 class WarmStart:
+    """An earlier fit. `adapt` prepares the new job, and `progress` says where its rounds start."""
+
     model: Model
     history: History
     ending: Ending | None
 
+    @property
+    def identity(self) -> tuple[str, History, Ending | None]:
+        """All of the earlier fit that decides the new one. A checkpoint's name hashes this."""
+        all_rounds = self.model.with_more_trees((), best_iteration=None)
+        return all_rounds.fingerprint, self.history, self.ending
+
     def adapt(self, job: Job, has_margin: bool) -> Job:
-        """The job, held to the earlier model's columns and classes."""
+        """Return the job, held to the earlier model's columns and classes. This reads no rows.
+
+        It raises or warns if `n_estimators` leaves no room for new rounds, and warns if only one of
+        the two fits has a base margin.
+        """
         if job.params.n_estimators < self.model.n_used_rounds:
             raise ValueError(
                 f"With warm_start, n_estimators is the total, so it cannot be "
@@ -54,34 +75,45 @@ class WarmStart:
     def progress(
         self, job: Job, objective: Objective, initial: Progress, digest: str | None
     ) -> Progress:
+        """Where the new fit starts: the earlier trees, learning rate and metric values.
+
+        The monitor calls this once the data is binned. `initial` holds a model of the new data
+        without trees, whose schema may have more categories, and `digest` is that data's digest.
+        """
         earlier, wanted = _kind_of(self.model), _kind_of(initial.model)
         if earlier != wanted:
             raise ValueError(f"warm_start cannot continue a model of {earlier} as one of {wanted}.")
         params, ending = job.params, self.ending
+
+        # A callback's schedule goes on from where it was, unless the user has set another rate.
         rate = params.learning_rate
         if ending and ending.given_rate == rate and job.has_callbacks:
             rate = ending.last_rate
-        # Early stopping must not compare scores on different data.
+
+        # Early stopping must not compare values that were measured on different data.
         same_data = ending is not None and digest is not None and ending.digest == digest
         kept = self.history if same_data or params.early_stopping_rounds is None else {}
 
-        def scores_of(n_rounds: int) -> History:
-            unscored = [math.nan] * n_rounds
+        def history_of(n_rounds: int) -> History:
+            """The first rounds' values of the new fit's metrics, with NaN where none is kept."""
+            unknown = [math.nan] * n_rounds
             return {
                 name: {
-                    metric: kept.get(name, {}).get(metric, unscored)[:n_rounds]
+                    metric: kept.get(name, {}).get(metric, unknown)[:n_rounds]
                     for metric in resolve_metrics(params, objective)
                 }
                 for name in job.eval_names
             }
 
-        # The rounds after the best are dropped, unless early stopping is still judging them.
+        # The earlier fit may have grown rounds after its best one. They are kept only if the new
+        # fit would not have stopped there either: its patience has not run out, and it asks for
+        # more rounds. Otherwise it goes on from the rounds that predictions used.
         stopping, n_rounds = EarlyStopping(params, objective), self.model.n_rounds
-        judged = self.model.with_more_trees((), stopping.best_round(scores_of(n_rounds)))
-        is_judging = judged.best_iteration is not None and not has_stalled(judged, params)
-        if not is_judging or params.n_estimators <= n_rounds:
+        whole = self.model.with_more_trees((), stopping.best_round(history_of(n_rounds)))
+        has_patience_left = whole.best_iteration is not None and not has_stalled(whole, params)
+        if not has_patience_left or params.n_estimators <= n_rounds:
             n_rounds = self.model.n_used_rounds
-        history = scores_of(n_rounds)
+        history = history_of(n_rounds)
         best = stopping.best_round(history)
         return Progress(self.model.recoded(initial.model.schema, n_rounds, best), rate, history)
 
