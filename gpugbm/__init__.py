@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
+# Each public name -> the module that it is loaded from. The imports above are for type checkers.
+_MODULE_OF = {
     "Booster": "booster",
     "DaskGBMClassifier": "dask.estimators",
     "DaskGBMRanker": "dask.estimators",
@@ -49,16 +50,18 @@ _HOMES = {
     "plot_tree": "plots",
 }
 # `help` and `import *` load every listed name, and must work without the dask extra too.
-__all__ = [name for name in _HOMES if find_spec("distributed") or "dask" not in _HOMES[name]]
+__all__ = [
+    name for name in _MODULE_OF if find_spec("distributed") or "dask" not in _MODULE_OF[name]
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'gpugbm' has no attribute {name!r}")
     try:
-        return getattr(import_module(f"gpugbm.{_HOMES[name]}"), name)
+        return getattr(import_module(f"gpugbm.{_MODULE_OF[name]}"), name)
     except ImportError as error:
-        if _HOMES[name].startswith("dask."):
+        if _MODULE_OF[name].startswith("dask."):
             error.add_note(f"{name} needs gpugbm's dask extra: pip install '.[dask]' in its source")
         raise
 

@@ -38,7 +38,7 @@ class Booster:
     """
 
     def __init__(self, model: object = None, /, *arguments: object, **options: object) -> None:
-        # The signature is loose so that XGBoost's ways to call it get advice.
+        # It takes any arguments, so that a call in XGBoost's style gets this advice.
         if not isinstance(model, Model):
             raise TypeError(
                 "Booster has no public constructor. Read a file with Booster.load(path), or take "
@@ -99,18 +99,19 @@ class Booster:
         Parameters
         ----------
         X : array, frame or sparse matrix of shape (n_rows, n_features)
-            Columns match the training data's by name, and categories by value.
+            Columns are matched to the training data's by name, and categories by value.
         raw : bool, default=False
-            Give the sum of the trees, before the link: log-odds, for example.
+            Return raw scores, such as log-odds: the sum of the trees, before the link function.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
             Raw scores to start from, in place of the model's base score.
         iteration_range : (start, stop), optional
-            Use these rounds, `stop` excluded. The default is all up to `best_iteration`.
+            Use the rounds from `start` up to but not including `stop`. The default is all rounds
+            or, after early stopping, those up to and including `best_iteration`.
         device : {"auto", "cpu", "cuda"}, default="auto"
             Where to compute; the result is the same to the bit. "auto" takes a GPU for data that
             lies on one, and for large jobs.
         n_jobs : int, optional
-            CPU threads. The default is all cores.
+            The number of CPU threads. The default is all cores.
 
         Returns
         -------
@@ -175,7 +176,8 @@ class Booster:
         Returns
         -------
         int32 array of shape (n_rows, n_trees)
-            Nodes as `trees_to_dataframe` numbers them. Trees go round by round, one per output.
+            Node numbers, as in `trees_to_dataframe`. The trees are in the order of the rounds, and
+            within a round in that of the outputs.
         """
         return prediction.find_leaves(
             self._model, X, iteration_range=iteration_range, device=device, n_jobs=n_jobs
@@ -187,7 +189,8 @@ class Booster:
         Parameters
         ----------
         kind : {"gain", "cover", "splits"}, default="gain"
-            A split counts for its reduction of the loss, for its rows' hessians, or for one.
+            What each split counts for: its reduction of the loss, the sum of its rows' hessians,
+            or 1.
 
         Returns
         -------
@@ -217,8 +220,9 @@ class Booster:
         Parameters
         ----------
         category_codes : bool, default=False
-            Leave out the table by which XGBoost matches a frame's categories, which Treelite
-            refuses. The model then takes only codes: positions in `attr("categories")`.
+            Leave out the table by which XGBoost matches a frame's categories by value. Treelite
+            refuses a model that has one. Categorical columns must then be given as codes, which
+            are positions in the lists of the exported model's `attr("categories")`.
 
         Returns
         -------
@@ -248,7 +252,7 @@ class Booster:
         Parameters
         ----------
         path : str or path
-            A local file or an fsspec URL; or a `checkpoint_dir` that holds one checkpoint.
+            A local file, an fsspec URL, or a `checkpoint_dir` that holds exactly one checkpoint.
 
         Returns
         -------

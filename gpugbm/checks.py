@@ -1,4 +1,8 @@
-"""Checks of single values. Those of a parameter return it as a plain Python value."""
+"""Checks of single values, such as parameters.
+
+Each `check_` function takes the name to use in its error, and returns the value as a plain Python
+one. So `np.int64(3)` and `3` give the same parameters.
+"""
 
 import math
 from collections.abc import Collection
@@ -18,7 +22,7 @@ def check_integer(name: str, value: Any, least: float = -math.inf, most: float =
 
 
 def check_number(name: str, value: Any, *, positive: bool, most: float = math.inf) -> float:
-    """A finite number that is above zero or, if not `positive`, at least zero."""
+    """Check for a finite number up to `most`. It must be above 0 if `positive`, or else >= 0."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
@@ -26,7 +30,7 @@ def check_number(name: str, value: Any, *, positive: bool, most: float = math.in
         lower = "above 0" if positive else "at least 0"
         upper = "finite" if most == math.inf else f"at most {most:g}"
         raise ValueError(f"{name} must be {lower} and {upper}, not {value}")
-    return abs(number)  # -0.0 is 0.0
+    return abs(number)  # This turns -0.0 into 0.0.
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
@@ -41,6 +45,7 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def require(condition: Any, complaint: str) -> None:
+def require(condition: Any, message: str) -> None:
+    """Like `assert`, but for data that was read from a file, so it raises ValueError."""
     if not condition:
-        raise ValueError(complaint)
+        raise ValueError(message)

@@ -1,4 +1,7 @@
-"""The one exception of our own. Bad input raises ValueError or TypeError, bad sizes MemoryError."""
+"""gpugbm's only public exception class.
+
+Bad input raises ValueError or TypeError, and a fit that would not fit in memory MemoryError.
+"""
 
 from typing import Any
 

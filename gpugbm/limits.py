@@ -1,4 +1,4 @@
-"""The stated limits, each with its reason. Past one, the refusal comes before any work."""
+"""The limits on a fit's size, each with its reason. They are checked before the work begins."""
 
 # A worker numbers its rows in 32 bits, which halves the memory that partitioning moves. Offsets
 # of cells are 64-bit, so rows times columns has no limit.
@@ -12,11 +12,12 @@ MAX_COLUMNS = 2**24
 # labels than this are nearly always identifiers, or the target of a regression.
 MAX_CLASSES = 2**16
 
-# With the missing value, a column's histogram then has 2^14 bins, or 256 KB for each node. This
-# limit refuses nothing: a column's rarer values count as missing.
+# With one more for missing values, a column's histogram has 2^14 bins, or 256 KB for each node. A
+# column with more categories is not refused: its rarer values count as missing.
 MAX_CATEGORIES = 2**14 - 1
 
-# A tree's tables take about 150 bytes a node, and are doubled whenever a tree fills them.
+# The arrays in which a tree is grown take about 150 bytes a node, and double whenever it fills
+# them.
 MAX_LEAVES = 2**20
 
 

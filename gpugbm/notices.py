@@ -1,4 +1,8 @@
-"""What gpugbm has to tell the user about a call that still goes ahead."""
+"""Warnings and notes: what gpugbm has to tell the user about a call that still goes ahead.
+
+A rank may run on another machine, where nobody would see a warning. So ranks send each `Notice` to
+the client, which calls `warn`.
+"""
 
 import sys
 import warnings
@@ -7,20 +11,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-_receiver: ContextVar[Callable[[str], None] | None] = ContextVar("receiver", default=None)
+_warning_handler: ContextVar[Callable[[str], None] | None] = ContextVar(
+    "warning_handler", default=None
+)
 
 
 class Notice(NamedTuple):
-    """A sentence for the fit's report. Ranks make them, and the caller's process shows them."""
+    """A warning or a note from the ranks. The client shows it, and adds it to the fit's report."""
 
     text: str
-    is_warning: bool = True  # if not, it is only a note in the report
+    is_warning: bool = True  # If not, it only goes to the log and the report.
 
 
 def warn(text: str) -> None:
-    """Point at the user's own line, however deep in gpugbm the cause was found."""
-    if receive := _receiver.get():
-        receive(text)
+    """Issue a UserWarning that points at the user's own line, however deep in gpugbm this is."""
+    if handler := _warning_handler.get():
+        handler(text)
         return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "gpugbm":
@@ -29,10 +35,13 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def redirecting_warnings(receive: Callable[[str], None]) -> Iterator[None]:
-    """Hand this thread's texts to a function. Python's own filters are shared by all threads."""
-    token = _receiver.set(receive)
+def redirecting_warnings(handler: Callable[[str], None]) -> Iterator[None]:
+    """Within the block, `warn` passes this thread's texts to `handler` instead of issuing them.
+
+    `warnings.catch_warnings` would not do, since all threads share the filters that it changes.
+    """
+    token = _warning_handler.set(handler)
     try:
         yield
     finally:
-        _receiver.reset(token)
+        _warning_handler.reset(token)

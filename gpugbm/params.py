@@ -1,4 +1,7 @@
-"""The parameters that decide a model."""
+"""The parameters that decide a model, as the ranks receive them.
+
+Those that only say how to run a fit, such as `device` and `verbose`, stay on the estimator.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +18,10 @@ MAX_BIN = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    """Checked on construction. The estimators document each one, and take their defaults from here.
+    """The values are checked on construction. `estimators/parameters.py` documents them.
+
+    The estimators take their defaults from here. A checkpoint's name hashes the names and values of
+    the fields that are not at their defaults, so neither a name nor a default may change.
 
     What depends on the data, such as the columns that a constraint names, is checked with the data.
     """
@@ -24,7 +30,7 @@ class Params:
     objective: Any = "squared_error"
     n_estimators: int = 100
     learning_rate: float = 0.1
-    max_depth: int | None = 6  # "auto" is already resolved
+    max_depth: int | None = 6  # The estimator has already resolved "auto".
     max_leaves: int | None = None
     grow_policy: Literal["depthwise", "lossguide"] = "depthwise"
     max_bin: int = 256
@@ -51,7 +57,10 @@ class Params:
 
 
 def _optional(check: Check) -> Check:
-    """XGBoost and LightGBM turn such a limit off with 0 or -1, so the error says how we do."""
+    """A check that also accepts None, which turns a limit off.
+
+    XGBoost and LightGBM do that with 0 or -1, so the error for such a value points to None.
+    """
 
     def checked(name: str, value: Any) -> Any:
         try:

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Users' text is shown as it is, never read as TeX.
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-_MOST_BOXES_ACROSS = 128
+_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MAX_BRANCHES = 128
 _LAST_DATE = 253402300800  # seconds from 1970 to the year 10000
 
 
@@ -26,7 +26,7 @@ def plot_learning_curves(
     Parameters
     ----------
     model : estimator
-        Fitted with an `eval_set`.
+        An estimator that was fitted with an `eval_set`.
     metric : str, optional
         A name in `model.evals_result_`. The default is the last.
     ax : matplotlib.axes.Axes, optional
@@ -40,22 +40,22 @@ def plot_learning_curves(
     history = getattr(model, "evals_result_", None)
     if not history:
         raise ValueError("Learning curves need an estimator that was fitted with an eval_set.")
-    metrics = list(dict.fromkeys(name for scores in history.values() for name in scores))
+    metrics = list(dict.fromkeys(name for by_metric in history.values() for name in by_metric))
     metric = check_choice("metric", metrics[-1] if metric is None else metric, metrics)
 
     ax = ax or _new_axes(6.4, 4.0)
     lines, labels = [], []
-    for name, scores in history.items():
-        if values := scores.get(metric):
+    for name, by_metric in history.items():
+        if values := by_metric.get(metric):
             lines += ax.plot(values, marker="o" if len(values) == 1 else "")
-            labels.append(_short(name))
+            labels.append(_shorten(name))
     if best is not None:
         lines.append(ax.axvline(best, color="0.4", linestyle="--", linewidth=1))
         labels.append(f"best round ({best})")
     for text in ax.legend(lines, labels, frameon=False).get_texts():
-        text.set(**_PLAIN)
+        text.set(**_PLAIN_TEXT)
     ax.set_xlabel("round")
-    ax.set_ylabel(_short(metric), **_PLAIN)
+    ax.set_ylabel(_shorten(metric), **_PLAIN_TEXT)
     ax.locator_params(axis="x", integer=True)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
@@ -72,7 +72,7 @@ def plot_importances(
     kind : {"gain", "cover", "splits"}, default="gain"
         As in `Booster.feature_importances`.
     max_features : int, default=20
-        The most bars to draw.
+        The maximum number of bars to draw.
     ax : matplotlib.axes.Axes, optional
         Where to draw. The default is a new figure.
 
@@ -85,12 +85,14 @@ def plot_importances(
     shown = np.argsort(-shares, kind="stable")[: check_integer("max_features", max_features, 1)]
 
     ax = ax or _new_axes(6.4, 1.0 + 0.28 * len(shown))
-    places = range(len(shown))
+    positions = range(len(shown))
     ax.bar_label(
-        ax.barh(places, shares[shown]), fmt="{:.1%}", padding=3, fontsize="small", **_PLAIN
+        ax.barh(positions, shares[shown]), fmt="{:.1%}", padding=3, fontsize="small", **_PLAIN_TEXT
     )
     ax.set_yticks(
-        places, [_column_name(model_of(booster).schema, column) for column in shown], **_PLAIN
+        positions,
+        [_column_name(model_of(booster).schema, column) for column in shown],
+        **_PLAIN_TEXT,
     )
     ax.set_ylim(len(shown) - 0.4, -0.6)
     ax.set_xlim(0, 1.12 * shares.max() or 1)
@@ -110,7 +112,7 @@ def plot_tree(
     ----------
     model : Booster or fitted estimator
     tree : int, default=0
-        Its number in `Booster.trees_to_dataframe`.
+        The tree's number in `Booster.trees_to_dataframe`.
     max_depth : int or None, default=3
         The levels of splits to draw. Deeper branches are folded.
     ax : matplotlib.axes.Axes, optional
@@ -124,19 +126,21 @@ def plot_tree(
     drawn = trained.trees[check_integer("tree", tree, 0, len(trained.trees) - 1)]
     if max_depth is not None:
         check_integer("max_depth", max_depth, 1)
-    places = _lay_out(drawn, max_depth)
-    width, height = np.max(list(places.values()), axis=0) + 1
-    if height > _MOST_BOXES_ACROSS:
+    positions = _lay_out(drawn, max_depth)
+    width, height = np.max(list(positions.values()), axis=0) + 1
+    if height > _MAX_BRANCHES:
         raise ValueError(f"{height:,.0f} branches are too many to read. Pass a lower max_depth.")
 
     ax = ax or _new_axes(2.7 * width, 0.3 + 0.55 * height)
-    for node, (x, y) in places.items():
+    for node, (x, y) in positions.items():
         left = int(drawn.left[node])
-        if left in places:
-            text, color = _question(drawn, node, trained.schema), "#eef2f7"
+        if left in positions:
+            text, color = _split_text(drawn, node, trained.schema), "#eef2f7"
             for child, answer in ((left, "yes"), (left + 1, "no")):
                 takes_missing = drawn.missing_left[node] == (child == left)
-                _draw_branch(ax, (x, y), places[child], answer + ", missing" * bool(takes_missing))
+                _draw_branch(
+                    ax, (x, y), positions[child], answer + ", missing" * bool(takes_missing)
+                )
         elif left == LEAF:
             value = drawn.value[node]
             text, color = f"{value:+.4g}", "#fbe3d5" if value > 0 else "#d6e8f7"
@@ -144,23 +148,27 @@ def plot_tree(
             text, color = "more splits", "white"
         box = {"boxstyle": "round,pad=0.35", "facecolor": color, "edgecolor": "0.6"}
         text += f"\n{drawn.count[node]:,} rows"
-        ax.text(x, y, text, ha="center", va="center", fontsize=8, bbox=box, **_PLAIN)
+        ax.text(x, y, text, ha="center", va="center", fontsize=8, bbox=box, **_PLAIN_TEXT)
     ax.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
     ax.set_axis_off()
     return ax
 
 
 def _lay_out(tree: Tree, max_depth: int | None) -> dict[int, tuple[int, float]]:
-    """Each drawn node's depth and height. Tips are a unit apart, and splits lie midway."""
+    """The position of each node to draw, as (depth, height).
+
+    Leaves and folded branches have the heights 0, 1, 2, ... from the leftmost on, and a split lies
+    midway between its children. A root with two leaves gives {0: (0, 0.5), 1: (1, 0), 2: (1, 1)}.
+    """
     heights: dict[int, float] = {}
-    depths, waiting = {}, [(0, 0)]
-    while waiting:
-        node, depth = waiting.pop()
+    depths, stack = {}, [(0, 0)]
+    while stack:
+        node, depth = stack.pop()
         depths[node] = depth
         if tree.feature[node] == LEAF or depth == max_depth:
             heights[node] = float(len(heights))
         else:
-            waiting += [(int(tree.left[node]) + side, depth + 1) for side in (1, 0)]
+            stack += [(int(tree.left[node]) + side, depth + 1) for side in (1, 0)]
     for node in sorted(depths.keys() - heights.keys(), reverse=True):
         heights[node] = (heights[tree.left[node]] + heights[tree.left[node] + 1]) / 2
     return {node: (depth, heights[node]) for node, depth in depths.items()}
@@ -182,20 +190,22 @@ def _draw_branch(ax: "Axes", start: tuple[int, float], end: tuple[int, float], l
     )
 
 
-def _question(tree: Tree, node: int, schema: Schema) -> str:
-    """What holds for the rows that go left."""
+def _split_text(tree: Tree, node: int, schema: Schema) -> str:
+    """The condition that holds for the rows that go left, such as "age < 30"."""
     column, threshold = int(tree.feature[node]), float(tree.threshold[node])
     name = _column_name(schema, column)
     if node in tree.categories:
         values = [schema.categories[column][code] for code in tree.categories[node]]
         more = f", +{len(values) - 3:,}" * (len(values) > 3)
-        return _wrapped(name, f"in {{{', '.join(_short(value, 8) for value in values[:3])}{more}}}")
+        return _wrapped(
+            name, f"in {{{', '.join(_shorten(value, 8) for value in values[:3])}{more}}}"
+        )
     if threshold == -np.inf:
         return _wrapped(name, "is missing")
     if schema.kind(column) == "datetime" and abs(threshold) < _LAST_DATE:
         moment = str(np.datetime64(int(np.ceil(threshold)), "s"))
         return _wrapped(name, f"< {moment.removesuffix('T00:00:00')}")
-    digits = 6 + 6 * (abs(threshold) >= 1e5)  # identifiers and dates such as 20180131 in full
+    digits = 6 + 6 * (abs(threshold) >= 1e5)  # Show identifiers, and dates like 20180131, in full.
     return _wrapped(name, f"< {threshold:.{digits}g}" + " s" * (schema.kind(column) == "timedelta"))
 
 
@@ -204,13 +214,17 @@ def _wrapped(name: str, condition: str) -> str:
 
 
 def _column_name(schema: Schema, column: int) -> str:
-    return f"x{column}" if schema.names is None else _short(schema.names[column])
+    return f"x{column}" if schema.names is None else _shorten(schema.names[column])
 
 
-def _short(value: object, most: int = 28) -> str:
-    """One line of printable text. The middle gives way, as names often differ only at the end."""
+def _shorten(value: object, max_length: int = 28) -> str:
+    """One line of printable text. It cuts out the middle: names often differ only at the end."""
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+    return (
+        text
+        if len(text) <= max_length
+        else f"{text[: max_length // 2]}…{text[1 - max_length // 2 :]}"
+    )
 
 
 def _booster_of(model: Any) -> Booster:

@@ -25,13 +25,13 @@ class Recovery:
     worker : str
         The lost worker's address.
     cause : str
-        What was seen of it.
+        How the loss showed itself.
     round : int
         The number of rounds that were complete, and kept.
     seconds : float
-        From the loss until training went on.
+        The time from the loss until training went on.
     dropped_rows : int
-        Rows given up under ``on_worker_loss="drop"``.
+        The rows that were given up under ``on_worker_loss="drop"``.
     """
 
     worker: str
@@ -57,16 +57,16 @@ class Report:
     rows : int
         Training rows of nonzero weight, over all workers.
     workers : tuple
-        Those that finished the fit, each with `address`, `device` and `rows`.
+        The workers that finished the fit, each with `address`, `device` and `rows`.
     transport : str
-        What carried the histograms between them.
+        What carried the histograms between the workers.
     recoveries : tuple
         The workers lost on the way, each with `worker`, `cause`, `round`, `seconds` and
         `dropped_rows`.
     seconds : dict
         For each phase, the time that the slowest worker took.
     collective_calls, collective_bytes : int
-        How often the workers exchanged data, and how much each one contributed.
+        How often the workers exchanged data, and how many bytes each one contributed.
     notes : tuple of str
         Whatever else shaped the run, such as a checkpoint that it resumed from.
     """
@@ -112,7 +112,7 @@ class Report:
 def join_summaries(
     summaries: Mapping[str, RankSummary], transport: str, notes: Iterable[str] = ()
 ) -> Report:
-    """The report of one attempt, from its ranks' summaries by address."""
+    """Make the report of one attempt. `summaries` has each rank's, by its worker's address."""
     ranks = summaries.values()
     seconds: dict[str, float] = {}
     for rank in ranks:

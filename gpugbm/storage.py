@@ -1,4 +1,4 @@
-"""Whole files, at a local path or an fsspec URL."""
+"""Writes whole files safely, at a local path or an fsspec URL, for models and checkpoints."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ Location = str | os.PathLike[str]
 
 
 def locate(location: Location) -> tuple[Any, str]:
-    """The fsspec file system, and the path in it."""
-    import fsspec  # only a process that uses files needs it
+    """Return the location's fsspec file system, and its path within that."""
+    import fsspec  # Only a process that uses files pays for this import.
 
     text = os.fspath(location)
     if "://" in text:
@@ -22,35 +22,40 @@ def locate(location: Location) -> tuple[Any, str]:
 
 
 def write(files: Any, path: str, content: bytes) -> None:
-    """Replace a file in one step, so that a reader or a crash never meets half of one."""
+    """Replace a file in one step, so that neither a reader nor a crash meets half of one.
+
+    The content goes to a temporary file beside it, which then takes its place. `files` and `path`
+    come from `locate`.
+    """
     if files.isdir(path):
         raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Name a file in it.")
     if "local" in files.protocol:
         _write_local(Path(path).resolve(), content)
         return
-    draft = f"{path}.{uuid.uuid4().hex}.tmp"
+    temporary = f"{path}.{uuid.uuid4().hex}.tmp"
     try:
-        files.pipe_file(draft, content)
+        files.pipe_file(temporary, content)
         try:
-            files.cp_file(draft, path)  # fsspec's general `mv` takes both paths for patterns
+            # Copying comes first, as fsspec's generic `mv` reads both paths as glob patterns.
+            files.cp_file(temporary, path)
         except NotImplementedError:
-            files.mv(draft, path)  # a store that cannot copy, such as SFTP, renames on its own
+            files.mv(temporary, path)  # A store that cannot copy, such as SFTP, has its own `mv`.
     finally:
         with suppress(OSError):
-            files.rm_file(draft)
+            files.rm_file(temporary)
 
 
 def _write_local(target: Path, content: bytes) -> None:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {target.name}: there is no folder {target.parent}.")
-    draft = target.with_name(f".gpugbm-{uuid.uuid4().hex}.tmp")
+    temporary = target.with_name(f".gpugbm-{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
 
 
 def trees_to_dataframe(model: Model) -> "pandas.DataFrame":
+    """A row for each node of each tree. `Booster.trees_to_dataframe` documents the columns."""
     import pandas as pd
 
     def joined(name: str, dtype: type) -> np.ndarray:
         return np.concatenate([np.empty(0, dtype), *(getattr(tree, name) for tree in model.trees)])
 
     sizes = np.array([len(tree.feature) for tree in model.trees], np.int64)
-    roots, index = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
+    roots, tree_of_node = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
     column, left = joined("feature", np.int64), joined("left", np.int64)
     leaves, names = column == LEAF, model.schema.names
     threshold = np.where(leaves, np.nan, joined("threshold", np.float64))
@@ -30,10 +31,10 @@ def trees_to_dataframe(model: Model) -> "pandas.DataFrame":
             threshold[root + node] = np.nan
     return pd.DataFrame(
         {
-            "tree": index,
-            "round": index // model.n_outputs,
-            "output": index % model.n_outputs,
-            "node": np.arange(len(column)) - roots[index],
+            "tree": tree_of_node,
+            "round": tree_of_node // model.n_outputs,
+            "output": tree_of_node % model.n_outputs,
+            "node": np.arange(len(column)) - roots[tree_of_node],
             "depth": np.concatenate([np.empty(0, np.int64), *map(_depths, model.trees)]),
             "feature": pd.arrays.IntegerArray(column, leaves)
             if names is None

@@ -1,7 +1,11 @@
-"""Writes Universal Binary JSON, as XGBoost reads it.
+"""Writes Universal Binary JSON (UBJSON), as XGBoost reads it.
 
-A NumPy array goes in as its bytes. As JSON text, each number would become an object of some fifty
-bytes in XGBoost's parser, and XGBoost's format has a number for each byte of each category.
+It is used in place of JSON text to save memory. XGBoost's format has a number for each byte of each
+category, and its parser makes each number in a text an object of some fifty bytes. In UBJSON, a
+NumPy array goes in as its bytes.
+
+A value starts with a marker for its type. "#" precedes a list's length, and "$" the type of all its
+items. Numbers are big-endian.
 """
 
 import struct

@@ -1,4 +1,4 @@
-"""Hands a model to XGBoost, and says what XGBoost cannot hold."""
+"""Hands a model to XGBoost, and warns of each way in which XGBoost could predict differently."""
 
 import json
 import re
@@ -19,23 +19,29 @@ from gpugbm.objectives.links import LOGIT
 if TYPE_CHECKING:
     import xgboost
 
-_LARGEST_DENSE_INTEGER = 2**24  # above it, float32 skips whole numbers
+_MAX_EXACT_FLOAT32_INTEGER = 2**24  # Above it, float32 skips whole numbers.
 # XGBoost clips a probability at 1e-6, and float32 blurs the log-odds of one above 0.9999.
-_LEAST_LOG_ODDS, _MOST_LOG_ODDS = -13.8, 9.2
-_CODES = "A value's code is its position in its column's list in the model's attr('categories')."
+_MIN_LOG_ODDS, _MAX_LOG_ODDS = -13.8, 9.2
+_CODE_HINT = (
+    "A value's code is its position in its column's list in the model's attr('categories')."
+)
 _REFUSED_IN_NAMES = re.compile(r"[][<\0\ud800-\udfff]")
 
 
 def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
+    """Export the rounds that predictions use. `Booster.to_xgboost` documents the argument."""
     import xgboost
 
     if list(map(int, xgboost.__version__.split(".")[:2])) < FORMAT_VERSION[:2]:
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
-    for caveat in _caveats(model, category_codes):
-        warn(caveat)
+    for text in _warnings(model, category_codes):
+        warn(text)
     seen, names = model.schema.categories, model.schema.names
+    # Whether XGBoost is to match a frame's categories by value. It does so for all columns or none.
     by_value = not category_codes and all(map(is_storable, seen.values()))
-    categories = {at: in_code_order(values) if by_value else values for at, values in seen.items()}
+    categories = {
+        column: in_code_order(values) if by_value else values for column, values in seen.items()
+    }
     exported = xgboost.Booster(model_file=ubjson.dumps(to_document(model, categories, by_value)))
     if names and not any(map(_REFUSED_IN_NAMES.search, names)):
         exported.feature_names = list(names)
@@ -44,7 +50,7 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
     return exported
 
 
-def _caveats(model: Model, category_codes: bool) -> Iterator[str]:
+def _warnings(model: Model, category_codes: bool) -> Iterator[str]:
     schema = model.schema
     names = schema.names or range(schema.n_features)
     if coarse := [names[column] for column in _coarse_columns(model.used_trees)]:
@@ -53,7 +59,7 @@ def _caveats(model: Model, category_codes: bool) -> Iterator[str]:
             f"{coarse}: rows just below a threshold can go the other way. Shift or rescale these "
             "columns before training."
         )
-    if model.link == LOGIT and not _LEAST_LOG_ODDS < model.base_score[0] < _MOST_LOG_ODDS:
+    if model.link == LOGIT and not _MIN_LOG_ODDS < model.base_score[0] < _MAX_LOG_ODDS:
         yield (
             "XGBoost holds the base score as a float32 probability, and this one is too near 0 or "
             f"1: its raw scores will be off unless you give it base_margin={model.base_score[0]}."
@@ -64,22 +70,23 @@ def _caveats(model: Model, category_codes: bool) -> Iterator[str]:
             "it an array with the columns in their training order."
         )
     if not category_codes:
-        yield from _category_caveats(schema)
+        yield from _category_warnings(schema)
 
 
-def _category_caveats(schema: Schema) -> Iterator[str]:
+def _category_warnings(schema: Schema) -> Iterator[str]:
     names = schema.names or range(schema.n_features)
     categories = {names[column]: values for column, values in schema.categories.items()}
-    if strange := [name for name, values in categories.items() if not is_storable(values)]:
+    if unstorable := [name for name, values in categories.items() if not is_storable(values)]:
         yield (
-            f"XGBoost cannot store the categories of the columns {strange}, so the exported model "
-            f"reads every categorical column as codes, as with category_codes=True. {_CODES}"
+            f"XGBoost cannot store the categories of the columns {unstorable}, so the exported "
+            "model reads every categorical column as codes, as with category_codes=True. "
+            f"{_CODE_HINT}"
         )
         return
     texts = {name: values for name, values in categories.items() if is_text(values)}
-    if accented := [name for name, values in texts.items() if not all(map(str.isascii, values))]:
+    if not_ascii := [name for name, values in texts.items() if not all(map(str.isascii, values))]:
         yield (
-            f"The columns {accented} have categories beyond ASCII, which XGBoost misreads in a "
+            f"The columns {not_ascii} have categories beyond ASCII, which XGBoost misreads in a "
             "pandas frame. Give it a Polars frame, or codes."
         )
     integers = [name for name in categories if name not in texts]
@@ -87,7 +94,7 @@ def _category_caveats(schema: Schema) -> Iterator[str]:
     # A model does not record whether its training frame held these as numbers or as categoricals.
     if misread or (integers and schema.names):
         in_arrays = (
-            f"It would take plain numbers in {misread} for codes, and predict wrongly. {_CODES}"
+            f"It would take plain numbers in {misread} for codes, and predict wrongly. {_CODE_HINT}"
             if misread
             else "An array can hold the numbers themselves."
         )
@@ -98,7 +105,11 @@ def _category_caveats(schema: Schema) -> Iterator[str]:
 
 
 def _coarse_columns(trees: Sequence[Tree]) -> list[int]:
-    """Those with a threshold that float32 merges with another, with zero or with a whole number."""
+    """The columns whose thresholds are too fine for float32.
+
+    Rounding either merges one of them with another or with zero, or one is so large that float32 no
+    longer tells the whole numbers near it apart.
+    """
     thresholds: dict[int, set[float]] = {}
     for tree in trees:
         splits = (tree.feature != LEAF) & np.isfinite(tree.threshold)
@@ -109,6 +120,6 @@ def _coarse_columns(trees: Sequence[Tree]) -> list[int]:
     return [
         column
         for column, values in sorted(thresholds.items())
-        if max(map(abs, values)) > _LARGEST_DENSE_INTEGER
+        if max(map(abs, values)) > _MAX_EXACT_FLOAT32_INTEGER
         or len(np.unique(to_float32(list(values)))) < len(values)
     ]

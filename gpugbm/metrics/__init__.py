@@ -1,4 +1,13 @@
-"""What can be measured on an eval set. Each score has the same bits on any device and layout."""
+"""What eval sets are measured by. A value has the same bits on any device and any cluster.
+
+base.py      `MetricSpec`, which describes a metric, and `EvalData`, which it is given
+registry.py  turns `eval_metric` into those; a new metric is entered here
+means.py     the metrics that are a mean over rows: the objectives' losses, RMSE and accuracy
+auc.py       ROC AUC and average precision
+ndcg.py      NDCG, for rankers
+ties.py      finds runs of tied predictions, for the last two
+custom.py    `Metric`, which wraps a user's function
+"""
 
 from gpugbm.metrics.base import EvalData, MetricSpec
 from gpugbm.metrics.custom import Metric

@@ -1,4 +1,17 @@
-"""ROC AUC and average precision, defined as in scikit-learn, ties included."""
+"""ROC AUC and average precision, defined as in scikit-learn, ties included.
+
+Both are areas under a curve that is traced by lowering a threshold through the predictions. The
+curve has a first point, before any row, and then one for each distinct prediction, so tied rows
+enter together. For four rows, sorted:
+
+    prediction           0.9   0.8   0.8   0.1
+    label                1     1     0     0
+    true_positives   0   1           2     2
+    false_positives  0   0           1     2
+
+This gives a ROC AUC of 7/8, and an average precision of 5/6. With weights, the two arrays hold sums
+of weights in place of counts.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,12 +24,16 @@ from gpugbm.metrics.base import EvalData, Evaluator
 from gpugbm.metrics.ties import differs_from_previous, prefix_sums, tie_bounds
 from gpugbm_kernels.device import Array, to_host
 
-# Of the total weights of the positive and of the negative rows down to each distinct score, from 0.
-Area = Callable[[Array, Array], float]
+# Takes the true positives and the false positives, both float64 [point], and returns an area.
+AreaFunction = Callable[[Array, Array], float]
 
 
-def area_under(area: Area, data: EvalData) -> Evaluator:
-    """Every rank holds the whole eval set. Several classes average each one's against the rest."""
+def make_evaluator(area: AreaFunction, data: EvalData) -> Evaluator:
+    """An evaluator of the area. With over two classes, it is the mean of each one-vs-rest area.
+
+    The order of all rows matters, so every rank gathers the whole eval set and computes the same
+    value. Classes that the eval set lacks are left out of the mean.
+    """
     xp, ((labels,), weight) = data.device.xp, data.gather_truth()
     present = np.unique(to_host(labels)).astype(int).tolist()
     if len(present) < 2:
@@ -24,34 +41,44 @@ def area_under(area: Area, data: EvalData) -> Evaluator:
             f"The eval set {data.name!r} has one class only; AUC and average precision need two."
         )
 
-    def against_rest(label: int, scores: Array) -> float:
-        order = xp.argsort(0.0 - scores)
-        ends = tie_bounds(xp, differs_from_previous(scores[order]))
+    def one_vs_rest(label: int, predicted: Array) -> float:
+        order = xp.argsort(0.0 - predicted)  # from the highest prediction down
+        bounds = tie_bounds(xp, differs_from_previous(predicted[order]))
         positive = labels[order] == label
 
-        def running_weight(side: Array) -> Array:
-            """Each side has its own fixed point, as one may outweigh the other by far."""
-            counts, unit = (
-                (side, 1.0) if weight is None else fixed_point(weight[order] * side, SingleRank())
-            )
-            return prefix_sums(xp, counts)[ends] * unit
+        def running_weight(is_counted: Array) -> Array:
+            """The weight of the marked rows down to each point of the curve, summed as integers.
+
+            Positive and negative rows each get their own fixed-point scale, since one side may
+            outweigh the other by far.
+            """
+            counts, unit = is_counted, 1.0
+            if weight is not None:
+                counts, unit = fixed_point(weight[order] * is_counted, SingleRank())
+            return prefix_sums(xp, counts)[bounds] * unit
 
         return area(running_weight(positive), running_weight(~positive))
 
     def evaluate(predicted: Array) -> float:
-        whole = data.gather(predicted)
-        if len(whole) == 1:
-            return against_rest(1, whole[0])
-        return math.fsum(against_rest(label, whole[label]) for label in present) / len(present)
+        all_rows = data.gather(predicted)
+        if len(all_rows) == 1:
+            return one_vs_rest(1, all_rows[0])
+        return math.fsum(one_vs_rest(label, all_rows[label]) for label in present) / len(present)
 
     return evaluate
 
 
-def roc_curve(hits: Array, misses: Array) -> float:
-    trapezoids = (misses[1:] - misses[:-1]) / misses[-1] * ((hits[1:] + hits[:-1]) / hits[-1])
-    return exact_sum(trapezoids, SingleRank()) / 2
+def roc_auc(true_positives: Array, false_positives: Array) -> float:
+    """The area under the ROC curve, by the trapezoidal rule."""
+    widths = (false_positives[1:] - false_positives[:-1]) / false_positives[-1]
+    twice_heights = (true_positives[1:] + true_positives[:-1]) / true_positives[-1]
+    return exact_sum(widths * twice_heights, SingleRank()) / 2
 
 
-def precision_curve(hits: Array, misses: Array) -> float:
-    precision = hits[1:] / (hits[1:] + misses[1:]).clip(min=np.finfo(np.float64).tiny)
-    return exact_sum((hits[1:] - hits[:-1]) / hits[-1] * precision, SingleRank())
+def average_precision(true_positives: Array, false_positives: Array) -> float:
+    """The sum, over the curve's points, of the rise in recall times the precision there."""
+    # A tiny weight can round to zero in fixed point, so the divisor needs a floor.
+    selected = (true_positives[1:] + false_positives[1:]).clip(min=np.finfo(np.float64).tiny)
+    precision = true_positives[1:] / selected
+    rise_in_recall = (true_positives[1:] - true_positives[:-1]) / true_positives[-1]
+    return exact_sum(rise_in_recall * precision, SingleRank())

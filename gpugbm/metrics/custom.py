@@ -25,7 +25,7 @@ class Metric:
         on the target's scale: for a classifier, the probability of the second class, or a column
         for each class if there are over two. `sample_weight` is passed only if the set has weights.
     greater_is_better : bool, default=False
-        Which way early stopping wants the value to go.
+        Whether early stopping looks for the highest value, rather than the lowest.
     name : str, optional
         Its key in `evals_result_`. The default is the function's name.
 
@@ -47,14 +47,18 @@ class Metric:
 
 
 def name_of(metric: Metric) -> str:
+    """The metric's key in `evals_result_`."""
     function = getattr(metric.function, "func", metric.function)  # a partial has no name
     return str(metric.name or getattr(function, "__name__", type(function).__name__))
 
 
-def call_on_one_rank(metric: Metric, data: EvalData) -> Evaluator:
-    """The others take rank 0's word, so they agree even if the function is not reproducible."""
+def make_custom_evaluator(metric: Metric, data: EvalData) -> Evaluator:
+    """An evaluator that gathers the eval set, and calls the user's function on rank 0 alone.
+
+    The other ranks take rank 0's value, so all agree even if the function is not reproducible.
+    """
     target, weight = data.gather_truth()
-    y_true = _as_users_hold(target)
+    y_true = _rows_first(target)
     if data.info.classes is not None:
         y_true = data.info.classes[y_true.astype(np.intp)]
 
@@ -69,14 +73,17 @@ def call_on_one_rank(metric: Metric, data: EvalData) -> Evaluator:
         return float(value)
 
     def evaluate(predicted: Array) -> float:
-        whole = data.gather(predicted)
-        value = call(_as_users_hold(whole)) if data.collective.rank == 0 else 0.0
+        all_rows = data.gather(predicted)
+        value = call(_rows_first(all_rows)) if data.collective.rank == 0 else 0.0
         return data.collective.allgather(value)[0]
 
     return evaluate
 
 
-def _as_users_hold(columns: Array) -> np.ndarray:
-    """A copy, so that a function that writes to its arguments cannot harm the fit."""
-    host = to_host(columns)
+def _rows_first(values: Array) -> np.ndarray:
+    """Turn [output, row] into a NumPy array of [row] or [row, output], as users expect it.
+
+    It is a copy, so that a function that writes to its arguments cannot harm the fit.
+    """
+    host = to_host(values)
     return (host[0] if len(host) == 1 else host.T).copy()

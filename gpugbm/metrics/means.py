@@ -14,11 +14,12 @@ PerRowMetric = Callable[[Array, Array, Device], Array]
 
 
 def mean_of(metric: PerRowMetric, data: EvalData) -> Evaluator:
+    """An evaluator of the weighted mean of a per-row metric, over all ranks' rows."""
     return lambda predicted: data.mean(metric(data.info.target, predicted, data.device))
 
 
 def root_mean_squared_error(data: EvalData) -> Evaluator:
-    """With several targets, the mean of each one's, as in scikit-learn."""
+    """An evaluator of the RMSE. Several targets give the mean of theirs, as in scikit-learn."""
 
     def evaluate(predicted: Array) -> float:
         squares = SquaredErrorLoss().loss(data.info.target, predicted, data.device)
@@ -27,7 +28,7 @@ def root_mean_squared_error(data: EvalData) -> Evaluator:
     return evaluate
 
 
-def is_right(target: Array, predicted: Array, device: Device) -> Array:
+def is_correct(target: Array, predicted: Array, device: Device) -> Array:
     return (_predicted_class(predicted) == target).astype(np.float64)
 
 

@@ -1,4 +1,4 @@
-"""From what `eval_metric` says to the metrics that it means."""
+"""Turns the `eval_metric` parameter into the metrics that it names."""
 
 import re
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 from gpugbm.metrics import auc, means, ndcg
 from gpugbm.metrics.base import MetricSpec
-from gpugbm.metrics.custom import Metric, call_on_one_rank, name_of
+from gpugbm.metrics.custom import Metric, make_custom_evaluator, name_of
 from gpugbm.objectives import Objective
 from gpugbm.objectives.registry import OBJECTIVES
 from gpugbm.params import Params
@@ -25,7 +25,7 @@ _NDCG = re.compile(r"ndcg(_exp)?(?:@([1-9][0-9]*))?")
 
 
 def resolve_metrics(params: Params, objective: Objective) -> dict[str, MetricSpec]:
-    """By the names that the user gave them, in the user's order."""
+    """The fit's metrics, in the user's order and under the names that the user gave them."""
     wanted = objective.default_metric if params.eval_metric is None else params.eval_metric
     specs = {}
     for metric in wanted if isinstance(wanted, list | tuple) else [wanted]:
@@ -41,7 +41,7 @@ def resolve_metrics(params: Params, objective: Objective) -> dict[str, MetricSpe
 def _resolve(metric: Any, params: Params, objective: Objective) -> tuple[str, MetricSpec]:
     if isinstance(metric, Metric):
         return name_of(metric), MetricSpec(
-            partial(call_on_one_rank, metric), metric.greater_is_better
+            partial(make_custom_evaluator, metric), metric.greater_is_better
         )
     if not isinstance(metric, str):
         raise TypeError(
@@ -49,9 +49,9 @@ def _resolve(metric: Any, params: Params, objective: Objective) -> tuple[str, Me
         )
     if params.task == "ranking":
         if match := _NDCG.fullmatch(metric):
-            top = int(match[2]) if match[2] else None
+            k = int(match[2]) if match[2] else None
             return metric, MetricSpec(
-                partial(ndcg.ndcg, top, bool(match[1])), greater_is_better=True
+                partial(ndcg.make_evaluator, k, bool(match[1])), greater_is_better=True
             )
         choices = ["ndcg", "ndcg@k", "ndcg_exp", "ndcg_exp@k"]
     else:
@@ -68,8 +68,9 @@ def _resolve(metric: Any, params: Params, objective: Objective) -> tuple[str, Me
 def _built_in(trained: Objective) -> dict[str, MetricSpec]:
     """The metrics of a regression or a classification that is trained with this objective.
 
-    Each objective's loss is a metric of the same name, wherever it is defined. That of the trained
-    one has its setting, and the others have their defaults.
+    Each objective's loss is a metric of the same name, provided that it is defined for the trained
+    objective's predictions. The trained objective's loss has its setting, such as a quantile's
+    level, and the others have their defaults.
     """
     is_classifier = trained.task == "classification"
     losses = (trained if type(trained) is one else one() for one in OBJECTIVES)
@@ -84,10 +85,10 @@ _REGRESSION = {"rmse": MetricSpec(means.root_mean_squared_error)}
 _CLASSIFICATION = {
     "error_rate": MetricSpec(partial(means.mean_of, means.is_wrong), needs_calibration=True),
     "accuracy": MetricSpec(
-        partial(means.mean_of, means.is_right), greater_is_better=True, needs_calibration=True
+        partial(means.mean_of, means.is_correct), greater_is_better=True, needs_calibration=True
     ),
-    "roc_auc": MetricSpec(partial(auc.area_under, auc.roc_curve), greater_is_better=True),
+    "roc_auc": MetricSpec(partial(auc.make_evaluator, auc.roc_auc), greater_is_better=True),
     "average_precision": MetricSpec(
-        partial(auc.area_under, auc.precision_curve), greater_is_better=True
+        partial(auc.make_evaluator, auc.average_precision), greater_is_better=True
     ),
 }

@@ -1,4 +1,11 @@
-"""Finds the runs of equal values in a sorted array, on either device."""
+"""Finds the runs of equal values in a sorted array, on either device.
+
+For the values [9, 8, 8, 1]:
+
+    changes = differs_from_previous(values)   [True, False, True]
+    tie_bounds(xp, changes)                   [0, 1, 3, 4]
+    prefix_sums(xp, changes)                  [0, 1, 1, 2], which is each value's run
+"""
 
 from types import ModuleType
 
@@ -18,5 +25,5 @@ def tie_bounds(xp: ModuleType, changes: Array) -> Array:
 
 
 def prefix_sums(xp: ModuleType, counts: Array) -> Array:
-    """The sums of the first 0, 1, 2, ... counts."""
+    """The sums of the first 0, 1, 2, ... counts, as int64. There is one more than of counts."""
     return xp.concatenate([xp.zeros(1, np.int64), counts.cumsum(dtype=np.int64)])

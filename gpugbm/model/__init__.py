@@ -1,1 +1,12 @@
-"""The parts of a trained model, behind `Booster`."""
+"""A trained model, and what is done with one. Users reach it through `gpugbm.Booster`.
+
+model.py            `Model`: the trees, the schema and the link, for the rest of gpugbm to use
+tree.py             one tree, as arrays with an entry for each node
+prediction.py       predictions, SHAP values and leaf indices for the user's rows
+blocks.py           feeds a table's rows to the kernels, a block at a time
+forest.py           packs the trees into the layout that the prediction kernels read
+shap_paths.py       the tables that the TreeSHAP kernel reads besides
+model_file.py       the JSON file that `Booster.save` writes, and the checks on reading one
+checkpoint_file.py  a checkpoint's file, which `Booster.load` reads too
+class_labels.py     class labels as text, for those files and for the fingerprint
+"""

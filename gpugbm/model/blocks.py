@@ -1,4 +1,7 @@
-"""Feeds a table's rows to the prediction kernels, block by block."""
+"""Feeds a table's rows to the prediction kernels, block by block.
+
+Work is counted in *walks*. A walk takes one row from the root of one tree to a leaf.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,13 +12,15 @@ from gpugbm.model.tree import Tree
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.predict import SparseRows
 
-# Ctrl-C is heard only between blocks, so one takes up to a quarter of a second on a core. It still
-# has rows enough for the CPU's vectors, or for the threads of a GPU.
+# Python notices Ctrl-C only between blocks, so a block's work is limited to about a quarter of a
+# second on one core. However large the model, a block still has enough rows to fill a CPU's vectors
+# or a GPU's threads.
 _BLOCK_WALKS = {"cpu": 1 << 24, "cuda": 1 << 34}
-_LEAST_ROWS = {"cpu": 32, "cuda": 1 << 16}
+_MIN_BLOCK_ROWS = {"cpu": 32, "cuda": 1 << 16}
 
 
 def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
+    """A block of rows on the device, as the kernels take it: [row, column], or in CSR form."""
     if table.is_sparse:
         return to_device(SparseRows(*table.csr(rows)), device)
     return device.asarray(table.dense(rows, ALL))
@@ -24,19 +29,20 @@ def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
 def map_blocks(
     function: Callable[[slice], None], table: Table, width: int, walks: int, device: Device
 ) -> None:
-    """Call `function(rows)` on blocks that are small as read, in their results and in their work.
+    """Call `function(rows)` for each block of the table, perhaps on several threads at once.
 
-    A row has `width` results, and takes as long as `walks` walks from a root to a leaf.
+    A block is limited in three ways: by the memory for its features, by the memory for its results,
+    of which a row has `width`, and by its time, of which a row takes `walks` walks.
     """
     cells = table.block_cells(device)
-    in_time = max(_BLOCK_WALKS[device.kind] // max(walks, 1), _LEAST_ROWS[device.kind])
-    most_rows = min(cells // max(width, 1), in_time)
+    rows_by_time = max(_BLOCK_WALKS[device.kind] // max(walks, 1), _MIN_BLOCK_ROWS[device.kind])
+    max_rows = min(cells // max(width, 1), rows_by_time)
     blocks = [
         rows
         for block in table.row_blocks(cells)
-        for rows in fixed_slices(block.start, block.stop, most_rows)
+        for rows in fixed_slices(block.start, block.stop, max_rows)
     ]
-    if table.on_gpu:  # only this thread is on the caller's GPU and stream
+    if table.on_gpu:  # Only this thread has the caller's GPU and stream as its current ones.
         for rows in blocks:
             function(rows)
     else:
@@ -46,7 +52,10 @@ def map_blocks(
 def add_scores(
     trees: Sequence[Tree], tables: Sequence[Table], scores: Array, device: Device
 ) -> None:
-    """Add whole rounds of trees to the raw scores, [n_outputs, n_rows], of the tables' rows."""
+    """Add the leaf values of whole rounds of trees to `scores`, in place. Training uses this.
+
+    `scores` is float64 [output, row] on the device, and has the tables' rows one after another.
+    """
     if not trees:
         return
     kinds = {table.is_sparse for table in tables}

@@ -1,6 +1,8 @@
-"""A checkpoint's file, which holds a model among a fit's progress.
+"""The format of a checkpoint's file. `callbacks/checkpoints.py` decides what it holds, and when.
 
-It is two lines of JSON: a header with the version and the second line's SHA-256, then the progress.
+It is two lines of JSON. The first is a header with the version and the second line's SHA-256. The
+second is a fit's progress, with the model's document under the key "booster". The format lives in
+this package because `Booster.load` reads it too.
 """
 
 import hashlib
@@ -38,7 +40,7 @@ def unpack(content: bytes) -> dict[str, Any]:
 
 
 def only_one_in(files: Any, folder: str) -> str:
-    """The path of the checkpoint in a folder of an fsspec file system."""
+    """The path of the only checkpoint in a folder. `files` is an fsspec file system."""
     paths = sorted(path for path in files.ls(folder, detail=False) if path.endswith(SUFFIX))
     if len(paths) != 1:
         advice = f"Name one of them, such as {paths[0]}." if paths else "Name a model's file."

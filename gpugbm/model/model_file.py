@@ -1,6 +1,11 @@
-"""A model as plain JSON values, and those as a file. docs/model-format.md describes both.
+"""Saves and loads models. docs/model-format.md describes the format.
 
-Kernels do not check their indices, so whatever is read here is checked in full.
+There are two layers. `to_document` and `from_document` convert between a `Model` and a *document*
+of plain JSON values, which is also what a pickle and a checkpoint hold. `write` and `read` put a
+document in a file, with a checksum.
+
+Kernels do not check their indices, so a malformed tree could crash the process. Every document is
+therefore checked in full as it is read.
 """
 
 import hashlib
@@ -20,6 +25,7 @@ from gpugbm.model.tree import LEAF, Tree
 from gpugbm.objectives.links import LINKS
 
 FORMAT, VERSION = "gpugbm", 1
+# The arrays of a `Tree`, with their dtypes.
 _NODE_FIELDS = {
     "feature": np.int32,
     "threshold": np.float64,
@@ -30,17 +36,19 @@ _NODE_FIELDS = {
     "count": np.int64,
     "cover": np.float64,
 }
+# A dtype's kind -> the Python types that a list for it may hold.
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}}
 _NOT_IN_JSON = ("inf", "-inf", "nan")
 
 
 def write(model: Model, location: storage.Location) -> None:
     document = to_document(model)
-    text = _compact(document | {"checksum": _checksum(document)})
+    text = _to_json(document | {"checksum": _checksum(document)})
     storage.write(*storage.locate(location), text.encode() + b"\n")
 
 
 def read(location: storage.Location) -> Model:
+    """Load a model's file, a checkpoint, or the only checkpoint in a folder."""
     files, path = storage.locate(location)
     if files.isdir(path):
         path = checkpoint_file.only_one_in(files, path)
@@ -60,13 +68,16 @@ def read(location: storage.Location) -> Model:
         raise ValueError(f"Cannot load {path}. {error}") from error
 
 
-def _compact(document: dict[str, Any], sort_keys: bool = False) -> str:
+def _to_json(document: dict[str, Any], sort_keys: bool = False) -> str:
     return json.dumps(document, separators=(",", ":"), sort_keys=sort_keys)
 
 
 def _checksum(document: dict[str, Any]) -> str:
-    """Of the values, not the bytes, so that it outlives re-indenting and new line endings."""
-    return hashlib.sha256(_compact(document, sort_keys=True).encode()).hexdigest()
+    """Hash the values rather than the file's bytes, so that re-indenting it does no harm.
+
+    Nor do other line endings, or another order of the keys.
+    """
+    return hashlib.sha256(_to_json(document, sort_keys=True).encode()).hexdigest()
 
 
 def to_document(model: Model) -> dict[str, Any]:
@@ -81,6 +92,7 @@ def to_document(model: Model) -> dict[str, Any]:
         "best_iteration": model.best_iteration,
         "classes": None if model.classes is None else class_labels.to_document(model.classes),
         "schema": model.schema.to_document(),
+        # Beside the schema, since release 0.1.0 refuses a schema with a key that it does not know.
         **({"inputs": inputs.to_document()} if inputs else {}),
         "trees": [_tree_to_document(tree) for tree in model.trees],
     }
@@ -96,6 +108,7 @@ def _tree_to_document(tree: Tree) -> dict[str, Any]:
 
 
 def _to_list(array: np.ndarray) -> list[Any]:
+    """An array as JSON values. JSON has no infinity or NaN, so these become strings."""
     if np.isfinite(array).all():
         return array.tolist()
     return [number if math.isfinite(number) else repr(number) for number in array.tolist()]
@@ -150,6 +163,7 @@ def _tree_from_document(document: dict[str, Any]) -> Tree:
 
 
 def _from_list(document: dict[str, Any], name: str, dtype: type) -> np.ndarray:
+    """Read `document[name]` as an array, refusing values that NumPy would silently convert."""
     items, kind = document[name], np.dtype(dtype).kind
     require(isinstance(items, list), f"{name!r} is not a list")
     types = set(map(type, items))
@@ -169,7 +183,7 @@ def _check_model(model: Model) -> None:
     require(len(model.trees) % model.n_outputs == 0, "the last round lacks trees")
     if model.best_iteration is not None:
         require(0 <= model.best_iteration < model.n_rounds, "the best round does not exist")
-    if model.classes is not None:
+    if model.classes is not None:  # There is an output for each class, or one for two classes.
         require(
             len(model.classes) in (model.n_outputs, max(model.n_outputs, 2)),
             "the classes do not match the outputs",
@@ -182,11 +196,14 @@ def _check_model(model: Model) -> None:
 
 
 def _check_tree(tree: Tree, schema: Schema) -> None:
+    """Raise ValueError unless every walk ends at a leaf, and every index is within its array."""
     n_nodes = len(tree.feature)
     require(
         all(len(getattr(tree, name)) == n_nodes for name in _NODE_FIELDS),
         "the lists differ in length",
     )
+    # In breadth-first order, split number k has the left child 2k + 1. It must also come after the
+    # split itself, or a walk could go round in a circle.
     splits = np.flatnonzero(tree.feature != LEAF)
     breadth_first = np.full(n_nodes, LEAF)
     breadth_first[splits] = 2 * np.arange(len(splits)) + 1
@@ -204,6 +221,7 @@ def _check_tree(tree: Tree, schema: Schema) -> None:
         require(type(node) is int and 0 <= node < n_nodes, "categories belong to no node")
         n_categories = len(schema.categories.get(int(tree.feature[node]), ()))
         require(n_categories > 0, "categories belong to a node that cannot have any")
+        # -1 < first code < ... < last code < n_categories
         require(
             (np.diff(codes.astype(np.int64), prepend=-1, append=n_categories) > 0).all(),
             "a split's categories are not ascending codes of its column",

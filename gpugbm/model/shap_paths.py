@@ -1,4 +1,21 @@
-"""Prepares trees for the TreeSHAP kernel: all that does not depend on the row."""
+"""Prepares trees for the TreeSHAP kernel, by working out all that does not depend on the row.
+
+`gpugbm_kernels/shap.py` explains the algorithm. As there, a node also stands for the edge into it,
+and an edge's column is the one that its parent splits on. Each edge has:
+
+    cover_fraction   its share of the cover of itself and its sibling
+    earlier          the nearest edge above it that has the same column, or else the root
+    zero_fraction    the product of the cover fractions of its column's edges, down to this one
+    n_columns        the number of distinct columns on the path down to it
+
+For example, along a path that splits on the columns A, B and A again:
+
+    node   column   cover_fraction   earlier   zero_fraction   n_columns
+    0      (root)   1                0         1               0
+    1      A        0.5              0         0.5             1
+    3      B        0.4              0         0.4             2
+    5      A        0.25             1         0.125           2
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,36 +30,43 @@ from gpugbm_kernels.shap import Paths
 
 
 class ShapTables(NamedTuple):
-    paths: Paths  # on the host; nodes are numbered as by `forest.pack`
-    stack_shape: tuple[int, int]  # the most depths and quadrature points of any tree
-    means: np.ndarray  # each tree's mean leaf value, weighted by cover
+    """What explaining a row needs besides the packed forest."""
+
+    paths: Paths  # on the host, with the nodes numbered as `forest.pack` numbers them
+    stack_shape: tuple[int, int]  # the most levels, and the most quadrature points, of any tree
+    means: np.ndarray  # float64 [tree]: the mean leaf value by cover, which goes into the bias
 
 
 def tabulate(trees: Sequence[Tree]) -> ShapTables:
+    """Make the tables for one or more trees. It goes down all of them at once, level by level."""
     roots, (feature, left, value, cover) = join_trees(trees, "feature", "left", "value", "cover")
     n_nodes = len(feature)
     parent, earlier = np.arange(n_nodes), np.arange(n_nodes)
-    depth, n_columns = np.zeros((2, n_nodes), np.int64)  # on the path from the root
-    cover_fraction, zero_fraction, share_of_root = np.ones((3, n_nodes))
+    depth, n_columns = np.zeros((2, n_nodes), np.int64)
+    cover_fraction, zero_fraction, fraction_of_root = np.ones((3, n_nodes))
 
-    level = roots
-    while len(splits := level[feature[level] != LEAF]):
-        level, above = np.concatenate([left[splits], left[splits] + 1]), np.tile(splits, 2)
-        both = np.tile(cover[left[splits]] + cover[left[splits] + 1], 2)
-        parent[level], depth[level] = above, depth[above] + 1
-        earlier[level] = np.tile(_earlier_edges(splits, feature, parent), 2)
-        n_columns[level] = n_columns[above] + (depth[earlier[level]] == 0)
-        cover_fraction[level] = np.divide(
-            cover[level], both, out=np.full(len(level), 0.5), where=both > 0
+    nodes = roots
+    while len(splits := nodes[feature[nodes] != LEAF]):
+        # The next level: all left children, then all right ones. `np.tile` lines up with that.
+        nodes, parents = np.concatenate([left[splits], left[splits] + 1]), np.tile(splits, 2)
+        pair_cover = np.tile(cover[left[splits]] + cover[left[splits] + 1], 2)
+        parent[nodes], depth[nodes] = parents, depth[parents] + 1
+        earlier[nodes] = np.tile(_earlier_edges(splits, feature, parent), 2)
+        n_columns[nodes] = n_columns[parents] + (depth[earlier[nodes]] == 0)
+        cover_fraction[nodes] = np.divide(
+            cover[nodes], pair_cover, out=np.full(len(nodes), 0.5), where=pair_cover > 0
         )
-        zero_fraction[level] = zero_fraction[earlier[level]] * cover_fraction[level]
-        share_of_root[level] = share_of_root[above] * cover_fraction[level]
+        zero_fraction[nodes] = zero_fraction[earlier[nodes]] * cover_fraction[nodes]
+        fraction_of_root[nodes] = fraction_of_root[parents] * cover_fraction[nodes]
 
+    # A tree needs half as many quadrature points as its paths have columns at most. Trees that need
+    # equally many share a rule. If three trees need 3, 1 and 3, the rules of 1 and of 3 points lie
+    # end to end, and `first_points` is [1, 0, 1].
     n_points = np.maximum((np.maximum.reduceat(n_columns, roots) + 1) // 2, 1)
-    sizes, rule = np.unique(n_points, return_inverse=True)
-    points, weights = np.hstack([gauss_legendre(size) for size in sizes.tolist()])
-    first_points = (np.cumsum(sizes) - sizes)[rule]
-    weighted = np.where(feature == LEAF, share_of_root * value, 0.0)
+    rule_sizes, rule_of_tree = np.unique(n_points, return_inverse=True)
+    points, weights = np.hstack([gauss_legendre(size) for size in rule_sizes.tolist()])
+    first_points = (np.cumsum(rule_sizes) - rule_sizes)[rule_of_tree]
+    weighted = np.where(feature == LEAF, fraction_of_root * value, 0.0)
     return ShapTables(
         paths=Paths(
             parent=parent.astype(np.uint64),
@@ -54,31 +78,36 @@ def tabulate(trees: Sequence[Tree]) -> ShapTables:
             weights=weights,
             trees=np.column_stack([roots, first_points, n_points]).astype(np.uint64),
         ),
-        stack_shape=(int(depth.max()) + 1, int(sizes[-1])),
+        stack_shape=(int(depth.max()) + 1, int(rule_sizes[-1])),
         means=np.array([math.fsum(terms) for terms in np.split(weighted, roots[1:])]),
     )
 
 
 def _earlier_edges(splits: np.ndarray, feature: np.ndarray, parent: np.ndarray) -> np.ndarray:
-    """Up from each split, the first node whose parent splits the same column, or else the root."""
+    """For each node in `splits`, the `earlier` of its two children.
+
+    That is the first node on the way up, starting with the split itself, whose parent splits on the
+    same column. If there is none it is the root, which is its own parent.
+    """
     found, searching = splits.copy(), np.arange(len(splits))
     while len(searching):
-        above = parent[found[searching]]
-        goes_on = (above != found[searching]) & (feature[above] != feature[splits[searching]])
+        parents = parent[found[searching]]
+        goes_on = (parents != found[searching]) & (feature[parents] != feature[splits[searching]])
         searching = searching[goes_on]
-        found[searching] = above[goes_on]
+        found[searching] = parents[goes_on]
     return found
 
 
 @cache
 def gauss_legendre(n_points: int) -> np.ndarray:
-    """Points and weights on [0, 1], as two rows.
+    """The Gauss-Legendre rule on [0, 1], as float64 [2, point]: the points, then the weights.
 
-    NumPy's last bits depend on the machine's LAPACK. So its roots are rounded, then refined by
-    Newton's method in plain arithmetic.
+    The last bits of NumPy's rule depend on the machine's LAPACK, and SHAP values must not. So its
+    points are rounded, and then refined by Newton's method in plain arithmetic.
     """
     x = np.polynomial.legendre.leggauss(n_points)[0].round(10)
     for _ in range(3):
+        # Bonnet's recursion gives the Legendre polynomial at x, and that of one degree lower.
         lower, polynomial = np.ones(n_points), x
         for degree in range(2, n_points + 1):
             lower, polynomial = (

@@ -9,19 +9,26 @@ LEAF = -1
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """Arrays with an entry per node, in breadth-first order.
+    """Arrays with an entry for each node, in breadth-first order.
+
+    The root is node 0, and the children of split number k, counted from 0, are the nodes 2k + 1 and
+    2k + 2. For example, if only the root and its right child are splits:
+
+        node      0     1     2     3     4
+        feature   7     LEAF  4     LEAF  LEAF
+        left      1     LEAF  3     LEAF  LEAF
 
     A number goes left if it is below the threshold, a category if it is listed, and a missing value
-    if `missing_left` says so. A split that sets missing values apart has the threshold -inf.
+    if `missing_left` says so. A split of the missing values from all others has the threshold -inf.
     """
 
     feature: np.ndarray  # int32; LEAF at a leaf
     threshold: np.ndarray  # float64; 0 at a leaf or a categorical split
     missing_left: np.ndarray  # bool
-    left: np.ndarray  # int32; the right child follows it; LEAF at a leaf
+    left: np.ndarray  # int32; the left child, with the right one after it; LEAF at a leaf
     value: np.ndarray  # float64; what the node would add as a leaf, learning rate included
     gain: np.ndarray  # float64; 0 at a leaf
-    count: np.ndarray  # int64; training rows
+    count: np.ndarray  # int64; the training rows that reached the node
     cover: np.ndarray  # float64; the sum of their hessians
     # For each categorical split, the ascending int32 codes that go left.
     categories: dict[int, np.ndarray] = field(default_factory=dict)
