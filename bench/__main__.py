@@ -54,7 +54,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The status is 1 if any fit failed."""
+    """Run one study. The exit status is 1 if any fit failed."""
     given = vars(_make_parser().parse_args(arguments))
     study, path, is_quick = given.pop("study"), given.pop("output"), given.pop("quick")
     run = Run(Options(**(QUICK | given if is_quick else given)), path)

@@ -9,20 +9,21 @@ import numpy as np
 
 from bench import libraries, memory, workloads
 from bench.clock import median_seconds
-from bench.libraries import FITS, Model
+from bench.libraries import FITS, FittedModel
 from bench.options import Options
 from bench.stages import seconds_per_stage
-from bench.trial import Record, explain, loss_of, take_turns
+from bench.trial import Record, fit_in_turns, loss_of, report_error
 from bench.workloads import Data, Problem, Workload
 
 _ROW_CALLS = 200
 _BUDGET_SECONDS = {"cpu": np.inf, "cuda": 200.0}
-_WORKLOADS = {"cpu": workloads.USUAL, "cuda": workloads.HEADLINE}  # a GPU is hired by the minute
+# A GPU is often rented by the minute, so it runs fewer workloads.
+_WORKLOADS = {"cpu": workloads.USUAL, "cuda": workloads.HEADLINE}
 _ROW_FACTORS = 1, 3, 10
 
 
 def compare(options: Options) -> Iterator[Record]:
-    """Each workload has an equal share of what is left of the time budget."""
+    """Yield a record for each workload. Each gets an equal share of the time that is left."""
     end = perf_counter() + (options.budget or _BUDGET_SECONDS[options.device])
     problems = workloads.choose(options, _WORKLOADS[options.device])
     for n_done, problem in enumerate(problems):
@@ -30,8 +31,8 @@ def compare(options: Options) -> Iterator[Record]:
         yield from _measure([problem], options, perf_counter() + share)
 
 
-def stretch(options: Options) -> Iterator[Record]:
-    """The workloads that try a library's limits. The first needs 16 GB."""
+def compare_at_limits(options: Options) -> Iterator[Record]:
+    """Run the workloads that test a library's limits. The first needs 16 GB of memory."""
     for problem in workloads.choose(options, ("huge", "sparse")):
         yield from _measure([problem], replace(options, kernels=False))
 
@@ -49,7 +50,7 @@ def scale_rows(options: Options) -> Iterator[Record]:
 def _measure(
     problems: Sequence[Problem], options: Options, deadline: float = np.inf
 ) -> Iterator[Record]:
-    """All libraries on all of these problems take turns."""
+    """Yield a record for each problem. The fits of all libraries on all problems take turns."""
     loaded = [problem.load().on(options.device) for problem in problems]
     results = [
         {name: _warm_up(name, problem, data, options) for name in libraries.choose(options)}
@@ -61,23 +62,23 @@ def _measure(
         for name, result in results[at].items()
         if "error" not in result
     }
-    for (at, name), trial in take_turns(fits, options.device, options.repeats, deadline).items():
+    for (at, name), trial in fit_in_turns(fits, options.device, options.repeats, deadline).items():
         workload, result = problems[at].workload, results[at][name]
         result |= trial.summarise(workload)
         if "error" in result:
             continue
         try:
-            result |= _try_out(trial.models[-1], workload, loaded[at], options)
+            result |= _measure_predictions(trial.models[-1], workload, loaded[at], options)
             if name == "gpugbm" and options.kernels:
                 result["kernel_seconds"] = seconds_per_stage(fits[at, name], options.device)
         except Exception as error:
-            result["error"] = explain(error)
+            result["error"] = report_error(error)
     for problem, by_library in zip(problems, results, strict=True):
         yield problem.describe() | {"libraries": by_library}
 
 
 def _warm_up(name: str, problem: Problem, data: Data, options: Options) -> Record:
-    """On a GPU, two rounds on all rows are cheap, and show the memory that a fit takes."""
+    """Warm a library up. On a GPU, also measure its memory, for which two rounds are enough."""
     try:
         warm_up(name, problem, options)
         if options.device == "cpu":
@@ -85,16 +86,19 @@ def _warm_up(name: str, problem: Problem, data: Data, options: Options) -> Recor
         brief = replace(problem.workload, n_rounds=2)
         return {"device_bytes": memory.device_peak(partial(FITS[name], brief, data, options))}
     except Exception as error:
-        return {"error": explain(error)}
+        return {"error": report_error(error)}
 
 
 def warm_up(name: str, problem: Problem, options: Options) -> None:
+    """Fit and predict a tiny version of the problem, so that no timing includes compilation."""
     small = problem.miniature()
     data = small.load().on(options.device)
     FITS[name](small.workload, data, options).predict(data.X_test)
 
 
-def _try_out(model: Model, workload: Workload, data: Data, options: Options) -> Record:
+def _measure_predictions(
+    model: FittedModel, workload: Workload, data: Data, options: Options
+) -> Record:
     """The loss on the test rows, and the time to predict all of them, or one on the CPU."""
     batch, row = partial(model.predict, data.X_test), partial(model.predict, data.X_test[:1])
     return {

@@ -9,13 +9,13 @@ import joblib
 import numpy as np
 from scipy import sparse, special
 
-_BLOCK_CELLS = 1 << 20  # each block has its own seed, and fits a core's cache
+_BLOCK_CELLS = 1 << 20  # Each block of rows has its own seed, and fits a core's cache.
 _INFORMATIVE = 24  # columns that the target depends on
 _N_CODES = 10, 100, 1000, 3000
-_NOISE = 0.5  # beside a signal whose deviation is about 1
+_NOISE = 0.5  # the noise's standard deviation; the signal's is about 1
 
 
-class Adapter(Protocol):
+class RowSource(Protocol):
     def rows(self, start: int, stop: int) -> tuple[Any, np.ndarray]:
         """X and y, as float32."""
 
@@ -74,7 +74,7 @@ class Dense:
         return scores[0] > 0 if self.n_classes else scores[0]
 
     def _signal(self, columns: np.ndarray, output: int) -> np.ndarray:
-        """Slopes, waves, products and gated slopes, each weaker than the last."""
+        """A sum of linear, sine, product and conditional terms, each weaker than the last."""
         rng = np.random.default_rng([self.seed, 0, output])
         signal = np.zeros(columns.shape[1], np.float32)
         for term in range(12):

@@ -18,8 +18,8 @@ OnRound = Callable[[], None] | None
 
 
 @dataclass(frozen=True)
-class Model:
-    """What a fit leaves. `predict(X, n_rounds=0)` uses the first rounds, or all of them."""
+class FittedModel:
+    """Any library's model. `predict(X, n_rounds=0)` uses the first `n_rounds`, or all for 0."""
 
     predict: Callable[..., Any]
     phases: dict[str, float] = field(default_factory=dict)  # in seconds
@@ -31,7 +31,9 @@ class Model:
         return self.booster.fingerprint if self.booster else None
 
 
-def fit_gpugbm(workload: Workload, data: Data, options: Options, on_round: OnRound = None) -> Model:
+def fit_gpugbm(
+    workload: Workload, data: Data, options: Options, on_round: OnRound = None
+) -> FittedModel:
     kind = gpugbm.GBMClassifier if workload.n_classes else gpugbm.GBMRegressor
     estimator = kind(
         **settings.for_gpugbm(workload, options.device, options.threads),
@@ -40,7 +42,7 @@ def fit_gpugbm(workload: Workload, data: Data, options: Options, on_round: OnRou
     return fit_estimator(estimator, workload, data, options)
 
 
-def fit_estimator(estimator: Any, workload: Workload, data: Data, options: Options) -> Model:
+def fit_estimator(estimator: Any, workload: Workload, data: Data, options: Options) -> FittedModel:
     eval_set = [(data.X_test, data.y_test)] if workload.evaluates else None
     estimator.fit(data.X, data.y, eval_set=eval_set)
     booster, report = estimator.booster_, estimator.report_
@@ -51,15 +53,15 @@ def fit_estimator(estimator: Any, workload: Workload, data: Data, options: Optio
             X, iteration_range=rounds, device=options.device, n_jobs=options.threads
         )
 
-    return Model(predict, report.seconds, booster, report)
+    return FittedModel(predict, report.seconds, booster, report)
 
 
 def fit_xgboost(
     workload: Workload, data: Data, options: Options, on_round: OnRound = None
-) -> Model:
+) -> FittedModel:
     import xgboost
 
-    class Watch(xgboost.callback.TrainingCallback):
+    class RoundCallback(xgboost.callback.TrainingCallback):
         def after_iteration(self, *_: Any, **__: Any) -> bool:
             return bool(on_round and on_round())
 
@@ -74,9 +76,11 @@ def fit_xgboost(
         return rows, [(to_bins(data.X_test, data.y_test, ref=rows), "test")]
 
     (rows, evals), binning = timed(bin_all, options.device)
-    train = partial(xgboost.train, evals=evals, verbose_eval=False, callbacks=[Watch()])
+    train = partial(xgboost.train, evals=evals, verbose_eval=False, callbacks=[RoundCallback()])
     booster, growing = timed(partial(train, params, rows, workload.n_rounds), options.device)
-    return Model(xgboost_predictor(booster, options.device), {"bin": binning, "trees": growing})
+    return FittedModel(
+        xgboost_predictor(booster, options.device), {"bin": binning, "trees": growing}
+    )
 
 
 def xgboost_predictor(booster: Any, device: str) -> Callable[..., Any]:
@@ -88,7 +92,7 @@ def xgboost_predictor(booster: Any, device: str) -> Callable[..., Any]:
 
 def fit_lightgbm(
     workload: Workload, data: Data, options: Options, on_round: OnRound = None
-) -> Model:
+) -> FittedModel:
     import lightgbm
 
     params = settings.for_lightgbm(workload, options.threads)
@@ -105,7 +109,7 @@ def fit_lightgbm(
     callbacks = [lambda _: on_round()] if on_round else None
     train = partial(lightgbm.train, valid_sets=evals, callbacks=callbacks)
     booster, growing = timed(partial(train, params, rows, workload.n_rounds), options.device)
-    return Model(lightgbm_predictor(booster, options), {"bin": binning, "trees": growing})
+    return FittedModel(lightgbm_predictor(booster, options), {"bin": binning, "trees": growing})
 
 
 def lightgbm_predictor(booster: Any, options: Options) -> Callable[..., Any]:
@@ -118,7 +122,7 @@ FITS = {"gpugbm": fit_gpugbm, "xgboost": fit_xgboost, "lightgbm": fit_lightgbm}
 
 
 def choose(options: Options) -> list[str]:
-    """Those asked for, or all that are installed. LightGBM's wheels have no CUDA build."""
+    """The libraries asked for, or all installed ones. LightGBM's wheels cannot run on CUDA."""
     if options.libraries:
         return list(options.libraries)
     names = [name for name in FITS if find_spec(name)]

@@ -16,10 +16,11 @@ def watch_host() -> Callable[[], int | None]:
 
 
 def reset_host_peak() -> int | None:
-    """The bytes that are resident now; None where Linux's high-water mark cannot be reset."""
+    """Reset Linux's high-water mark and return the resident bytes, or None where it cannot be."""
     gc.collect()
     try:
-        ctypes.CDLL(None).malloc_trim(0)  # or a fit would reuse what the last one freed, unseen
+        # Return freed memory to the system, or the next fit would reuse it without being counted.
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     except (AttributeError, OSError, TypeError):
         return None

@@ -15,7 +15,7 @@ Records = Sequence[Record]
 
 _NAMES = {"gpugbm": "gpugbm", "xgboost": "XGBoost", "lightgbm": "LightGBM"}
 _COLOURS = {"gpugbm": "#0b6fb8", "xgboost": "#e08a1e", "lightgbm": "#8c8c8c"}
-_LEAST_SHARE = 0.02  # of a bar, below which a part joins "other"
+_MIN_SHARE = 0.02  # of a bar, below which a part joins "other"
 
 
 def speed(records: Records, hardware: str) -> Figure:
@@ -28,9 +28,11 @@ def speed(records: Records, hardware: str) -> Figure:
         for name, spent in seconds.items():
             place = row + (names.index(name) - (len(names) - 1) / 2) * thickness
             bars = axes.barh(place, spent / max(seconds.values()), thickness, **_style(name))
-            lead = tables.lead(record) if name == "gpugbm" else None
-            label = f"{spent:.3g} s" + (f"  ({lead:.1f}x the best peer's speed)" if lead else "")
-            axes.bar_label(bars, [label], padding=3, fontsize=8, weight="bold" if lead else None)
+            speedup = tables.speedup(record) if name == "gpugbm" else None
+            label = f"{spent:.3g} s" + (
+                f"  ({speedup:.1f}x the best peer's speed)" if speedup else ""
+            )
+            axes.bar_label(bars, [label], padding=3, fontsize=8, weight="bold" if speedup else None)
     labels = [f"{r['name']}\n{r['n_rows']:,} x {r['n_features']:,}" for r in records]
     axes.set_yticks(range(len(records)), labels)
     axes.set(xlim=(0, 1.12), xticks=[], ylim=(len(records) - 0.5, -0.5))
@@ -54,7 +56,7 @@ def _stack(axes: Axes, bars: dict[str, dict[str, float]]) -> None:
     parts = dict.fromkeys(part for bar in bars.values() for part in bar)
     totals = np.array([sum(bar.values()) for bar in bars.values()])
     shares = {part: [bar.get(part, 0) for bar in bars.values()] / totals for part in parts}
-    shown = {part: share for part, share in shares.items() if share.max() >= _LEAST_SHARE}
+    shown = {part: share for part, share in shares.items() if share.max() >= _MIN_SHARE}
     if len(shown) < len(shares):
         shown["other"] = 1 - sum(shown.values())
     left, pairs = np.zeros(len(bars)), color_sequences["tab20"]

@@ -25,7 +25,7 @@ def can_have_private_network() -> bool:
         return False
 
 
-def run_apart(
+def run_in_subprocess(
     study: Study,
     options: Options,
     prefix: Sequence[str] = (),
@@ -33,8 +33,8 @@ def run_apart(
 ) -> Iterator[dict[str, Any]]:
     """Yield the study's records as they come. What the libraries print to stdout is dropped."""
     reading, writing = os.pipe()
-    order = json.dumps([study.__module__, study.__name__, asdict(options), writing])
-    command = [*prefix, sys.executable, "-c", f"import {__name__} as p; p.serve()", order]
+    request = json.dumps([study.__module__, study.__name__, asdict(options), writing])
+    command = [*prefix, sys.executable, "-c", f"import {__name__} as p; p.serve()", request]
     path = os.pathsep.join(str(Path(folder).resolve()) for folder in sys.path)
     variables = {**os.environ, "PYTHONPATH": path, **(environment or {})}
     child = subprocess.Popen(command, env=variables, pass_fds=[writing], stdout=subprocess.DEVNULL)
@@ -47,6 +47,7 @@ def run_apart(
 
 
 def serve() -> None:
+    """The new process's side of `run_in_subprocess`: run the study, and write to the pipe."""
     module, name, options, pipe = json.loads(sys.argv[1])
     os.set_inheritable(pipe, False)  # a worker that kept it open would keep the reader waiting
     with os.fdopen(pipe, "w") as records:

@@ -1,7 +1,7 @@
-"""One workload's settings in each library's words.
+"""One workload's settings under each library's parameter names.
 
-All get the same bins, depth, leaves, learning rate, L2 penalty and least hessian sum, and none has
-a least row count above one. What still differs:
+All get the same bins, depth, leaves, learning rate, L2 penalty and minimum hessian sum, and none
+has a minimum row count above one. What still differs:
 
 - Cuts. gpugbm's are exact quantiles, XGBoost's come from a sketch, and LightGBM's from a sample of
   200,000 rows, which is less work.
@@ -20,7 +20,7 @@ from bench.workloads import Workload
 _MAX_BIN = 256
 _LEARNING_RATE = 0.1
 _L2 = 1.0
-_LEAST_HESSIAN = 1.0
+_MIN_CHILD_WEIGHT = 1.0
 
 
 def for_gpugbm(workload: Workload, device: str, threads: int | None) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:
         "max_depth": depth or -1,
         "num_leaves": 1 << depth if depth else workload.max_leaves,
         "reg_lambda": _L2,
-        "min_child_weight": _LEAST_HESSIAN,
+        "min_child_weight": _MIN_CHILD_WEIGHT,
         "min_child_samples": 1,  # with 0, its Dask fit fails an internal check
         "min_data_in_bin": 1,
         "subsample": workload.share,
@@ -80,7 +80,7 @@ def _shared(workload: Workload, device: str) -> dict[str, Any]:
         "grow_policy": "lossguide" if workload.max_leaves else "depthwise",
         "learning_rate": _LEARNING_RATE,
         "max_bin": _MAX_BIN,
-        "min_child_weight": _LEAST_HESSIAN,
+        "min_child_weight": _MIN_CHILD_WEIGHT,
         "reg_lambda": _L2,
         "subsample": workload.share,
         "colsample_bytree": workload.share,
@@ -88,6 +88,7 @@ def _shared(workload: Workload, device: str) -> dict[str, Any]:
 
 
 def _objective(workload: Workload, regression: str, binary: str, several: str) -> dict[str, Any]:
+    """The objective's parameters, given a library's names for the three kinds of task."""
     if workload.n_classes > 2:
         return {"objective": several, "num_class": workload.n_classes}
     return {"objective": binary if workload.n_classes else regression}

@@ -8,7 +8,7 @@ from typing import Any
 
 from bench.clock import timed
 from bench.options import Options
-from bench.processes import run_apart
+from bench.processes import run_in_subprocess
 
 _CACHES = "NUMBA_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"
 
@@ -18,7 +18,7 @@ def time_compiling(options: Options) -> Iterator[dict[str, Any]]:
     with TemporaryDirectory() as folder:
         caches = dict.fromkeys(_CACHES, folder)
         for process in ("empty cache", "later process"):
-            for record in run_apart(_time_first_calls, options, environment=caches):
+            for record in run_in_subprocess(_time_first_calls, options, environment=caches):
                 yield {"process": process} | record
 
 

@@ -14,10 +14,10 @@ from bench.trial import Record
 @dataclass(frozen=True)
 class Study:
     purpose: str
-    function: str  # by name, as some need Dask
-    show: Callable[[Record], str]
-    conclude: Callable[[Sequence[Record]], str] = lambda _: ""
-    has_dask_peers: bool = False
+    function: str  # "module:name", so that only the studies that need Dask import it
+    show: Callable[[Record], str]  # the text for one record
+    conclude: Callable[[Sequence[Record]], str] = lambda _: ""  # the text after the last
+    has_dask_peers: bool = False  # It runs XGBoost or LightGBM on a Dask cluster.
 
 
 STUDIES = {
@@ -25,16 +25,18 @@ STUDIES = {
         "fit, predict, memory and loss beside the peers",
         "compare:compare",
         tables.comparison,
-        tables.leads,
+        tables.speedups,
     ),
     "frames": Study(
         "CPU time on small real frames with categories, on one thread",
         "real_frames:time_frames",
         tables.frame,
-        tables.frame_leads,
+        tables.frame_speedups,
     ),
     "limits": Study(
-        "over 2^31 cells, and 100,000 sparse columns", "compare:stretch", tables.comparison
+        "over 2^31 cells, and 100,000 sparse columns",
+        "compare:compare_at_limits",
+        tables.comparison,
     ),
     "rows": Study(
         "time and memory at up to ten times the rows",
@@ -71,7 +73,7 @@ _COMPARE_ON_CLUSTER = replace(
 
 
 class Run:
-    """Studies on one machine. The file is written after each record, in case it is cut off."""
+    """Runs studies on one machine. It saves after each record, in case the run is cut off."""
 
     def __init__(self, options: Options, path: Path) -> None:
         self.options, self.path = options, path
@@ -108,13 +110,17 @@ class Run:
 
 
 def _start(study: Study, options: Options) -> Iterator[Record]:
-    """The peers' workers listen on every interface, so a local cluster of them is walled in."""
+    """Start a study, and return its records as they come.
+
+    The peers' Dask workers listen on every network interface. So a local cluster runs them only in
+    a private network namespace, and leaves them out where there can be none.
+    """
     function = resolve_name(f"bench.{study.function}")
     peers = [name for name in libraries.choose(options) if name != "gpugbm"]
     if not (study.has_dask_peers and peers) or options.scheduler:
         return function(options)
     if processes.can_have_private_network():
-        return processes.run_apart(function, options, processes.PRIVATE_NETWORK)
+        return processes.run_in_subprocess(function, options, processes.PRIVATE_NETWORK)
     print(
         f"Leaving out {' and '.join(peers)}: their Dask workers listen on every interface, "
         "and `unshare -n` with `ip link set lo up` cannot give them a private network here.\n"

@@ -23,7 +23,7 @@ _COLUMNS = (
 
 
 def align(rows: Iterable[Sequence[str]]) -> str:
-    """The first column to the left, and the others to the right."""
+    """Lay out rows as a table, with the first column aligned left and the others right."""
     rows = list(rows)
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
@@ -33,11 +33,12 @@ def align(rows: Iterable[Sequence[str]]) -> str:
 
 
 def finished(record: Record) -> dict[str, Record]:
+    """The record's results by library, without those that failed."""
     return {name: result for name, result in record["libraries"].items() if "error" not in result}
 
 
-def lead(record: Record, key: str = "fit_seconds", peer: str | None = None) -> float | None:
-    """A peer's figure over gpugbm's; by default the best peer's."""
+def speedup(record: Record, key: str = "fit_seconds", peer: str | None = None) -> float | None:
+    """A peer's figure divided by gpugbm's, or None if one is missing. By default, the best peer."""
     values = {name: result.get(key) for name, result in finished(record).items()}
     ours = values.pop("gpugbm", None)
     theirs = [value for name, value in values.items() if value and peer in (None, name)]
@@ -69,7 +70,7 @@ def comparison(record: Record) -> str:
     rows = [["", *(heading for heading, *_ in columns)]]
     for name, result in results.items():
         rows.append([name, *(_cell(result.get(key), unit, form) for _, key, unit, form in columns)])
-    if lead(record):
+    if speedup(record):
         rows.append(["best peer / ours", *(_ratio(record, key) for _, key, *_ in columns)])
     lines = [title(record), align(rows)]
     if "gpugbm" in results:
@@ -92,7 +93,7 @@ def _cell(value: float | None, factor: float, form: str) -> str:
 def _ratio(record: Record, key: str) -> str:
     if key.startswith("over_"):
         return ""
-    return _cell(lead(record, key), 1, ".3f" if key == "loss" else ".2f")
+    return _cell(speedup(record, key), 1, ".3f" if key == "loss" else ".2f")
 
 
 def _details(ours: Record, record: Record) -> list[str]:
@@ -118,28 +119,28 @@ def _details(ours: Record, record: Record) -> list[str]:
     ]
 
 
-def mean_lead(records: Sequence[Record], key: str, peer: str | None = None) -> Record:
-    """The geometric mean over the headline workloads that were run, and their names."""
-    leads = {r["name"]: lead(r, key, peer) for r in records if r["name"] in HEADLINE}
-    known = {name: value for name, value in leads.items() if value}
+def mean_speedup(records: Sequence[Record], key: str, peer: str | None = None) -> Record:
+    """The speedups' geometric mean over the headline workloads that were run, and their names."""
+    speedups = {r["name"]: speedup(r, key, peer) for r in records if r["name"] in HEADLINE}
+    known = {name: value for name, value in speedups.items() if value}
     return {"lead": geometric_mean(known.values()) if known else None, "over": list(known)}
 
 
-def leads(records: Sequence[Record]) -> str:
+def speedups(records: Sequence[Record]) -> str:
     columns = {
         "fit / best peer": ("fit_seconds", None),
         "fit / XGBoost": ("fit_seconds", "xgboost"),
         "predict / XGBoost": ("predict_seconds", "xgboost"),
         "row / XGBoost": ("row_seconds", "xgboost"),
     }
-    over = mean_lead(records, "fit_seconds")["over"]
+    over = mean_speedup(records, "fit_seconds")["over"]
     if not over:
         return ""
     rows = [["times faster", *columns]]
     rows += [
-        [r["name"], *(_cell(lead(r, *c), 1, ".2f") for c in columns.values())] for r in records
+        [r["name"], *(_cell(speedup(r, *c), 1, ".2f") for c in columns.values())] for r in records
     ]
-    means = (mean_lead(records, *column)["lead"] for column in columns.values())
+    means = (mean_speedup(records, *column)["lead"] for column in columns.values())
     rows.append(["geometric mean", *(_cell(mean, 1, ".2f") for mean in means)])
     return f"{align(rows)}\n  The mean is over {', '.join(over)}."
 
@@ -150,35 +151,35 @@ def frame(record: Record) -> str:
     return f"{record['name']}: {size}, {record['growth']}\n  CPU seconds: {', '.join(times)}"
 
 
-def frame_leads(records: Sequence[Record]) -> str:
-    """Over the tables, for each peer and shape of a tree."""
-    leads: dict[str, list[float]] = {}
+def frame_speedups(records: Sequence[Record]) -> str:
+    """Summarise the speedups over all tables, for each peer and each shape of tree."""
+    speedups: dict[str, list[float]] = {}
     for record in records:
         for peer in finished(record):
-            if ratio := lead(record, peer=peer):
-                leads.setdefault(f"{peer}, {record['growth']}", []).append(ratio)
+            if ratio := speedup(record, peer=peer):
+                speedups.setdefault(f"{peer}, {record['growth']}", []).append(ratio)
     rows = [
         [name, *(f"{summary(ratios):.2f}" for summary in (geometric_mean, min, max))]
-        for name, ratios in sorted(leads.items())
+        for name, ratios in sorted(speedups.items())
     ]
     return align([["times faster than", "geometric mean", "least", "most"], *rows]) if rows else ""
 
 
 def growth(records: Sequence[Record]) -> str:
-    """Each workload's largest size over its smallest."""
+    """How much time and memory grow from each workload's smallest size to its largest."""
     rows = [["growth", "rows", "time", "memory"]]
     for _, group in groupby(records, itemgetter("name")):
         first, *_, last = group
         for name, before in finished(first).items():
             after = finished(last).get(name, {})
             peak = "device_bytes" if "device_bytes" in before else "host_bytes"
-            factors = [_over(last, first, "n_rows")]
-            factors += [_over(after, before, key) for key in ("fit_seconds", peak)]
+            factors = [_quotient(last, first, "n_rows")]
+            factors += [_quotient(after, before, key) for key in ("fit_seconds", peak)]
             rows.append([f"{first['name']}, {name}", *(_cell(f, 1, ".1f") for f in factors)])
     return align(rows)
 
 
-def _over(above: Record, below: Record, key: str) -> float | None:
+def _quotient(above: Record, below: Record, key: str) -> float | None:
     return above[key] / below[key] if above.get(key) and below.get(key) else None
 
 
@@ -199,7 +200,7 @@ def startup(record: Record) -> str:
 
 
 def drift(record: Record) -> str:
-    """Moves are from the same library's local predictions."""
+    """A table of how far each library's predictions are from those of its own local fit."""
     keys = {"loss": ".5g", "mean_move": ".2g", "largest_move": ".2g"}
     rows = [["", *(key.replace("_", " ") for key in keys)]]
     for name, result in finished(record).items():
@@ -236,7 +237,7 @@ def _relative_times(record: Record, base: str, key: str, factor: float) -> list[
         [
             name,
             _cell(result[key], factor, ".3f"),
-            _cell(_over(result, results.get(base, {}), key), 1, ".3f"),
+            _cell(_quotient(result, results.get(base, {}), key), 1, ".3f"),
         ]
         for name, result in results.items()
     ]

@@ -1,4 +1,4 @@
-"""Fits several contenders in turn, so that a machine's drift touches them alike."""
+"""Times several fits in turns, so that changes in the machine's speed affect them all alike."""
 
 import traceback
 from collections.abc import Callable, Mapping
@@ -11,23 +11,24 @@ import numpy as np
 
 from bench import memory
 from bench.clock import timed
-from bench.libraries import Model
+from bench.libraries import FittedModel
 from bench.workloads import Workload
 from gpugbm_kernels.device import to_host
 
 Record = dict[str, Any]  # as it goes into the JSON file
-Watch = Callable[[], Callable[[], int | None]]
+# Starts to watch memory, and returns a function that gives the peak since then, in bytes.
+MemoryWatcher = Callable[[], Callable[[], int | None]]
 Name = TypeVar("Name")
-_GROWING = ("trees", "evaluate")
+_GROWING_PHASES = ("trees", "evaluate")
 
 
 @dataclass
 class Trial:
-    """One contender's fits."""
+    """The repeated fits of one library, or of one setting: their times, memory and models."""
 
     seconds: list[float] = field(default_factory=list)
     peaks: list[int] = field(default_factory=list)
-    models: list[Model] = field(default_factory=list)
+    models: list[FittedModel] = field(default_factory=list)
     error: str | None = None
 
     def summarise(self, workload: Workload) -> Record:
@@ -35,7 +36,7 @@ class Trial:
             return {"error": self.error}
         models = self.models
         phases = {name: median(m.phases[name] for m in models) for name in models[0].phases}
-        growing = sum(phases.get(name, 0) for name in _GROWING)
+        growing = sum(phases.get(name, 0) for name in _GROWING_PHASES)
         fingerprints = {model.fingerprint for model in models}
         if len(fingerprints) > 1:
             return {"error": f"equal fits gave different models: {fingerprints}"}
@@ -49,15 +50,22 @@ class Trial:
         }
 
 
-def take_turns(
-    fits: Mapping[Name, Callable[[], Model]],
+def fit_in_turns(
+    fits: Mapping[Name, Callable[[], FittedModel]],
     device: str,
     repeats: int,
     deadline: float = np.inf,
-    watch: Watch = memory.watch_host,
+    watch:
+    # Starts to watch memory, and returns a function that gives the peak since then, in bytes.
+    MemoryWatcher = memory.watch_host,
     earlier: Mapping[Name, Trial] | None = None,
 ) -> dict[Name, Trial]:
-    """Repeats end early if the next would pass the deadline. A fit that fails ends only its own."""
+    """Run each fit once, then each again, up to `repeats` times, and return a trial for each.
+
+    It stops early if another turn would end after `deadline`, a `perf_counter` time. A fit that
+    fails is left out of later turns, while the others go on. The results join those of any
+    `earlier` trials.
+    """
     trials = {name: earlier[name] if earlier else Trial() for name in fits}
     for _ in range(repeats):
         start = perf_counter()
@@ -69,12 +77,14 @@ def take_turns(
     return trials
 
 
-def _add_fit(trial: Trial, fit: Callable[[], Model], device: str, watch: Watch) -> None:
+def _add_fit(
+    trial: Trial, fit: Callable[[], FittedModel], device: str, watch: MemoryWatcher
+) -> None:
     read_peak = watch()
     try:
         model, seconds = timed(fit, device)
     except Exception as error:
-        trial.error = explain(error)
+        trial.error = report_error(error)
         return
     if (peak := read_peak()) is not None:
         trial.peaks.append(peak)
@@ -82,7 +92,7 @@ def _add_fit(trial: Trial, fit: Callable[[], Model], device: str, watch: Watch) 
     trial.models.append(model)
 
 
-def explain(error: Exception) -> str:
+def report_error(error: Exception) -> str:
     """Print the traceback, and return a line for the results."""
     traceback.print_exception(error)
     return f"{type(error).__name__}: {error}".splitlines()[0]

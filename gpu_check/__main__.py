@@ -13,7 +13,7 @@ from gpu_check.runner import Check, run
 # Those that are quick once the kernels are compiled come before those that start clusters.
 CHECKS = (
     Check("Packages", "gpu_check.installation:check_packages"),
-    Check("GPU", "gpu_check.installation:check_gpu", is_vital=True),
+    Check("GPU", "gpu_check.installation:check_gpu", is_required=True),
     Check("Arrays", "gpu_check.local:check_arrays"),
     Check("cuDF", "gpu_check.local:check_cudf", needs=("cudf",)),
     Check("cudf.pandas", "gpu_check.accelerated:check_cudf_pandas", needs=("cudf",)),
@@ -25,7 +25,10 @@ CHECKS = (
 
 
 def run_all(checks: Sequence[Check], quick: bool, seconds: float) -> Iterator[tuple[str, Finding]]:
-    """A check may take half of the time, so one that hangs leaves the others some."""
+    """Yield each check's name with each of its findings, within `seconds` in all.
+
+    One check may take at most half of that time, so one that hangs leaves some for the others.
+    """
     end, stopped_by = monotonic() + seconds, None
     for check in checks:
         left = end - monotonic()
@@ -35,13 +38,13 @@ def run_all(checks: Sequence[Check], quick: bool, seconds: float) -> Iterator[tu
             findings = [failed("no time was left for it; raise --minutes")]
         else:
             findings = run(check, quick, min(left, seconds / 2))
-        if check.is_vital and any(finding.status == "FAILED" for finding in findings):
+        if check.is_required and any(finding.status == "FAILED" for finding in findings):
             stopped_by = check.name
         yield from ((check.name, finding) for finding in findings)
 
 
 def main(arguments: Sequence[str] | None = None, checks: Sequence[Check] = CHECKS) -> int:
-    """The status is 1 if any check failed."""
+    """Run the checks. The exit status is 1 if any of them failed."""
     parser = argparse.ArgumentParser(
         prog="python -m gpu_check", description="Try gpugbm on this machine's GPUs."
     )
@@ -68,7 +71,8 @@ def main(arguments: Sequence[str] | None = None, checks: Sequence[Check] = CHECK
 
 
 if __name__ == "__main__":
-    # A check has a session of its own, and ends only if this process unwinds as it does for Ctrl-C.
+    # A check runs in a process session of its own, which no signal to this process reaches. So
+    # treat these signals like Ctrl-C, which unwinds the stack and ends the check on the way.
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpu_check.findings import Finding, verdict
+from gpu_check.findings import Finding, passed_unless
 
 
 def check_cudf_pandas(quick: bool) -> Iterator[Finding]:
@@ -23,4 +23,6 @@ def check_cudf_pandas(quick: bool) -> Iterator[Finding]:
     model = GBMRegressor(**FRAME_PARAMS, device="cuda").fit(X, y)
     X_host = X.as_cpu_object()
     expected = GBMRegressor(**FRAME_PARAMS, device="cpu").fit(X_host, y)
-    yield verdict("a frame gives the CPU's results", compare_models(model, expected, X, X_host))
+    yield passed_unless(
+        "a frame gives the CPU's results", compare_models(model, expected, X, X_host)
+    )

@@ -19,7 +19,7 @@ from gpu_check.comparison import (
     compare_models,
     compare_values,
 )
-from gpu_check.findings import Finding, skipped, verdict
+from gpu_check.findings import Finding, passed_unless, skipped
 from tests.gpu_frames import every_kind
 
 _TIMEOUT = 120  # a worker's first fit may have to compile
@@ -29,7 +29,7 @@ def check_arrays(quick: bool) -> Iterator[Finding]:
     names, transports = choose_features(quick), set()
 
     def fit(kind: str, params: dict[str, Any], data: dict[str, Any]) -> Any:
-        lazy = {field: _spread(rows).map_blocks(cupy.asarray) for field, rows in data.items()}
+        lazy = {field: _to_dask(rows).map_blocks(cupy.asarray) for field, rows in data.items()}
         model = _estimator(kind, params).fit(**lazy)
         transports.add(model.report_.transport)
         return model
@@ -37,14 +37,14 @@ def check_arrays(quick: bool) -> Iterator[Finding]:
     with _cluster() as client:
         n_workers = len(client.nthreads())
         claim = f"the CPU's model for {len(names)} of gpugbm's features; workers: {n_workers}"
-        yield verdict(claim, compare_features(names, fit))
+        yield passed_unless(claim, compare_features(names, fit))
     if n_workers < 2:
         yield skipped("NCCL, which needs two GPUs")
     elif absence := _explain_no_nccl():
         yield skipped(f"NCCL, as {absence}")
     else:
         problems = [] if transports == {"nccl"} else [f"they used {sorted(transports)}"]
-        yield verdict("those fits summed their histograms by NCCL", problems)
+        yield passed_unless("those fits summed their histograms by NCCL", problems)
 
 
 def check_dask_cudf(quick: bool) -> Iterator[Finding]:
@@ -63,19 +63,19 @@ def check_dask_cudf(quick: bool) -> Iterator[Finding]:
             *compare_models(model, expected, X_host, X_host),
             *compare_values("Dask's predict", model.predict(X).compute(), expected.predict(X_host)),
         ]
-        yield verdict("a frame with every kind of column gives the CPU's results", problems)
+        yield passed_unless("a frame with every kind of column gives the CPU's results", problems)
 
 
 def check_rmm(quick: bool) -> Iterator[Finding]:
     def fit(kind: str, params: dict[str, Any], data: dict[str, Any]) -> Any:
-        return _estimator(kind, params).fit(**{name: _spread(rows) for name, rows in data.items()})
+        return _estimator(kind, params).fit(**{name: _to_dask(rows) for name, rows in data.items()})
 
     with _cluster(rmm_pool_size="256MB") as client:
         before = client.run(_count_rmm_allocations)
         problems = list(compare_features(choose_features(quick=True), fit))
         if client.run(_count_rmm_allocations) == before:
             problems.append("the pool was not used")
-        yield verdict(
+        yield passed_unless(
             "a fit allocates from the workers' pools, and gives the CPU's model", problems
         )
 
@@ -89,7 +89,7 @@ def _cluster(**options: Any) -> Iterator[Client]:
 
 
 def _estimator(kind: str, params: dict[str, Any]) -> Any:
-    """With `device="cuda"`, a failure of NCCL is an error that says why."""
+    """Ask for "cuda" if NCCL is installed, so that its failure is an error and not a fallback."""
     device = "auto" if _explain_no_nccl() else "cuda"
     return getattr(gpugbm, f"Dask{kind}")(**params, device=device, timeout=_TIMEOUT)
 
@@ -102,8 +102,8 @@ def _explain_no_nccl() -> str | None:
     return None if nccl.core.get_version().libnccl else "its library is not installed"
 
 
-def _spread(rows: Any) -> da.Array:
-    """Enough partitions for eight workers."""
+def _to_dask(rows: Any) -> da.Array:
+    """A Dask array with enough partitions for eight workers."""
     return da.from_array(rows, chunks=(len(rows) // 8, *rows.shape[1:]))
 
 

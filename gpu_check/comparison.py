@@ -1,4 +1,4 @@
-"""Holds a fit on GPUs against the same fit on the local CPU."""
+"""Compares a fit on GPUs with the same fit on the local CPU. Each difference is a line of text."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -24,12 +24,12 @@ _N_QUICK_FEATURES = 1
 
 
 def choose_features(quick: bool) -> list[str]:
-    """Rows of the tests' matrix, which has one for each feature of gpugbm."""
+    """Names from `tests/matrix.py`, which has a fit for each feature that gpugbm offers."""
     return list(islice(FEATURES, _N_QUICK_FEATURES if quick else None))
 
 
 def compare_features(names: list[str], fit_on_gpus: Fit) -> Iterator[str]:
-    """The problems found. An error in one feature does not stop the others."""
+    """Fit each on GPUs and on the CPU, and yield the differences. An error stops only that one."""
     for name in names:
         print(f"Fitting {name!r}")  # for the report, should the process die here
         feature = FEATURES[name]

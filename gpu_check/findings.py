@@ -29,8 +29,8 @@ def failed(text: str) -> Finding:
     return Finding("FAILED", text)
 
 
-def verdict(claim: str, problems: Iterable[str]) -> Finding:
-    """The claim holds unless there are problems."""
+def passed_unless(claim: str, problems: Iterable[str]) -> Finding:
+    """A finding that the claim holds or, if there are problems, a failure that lists them."""
     lines = list(problems)
     return failed("\n".join([f"expected: {claim}", *lines])) if lines else passed(claim)
 

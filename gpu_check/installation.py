@@ -8,34 +8,46 @@ from importlib import metadata
 from pathlib import Path
 from textwrap import fill
 
-from gpu_check.findings import Finding, failed, passed, verdict
+from gpu_check.findings import Finding, failed, passed, passed_unless
 
 _PROJECT = Path(__file__).parents[1] / "pyproject.toml"
-_FLOOR = re.compile(r"([\w-]+)(?:\[.*\])?>=([\d.]+)")
-_BUILD = re.compile(r"-(?:cu\d+|cuda\d+x|cpu)$")  # pip's names have one, and conda's do not
-# They have no floor, but a bug report needs their versions.
-_NOTED = ("cudf", "dask-cudf", "cuda-toolkit", "cuda-bindings", "pandas", "torch", "xgboost")
+_MINIMUM = re.compile(r"([\w-]+)(?:\[.*\])?>=([\d.]+)")
+_BUILD_SUFFIX = re.compile(r"-(?:cu\d+|cuda\d+x|cpu)$")  # pip's names have one; conda's do not.
+# These have no minimum version, but a bug report needs to say which is installed.
+_ALSO_REPORTED = (
+    "cudf",
+    "dask-cudf",
+    "cuda-toolkit",
+    "cuda-bindings",
+    "pandas",
+    "torch",
+    "xgboost",
+)
 
 
 def check_packages(quick: bool) -> Iterator[Finding]:
     project = tomllib.loads(_PROJECT.read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"]
-    required = _floors(project["dependencies"])
-    floors = required | _floors([*extras["dask"], *extras["cu13"]])
+    required = _minimum_versions(project["dependencies"])
+    minimums = required | _minimum_versions([*extras["dask"], *extras["cu13"]])
     names = {package.name: package.version for package in metadata.distributions() if package.name}
-    found = {name: version for name, version in names.items() if _plain(name) in (*floors, *_NOTED)}
+    found = {
+        name: version
+        for name, version in names.items()
+        if _base_name(name) in (*minimums, *_ALSO_REPORTED)
+    }
 
-    problems = [f"{name} is missing" for name in required.keys() - set(map(_plain, found))]
+    problems = [f"{name} is missing" for name in required.keys() - set(map(_base_name, found))]
     problems += [
-        f"{name} is {version}, and gpugbm needs {floor} or newer"
+        f"{name} is {version}, and gpugbm needs {minimum} or newer"
         for name, version in sorted(found.items())
-        if _release(version) < _release(floor := floors.get(_plain(name), "0"))
+        if _release(version) < _release(minimum := minimums.get(_base_name(name), "0"))
     ]
     versions = fill(
         " ".join(f"{name}=={found[name]}" for name in sorted(found)), break_on_hyphens=False
     )
     claim = f"every version suits gpugbm\nPython {platform.python_version()}\n{versions}"
-    yield verdict(claim, problems)
+    yield passed_unless(claim, problems)
 
 
 def check_gpu(quick: bool) -> Iterator[Finding]:
@@ -58,13 +70,13 @@ def check_gpu(quick: bool) -> Iterator[Finding]:
     )
 
 
-def _floors(requirements: Iterable[str]) -> dict[str, str]:
-    matches = filter(None, map(_FLOOR.match, requirements))
-    return {_plain(match[1]): match[2] for match in matches}
+def _minimum_versions(requirements: Iterable[str]) -> dict[str, str]:
+    matches = filter(None, map(_MINIMUM.match, requirements))
+    return {_base_name(match[1]): match[2] for match in matches}
 
 
-def _plain(name: str) -> str:
-    return _BUILD.sub("", name.lower().replace("_", "-"))
+def _base_name(name: str) -> str:
+    return _BUILD_SUFFIX.sub("", name.lower().replace("_", "-"))
 
 
 def _release(version: str) -> list[int]:

@@ -7,7 +7,7 @@ import cupy
 
 import gpugbm
 from gpu_check.comparison import FRAME_PARAMS, choose_features, compare_features, compare_models
-from gpu_check.findings import Finding, verdict
+from gpu_check.findings import Finding, passed_unless
 from tests.gpu_frames import every_kind
 
 
@@ -18,7 +18,7 @@ def check_arrays(quick: bool) -> Iterator[Finding]:
 
     names = choose_features(quick)
     claim = f"the CPU's model, predictions and SHAP values, for {len(names)} of gpugbm's features"
-    yield verdict(claim, compare_features(names, fit))
+    yield passed_unless(claim, compare_features(names, fit))
 
 
 def check_cudf(quick: bool) -> Iterator[Finding]:
@@ -29,4 +29,4 @@ def check_cudf(quick: bool) -> Iterator[Finding]:
     model = gpugbm.GBMRegressor(**FRAME_PARAMS, device="cuda").fit(X, y)
     expected = gpugbm.GBMRegressor(**FRAME_PARAMS, device="cpu").fit(X_host, y_host)
     claim = "a frame with text, categories, nulls and times gives the CPU's results"
-    yield verdict(claim, compare_models(model, expected, X, X_host))
+    yield passed_unless(claim, compare_models(model, expected, X, X_host))

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 from gpu_check.findings import Finding, failed, skipped
 
-_LOG_LINES = 30  # of a check that ended badly
+_LOG_LINES = 30  # shown for a check that ended badly
 _GRACE_SECONDS = 2  # for a process to write its stack, and then to die
 
 
@@ -25,11 +25,14 @@ class Check:
     name: str
     function: str  # "module:name" of a generator of findings, whose one argument is `quick`
     needs: tuple[str, ...] = ()  # the modules without which it is skipped
-    is_vital: bool = False  # if it fails, the later checks are skipped
+    is_required: bool = False  # if it fails, the later checks are skipped
 
 
 def explain_absence(module: str) -> str | None:
-    """None if the module is an installed package's. A stand-in on the path proves nothing."""
+    """Why a module cannot be checked, or None if it belongs to an installed package.
+
+    Being importable is not enough: the tests put stand-ins on the path, and those prove nothing.
+    """
     spec = find_spec(module)
     if spec is None or spec.origin is None:
         return f"{module} is not installed"
@@ -41,14 +44,14 @@ def explain_absence(module: str) -> str | None:
 
 
 def run(check: Check, quick: bool, seconds: float) -> list[Finding]:
-    """What the check found before it ended, and a failure unless it ended well and in time."""
+    """Return what the check found. A crash or a timeout adds a failure, with the log's end."""
     if absences := list(filter(None, map(explain_absence, check.needs))):
         return [skipped("; ".join(absences))]
     with TemporaryDirectory() as folder:
         results, log = Path(folder, "findings.jsonl"), Path(folder, "log")
         results.touch()
-        order = json.dumps([check.function, quick, str(results)])
-        ending = _supervise([sys.executable, "-u", "-m", __name__, order], log, seconds)
+        request = json.dumps([check.function, quick, str(results)])
+        ending = _supervise([sys.executable, "-u", "-m", __name__, request], log, seconds)
         findings = [Finding(*json.loads(line)) for line in results.read_text().splitlines()]
         if ending:
             lines = list(filter(str.strip, log.read_text(errors="replace").splitlines()))
@@ -57,7 +60,7 @@ def run(check: Check, quick: bool, seconds: float) -> list[Finding]:
 
 
 def _supervise(command: list[str], log: Path, seconds: float) -> str | None:
-    """How the process ended, if badly. Whatever it started ends with it."""
+    """Run the command, and say how it ended if that was badly. Its children end with it."""
     with log.open("wb") as output:
         child = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
@@ -79,7 +82,7 @@ def _supervise(command: list[str], log: Path, seconds: float) -> str | None:
     return f"ended with status {status}" if status else None
 
 
-def _serve(function: str, quick: bool, results: str) -> None:
+def _run_in_child(function: str, quick: bool, results: str) -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
     with Path(results).open("w", buffering=1) as findings:
@@ -88,4 +91,4 @@ def _serve(function: str, quick: bool, results: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(*json.loads(sys.argv[1]))
+    _run_in_child(*json.loads(sys.argv[1]))

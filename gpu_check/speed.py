@@ -7,7 +7,7 @@ from bench import tables, workloads
 from bench.compare import compare
 from bench.libraries import fit_gpugbm
 from bench.options import Options
-from gpu_check.findings import Finding, passed, skipped, verdict
+from gpu_check.findings import Finding, passed, passed_unless, skipped
 from gpu_check.runner import explain_absence
 
 _FULL = Options(device="cuda", workloads=("tall",), scale=0.2, budget=30, kernels=False)
@@ -22,7 +22,7 @@ def check_speed(quick: bool) -> Iterator[Finding]:
     peers = () if absence else ("xgboost",)
     (record,) = compare(replace(options, libraries=("gpugbm", *peers)))
     if failures := tables.failures(record):
-        yield verdict(f"a timed fit of {tables.title(record)}", failures)
+        yield passed_unless(f"a timed fit of {tables.title(record)}", failures)
     else:
         yield passed(
             f"{tables.title(record)}; too small to time" if quick else tables.comparison(record)
@@ -32,7 +32,7 @@ def check_speed(quick: bool) -> Iterator[Finding]:
 
 
 def _compare_with_cpu(options: Options) -> Finding:
-    """The other checks' fits are too small for a GPU's blocks to compete."""
+    """Compare a large fit, as the other checks' are too small to show races between GPU blocks."""
     (problem,) = workloads.choose(replace(options, rounds=options.rounds or _N_COMPARED_ROUNDS))
     data = problem.load()
     on_cpu, on_gpu = (
@@ -40,7 +40,7 @@ def _compare_with_cpu(options: Options) -> Finding:
         for device in ("cpu", "cuda")
     )
     problems = [] if on_gpu == on_cpu else [f"the fingerprint is {on_gpu}, and the CPU's {on_cpu}"]
-    return verdict(f"the CPU's model on {problem.workload.n_rows:,} rows", problems)
+    return passed_unless(f"the CPU's model on {problem.workload.n_rows:,} rows", problems)
 
 
 def _explain_no_xgboost() -> str | None:

@@ -91,7 +91,7 @@ def test_the_lead_on_frames_is_a_peers_time_over_ours():
         {"growth": "g", "libraries": {"gpugbm": {"fit_seconds": 2}, "peer": {"fit_seconds": spent}}}
         for spent in (1, 16)
     ]
-    assert tables.frame_leads(records).split()[-5:] == ["peer,", "g", "2.00", "0.50", "8.00"]
+    assert tables.frame_speedups(records).split()[-5:] == ["peer,", "g", "2.00", "0.50", "8.00"]
 
 
 def test_losses_fall_along_the_curve_to_that_of_the_whole_model(run):
@@ -155,7 +155,7 @@ def test_the_mean_lead_is_over_the_best_peer_on_headline_workloads():
         return {"name": name, "libraries": dict(zip(libraries.FITS, results, strict=True))}
 
     records = record("tall", 1, 2, 5), record("wide", 1, 9, 8), record("eval", 1, 99, 99)
-    assert tables.mean_lead(records, "fit_seconds") == {
+    assert tables.mean_speedup(records, "fit_seconds") == {
         "lead": pytest.approx(4),
         "over": ["tall", "wide"],
     }

@@ -116,7 +116,7 @@ def test_a_check_without_time_fails(check):
 
 
 def test_nothing_more_is_tried_without_a_gpu(check):
-    _, report = check(Check("GPU", "trial:wrong", is_vital=True), "good")
+    _, report = check(Check("GPU", "trial:wrong", is_required=True), "good")
     assert "skipped  good: the GPU check failed" in report
 
 

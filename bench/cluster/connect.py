@@ -1,4 +1,4 @@
-"""Clusters, and data that lies on them before any clock starts."""
+"""Starts or joins a cluster, and puts the data on it before any timing starts."""
 
 import logging
 import zipfile
@@ -16,7 +16,7 @@ from distributed import Client, LocalCluster, wait
 from scipy import sparse
 
 from bench import memory
-from bench.generators import Adapter
+from bench.generators import RowSource
 from bench.options import Options
 from bench.workloads import Data, Problem, to_gpu
 
@@ -24,7 +24,7 @@ LOOPBACK = {
     "host": "127.0.0.1",
     "scheduler_port": 0,
     "dashboard_address": None,
-    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},  # it serves HTTP even so
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},  # Dask serves HTTP anyway.
     "silence_logs": logging.ERROR,
 }
 _PARTITIONS_PER_WORKER = 4
@@ -32,7 +32,7 @@ _PARTITIONS_PER_WORKER = 4
 
 @contextmanager
 def connect(options: Options, n_workers: int) -> Iterator[Client]:
-    """The scheduler that the options name, or local workers that share the threads."""
+    """A client of the scheduler in the options, or of new local workers that share the threads."""
     if options.scheduler:
         with Client(options.scheduler) as client:
             _upload_benchmark(client)
@@ -53,7 +53,7 @@ def _start_cluster(options: Options, n_workers: int) -> LocalCluster:
 
 
 def _upload_benchmark(client: Client) -> None:
-    """The workers draw their own rows, and have gpugbm installed but not this package."""
+    """Send this package to the workers. They need it to generate rows, but have only gpugbm."""
     package = Path(__file__).parents[1]
     with TemporaryDirectory() as folder:
         archive = Path(folder, "bench.zip")
@@ -64,7 +64,7 @@ def _upload_benchmark(client: Client) -> None:
 
 
 def persist(client: Client, problem: Problem, device: str) -> Data:
-    """An equal stretch of rows on each worker. Dask can draw a lost partition again."""
+    """Put an equal run of rows on each worker, in such a way that Dask can recompute a lost one."""
     workload = problem.workload
     rows = _persist_rows(client, problem, 0, workload.n_rows, device)
     if not workload.evaluates:
@@ -95,7 +95,7 @@ def _persist_rows(
     return X, y
 
 
-def _draw(source: Adapter, start: int, stop: int, device: str) -> tuple[Any, ...]:
+def _draw(source: RowSource, start: int, stop: int, device: str) -> tuple[Any, ...]:
     arrays = source.rows(start, stop)
     return tuple(map(to_gpu, arrays)) if device == "cuda" else arrays
 

@@ -12,9 +12,9 @@ from bench import libraries, workloads
 from bench.cluster.connect import connect, persist, watch_workers
 from bench.cluster.libraries import FITS
 from bench.compare import warm_up
-from bench.libraries import Model
+from bench.libraries import FittedModel
 from bench.options import Options
-from bench.trial import Record, Trial, loss_of, take_turns
+from bench.trial import Record, Trial, fit_in_turns, loss_of
 from bench.workloads import Problem
 from gpugbm_kernels.device import to_host
 
@@ -26,17 +26,20 @@ def compare(options: Options) -> Iterator[Record]:
     with connect(options, options.workers or 0) as client:
         for problem in workloads.choose(options, workloads.USUAL):
             layout = _Layout(problem, options)
-            layout.fit_on(client, options.repeats)
+            layout.fit_on_cluster(client, options.repeats)
             yield layout.summarise()[0]
 
 
 def time_overhead(options: Options) -> Iterator[Record]:
-    """One process, then one worker with all the threads, then several that share them."""
+    """Time a local fit, one worker with all the threads, and several workers that share them."""
     return _vary_workers(options, sorted({1, options.workers or 2}), beside_idle=True)
 
 
 def measure_drift(options: Options) -> Iterator[Record]:
-    """One fit for each number of workers, on a tenth of the rows, as nothing here is about time."""
+    """Measure how far predictions move with the number of workers.
+
+    Nothing here is about time, so each layout is fitted once, on a tenth of the rows.
+    """
     options = replace(options, repeats=1, scale=options.scale / 10)
     return _vary_workers(options, range(2, (options.workers or 4) + 1))
 
@@ -53,14 +56,16 @@ def _vary_workers(
     for problem in workloads.choose(options):
         local = _Layout(problem, options)
         clusters = {n: _Layout(problem, options) for n in counts}
-        neighbours = {n: _Layout(problem, replace(options, libraries=("gpugbm",))) for n in counts}
+        beside_idle_cluster = {
+            n: _Layout(problem, replace(options, libraries=("gpugbm",))) for n in counts
+        }
         for _ in range(options.repeats):
-            local.fit_here()
+            local.fit_locally()
             for n_workers in counts:
                 with connect(options, n_workers) as client:
-                    clusters[n_workers].fit_on(client, 1)
+                    clusters[n_workers].fit_on_cluster(client, 1)
                     if beside_idle and "gpugbm" in local.trials and not options.scheduler:
-                        neighbours[n_workers].fit_here()
+                        beside_idle_cluster[n_workers].fit_locally()
         record, expected = local.summarise()
         yield record
         for n_workers, layout in clusters.items():
@@ -68,8 +73,8 @@ def _vary_workers(
             for name in predictions.keys() & expected.keys():
                 moves = abs(predictions[name] - expected[name])
                 record["libraries"][name] |= {
-                    "over_local": layout.over(local, name),
-                    "over_beside_idle": layout.over(neighbours[n_workers], name),
+                    "over_local": layout.time_ratio(local, name),
+                    "over_beside_idle": layout.time_ratio(beside_idle_cluster[n_workers], name),
                     "mean_move": float(moves.mean()),
                     "largest_move": float(moves.max()),
                 }
@@ -86,30 +91,30 @@ class _Layout:
     n_threads: int = 0
     trials: dict[str, Trial] = field(default_factory=dict)
 
-    def fit_here(self) -> None:
+    def fit_locally(self) -> None:
         problem, options = self.problem, self.options
         data, fits = problem.load().on(options.device), {}
         for name in libraries.choose(options):
             warm_up(name, problem, options)
             fits[name] = partial(libraries.FITS[name], problem.workload, data, options)
-        self.trials = take_turns(fits, options.device, 1, earlier=self.trials)
+        self.trials = fit_in_turns(fits, options.device, 1, earlier=self.trials)
         self.n_threads = options.threads
 
-    def fit_on(self, client: Client, repeats: int) -> None:
-        def fits_of(problem: Problem) -> dict[str, Callable[[], Model]]:
+    def fit_on_cluster(self, client: Client, repeats: int) -> None:
+        def fits_of(problem: Problem) -> dict[str, Callable[[], FittedModel]]:
             data = persist(client, problem, self.options.device)
             return {
                 name: partial(FITS[name], client, problem.workload, data, self.options)
                 for name in libraries.choose(self.options)
             }
 
-        take_turns(fits_of(self.problem.miniature()), "cpu", 1)
+        fit_in_turns(fits_of(self.problem.miniature()), "cpu", 1)
         fits, watch = fits_of(self.problem), partial(watch_workers, client)
-        self.trials = take_turns(fits, "cpu", repeats, watch=watch, earlier=self.trials)
+        self.trials = fit_in_turns(fits, "cpu", repeats, watch=watch, earlier=self.trials)
         threads = client.nthreads().values()
         self.n_workers, self.n_threads = len(threads), sum(threads)
 
-    def over(self, other: Self, name: str) -> float | None:
+    def time_ratio(self, other: Self, name: str) -> float | None:
         """The median, over the turns, of a library's time here over its time there."""
         if name not in other.trials:
             return None

@@ -8,20 +8,20 @@ from distributed import Client
 
 import gpugbm
 from bench import settings
-from bench.libraries import Model, fit_estimator, lightgbm_predictor, xgboost_predictor
+from bench.libraries import FittedModel, fit_estimator, lightgbm_predictor, xgboost_predictor
 from bench.options import Options
 from bench.workloads import Data, Workload
 
 
 def fit_gpugbm(
     client: Client, workload: Workload, data: Data, options: Options, **more: Any
-) -> Model:
+) -> FittedModel:
     kind = gpugbm.DaskGBMClassifier if workload.n_classes else gpugbm.DaskGBMRegressor
     estimator = kind(client=client, **settings.for_gpugbm(workload, options.device, None), **more)
     return fit_estimator(estimator, workload, data, replace(options, device="cpu"))
 
 
-def fit_xgboost(client: Client, workload: Workload, data: Data, options: Options) -> Model:
+def fit_xgboost(client: Client, workload: Workload, data: Data, options: Options) -> FittedModel:
     from xgboost import collective, dask
 
     params = settings.for_xgboost(workload, options.device, None)
@@ -35,10 +35,10 @@ def fit_xgboost(client: Client, workload: Workload, data: Data, options: Options
         client, params, rows, workload.n_rounds, evals=evals, verbose_eval=False, coll_cfg=tracker
     )["booster"]
     booster.set_param({"device": "cpu", "nthread": options.threads})
-    return Model(xgboost_predictor(booster, "cpu"))
+    return FittedModel(xgboost_predictor(booster, "cpu"))
 
 
-def fit_lightgbm(client: Client, workload: Workload, data: Data, options: Options) -> Model:
+def fit_lightgbm(client: Client, workload: Workload, data: Data, options: Options) -> FittedModel:
     from lightgbm import dask
 
     kind = dask.DaskLGBMClassifier if workload.n_classes else dask.DaskLGBMRegressor
@@ -46,10 +46,10 @@ def fit_lightgbm(client: Client, workload: Workload, data: Data, options: Option
     estimator = kind(client=client, n_estimators=workload.n_rounds, tree_learner="data", **params)
     eval_set = [(data.X_test, data.y_test)] if workload.evaluates else None
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Parameter n_jobs will be ignored")  # even if not given
+        warnings.filterwarnings("ignore", "Parameter n_jobs will be ignored")  # It always warns.
         categorical: Any = list(workload.categorical) or "auto"
         estimator.fit(data.X, data.y, eval_set=eval_set, categorical_feature=categorical)
-    return Model(lightgbm_predictor(estimator.booster_, options))
+    return FittedModel(lightgbm_predictor(estimator.booster_, options))
 
 
 FITS: dict[str, Any] = {"gpugbm": fit_gpugbm, "xgboost": fit_xgboost, "lightgbm": fit_lightgbm}

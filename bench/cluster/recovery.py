@@ -17,13 +17,13 @@ from bench.clock import timed
 from bench.cluster.connect import connect, persist
 from bench.cluster.libraries import fit_gpugbm
 from bench.compare import warm_up
-from bench.libraries import Model
+from bench.libraries import FittedModel
 from bench.options import Options
-from bench.trial import Record, take_turns
+from bench.trial import Record, fit_in_turns
 from bench.workloads import Problem
 
 _REBINNING = "read", "cuts", "bin"
-Fit = Callable[..., Model]
+Fit = Callable[..., FittedModel]
 
 
 def kill_a_worker(options: Options) -> Iterator[Record]:
@@ -33,7 +33,7 @@ def kill_a_worker(options: Options) -> Iterator[Record]:
     for problem in workloads.choose(options):
         if problem.workload.n_rounds < 4:
             raise ValueError("a fit needs 4 rounds or more to lose a worker halfway")
-        warm_up("gpugbm", problem, options)  # or every worker would compile the same kernels
+        warm_up("gpugbm", problem, options)  # Otherwise each worker would compile the kernels.
         with connect(options, n_workers) as client:
             yield problem.describe() | {"workers": n_workers} | _measure(client, problem, options)
 
@@ -44,51 +44,54 @@ def _measure(client: Client, problem: Problem, options: Options) -> Record:
     data, drawing = timed(partial(persist, client, problem, options.device), "cpu")
     fit = partial(fit_gpugbm, client, workload, data, options)
     fits: dict[str, Fit] = {
-        "raise": partial(fit, on_worker_loss="raise"),  # which takes no digest of the data
+        "raise": partial(fit, on_worker_loss="raise"),  # the baseline: it does not hash the data
         "resume": fit,
         "resume and checkpoints": partial(_fit_with_checkpoints, fit),
     }
-    trials = take_turns(fits, "cpu", options.repeats)
+    trials = fit_in_turns(fits, "cpu", options.repeats)
 
     pids = client.run(os.getpid)
     halfway, victim = workload.n_rounds // 2, pids[max(pids)]
-    calm, calm_times = _fit_on_the_clock(fit)
+    undisturbed, undisturbed_times = _fit_timing_rounds(fit)
     with warnings.catch_warnings(action="ignore"):
-        killed, times = _fit_on_the_clock(fit, halfway, partial(os.kill, victim, signal.SIGKILL))
+        killed, times = _fit_timing_rounds(fit, halfway, partial(os.kill, victim, signal.SIGKILL))
     assert killed.report is not None
     # The worker may still finish the round in which it is killed, so take the longest from then on.
     gaps = np.diff(times[halfway - 1 :])
-    stall = float(gaps.max()) - median(np.diff(calm_times).tolist())
+    stall = float(gaps.max()) - median(np.diff(undisturbed_times).tolist())
     recomputing = drawing / len(pids)
     rebinning = sum(killed.phases[phase] for phase in _REBINNING)
     return {
         "libraries": {name: trial.summarise(workload) for name, trial in trials.items()},
         "killed_after_round": halfway,
-        "calm_round_seconds": calm_times,
+        "calm_round_seconds": undisturbed_times,
         "killed_round_seconds": times,
         "recovery_seconds": [recovery.seconds for recovery in killed.report.recoveries],
         "stall_seconds": stall,
         "recompute_seconds": recomputing,
         "rebin_seconds": rebinning,
         "beyond_seconds": stall - recomputing - rebinning,
-        "same_model": killed.fingerprint == calm.fingerprint,
+        "same_model": killed.fingerprint == undisturbed.fingerprint,
     }
 
 
-def _fit_with_checkpoints(fit: Fit) -> Model:
+def _fit_with_checkpoints(fit: Fit) -> FittedModel:
     with TemporaryDirectory() as folder:
         return fit(checkpoint_dir=folder)
 
 
-def _fit_on_the_clock(
-    fit: Fit, n_calm_rounds: int | None = None, disturb: Callable[[], None] | None = None
-) -> tuple[Model, list[float]]:
-    """The model, and the seconds from the call to the end of each round."""
+def _fit_timing_rounds(
+    fit: Fit, n_rounds_before: int | None = None, disturb: Callable[[], None] | None = None
+) -> tuple[FittedModel, list[float]]:
+    """Return the model, and the seconds from the call to the end of each round.
+
+    `disturb` is called once, when `n_rounds_before` rounds are done.
+    """
     start, times = perf_counter(), []
 
     def on_round(_: object) -> None:
         times.append(perf_counter() - start)
-        if disturb and len(times) == n_calm_rounds:
+        if disturb and len(times) == n_rounds_before:
             disturb()
 
     return fit(callbacks=[on_round]), times
