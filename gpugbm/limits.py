@@ -1,4 +1,4 @@
-"""The limits on a fit's size, each with its reason. They are checked before the work begins."""
+"""The limits on a fit's size, each with its reason. Data past one is refused before training."""
 
 # A worker numbers its rows in 32 bits, which halves the memory that partitioning moves. Offsets
 # of cells are 64-bit, so rows times columns has no limit.
