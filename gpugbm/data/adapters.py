@@ -1,4 +1,9 @@
-"""The containers that X comes in, before any schema gives their columns a meaning."""
+"""Adapters put one interface on the containers that users pass: arrays, frames and sparse matrices.
+
+An adapter knows a container's shape, labels and dtypes, and reads its values on request. It knows
+nothing of the schema, which is inferred from adapters and then turns them into tables.
+`open_adapter` is the entry point for X, and `open_columns` for y and the other per-row arguments.
+"""
 
 import sys
 from abc import ABC, abstractmethod
@@ -11,7 +16,7 @@ import numpy as np
 from gpugbm.data.array_like import as_array, refuse_lazy
 from gpugbm.data.arrays import REAL, as_floats, float_dtype, module_of
 from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
-from gpugbm.data.columns.base import Column, complex_data
+from gpugbm.data.columns.base import Column, complex_data_error
 from gpugbm.data.columns.cudf import cudf_column, numpy_dtype_of
 from gpugbm.data.columns.numpy import array_column
 from gpugbm.data.columns.pandas import (
@@ -23,41 +28,57 @@ from gpugbm.data.columns.pandas import (
 from gpugbm.data.columns.polars import NUMBER_DTYPES, polars_column
 from gpugbm.data.cudf_interop import adopt, is_cudf, on_default_stream, unwrap
 from gpugbm.data.tables.base import ArrayTable, Table
-from gpugbm.data.tables.sparse import Lines, SparseTable
+from gpugbm.data.tables.sparse import CompressedMatrix, SparseTable
 from gpugbm_kernels.device import Array, is_on_gpu
 
-_SPARSE_SHARE = 0.75  # of zeros, from which a frame's entries are quicker to read than its cells
+# A frame with more than this share of zeros is quicker to read as entries than as cells.
+_SPARSE_SHARE = 0.75
+
+# The dtypes that `PolarsAdapter` reads in bulk. With one of the other three in a block, a library
+# may fall back on objects or 128-bit integers.
+_BULK_DTYPES = {
+    family: dtype
+    for family, dtype in NUMBER_DTYPES.items()
+    if dtype.name not in ("bool", "uint64", "float16")
+}
 
 
 class Adapter(ABC):
-    """Plain columns hold real numbers and are read many at a time; the others, one by one."""
+    """A container of rows and columns. A `position` is a column's index in the container.
+
+    Columns of real numbers are read in bulk by `read_block`. Any column can be read by `column`.
+    """
 
     n_rows: int
     n_columns: int
-    names: tuple[str, ...] | None = None
+    names: tuple[str, ...] | None = None  # None if there are no labels, or only 0, 1, 2, ...
     is_frame = False  # its columns have labels, even if these are only 0, 1, 2, ...
     on_gpu = False
-    # For each column, the bytes of the float that holds it if it is plain, and 0 if it is not.
+    # int8 [column]: the size of the float that holds its values, 4 or 8, if `read_block` can read
+    # it. Otherwise 0.
     float_sizes: np.ndarray
     table: Table | None = None  # the container as it is, if it is a matrix of real numbers
 
     @abstractmethod
-    def column(self, position: int) -> Column: ...
+    def column(self, position: int) -> Column:
+        """Open one column. Raises TypeError or ValueError if its dtype cannot be used."""
 
-    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
-        """A block of plain columns."""
+    def read_block(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        """Columns with nonzero `float_sizes` as floats [row, column], with NaN where missing."""
         raise NotImplementedError
 
     def is_mostly_zeros(self) -> bool:
-        """Whether `entries` would leave out so many cells that a sparse table is the cheaper."""
+        """Whether `entries` leaves out so many cells that a sparse table is the cheaper kind."""
         return False
 
     def entries(self, position: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """The rows and values of a column's nonzero cells, if it stores only those."""
+        """The rows and values of a column's nonzero cells, or None unless it is stored sparsely."""
         return None
 
 
 class ArrayAdapter(Adapter):
+    """A 2-D NumPy or CuPy array of any dtype."""
+
     def __init__(self, array: Array) -> None:
         self._array = array
         self.n_rows, self.n_columns = array.shape
@@ -69,7 +90,7 @@ class ArrayAdapter(Adapter):
     def column(self, position: int) -> Column:
         return array_column(self._array[:, position])
 
-    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+    def read_block(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         return as_floats(self._array[rows, _as_slice(positions)], dtype)
 
 
@@ -90,6 +111,8 @@ class RecordAdapter(Adapter):
 
 
 class SparseAdapter(Adapter):
+    """A SciPy or CuPy sparse matrix."""
+
     table: SparseTable
 
     def __init__(self, table: SparseTable) -> None:
@@ -100,14 +123,14 @@ class SparseAdapter(Adapter):
     def column(self, position: int) -> Column:
         return array_column(self.table.column(position))
 
-    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+    def read_block(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         first, last = int(positions.min()), int(positions.max())
         block = self.table.dense(rows, slice(first, last + 1))
         return as_floats(block[:, _as_slice(positions - first)], dtype)
 
 
 class PandasAdapter(Adapter):
-    """Read directly: pandas slices a thousand columns of one dtype as cheaply as one."""
+    """pandas is read without narwhals, as it slices many columns of a dtype as cheaply as one."""
 
     is_frame = True
 
@@ -145,7 +168,7 @@ class PandasAdapter(Adapter):
         is_name = isinstance(label, str) and self._frame.columns.is_unique
         return self._frame[label] if is_name else self._frame.iloc[:, position]
 
-    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+    def read_block(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         return as_floats(self._block(rows, positions).to_numpy(dtype), dtype)
 
     def _block(self, rows: slice, positions: np.ndarray) -> Any:
@@ -159,7 +182,7 @@ class PandasAdapter(Adapter):
 
 
 class CudfAdapter(Adapter):
-    """Every column is read on the GPU."""
+    """A cuDF frame. Every column is read on the GPU."""
 
     is_frame = on_gpu = True
 
@@ -175,8 +198,8 @@ class CudfAdapter(Adapter):
     def column(self, position: int) -> Column:
         return cudf_column(self._series[position])
 
-    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
-        # Without a value for nulls, cuDF copies all columns in one call.
+    def read_block(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+        # cuDF copies all columns in one call only if it is given no value for nulls.
         null = np.nan if self._has_nulls[positions].any() else None
         with on_default_stream():
             block = self._frame.iloc[rows, positions.tolist()].astype(dtype, copy=False)
@@ -185,6 +208,8 @@ class CudfAdapter(Adapter):
 
 
 class ArrowAdapter(Adapter):
+    """A PyArrow table."""
+
     is_frame = True
 
     def __init__(self, table: Any) -> None:
@@ -196,11 +221,11 @@ class ArrowAdapter(Adapter):
     def column(self, position: int) -> Column:
         return arrow_column(self._columns[position])
 
-    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+    def read_block(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         by_column = np.empty((len(positions), len(range(self.n_rows)[rows])), dtype)
-        for place, position in enumerate(positions.tolist()):
+        for at, position in enumerate(positions.tolist()):
             # Integers with nulls arrive as floats with NaNs, and booleans as objects with Nones.
-            by_column[place] = self._columns[position][rows].to_numpy()
+            by_column[at] = self._columns[position][rows].to_numpy()
         return by_column.T
 
 
@@ -212,29 +237,84 @@ class PolarsAdapter(Adapter):
     def __init__(self, frame: nw.DataFrame[Any]) -> None:
         self.n_rows, self.n_columns = frame.shape
         self.names = _names(frame.columns)
-        if "" in frame.columns:  # Polars would name it on selection, perhaps as another column
+        if "" in frame.columns:  # on selection Polars would invent a name, which may be taken
             frame = frame.rename({"": nw.generate_temporary_column_name(8, frame.columns)})
         self._frame = frame
-        self.float_sizes = _float_sizes([PLAIN.get(type(one)) for one in frame.schema.dtypes()])
+        self.float_sizes = _float_sizes(
+            [_BULK_DTYPES.get(type(one)) for one in frame.schema.dtypes()]
+        )
 
     def column(self, position: int) -> Column:
         return polars_column(self._frame[:, position])
 
-    def numbers(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
+    def read_block(self, rows: slice, positions: np.ndarray, dtype: np.dtype) -> Array:
         in_order = len(positions) == self.n_columns and isinstance(_as_slice(positions), slice)
         frame = self._frame if in_order else self._frame[:, positions.tolist()]
         return as_floats(frame[rows].to_numpy(), dtype)
 
 
-# With any of the others in a block, a library may fall back on objects or 128-bit integers.
-PLAIN = {
-    family: dtype
-    for family, dtype in NUMBER_DTYPES.items()
-    if dtype.name not in ("bool", "uint64", "float16")
-}
+def open_adapter(X: Any) -> Adapter:
+    """Return the adapter for X. Raises if its type or shape cannot be used."""
+    X = unwrap(X)
+    if not isinstance(X, np.ndarray):
+        if is_sparse(X):
+            _check_shape(X.shape, X)
+            return SparseAdapter(_open_sparse(X))
+        if frame := _open_frame(X):
+            return frame
+        if is_cudf(X):  # a series, which CuPy may not be able to read
+            _check_shape(X.shape, X)
+    array = as_array(X)
+    if array.ndim == 1 and array.dtype.names:
+        return RecordAdapter(array)
+    if array.dtype == object and array.ndim < 2 and array.size:
+        _refuse_dicts(array.flat[0])
+    if array.shape == (0,):  # an empty list has no width
+        array = array.reshape(0, 0)
+    _check_shape(array.shape, X)
+    return ArrayAdapter(array)
 
 
-def open_frame(X: Any) -> Adapter | None:
+def open_columns(values: Any) -> tuple[int, list[Column], bool]:
+    """Open a per-row argument, such as y, which may be a series, a frame or an array-like.
+
+    Returns its number of rows, its columns, and whether it is a 2-D array.
+    """
+    if is_sparse(values):
+        raise TypeError("A sparse matrix cannot be used here. Convert it with toarray().")
+    if column := _open_series(values):
+        return len(values), [column], False
+    adapter, is_matrix = _open_frame(values), False
+    if adapter is None:
+        array = as_array(values)
+        if array.ndim not in (1, 2):
+            raise ValueError(f"Expected a value for each row, but got the shape {array.shape}.")
+        is_matrix = array.ndim == 2
+        adapter = ArrayAdapter(array if is_matrix else array[:, None])
+    columns = [adapter.column(position) for position in range(adapter.n_columns)]
+    return adapter.n_rows, columns, is_matrix
+
+
+def is_sparse(X: Any) -> bool:
+    """Whether X is a SciPy or CuPy sparse matrix. Neither library is imported to find out."""
+    modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
+    return any(module and module.issparse(X) for module in modules)
+
+
+def _open_series(values: Any) -> Column | None:
+    """The column in a frame library's one-dimensional container, or None for anything else."""
+    pd, pa = nw.dependencies.get_pandas(), nw.dependencies.get_pyarrow()
+    if pd and isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        return pandas_column(values)
+    if pa and isinstance(values, pa.Array | pa.ChunkedArray):
+        return arrow_column(values)
+    if is_cudf(values) and values.ndim == 1:
+        return cudf_column(values if hasattr(values, "iloc") else values.to_series())
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    return polars_column(series) if isinstance(series, nw.Series) else None
+
+
+def _open_frame(X: Any) -> Adapter | None:
     """None unless X is a data frame."""
     if nw.dependencies.is_pandas_dataframe(X):
         return PandasAdapter(X)
@@ -251,25 +331,74 @@ def open_frame(X: Any) -> Adapter | None:
     return PolarsAdapter(frame) if isinstance(frame, nw.DataFrame) else None
 
 
-def open_adapter(X: Any) -> Adapter:
-    X = unwrap(X)
-    if not isinstance(X, np.ndarray):
-        if is_sparse(X):
-            _check_shape(X.shape, X)
-            return SparseAdapter(open_sparse(X))
-        if frame := open_frame(X):
-            return frame
-        if is_cudf(X):  # a series, which CuPy may not be able to read
-            _check_shape(X.shape, X)
-    array = as_array(X)
-    if array.ndim == 1 and array.dtype.names:
-        return RecordAdapter(array)
-    if array.dtype == object and array.ndim < 2 and array.size:
-        _refuse_dicts(array.flat[0])
-    if array.shape == (0,):  # an empty list has no width
-        array = array.reshape(0, 0)
-    _check_shape(array.shape, X)
-    return ArrayAdapter(array)
+def _open_sparse(X: Any) -> SparseTable:
+    """Bring a sparse matrix into the canonical form of `CompressedMatrix`, on its own device.
+
+    The user's arrays are shared if they are canonical already, and are never written to.
+    """
+    if X.dtype.kind not in REAL:
+        raise complex_data_error()
+    if not is_on_gpu(getattr(X, "data", None)):
+        return SparseTable(*_compress_on_host(X))
+    if X.format in ("csr", "csc", "coo") and (compressed := _compress_on_gpu(X)):
+        return SparseTable(*compressed)
+    # Duplicates are added up by the host, whose order of addition is fixed.
+    matrix, by_rows = _compress_on_host(X.get())
+    indptr, indices, values = map(module_of(X.data).asarray, matrix[:3])
+    return SparseTable(CompressedMatrix(indptr, indices, values, matrix.n_minor), by_rows)
+
+
+def _compress_on_host(X: Any) -> tuple[CompressedMatrix, bool]:
+    """A SciPy matrix in canonical form, and whether that is CSR and not CSC."""
+    from scipy import sparse
+
+    by_rows = X.format != "csc"
+    if X.format == "coo":
+        # The constructor checks the indices. The flag makes `tocsr` leave duplicates for later.
+        X = sparse.coo_array((X.data, (X.row, X.col)), X.shape)
+        X.has_canonical_format = True
+    X = X.tocsr() if by_rows else X
+    # SciPy caches flags on a matrix, so the checks run on a new object and not on the user's.
+    # A CSC matrix is taken as the CSR form of its transpose.
+    matrix = sparse.csr_array((X.data, X.indices, X.indptr), X.shape if by_rows else X.shape[::-1])
+    del X
+    matrix.check_format(full_check=True)
+    if not (matrix.has_canonical_format and matrix.data.all()):
+        # Converting between CSR and CSC copies the entries and sorts them stably, so duplicates add
+        # up in the order that `toarray` uses.
+        matrix, by_rows = matrix.tocsc().T, not by_rows
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+    return CompressedMatrix(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1]), by_rows
+
+
+def _compress_on_gpu(X: Any) -> tuple[CompressedMatrix, bool] | None:
+    """As `_compress_on_host`, for a CuPy matrix. Returns None if it has duplicate entries."""
+    cupy = module_of(X.data)
+    by_rows = X.format != "csc"
+    n_major, n_minor = X.shape if by_rows else X.shape[::-1]
+    if X.format == "coo":
+        major, indices, values = X.row.astype(np.int64), X.col, X.data
+    else:
+        stored = CompressedMatrix(X.indptr, X.indices, X.data, n_minor)
+        stored = stored.major_slice(slice(0, n_major))  # the arrays may be longer than indptr says
+        major, indices, values = stored.major_indices(), stored.indices, stored.values
+    if ((indices < 0) | (indices >= n_minor) | (major < 0) | (major >= n_major)).any():
+        raise ValueError("The sparse matrix has an index that lies outside its shape.")
+    # Each entry's position in the flattened matrix, computed in place to save memory.
+    cells = major
+    cells *= n_minor
+    cells += indices
+    if not (cells[1:] > cells[:-1]).all():
+        order = cupy.argsort(cells)
+        cells, indices, values = cells[order], indices[order], values[order]
+        if (cells[1:] == cells[:-1]).any():
+            return None
+    nonzero = as_floats(values) != 0
+    if not nonzero.all():
+        cells, indices, values = cells[nonzero], indices[nonzero], values[nonzero]
+    indptr = cupy.searchsorted(cells, cupy.arange(n_major + 1) * n_minor)
+    return CompressedMatrix(indptr, indices, values, n_minor), by_rows
 
 
 def _refuse_dicts(first: object) -> None:
@@ -291,7 +420,7 @@ def _check_shape(shape: tuple[int, ...], X: object) -> None:
 
 
 def _names(labels: list[Any]) -> tuple[str, ...] | None:
-    """The labels 0, 1, 2, ... are what pandas gives to columns that have no names."""
+    """The labels as text, or None for the 0, 1, 2, ... that pandas gives to unnamed columns."""
     return None if labels == list(range(len(labels))) else tuple(map(str, labels))
 
 
@@ -304,74 +433,7 @@ def _float_sizes(dtypes: list[Any]) -> np.ndarray:
 
 
 def _as_slice(positions: np.ndarray) -> slice | np.ndarray:
-    """A slice where one will do, as it gives a view."""
+    """The positions as a slice if they are consecutive, since that gives a view and not a copy."""
     first = int(positions[0])
     consecutive = (positions[1:] - positions[:-1] == 1).all()
     return slice(first, first + len(positions)) if consecutive else positions
-
-
-def is_sparse(X: Any) -> bool:
-    modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
-    return any(module and module.issparse(X) for module in modules)
-
-
-def open_sparse(X: Any) -> SparseTable:
-    """Shares the user's arrays if they are in canonical form, and never writes to them."""
-    if X.dtype.kind not in REAL:
-        raise complex_data()
-    if not is_on_gpu(getattr(X, "data", None)):
-        return SparseTable(*_host_lines(X))
-    if X.format in ("csr", "csc", "coo") and (found := _gpu_lines(X)):
-        return SparseTable(*found)
-    # Duplicates are added up by the host, whose order of addition is fixed.
-    lines, by_rows = _host_lines(X.get())
-    indptr, indices, values = map(module_of(X.data).asarray, lines[:3])
-    return SparseTable(Lines(indptr, indices, values, lines.width), by_rows)
-
-
-def _host_lines(X: Any) -> tuple[Lines, bool]:
-    from scipy import sparse
-
-    by_rows = X.format != "csc"
-    if X.format == "coo":
-        # The new object checks its indices. Marked canonical, it converts without sorting.
-        X = sparse.coo_array((X.data, (X.row, X.col)), X.shape)
-        X.has_canonical_format = True
-    X = X.tocsr() if by_rows else X
-    # A new object, as SciPy caches flags on a matrix. Columns are the rows of the transpose.
-    matrix = sparse.csr_array((X.data, X.indices, X.indptr), X.shape if by_rows else X.shape[::-1])
-    del X
-    matrix.check_format(full_check=True)
-    if not (matrix.has_canonical_format and matrix.data.all()):
-        # Turning sorts stably, so that duplicates add up in the order that `toarray` uses.
-        matrix, by_rows = matrix.tocsc().T, not by_rows
-        matrix.sum_duplicates()
-        matrix.eliminate_zeros()
-    return Lines(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1]), by_rows
-
-
-def _gpu_lines(X: Any) -> tuple[Lines, bool] | None:
-    """None if there are duplicates."""
-    cupy = module_of(X.data)
-    by_rows = X.format != "csc"
-    n_lines, width = X.shape if by_rows else X.shape[::-1]
-    if X.format == "coo":
-        lines, indices, values = X.row.astype(np.int64), X.col, X.data
-    else:
-        stored = Lines(X.indptr, X.indices, X.data, width).part(slice(0, n_lines))
-        lines, indices, values = stored.expand_indptr(), stored.indices, stored.values
-    if ((indices < 0) | (indices >= width) | (lines < 0) | (lines >= n_lines)).any():
-        raise ValueError("The sparse matrix has an index that lies outside its shape.")
-    cells = lines
-    cells *= width
-    cells += indices
-    if not (cells[1:] > cells[:-1]).all():
-        order = cupy.argsort(cells)
-        cells, indices, values = cells[order], indices[order], values[order]
-        if (cells[1:] == cells[:-1]).any():
-            return None
-    nonzero = as_floats(values) != 0
-    if not nonzero.all():
-        cells, indices, values = cells[nonzero], indices[nonzero], values[nonzero]
-    indptr = cupy.searchsorted(cells, cupy.arange(n_lines + 1) * width)
-    return Lines(indptr, indices, values, width), by_rows

@@ -1,4 +1,4 @@
-"""Array-likes."""
+"""Turns lists and other array-likes into arrays, where `np.asarray` alone would do harm."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -12,7 +12,7 @@ from gpugbm_kernels.device import Array, is_on_gpu
 
 
 def as_array(values: Any) -> Array:
-    """A plain or masked array of either device, sharing memory where there is any to share."""
+    """A NumPy, masked or CuPy array of the values, which shares their memory if it can."""
     values = unwrap(values)
     if isinstance(values, np.ma.MaskedArray) and np.ma.getmask(values) is not np.ma.nomask:
         return np.ma.array(np.asarray(values.data), mask=values.mask)  # it may hold a matrix
@@ -33,7 +33,7 @@ def as_array(values: Any) -> Array:
 
 
 def _types_in(values: Sequence[Any]) -> set[type]:
-    """Of the values of a list, or of a list of rows."""
+    """The types of the values in a list, or in a list of rows."""
     types = set(map(type, values))
     if any(issubclass(one, Sequence | np.ndarray) for one in types - {str, bytes}):
         for row in values:
@@ -45,7 +45,7 @@ def _types_in(values: Sequence[Any]) -> set[type]:
 
 
 def refuse_lazy(values: Any) -> None:
-    """NumPy would gather a Dask collection without a word, however large it is."""
+    """Raise for Dask's objects, which NumPy would silently compute and gather, however large."""
     first = values[0] if isinstance(values, list | tuple) and values else values
     if type(first).__module__.partition(".")[0] not in ("dask", "dask_cudf", "distributed"):
         return

@@ -1,4 +1,4 @@
-"""Arrays of either device as floats, with one result on both."""
+"""Array operations that work on both NumPy and CuPy, and give the same result on both."""
 
 from types import ModuleType
 
@@ -8,14 +8,16 @@ from gpugbm_kernels.device import Array, is_on_gpu, to_host
 
 FLOAT32: np.dtype = np.dtype(np.float32)
 FLOAT64: np.dtype = np.dtype(np.float64)
-REAL = "biuf"  # as `dtype.kind`
+REAL = "biuf"  # the values of `dtype.kind` for booleans, integers and floats
 
 EXACT_INTEGERS = 2**53  # from here on, a float64 skips whole numbers
-# CuPy counts with CUB, which gives every block of threads a whole table of its own.
+# CuPy's `bincount` uses CUB, which gives every block of threads a whole table of counts. With more
+# codes than this, `count_codes` sorts instead.
 _MOST_GPU_CODES = 1 << 12
 
 
 def array_module(on_gpu: bool) -> ModuleType:
+    """NumPy or CuPy. CuPy is imported only when it is needed."""
     if not on_gpu:
         return np
     import cupy
@@ -28,7 +30,7 @@ def module_of(array: Array) -> ModuleType:
 
 
 def on_one_device(arrays: list[Array]) -> list[Array]:
-    """The GPU if any of them is there."""
+    """The arrays, all moved to the GPU if any of them is there."""
     xp = array_module(any(map(is_on_gpu, arrays)))
     return [xp.asarray(array) for array in arrays]
 
@@ -51,7 +53,7 @@ def as_floats(array: Array, dtype: np.dtype = FLOAT64) -> Array:
 
 
 def _widen_on_gpu(array: Array) -> Array:
-    """CuPy's own conversion flushes denormals to zero, so rebuild them from their bits."""
+    """float32 as float64. CuPy's cast flushes denormals to zero, so they are rebuilt from bits."""
     cupy = module_of(array)
     bits = array.view(np.int32)
     magnitude = bits & 0x7FFFFFFF
@@ -60,10 +62,12 @@ def _widen_on_gpu(array: Array) -> Array:
 
 
 def apply_mask(values: Array, row_mask: np.ndarray | None) -> Array:
+    """The rows that a boolean host array marks, or all rows if there is no mask."""
     return values if row_mask is None else values[module_of(values).asarray(row_mask)]
 
 
 def count_codes(codes: Array, n_codes: int) -> np.ndarray:
+    """How often each of the integers 0 to `n_codes - 1` occurs: int64 [code], on the host."""
     if not len(codes):  # which CuPy refuses
         return np.zeros(n_codes, np.int64)
     xp = module_of(codes)
@@ -72,9 +76,9 @@ def count_codes(codes: Array, n_codes: int) -> np.ndarray:
     return to_host(xp.bincount(codes, minlength=n_codes))
 
 
-def expand_indptr(starts: Array, n_entries: int) -> Array:
-    """Which compressed row or column each entry is in: the starts 0 2 2 3 give 0 0 2."""
-    if not is_on_gpu(starts):
-        return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-    cupy = module_of(starts)
-    return cupy.searchsorted(starts, cupy.arange(n_entries), "right") - 1
+def expand_indptr(indptr: Array, n_entries: int) -> Array:
+    """The row of each entry of a CSR matrix, or the column for CSC: indptr 0 2 2 3 gives 0 0 2."""
+    if not is_on_gpu(indptr):
+        return np.repeat(np.arange(len(indptr) - 1), np.diff(indptr))
+    cupy = module_of(indptr)
+    return cupy.searchsorted(indptr, cupy.arange(n_entries), "right") - 1

@@ -1,4 +1,8 @@
-"""A rank's rows as bins, in the layout that the kernels grow trees on."""
+"""Turns a rank's tables into the `BinnedMatrix` that the kernels grow trees on.
+
+`bin_layout.py` has decided which features go into byte columns and which are stored as entries.
+That is independent of whether a table is dense or sparse, so either kind of table may fill both.
+"""
 
 from collections.abc import Sequence
 
@@ -10,12 +14,12 @@ from gpugbm.data.tables.base import Table
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import NONE, BinnedMatrix
 
-_LEAST_ROWS = 1024
+_LEAST_ROWS = 1024  # of a dense block; see `_block_cells`
 _ALIGNMENT = 64  # a cache line, so that no row of a group straddles two
 
 
 def bin_rows(tables: Sequence[Table], layout: BinLayout, device: Device) -> BinnedMatrix:
-    """Bin the tables where they lie, a block at a time."""
+    """Bin the tables' rows in order, a block at a time, so that no table is copied whole."""
     firsts = np.cumsum([0, *(table.n_rows for table in tables)]).tolist()
     binner = _Binner(layout, firsts[-1], device)
     blocks = [
@@ -33,26 +37,32 @@ def bin_rows(tables: Sequence[Table], layout: BinLayout, device: Device) -> Binn
 
 
 def _block_cells(table: Table, device: Device) -> int:
-    """Rows enough, however wide they are, to pay for fetching every column's edges."""
+    """A block's size. A wide table gets larger ones, as each block fetches all features' edges."""
     cells = table.block_cells(device)
     return cells if table.is_sparse else min(max(cells, _LEAST_ROWS * table.n_columns), 8 * cells)
 
 
 class _Binner:
-    """Fills in the byte columns, and counts each row's entries in `entry_starts`."""
+    """Bins blocks of rows into `bins`. Threads may add different blocks at the same time.
+
+    Byte columns are written in place. A block's entries have no known position until all earlier
+    blocks are done, so they are returned, and `entry_starts[row + 1]` only counts them. `bin_rows`
+    then joins the entries, and sums the counts up: 0 2 0 1 becomes 0 2 2 3.
+    """
 
     def __init__(self, layout: BinLayout, n_rows: int, device: Device) -> None:
         xp, features = device.xp, layout.features
         self._device, self._xp = device, xp
         self._features, self._edges = device.asarray(features), device.asarray(layout.edges)
         self._byte_features = device.asarray(layout.byte_features)
-        self._offset, self._column, self._shift, self._zero_bin = (
+        self._offset, self._byte_column, self._shift, self._zero_bin = (
             device.asarray(features[name].copy())
             for name in ("offset", "column", "shift", "zero_bin")
         )
-        self._with_entries = xp.flatnonzero(self._column == NONE).astype(np.int32)
+        self._with_entries = xp.flatnonzero(self._byte_column == NONE).astype(np.int32)
         stored = features[layout.byte_features]
         self._shifts = np.unique(stored["shift"]).tolist()
+        # The bytes of a row whose values are all zero: uint8 [byte column], with the padding.
         fields = stored["zero_bin"] << stored["shift"]
         zeros = np.bincount(stored["column"], fields, layout.byte_columns.size).astype(np.uint8)
         self._zero_row = device.asarray(zeros)
@@ -66,11 +76,14 @@ class _Binner:
         )
 
     def add(self, table: Table, rows: slice, first: int) -> Array | None:
-        """Bin a block, whose first row is the rank's row `first`. Returns its entries."""
+        """Bin some of a table's rows, of which the first is this rank's row `first`.
+
+        Returns their entries, uint32 [entry], or None if no feature is stored as entries.
+        """
         xp, n_rows = self._xp, rows.stop - rows.start
         if table.is_sparse:
             starts, features, values = map(self._device.asarray, table.csr(rows))
-            at = expand_indptr(starts, len(values))
+            entry_rows = expand_indptr(starts, len(values))
         else:
             block = self._device.asarray(table.dense(rows, slice(None)))
             self._device.bin_block(
@@ -79,38 +92,50 @@ class _Binner:
             if not len(self._with_entries):
                 return None
             block = block.take(self._with_entries, axis=1)
-            is_set = block.view(f"i{block.itemsize}") != 0  # as floats, a GPU may flush denormals
-            at, places = divmod(xp.flatnonzero(is_set), block.shape[1])
-            features, values = self._with_entries[places], block[at, places]
+            # Compared as integers, since a GPU may take a denormal float for zero.
+            is_set = block.view(f"i{block.itemsize}") != 0
+            entry_rows, which = divmod(xp.flatnonzero(is_set), block.shape[1])
+            features, values = self._with_entries[which], block[entry_rows, which]
+
+        # What is left are single values, each with its row in the block and its feature.
         bins = self._device.bin_values(values, features, self._features, self._edges)
-        columns = self._column[features]
+        byte_columns = self._byte_column[features]
         if table.is_sparse:
-            has_byte = columns != NONE
-            self._write_bytes(first, n_rows, at[has_byte], features[has_byte], bins[has_byte])
+            has_byte = byte_columns != NONE
+            self._write_sparse_bytes(
+                first, n_rows, entry_rows[has_byte], features[has_byte], bins[has_byte]
+            )
         if not len(self._with_entries):
             return None
-        kept = (columns == NONE) & (bins != self._zero_bin[features])
-        counts = xp.diff(xp.searchsorted(at[kept], xp.arange(n_rows + 1)))
+        kept = (byte_columns == NONE) & (bins != self._zero_bin[features])
+        counts = xp.diff(xp.searchsorted(entry_rows[kept], xp.arange(n_rows + 1)))
         self.bins.entry_starts[first + 1 : first + 1 + n_rows] = counts
         return (self._offset[features] + bins)[kept].astype(np.uint32)
 
-    def _write_bytes(
-        self, first: int, n_rows: int, at: Array, features: Array, bins: Array
+    def _write_sparse_bytes(
+        self, first: int, n_rows: int, entry_rows: Array, features: Array, bins: Array
     ) -> None:
+        """Write a sparse block's byte columns: first as if all were zero, then the stored values.
+
+        An exclusive or replaces one field and leaves the rest of its byte. For a field at shift 4
+        whose zero is in bin 1, the bin 3 is written as 00_01_00_10 ^ ((3 ^ 1) << 4) = 00_11_00_10.
+        """
         by_row = self.bins.by_row[:, first : first + n_rows]
         by_column = self.bins.by_column[:, first : first + n_rows]
         width = by_row.shape[2]
         by_row[...] = self._zero_row.reshape(-1, 1, width)
         by_column[...] = self._zero_row[: len(by_column), None]
-        for shift in self._shifts:  # so that no byte is written twice at once
+        for shift in self._shifts:  # one field at a time, so that no byte is written twice at once
             chosen = self._shift[features] == shift if len(self._shifts) > 1 else slice(None)
-            rows, columns = at[chosen], self._column[features[chosen]]
+            rows, byte_columns = entry_rows[chosen], self._byte_column[features[chosen]]
             changes = (bins[chosen] ^ self._zero_bin[features[chosen]]) << shift
-            changed = by_column[columns, rows] ^ changes
-            by_row[columns // width, rows, columns % width] = by_column[columns, rows] = changed
+            changed = by_column[byte_columns, rows] ^ changes
+            by_column[byte_columns, rows] = changed
+            by_row[byte_columns // width, rows, byte_columns % width] = changed
 
 
 def _aligned_bytes(shape: tuple[int, int, int], device: Device) -> Array:
+    """Zeroed uint8 memory that starts on a cache line. A GPU's allocations always do."""
     size = shape[0] * shape[1] * shape[2]
     memory = device.xp.zeros(size + _ALIGNMENT, np.uint8)
     skipped = -memory.ctypes.data % _ALIGNMENT if isinstance(memory, np.ndarray) else 0

@@ -1,4 +1,8 @@
-"""A classifier's labels: the classes that all ranks agree on, their codes and their weights."""
+"""A classifier's classes, which all ranks agree on, and their codes and weights.
+
+A label is a value of y. The classes are the distinct labels in ascending order, and a class's code
+is its position among them.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,23 +11,26 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.arrays import module_of, on_one_device
-from gpugbm.data.columns.base import Factors, as_scalars
+from gpugbm.data.columns.base import Factorized, as_scalars
 from gpugbm.data.error_messages import listed
 from gpugbm.data.exact_sums import fixed_point
 from gpugbm.data.per_row import check_class_count
 from gpugbm.notices import Notice
 from gpugbm_kernels.device import Array, to_host
 
-# Over so many classes, with fewer than so many rows each, look like amounts.
+# Pairs of (classes, rows). A y with more classes than that, and fewer rows per class on average, is
+# probably a regression target.
 _TOO_FEW_ROWS = (20, 2), (200, 10), (2000, 50)
 
 
-def agree_classes(labels_by_place: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
-    """Sorted. Text is an array of Python strings, whatever held it."""
-    place_of = {labels.dtype == object: location for location, labels in labels_by_place}
-    if len(place_of) > 1:
-        raise TypeError(f"y holds text in {place_of[True]}, but numbers in {place_of[False]}.")
-    classes = np.unique(np.concatenate([labels for _, labels in labels_by_place]))
+def agree_classes(labels_by_location: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
+    """The classes, from each partition's location and labels. Text has the dtype object."""
+    location_of = {labels.dtype == object: location for location, labels in labels_by_location}
+    if len(location_of) > 1:
+        raise TypeError(
+            f"y holds text in {location_of[True]}, but numbers in {location_of[False]}."
+        )
+    classes = np.unique(np.concatenate([labels for _, labels in labels_by_location]))
     check_class_count(len(classes))
     if len(classes) < 2:
         raise ValueError(
@@ -33,14 +40,15 @@ def agree_classes(labels_by_place: Sequence[tuple[str, np.ndarray]]) -> np.ndarr
     return classes
 
 
-def check_classes(classes: np.ndarray, n_rows: int, are_respelled: bool) -> Iterator[Notice]:
+def check_classes(classes: np.ndarray, n_rows: int, are_stringified: bool) -> Iterator[Notice]:
+    """Yield warnings about classes that are valid, but probably not what the user meant."""
     n_classes = len(classes)
     if any(n_classes > many and n_rows < rows * n_classes for many, rows in _TOO_FEW_ROWS):
         yield Notice(
             f"y has {n_classes:,} distinct labels in {n_rows:,} rows, and each round grows a tree "
             "for each of these classes. If y is an amount, such as a price, use a regressor."
         )
-    if are_respelled:
+    if are_stringified:
         yield Notice(
             f"y holds intervals, bytes or UUIDs, which the model stores and predicts as text, such "
             f"as {classes[0]!r}, so predict(X) == y is false in every row. Train on text, such as "
@@ -49,6 +57,7 @@ def check_classes(classes: np.ndarray, n_rows: int, are_respelled: bool) -> Iter
 
 
 def as_classes(classes: Sequence[object]) -> np.ndarray:
+    """An earlier model's classes, as the array that `agree_classes` would return."""
     return np.array(classes, object if isinstance(classes[0], str) else None)
 
 
@@ -56,7 +65,8 @@ def codes_by_label(classes: np.ndarray) -> dict[Any, int]:
     return {label: code for code, label in enumerate(as_scalars(classes))}
 
 
-def class_codes(labels: Factors, used: np.ndarray, classes: np.ndarray) -> Array:
+def class_codes(labels: Factorized, used: np.ndarray, classes: np.ndarray) -> Array:
+    """Each row's class code, as float64 [row]. Raises if a label in `used` is not a class."""
     code_of = codes_by_label(classes)
     if unknown := [label for label in as_scalars(used) if label not in code_of]:
         raise ValueError(
@@ -66,7 +76,10 @@ def class_codes(labels: Factors, used: np.ndarray, classes: np.ndarray) -> Array
 
 
 def check_class_weight(class_weight: Mapping[Any, float], classes: np.ndarray) -> None:
-    """A spare key is harmless, as a fold may lack a class, unless it looks like a misspelt one."""
+    """Raise if a key looks misspelt: it is no class, and some class has no key.
+
+    A spare key alone is harmless, since a fold of a cross-validation may lack a class.
+    """
     labels = set(as_scalars(classes))
     spare = [label for label, weight in class_weight.items() if weight and label not in labels]
     if spare and not labels <= class_weight.keys():
@@ -76,18 +89,25 @@ def check_class_weight(class_weight: Mapping[Any, float], classes: np.ndarray) -
         )
 
 
-def balanced(weight: Array | None, codes: Array, n_classes: int, collective: Collective) -> Array:
-    """Weights under which every class weighs the same, and all rows as much as before."""
+def balanced_weights(
+    weight: Array | None, codes: Array, n_classes: int, collective: Collective
+) -> Array:
+    """Row weights under which every class weighs the same, and all rows as much as before.
+
+    The classes' totals are summed as integers, so that no partitioning changes them. All ranks must
+    call this together.
+    """
     if weight is None:
-        amounts = np.ones(len(codes), np.int64)
+        row_weights = np.ones(len(codes), np.int64)
     else:
         weight, codes = on_one_device([weight, codes])
-        amounts = to_host(fixed_point(weight, collective)[0])
+        row_weights = to_host(fixed_point(weight, collective)[0])
     xp, codes = module_of(codes), codes.astype(np.int64)
     totals = np.zeros(n_classes, np.int64)
-    np.add.at(totals, to_host(codes), amounts)
+    np.add.at(totals, to_host(codes), row_weights)
     by_class = collective.allreduce(totals).tolist()
-    share = n_classes - by_class.count(0)  # a continued model may have classes with no rows
+    n_occurring = n_classes - by_class.count(0)  # a continued model may have classes with no rows
     total = sum(by_class)
-    factors = xp.asarray([total / (share * max(amount, 1)) for amount in by_class])[codes]
+    class_factors = [total / (n_occurring * max(class_total, 1)) for class_total in by_class]
+    factors = xp.asarray(class_factors)[codes]
     return factors if weight is None else factors * weight

@@ -1,4 +1,8 @@
-"""The columns that a parameter means, where users give names, labels or positions."""
+"""Finds the columns that a parameter such as `monotone_constraints` refers to.
+
+A key is what the user wrote for a column: its label in a frame, or its position. An integer could
+be either, and these functions decide which, or add a notice if it stays in doubt.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -16,7 +20,10 @@ from gpugbm.notices import Notice
 def find_columns(
     parameter: str, keys: Sequence[Any], schema: Schema, notices: list[Notice]
 ) -> list[int]:
-    """The position of each key. Integers are positions, unless they can only be labels."""
+    """The position of each key's column.
+
+    Integers are positions, unless all of them are labels and at least one is no valid position.
+    """
     integers = [key for key in keys if _is_integer(key)]
     as_labels = [_label_position(key, schema) for key in integers]
     are_labels = None not in as_labels and not all(0 <= key < schema.n_features for key in integers)
@@ -36,7 +43,11 @@ def find_columns(
 
 
 def as_keys(columns: Iterable[Any], schema: Schema) -> list[Any]:
-    """A pandas index is a selection of a frame's columns, so even its integers are labels."""
+    """A collection of keys as a list.
+
+    A pandas index, such as `X.columns[:3]`, holds labels even if they are integers. They become
+    text, so that `find_columns` cannot take them for positions.
+    """
     keys = list(to_pandas(columns))
     if nw.dependencies.is_pandas_like_index(columns) and _are_labels(keys, schema):
         return list(map(str, keys))
@@ -44,7 +55,7 @@ def as_keys(columns: Iterable[Any], schema: Schema) -> list[Any]:
 
 
 def by_label(parameter: str, values: Any, schema: Schema, notices: list[Notice]) -> Any:
-    """A series whose index names columns as a dict by label. Anything else is left as it is."""
+    """A series whose index names columns becomes a dict by key. Other values stay as they are."""
     values = to_pandas(values)
     if not nw.dependencies.is_pandas_like_series(values):
         return values
@@ -63,7 +74,7 @@ def by_label(parameter: str, values: Any, schema: Schema, notices: list[Notice])
 
 
 def chosen_columns(choice: Any, schema: Schema, notices: list[Notice]) -> frozenset[int] | None:
-    """The columns that `categorical_features` names; None leaves it to their dtypes."""
+    """The columns that `categorical_features` names, or None for "auto", where dtypes decide."""
     parameter = "categorical_features"
     if isinstance(choice, str) and choice == "auto":
         return None

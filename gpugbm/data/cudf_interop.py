@@ -22,7 +22,7 @@ def is_cudf(value: object) -> bool:
 
 
 def to_pandas(value: Any) -> Any:
-    """Anything but cuDF's containers stays as it is."""
+    """A cuDF container as its pandas counterpart. Anything else is returned as it is."""
     if not is_cudf(value):
         return value
     with on_default_stream():
@@ -30,23 +30,28 @@ def to_pandas(value: Any) -> Any:
 
 
 def is_proxy(value: object) -> bool:
-    """Whether it comes from `cudf.pandas`, and so only passes for a pandas or NumPy object."""
+    """Whether it is a proxy of `cudf.pandas`, which only poses as a pandas or NumPy object."""
     # Another thread may still be importing the module, and then there are no proxies yet.
     check = getattr(sys.modules.get("cudf.pandas"), "is_proxy_object", None)
     return check is not None and check(value)
 
 
 def unwrap(value: Any) -> Any:
-    """What a proxy holds at the moment, on the host or on the GPU; anything else as it is.
+    """The object that a proxy holds now, on the host or the GPU. Other values stay as they are.
 
-    Each public method of a proxy asks for one library's object, and would copy the other's to it.
+    This reads a private attribute, because each public method of a proxy asks for one library's
+    object, and would copy the data if the other library held it.
     """
     return value._fsproxy_wrapped if is_proxy(value) else value
 
 
 @contextmanager
 def on_default_stream() -> Iterator[None]:
-    """Queue the block's work there: after the current stream's so far, and before its next."""
+    """Run the `with` block on the default stream, in order with the current stream's work.
+
+    It starts after all that the current stream has queued, and that stream's later work waits for
+    it.
+    """
     current, default = _streams()
     _order(current, default)
     try:
@@ -58,9 +63,10 @@ def on_default_stream() -> Iterator[None]:
 
 
 def adopt(array: Array) -> Array:
-    """An array from `on_default_stream`, in memory that the current stream may go on using.
+    """Make an array from `on_default_stream` safe to use on the current stream, by copying it.
 
-    The default stream may reuse the original's memory as soon as that is dropped.
+    The default stream may reuse the original's memory as soon as that is dropped, even while the
+    current stream is still reading it.
     """
     current, default = _streams()
     if current == default:
@@ -71,7 +77,7 @@ def adopt(array: Array) -> Array:
 
 
 def make_default_stream_wait() -> None:
-    """Its later work follows all that the current stream has queued so far."""
+    """Make the default stream's later work wait for all that the current stream has queued."""
     _order(*_streams())
 
 

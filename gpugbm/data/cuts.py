@@ -1,8 +1,15 @@
-"""Where each column is cut into bins: exact weighted quantiles of the rows of all ranks.
+"""Finds the cuts between each column's bins, from exact weighted quantiles of all ranks' rows.
 
-A column with few distinct values gets a bin for each. In any other, a value that would fill several
-bins gets just one, and the remaining bins divide the remaining weight evenly. A cut lies halfway
-between the two values that it separates.
+A column with no more distinct values than bins gets a bin for each value. Any other is cut at even
+steps of its weight. A heavy value, whose weight would fill several bins, would waste them, so it
+gets one bin to itself and the other bins divide the remaining weight evenly. With 6 bins:
+
+    value    1  2 |  3 | 4  5 | 6  7 | 8  9
+    weight   1  1 | 28 | 1  1 | 1  1 | 1  1
+    cuts         2.5  3.5    5.5    7.5
+
+A cut lies halfway between the two values that it separates. The work is done on keys, which are
+integers that sort as the values do; see `quantiles.py`.
 """
 
 from collections.abc import Sequence
@@ -15,29 +22,35 @@ from gpugbm.data.arrays import expand_indptr
 from gpugbm.data.blocks import fixed_slices
 from gpugbm.data.exact_sums import integer_weights
 from gpugbm.data.meta_info import MetaInfo
-from gpugbm.data.quantiles import SortedRuns, distinct_keys, keys_of, values_of
+from gpugbm.data.quantiles import OrderStatistics, distinct_keys, from_keys, to_keys
 from gpugbm.data.tables.base import Table
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import BYTE_BINS
 
-_HEAVY_BINS = 4  # a value is heavy if it would fill more bins than this
-# Past this many columns, one that is mostly zero gets fewer bins: all of them if one value in
-# `_FULL_SHARE` is not zero, and in proportion below that.
+_HEAVY_BINS = 4  # a value is heavy if its weight would fill more bins than this
+# In data with over `_MANY_COLUMNS` columns, one that is mostly zero gets fewer bins. It gets all of
+# `max_bin` if one value in `_FULL_SHARE` is not zero, and in proportion below that, down to
+# `_LEAST_BINS`.
 _MANY_COLUMNS, _FULL_SHARE, _LEAST_BINS = 8192, 64, 8
-# A batch of sorted columns may take a byte for each of the rank's cells and 32 for each row, which
-# the bins and the rows' state will need afterwards anyway; but within these bounds.
+# Columns are sorted in batches. A batch may take a byte for each of the rank's cells and 32 for
+# each row, since the bins and the rows' state will need that much afterwards anyway. These are the
+# bounds on that budget.
 _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 24, 1 << 29
 _MOST_BATCH_COLUMNS = 4096
 
 
 @dataclass(frozen=True)
 class Cuts:
-    """The same on every rank. A value below a cut is in the bin before it."""
+    """The cuts of all columns, the same on every rank. A value equal to a cut is in the bin above.
 
-    values: np.ndarray  # float64: each column's ascending cuts, end to end
-    counts: np.ndarray  # how many each column has
-    has_missing: np.ndarray
-    n_nonzero: np.ndarray  # rows, the missing included
+    A categorical column has cuts too, but `lay_out_bins` ignores them and gives each category a
+    bin.
+    """
+
+    values: np.ndarray  # float64 [cut]: each column's ascending cuts, one column after another
+    counts: np.ndarray  # int64 [column]: how many cuts it has
+    has_missing: np.ndarray  # bool [column]
+    n_nonzero: np.ndarray  # int64 [column]: the rows in which it is not zero, or is missing
 
 
 def find_cuts(
@@ -48,34 +61,38 @@ def find_cuts(
     device: Device,
     collective: Collective,
 ) -> Cuts:
+    """Cut each column into at most `max_bin` bins. All ranks must call this together."""
     tables = [table for table in tables if table.n_rows]
     weights = None if info.weight is None else device.asarray(info.weight)
     weights = integer_weights(weights, collective)
-    is_wide = any(table.dtype == np.float64 for table in tables)
+    has_float64 = any(table.dtype == np.float64 for table in tables)
     is_sparse = any(table.is_sparse for table in tables)
     n_cells = sum(table.n_entries for table in tables)
-    cell_bytes = (8 if is_wide else 4) + 8 * (weights is not None) + 32 * is_sparse
+    # A key, its weight, and the temporary arrays of `_read_sparse_keys`.
+    cell_bytes = (8 if has_float64 else 4) + 8 * (weights is not None) + 32 * is_sparse
     budget = np.clip(n_cells + 32 * info.n_rows, _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES)
     n_batches = -(-n_cells * cell_bytes // int(budget))
-    is_wide, n_batches = collective.allreduce(np.array([is_wide, max(n_batches, 1)]), "max")
+    # All ranks must use keys of one width, and take the same columns in each batch.
+    has_float64, n_batches = collective.allreduce(np.array([has_float64, max(n_batches, 1)]), "max")
 
-    read = _read_entries if is_sparse else _read_columns
+    read = _read_sparse_keys if is_sparse else _read_dense_keys
     batches = []
     for columns in fixed_slices(0, n_columns, min(-(-n_columns // n_batches), _MOST_BATCH_COLUMNS)):
-        keys = read(tables, columns, weights, np.int64 if is_wide else np.int32, device)
-        batches.append(
-            _cut_batch(
-                SortedRuns(*keys, device, collective), n_columns, info.n_global_rows, max_bin
-            )
-        )
-        del keys
+        keys = read(tables, columns, weights, np.int64 if has_float64 else np.int32, device)
+        statistics = OrderStatistics(*keys, device, collective)
+        batches.append(_cut_batch(statistics, n_columns, info.n_global_rows, max_bin))
+        del keys, statistics  # before the next batch is allocated
     return Cuts(*map(np.concatenate, zip(*batches, strict=True)))
 
 
-def _read_columns(
+def _read_dense_keys(
     tables: Sequence[Table], columns: slice, weights: Array | None, key_dtype: type, device: Device
 ) -> tuple[Array, np.ndarray, Array | None]:
-    """The keys of some columns end to end, where each column starts, and the keys' weights."""
+    """Read some columns of this rank's rows as the arguments of `OrderStatistics`.
+
+    Returns their keys, one column after another; where each column starts, as int64 [column + 1] on
+    the host; and each key's weight, or None.
+    """
     width = columns.stop - columns.start
     firsts = np.cumsum([0, *(table.n_rows for table in tables)])
     keys = device.xp.empty((width, firsts[-1]), key_dtype)
@@ -95,37 +112,47 @@ def _read_columns(
     return keys.ravel(), starts, None if weights is None else device.xp.tile(weights, width)
 
 
-def _read_entries(
+def _read_sparse_keys(
     tables: Sequence[Table], columns: slice, weights: Array | None, key_dtype: type, device: Device
 ) -> tuple[Array, np.ndarray, Array]:
-    """As `_read_columns`, but all of a column's zeros are one key, with their total weight."""
+    """As `_read_dense_keys`, but a column's unstored zeros become one key with their total weight.
+
+    A column holds its entries from each table in turn, and then that key if it has such zeros. For
+    two tables of two rows, with every weight 1:
+
+        table 0   7 .      keys of     7 8 0 | 9 0
+                  . .      weights     1 1 2 | 1 3
+        table 1   8 9      starts      0 3 5
+                  . .
+    """
     xp, width = device.xp, columns.stop - columns.start
     n_rows = sum(table.n_rows for table in tables)
     weights = xp.ones(n_rows, np.int64) if weights is None else weights
-    pieces, first = [], 0
+    by_table, first = [], 0
     for table in tables:
         starts, rows, values = map(device.asarray, _compressed_columns(table, columns, device))
-        pieces.append((starts, keys_of(values, device, key_dtype), weights[first:][rows]))
+        by_table.append((starts, to_keys(values, device, key_dtype), weights[first:][rows]))
         first += table.n_rows
-    sizes = sum(xp.diff(starts) for starts, _, _ in pieces)
+    sizes = sum(xp.diff(starts) for starts, _, _ in by_table)
     has_zeros = sizes < n_rows
     ends = xp.cumsum(sizes + has_zeros)
     keys = xp.zeros(int(ends[-1]), key_dtype)
     key_weights = xp.zeros(len(keys), np.int64)
-    free, zero_weights = ends - sizes - has_zeros, xp.full(width, weights.sum())
-    for starts, piece_keys, piece_weights in pieces:
-        entries = xp.arange(len(piece_keys))
-        places = entries + (free - starts[:-1])[expand_indptr(starts, len(entries))]
-        keys[places], key_weights[places] = piece_keys, piece_weights
-        free += xp.diff(starts)
+    next_free, zero_weights = ends - sizes - has_zeros, xp.full(width, weights.sum())
+    for starts, table_keys, table_weights in by_table:
+        entries = xp.arange(len(table_keys))
+        positions = entries + (next_free - starts[:-1])[expand_indptr(starts, len(entries))]
+        keys[positions], key_weights[positions] = table_keys, table_weights
+        next_free += xp.diff(starts)
         # The running total may wrap around; its differences are right all the same.
-        running = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(piece_weights)])
+        running = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(table_weights)])
         zero_weights -= xp.diff(running[starts])
-    key_weights[free[has_zeros]] = zero_weights[has_zeros]
+    key_weights[next_free[has_zeros]] = zero_weights[has_zeros]
     return keys, np.append(0, to_host(ends)), key_weights
 
 
 def _compressed_columns(table: Table, columns: slice, device: Device) -> tuple[Array, Array, Array]:
+    """Some columns as CSC. In a dense table among sparse ones, every cell becomes an entry."""
     if table.is_sparse:
         return table.csc(columns)
     block = device.asarray(table.dense(slice(None), columns))
@@ -135,77 +162,116 @@ def _compressed_columns(table: Table, columns: slice, device: Device) -> tuple[A
 
 
 def _cut_batch(
-    runs: SortedRuns, n_features: int, n_global_rows: int, max_bin: int
+    statistics: OrderStatistics, n_features: int, n_global_rows: int, max_bin: int
 ) -> tuple[np.ndarray, ...]:
-    """The fields of `Cuts`, for these columns."""
-    columns = np.arange(runs.n_runs)
-    has_missing = runs.count_outside(columns, -runs.missing, runs.missing) > 0
-    n_nonzero = runs.count_outside(columns, 0, 1)
-    n_bins = np.minimum(max_bin, BYTE_BINS - has_missing)
+    """The fields of `Cuts` for a batch of columns, each of which is one run of `statistics`."""
+    columns = np.arange(statistics.n_runs)
+    has_missing = statistics.count_outside(columns, -statistics.missing, statistics.missing) > 0
+    n_nonzero = statistics.count_outside(columns, 0, 1)  # the key of zero is 0
+    n_bins = np.minimum(max_bin, BYTE_BINS - has_missing)  # missing values need a bin of the byte
     if n_features > _MANY_COLUMNS:
         in_proportion = n_nonzero * _FULL_SHARE * max_bin // n_global_rows
         n_bins = np.minimum(n_bins, np.maximum(in_proportion, _LEAST_BINS))
 
-    # The greatest key of each bin: a row for each column, padded with `missing`.
-    tops = runs.few_keys(int(n_bins.max()))
-    many = np.flatnonzero(tops[columns, n_bins] != runs.missing)
+    # The greatest key in each bin, as [column, bin], padded with `missing`. If a column has no more
+    # distinct keys than bins, these are simply its keys.
+    maxima = statistics.list_distinct(int(n_bins.max()))
+    many = np.flatnonzero(maxima[columns, n_bins] != statistics.missing)
     if len(many):
-        found = _quantile_tops(runs, many, n_bins[many])
-        tops[many] = runs.missing
-        tops[many, : found.shape[1]] = found
-    at, places = np.nonzero(tops != runs.missing)
-    lows = tops[at, places]
-    highs = runs.after(at, lows)
-    inner = highs != runs.missing
-    low, high = (values_of(keys[inner], runs.key_dtype) for keys in (lows, highs))
+        found = _quantile_maxima(statistics, many, n_bins[many])
+        maxima[many] = statistics.missing
+        maxima[many, : found.shape[1]] = found
+
+    # A cut goes between each bin's greatest key and the next key, if there is one.
+    at, positions = np.nonzero(maxima != statistics.missing)
+    lows = maxima[at, positions]
+    highs = statistics.after(at, lows)
+    has_next = highs != statistics.missing
+    low, high = (from_keys(keys[has_next], statistics.key_dtype) for keys in (lows, highs))
     with np.errstate(invalid="ignore"):
         middle = low / 2 + high / 2
+    # Beside an infinity, or between adjacent floats, the middle may not separate the two.
     cuts = np.where((low < middle) & (middle <= high), middle, high)
-    return cuts, np.bincount(at[inner], minlength=runs.n_runs), has_missing, n_nonzero
+    return cuts, np.bincount(at[has_next], minlength=statistics.n_runs), has_missing, n_nonzero
 
 
-def _quantile_tops(runs: SortedRuns, columns: np.ndarray, n_bins: np.ndarray) -> np.ndarray:
-    """For columns with more values than bins, the greatest key of each bin but the last."""
-    totals = runs.weight_below(columns, runs.missing)
+def _quantile_maxima(
+    statistics: OrderStatistics, columns: np.ndarray, n_bins: np.ndarray
+) -> np.ndarray:
+    """For columns with more values than bins, the greatest key in each bin but the last.
+
+    The result is int64 [column, bin], ascending and padded with `missing`.
+    """
+    missing = statistics.missing
+    totals = statistics.weight_below(columns, missing)
     at = np.broadcast_to(columns[:, None], (len(columns), n_bins.max() - 1))
-    tops = _select(runs, at, _even_steps(totals, n_bins, at.shape[1]))
+    maxima = _select(statistics, at, _quantile_weights(totals, n_bins, at.shape[1]))
+    _isolate_heavy_values(statistics, at, maxima, totals, n_bins)
 
-    # A heavy value cannot have been missed by these quantiles.
-    present = tops != runs.missing
-    below, weights = np.zeros((2, *tops.shape), np.int64)
-    below[present] = runs.weight_below(at[present], tops[present])
-    weights[present] = runs.weight_below(at[present], tops[present] + 1) - below[present]
-    whole, rest = np.divmod(totals, n_bins)
+    # No cut can follow a column's greatest value, so a quantile that falls on it is cut before it.
+    greatest = statistics.before(columns, np.full(len(columns), missing))
+    second_greatest = statistics.before(columns, greatest)
+    maxima = np.where(maxima == greatest[:, None], second_greatest[:, None], maxima)
+    return distinct_keys(maxima, missing)
+
+
+def _isolate_heavy_values(
+    statistics: OrderStatistics,
+    at: np.ndarray,
+    maxima: np.ndarray,
+    totals: np.ndarray,
+    n_bins: np.ndarray,
+) -> None:
+    """Update `maxima`, so that each heavy value has its own bin and the light ones share the rest.
+
+    `at` holds the column of each element of `maxima`. A heavy value spans several quantiles, so it
+    is sure to be in `maxima`. It uses up two cuts, one on each side. In the module's example:
+
+        light weight, and bins for it           36 - 28 = 8, and 6 - 2 = 4
+        quantiles of the light weight           2   4   6
+        plus 28 if they lie beyond the value 3  2  32  34
+        the values at those weights             2   5   7
+        with 3 and the value before it          2   3   5   7
+    """
+    missing, width = statistics.missing, maxima.shape[1]
+    exists = maxima != missing
+    below, weights = np.zeros((2, *maxima.shape), np.int64)
+    below[exists] = statistics.weight_below(at[exists], maxima[exists])
+    weights[exists] = statistics.weight_below(at[exists], maxima[exists] + 1) - below[exists]
+    whole, rest = np.divmod(totals, n_bins)  # as _HEAVY_BINS * totals could overflow
     heavy = weights > (_HEAVY_BINS * whole + _HEAVY_BINS * rest // n_bins)[:, None]
     heavy &= (n_bins > _HEAVY_BINS)[:, None]
-    if heavy.any():
-        again = heavy.any(axis=1)
-        weights *= heavy
-        light_bins = n_bins - 2 * heavy.sum(axis=1)
-        steps = _even_steps(totals - weights.sum(axis=1), light_bins, at.shape[1])[again]
-        for place in np.flatnonzero(heavy.any(axis=0)):
-            steps += (steps > below[again, place, None]) * weights[again, place, None]
-        under = np.full_like(tops, runs.missing)
-        under[heavy] = runs.before(at[heavy], tops[heavy])
-        own = np.where(heavy, tops, runs.missing)
-        pooled = np.hstack([_select(runs, at[again], steps), under[again], own[again]])
-        tops[again] = distinct_keys(pooled, runs.missing)[:, : at.shape[1]]
+    if not heavy.any():
+        return
 
-    # No cut can follow the greatest value, so a quantile that falls on it is cut before it.
-    greatest = runs.before(columns, np.full(len(columns), runs.missing))
-    tops = np.where(tops == greatest[:, None], runs.before(columns, greatest)[:, None], tops)
-    return distinct_keys(tops, runs.missing)
+    has_heavy = heavy.any(axis=1)
+    weights *= heavy
+    light_bins = n_bins - 2 * heavy.sum(axis=1)
+    wanted = _quantile_weights(totals - weights.sum(axis=1), light_bins, width)[has_heavy]
+    for position in np.flatnonzero(heavy.any(axis=0)):
+        wanted += (wanted > below[has_heavy, position, None]) * weights[has_heavy, position, None]
+    before_heavy = np.full_like(maxima, missing)
+    before_heavy[heavy] = statistics.before(at[heavy], maxima[heavy])
+    heavy_keys = np.where(heavy, maxima, missing)
+    light_keys = _select(statistics, at[has_heavy], wanted)
+    pooled = np.hstack([light_keys, before_heavy[has_heavy], heavy_keys[has_heavy]])
+    maxima[has_heavy] = distinct_keys(pooled, missing)[:, :width]
 
 
-def _even_steps(totals: np.ndarray, n_bins: np.ndarray, width: int) -> np.ndarray:
-    """ceil(k * total / n_bins) for 0 < k < n_bins, without overflow; rows are padded with 0."""
+def _quantile_weights(totals: np.ndarray, n_bins: np.ndarray, width: int) -> np.ndarray:
+    """The weight at or below each cut, for bins of equal weight: int64 [column, width].
+
+    That is ceil(k * total / n_bins) for 0 < k < n_bins, computed without overflow, and then zeros.
+    A total of 10 in 4 bins gives 3 5 8 for a width of 3, and 3 5 8 0 for a width of 4.
+    """
     k, n = np.arange(1, width + 1), n_bins[:, None]
     whole, rest = np.divmod(totals[:, None], n)
     k = k * (k < n)
     return k * whole - (-k * rest // n)
 
 
-def _select(runs: SortedRuns, at: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    keys, asked = np.full(weights.shape, runs.missing), weights > 0
-    keys[asked] = runs.select(at[asked], weights[asked])
-    return distinct_keys(keys, runs.missing)
+def _select(statistics: OrderStatistics, at: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The distinct keys at each row of `_quantile_weights`, ascending and padded with `missing`."""
+    keys, asked = np.full(weights.shape, statistics.missing), weights > 0
+    keys[asked] = statistics.select(at[asked], weights[asked])
+    return distinct_keys(keys, statistics.missing)

@@ -1,4 +1,4 @@
-"""Errors that say where in the data they arose."""
+"""The wording that errors and notices use to say where in the data they arose."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def error_context(location: str) -> Iterator[None]:
-    """Put a place, unless it is empty, before the message of an error about input."""
+    """Start the message of any error about input with the location, unless that is empty."""
     try:
         yield
     except (TypeError, ValueError, OverflowError) as error:
@@ -17,6 +17,7 @@ def error_context(location: str) -> Iterator[None]:
 
 
 def column_label(names: Sequence[str] | None, column: int) -> str:
+    """Such as "column 'age'", or "column 3" if the columns have no names."""
     return f"column {column if names is None else repr(names[column])}"
 
 

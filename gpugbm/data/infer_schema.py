@@ -1,4 +1,8 @@
-"""The schema of the training data, agreed over all partitions."""
+"""Infers the schema of the training data: each column's kind, and its categories if it has any.
+
+Each rank scans its own partitions. The ranks then exchange what they found, and each builds the
+same schema from it. All ranks must therefore call `infer_schema` or `extend_schema` together.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +24,7 @@ from gpugbm.data.categories import (
     leading_counts,
 )
 from gpugbm.data.column_keys import chosen_columns
-from gpugbm.data.columns.base import KIND_WORDS, Column, Factors
+from gpugbm.data.columns.base import KIND_WORDS, Column, Factorized
 from gpugbm.data.error_messages import column_label, error_context, listed
 from gpugbm.data.partition import CheckedPartition, PartitionSummary
 from gpugbm.data.schema import Inputs, Kind, Schema, check_unique
@@ -28,11 +32,12 @@ from gpugbm.limits import MAX_COLUMNS, check_limit
 from gpugbm.notices import Notice
 from gpugbm_kernels.device import to_host
 
-COUNTED_ROWS = 2**18  # at a time; each may become a Python object
+# Values are counted for this many rows at a time, since each may become a Python object.
+_COUNTED_ROWS = 2**18
 
 
-class Finding(NamedTuple):
-    """What one partition shows of a column."""
+class _ColumnType(NamedTuple):
+    """What a column holds in one partition. All partitions in which it has values must agree."""
 
     kind: Kind
     is_categorical: bool = False
@@ -42,19 +47,19 @@ class Finding(NamedTuple):
         return KIND_WORDS[self.kind] + " as categories" * as_categories
 
 
-NUMBERS = Finding("number")  # of any column that a partition does not mention
-EMPTY = Finding("empty")
+_NUMBERS = _ColumnType("number")  # assumed of any column that a scan does not list
+_EMPTY = _ColumnType("empty")
 
 
-class _Agreed(NamedTuple):
-    """What all ranks' partitions show of the columns that hold anything but plain numbers."""
+class _AgreedColumns(NamedTuple):
+    """What all ranks found. A column that holds ordinary numbers everywhere is left out."""
 
     kinds: dict[int, Kind]
-    counts: dict[int, Counts]  # of the categorical columns' values
-    has_zone: dict[int, bool]
+    counts: dict[int, Counts]  # of each categorical column's values
+    has_zone: dict[int, bool]  # for each column of datetimes, whether any of them has a time zone
 
-    def unusual_kinds(self) -> dict[int, Kind]:
-        """Those that a schema lists."""
+    def time_and_empty_kinds(self) -> dict[int, Kind]:
+        """The kinds that belong in `Schema.kinds`."""
         return {at: kind for at, kind in self.kinds.items() if kind not in ("number", "text")}
 
 
@@ -65,23 +70,26 @@ def infer_schema(
     collective: Collective,
     notices: list[Notice],
 ) -> Schema:
-    """Find each column's kind and categories, from this rank's partitions and all summaries."""
-    bare = _agree_columns(summaries)
-    chosen = chosen_columns(categorical_features, bare, notices)
+    """Infer the schema from this rank's partitions and the summaries of all ranks' partitions."""
+    schema = _agree_names(summaries)
+    chosen = chosen_columns(categorical_features, schema, notices)
     scans = [
-        _ColumnScan(partition, bare, np.arange(bare.n_features), chosen) for partition in partitions
+        _ColumnScan(partition, schema, np.arange(schema.n_features), chosen)
+        for partition in partitions
     ]
-    agreed = _agree(scans, bare, collective)
+    agreed = _agree_columns(scans, schema, collective)
     categories = {column: choose_categories(counts) for column, counts in agreed.counts.items()}
     for column, values in categories.items():
-        label, n_values = column_label(bare.names, column), sum(agreed.counts[column].values())
+        label, n_values = column_label(schema.names, column), sum(agreed.counts[column].values())
         notices += check_categories(label, values, n_values, column in (chosen or ()))
     if empty := [column for column, kind in agreed.kinds.items() if kind == "empty"]:
-        labels = listed([bare.names[column] for column in empty] if bare.names else empty)
+        labels = listed([schema.names[column] for column in empty] if schema.names else empty)
         notices.append(Notice(f"columns with no value in any row: {labels}", is_warning=False))
     is_frame = all(summary.is_frame for summary in summaries)
     inputs = Inputs(is_frame, "base_margin" in summaries[0].widths, agreed.has_zone)
-    return Schema(bare.n_features, bare.names, categories, agreed.unusual_kinds(), inputs)
+    return Schema(
+        schema.n_features, schema.names, categories, agreed.time_and_empty_kinds(), inputs
+    )
 
 
 def extend_schema(
@@ -91,13 +99,16 @@ def extend_schema(
     collective: Collective,
     notices: list[Notice],
 ) -> Schema:
-    """A continued model's schema, with what the new rows add: categories, and empty columns."""
+    """Extend the schema of a model that is being continued with what the new rows show.
+
+    They may add categories, and give a kind to columns that had no values so far.
+    """
     empty = [column for column, kind in earlier.kinds.items() if kind == "empty"]
     if not empty and not earlier.categories:
         return earlier
     chosen = chosen_columns(categorical_features, earlier, []) if empty else None
     columns = np.array(sorted([*empty, *earlier.categories]))
-    agreed = _agree(
+    agreed = _agree_columns(
         [_ColumnScan(partition, earlier, columns, chosen) for partition in partitions],
         earlier,
         collective,
@@ -113,7 +124,9 @@ def extend_schema(
                 notices.append(Notice(explain_look_alikes(column_label(earlier.names, column))))
     kinds: dict[int, Kind] = {at: kind for at, kind in earlier.kinds.items() if kind != "empty"}
     kinds |= {
-        at: kind for at, kind in agreed.unusual_kinds().items() if earlier.kind(at) == "empty"
+        at: kind
+        for at, kind in agreed.time_and_empty_kinds().items()
+        if earlier.kind(at) == "empty"
     }
     inputs = earlier.inputs
     if inputs is not None:
@@ -122,32 +135,42 @@ def extend_schema(
     return replace(earlier, categories=categories, kinds=kinds, inputs=inputs)
 
 
-def _agree(scans: Sequence["_ColumnScan"], bare: Schema, collective: Collective) -> _Agreed:
-    def blocks(column: int) -> Iterator[Factors]:
+def _agree_columns(
+    scans: Sequence["_ColumnScan"], schema: Schema, collective: Collective
+) -> _AgreedColumns:
+    """Combine the scans of all ranks. `schema` only supplies the columns' names, for errors."""
+
+    def blocks(column: int) -> Iterator[Factorized]:
         return (block for scan in scans for block in scan.blocks(column))
 
+    # The counts of columns with few values travel with the types, so one allgather usually does.
     counted = {column for scan in scans for column in scan.categorical}
     few = {column: count_few(blocks(column)) for column in counted}
     zoned = {column for scan in scans for column in scan.zoned}
-    found, all_few, all_zoned = zip(
-        *collective.allgather(([(one.location, one.findings) for one in scans], few, zoned)),
+    all_types, all_few, all_zoned = zip(
+        *collective.allgather(([(one.location, one.types) for one in scans], few, zoned)),
         strict=True,
     )
-    findings = _agree_findings([one for of_rank in found for one in of_rank], bare)
+    types = _agree_types([one for of_rank in all_types for one in of_rank], schema)
 
     counts = {}
-    for column in (column for column, finding in findings.items() if finding.is_categorical):
+    for column in (column for column, column_type in types.items() if column_type.is_categorical):
         by_rank = [of_rank[column] for of_rank in all_few if column in of_rank]
-        if None in by_rank:
+        if None in by_rank:  # some rank has too many values to send at once
             by_rank = [leading_counts(count_values(blocks(column)), collective)]
         counts[column] = add_counts(filter(None, by_rank))
-    kinds = {column: finding.kind for column, finding in findings.items()}
+    kinds = {column: column_type.kind for column, column_type in types.items()}
     zoned = zoned.union(*all_zoned)
-    return _Agreed(kinds, counts, {at: at in zoned for at in kinds if kinds[at] == "datetime"})
+    has_zone = {at: at in zoned for at in kinds if kinds[at] == "datetime"}
+    return _AgreedColumns(kinds, counts, has_zone)
 
 
 class _ColumnScan:
-    """Some of one partition's columns, numbered as in the schema."""
+    """Finds the types of some of a partition's columns, which are numbered as in the schema.
+
+    `chosen` holds the columns that `categorical_features` names, or is None if their dtypes decide.
+    Text is categorical in either case. Rows of weight zero are ignored.
+    """
 
     def __init__(
         self,
@@ -159,52 +182,60 @@ class _ColumnScan:
         self._partition = partition
         self.location = partition.location
         self.categorical: dict[int, Column] = {}
-        self.findings: dict[int, Finding] = {}
-        self.zoned: list[int] = []
+        self.types: dict[int, _ColumnType] = {}
+        self.zoned: list[int] = []  # the columns that have datetimes with a time zone
         adapter = partition.adapter
         with error_context(partition.location):
             positions = schema.match_columns(adapter)
-        is_plain = adapter.float_sizes[positions] > 0
-        is_plain[[*(chosen or ()), *schema.categories]] = False
-        for column in self._without_values(columns[is_plain[columns]], positions).tolist():
-            self.findings[column] = EMPTY
-        for column in columns[~is_plain[columns]].tolist():
+        in_bulk = adapter.float_sizes[positions] > 0
+        in_bulk[[*(chosen or ()), *schema.categories]] = False
+        for column in self._without_values(columns[in_bulk[columns]], positions).tolist():
+            self.types[column] = _EMPTY
+        for column in columns[~in_bulk[columns]].tolist():
             with (
                 error_context(partition.location),
                 error_context(column_label(schema.names, column)),
             ):
                 values = adapter.column(int(positions[column]))
                 if not values.has_any_value(adapter.n_rows, partition.values.row_mask):
-                    self.findings[column] = EMPTY
+                    self.types[column] = _EMPTY
                     continue
             is_chosen = values.is_categorical if chosen is None else column in chosen
             if is_chosen or values.kind == "text" or column in schema.categories:
                 self.categorical[column] = values
             if True in values.zones:
                 self.zoned.append(column)
-            if (finding := Finding(values.kind, column in self.categorical)) != NUMBERS:
-                self.findings[column] = finding
+            if (column_type := _ColumnType(values.kind, column in self.categorical)) != _NUMBERS:
+                self.types[column] = column_type
 
     def _without_values(self, columns: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Those of these numeric columns in which every value is missing."""
         adapter, row_mask = self._partition.adapter, self._partition.values.row_mask
         for rows in growing_slices(adapter.n_rows, BLOCK_CELLS // adapter.n_columns):
             if not len(columns):
                 break
-            block = adapter.numbers(rows, positions[columns], FLOAT64)
+            block = adapter.read_block(rows, positions[columns], FLOAT64)
             block = apply_mask(block, None if row_mask is None else row_mask[rows])
             columns = columns[~to_host((block == block).any(axis=0))]
         return columns
 
-    def blocks(self, column: int) -> Iterator[Factors]:
+    def blocks(self, column: int) -> Iterator[Factorized]:
+        """A column's values, block by block, or nothing unless it is categorical here."""
         if column not in self.categorical:
             return
         row_mask = self._partition.values.row_mask
-        for rows in fixed_slices(0, self._partition.adapter.n_rows, COUNTED_ROWS):
-            codes, levels = self.categorical[column].factors(rows)
-            yield Factors(apply_mask(codes, None if row_mask is None else row_mask[rows]), levels)
+        for rows in fixed_slices(0, self._partition.adapter.n_rows, _COUNTED_ROWS):
+            codes, levels = self.categorical[column].factorize(rows)
+            yield Factorized(
+                apply_mask(codes, None if row_mask is None else row_mask[rows]), levels
+            )
 
 
-def _agree_columns(summaries: Sequence[PartitionSummary]) -> Schema:
+def _agree_names(summaries: Sequence[PartitionSummary]) -> Schema:
+    """Check that all partitions have the same columns, in any order. The first one's order counts.
+
+    The schema that this returns has only the columns' number and names.
+    """
     first = summaries[0]
     check_limit(first.n_columns, MAX_COLUMNS, "columns", "Select or hash the features.")
     for summary in summaries:
@@ -224,18 +255,19 @@ def _agree_columns(summaries: Sequence[PartitionSummary]) -> Schema:
     return Schema(first.n_columns, first.names)
 
 
-def _agree_findings(
-    partitions: Sequence[tuple[str, dict[int, Finding]]], bare: Schema
-) -> dict[int, Finding]:
+def _agree_types(
+    partitions: Sequence[tuple[str, dict[int, _ColumnType]]], schema: Schema
+) -> dict[int, _ColumnType]:
+    """Each column's type, from every partition's location and types. Raises if they conflict."""
     agreed = {}
-    for column in sorted({column for _, findings in partitions for column in findings}):
-        location_of: dict[Finding, str] = {}
-        for location, findings in partitions:
-            location_of.setdefault(findings.get(column, NUMBERS), location)
-        location_of.pop(EMPTY, None)
+    for column in sorted({column for _, types in partitions for column in types}):
+        location_of: dict[_ColumnType, str] = {}
+        for location, types in partitions:
+            location_of.setdefault(types.get(column, _NUMBERS), location)
+        location_of.pop(_EMPTY, None)
         if len(location_of) > 1:
             conflict = " but ".join(f"{one} in {where}" for one, where in location_of.items())
-            label = column_label(bare.names, column)
+            label = column_label(schema.names, column)
             raise TypeError(f"The partitions disagree: {label} holds {conflict}.")
-        agreed[column] = next(iter(location_of), EMPTY)
+        agreed[column] = next(iter(location_of), _EMPTY)
     return agreed

@@ -38,7 +38,7 @@ class PartitionSummary(NamedTuple):
     is_frame: bool
     widths: dict[str, int]  # the number of columns of each per-row argument that was given
     labels: np.ndarray  # the classes that occur in it
-    are_labels_respelled: bool
+    are_labels_stringified: bool  # see `Column.is_stringified`
 
 
 class CheckedPartition:
@@ -68,7 +68,7 @@ class CheckedPartition:
             adapter.is_frame,
             self.values.widths,
             self.values.labels_in_use,
-            self.values.are_labels_respelled,
+            self.values.are_labels_stringified,
         )
 
 

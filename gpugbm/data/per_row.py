@@ -1,21 +1,22 @@
-"""The values that come with each row of X: targets, weights, margins and query ids."""
+"""Reads and checks the arguments that have a value for each row: y, weights, margins and qid.
+
+All of this concerns one partition, and needs no other rank. Unlike X, these values are copied.
+"""
 
 import hashlib
 import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.adapters import ArrayAdapter, is_sparse, open_frame
-from gpugbm.data.array_like import as_array
+from gpugbm.data.adapters import open_columns
 from gpugbm.data.arrays import apply_mask, as_floats, module_of, on_one_device
 from gpugbm.data.blocks import ALL
 from gpugbm.data.categories import canonical
-from gpugbm.data.columns import open_series
-from gpugbm.data.columns.base import KIND_WORDS, MISSING, Column, Factors
+from gpugbm.data.columns.base import KIND_WORDS, MISSING, Factorized
 from gpugbm.data.cudf_interop import is_cudf, on_default_stream, to_pandas, unwrap
 from gpugbm.data.error_messages import error_context
 from gpugbm.data.schema import Category
@@ -32,16 +33,16 @@ class RowValues:
     """
 
     n_rows: int
-    widths: dict[str, int] = field(default_factory=dict)  # the columns of each given argument
-    row_mask: np.ndarray | None = None  # which of X's rows are kept; None if all are
+    widths: dict[str, int] = field(default_factory=dict)  # each given argument's number of columns
+    row_mask: np.ndarray | None = None  # bool [X's row]: which rows are kept; None if all are
     target: Array = None
     weight: Array = None
     base_margin: Array = None
     qid: Array = None
     # A classifier has these in place of `target`, as the codes depend on all partitions' labels.
-    labels: Factors | None = None
-    labels_in_use: np.ndarray = field(default_factory=lambda: np.empty(0))
-    are_labels_respelled: bool = False
+    labels: Factorized | None = None
+    labels_in_use: np.ndarray = field(default_factory=lambda: np.empty(0))  # the levels that occur
+    are_labels_stringified: bool = False  # see `Column.is_stringified`
 
 
 def read_row_values(
@@ -52,7 +53,7 @@ def read_row_values(
     for name, values in given.items():
         # If there are no rows, an argument's dtype and shape mean nothing, so it is ignored.
         if values is not None and (n_rows or not isinstance(values, Sized) or len(values)):
-            arguments[name] = PerRow(name, values, n_rows)
+            arguments[name] = _Argument(name, values, n_rows)
             check_same_order(X, name, values)
     read = RowValues(n_rows, {name: len(one.columns) for name, one in arguments.items()})
     if not arguments:
@@ -66,16 +67,16 @@ def read_row_values(
         # A missing label gets the weight one, so that its row stays and is refused below.
         by_class = labels.look_up(class_weight, 1.0)
         weight = by_class if weight is None else np.multiply(*on_one_device([weight, by_class]))
-        y.refuse(weight == np.inf, None, "has a class weight that makes the weight overflow")
+        y.refuse_rows(weight == np.inf, None, "has a class weight that makes the weight overflow")
     if weight is not None:
         read.row_mask = None if weight.all() else to_host(weight != 0)
         read.weight = apply_mask(weight, read.row_mask)
         read.n_rows = len(read.weight)
 
     if labels is not None:
-        read.labels = y.complete(labels, read.row_mask)
+        read.labels = y.refuse_missing(labels, read.row_mask)
         read.labels_in_use = _labels_in_use(read.labels)
-        read.are_labels_respelled = y.columns[0].is_respelled
+        read.are_labels_stringified = y.columns[0].is_stringified
     else:
         y = y.require_one_column() if task == "ranking" else y
         read.target = y.finite_numbers(read.row_mask)
@@ -89,7 +90,7 @@ def read_row_values(
 def read_margin(base_margin: Any, X: Any, n_rows: int, n_outputs: int) -> Array:
     """The base margin of a prediction, as float64 [output, row]."""
     check_same_order(X, "base_margin", base_margin)
-    margin = PerRow("base_margin", base_margin, n_rows).finite_numbers(None)
+    margin = _Argument("base_margin", base_margin, n_rows).finite_numbers(None)
     if len(margin) != n_outputs:
         raise ValueError(
             f"base_margin needs a column for each of the model's {n_outputs} outputs, "
@@ -98,33 +99,21 @@ def read_margin(base_margin: Any, X: Any, n_rows: int, n_outputs: int) -> Array:
     return margin
 
 
-class PerRow:
-    """One argument's columns, checked against the length of X. Errors carry its name."""
+class _Argument:
+    """One per-row argument, opened and checked against the length of X. Errors carry its name.
+
+    A `row_mask` is as in `RowValues`. Rows that it leaves out are neither checked nor returned.
+    """
 
     def __init__(self, name: str, values: Any, n_rows: int) -> None:
         self.name = name
         self.given = unwrap(values)
-        self._is_matrix = False
         with error_context(name):
-            length, self.columns = self._open(self.given)
+            length, self.columns, self._is_matrix = open_columns(self.given)
         if length != n_rows:
             raise ValueError(f"X has {n_rows:,} rows, but {name} has {length:,}.")
 
-    def _open(self, values: Any) -> tuple[int, list[Column]]:
-        if is_sparse(values):
-            raise TypeError("A sparse matrix cannot be used here. Convert it with toarray().")
-        if column := open_series(values):
-            return len(values), [column]
-        adapter = open_frame(values)
-        if adapter is None:
-            array = as_array(values)
-            if array.ndim not in (1, 2):
-                raise ValueError(f"Expected a value for each row, but got the shape {array.shape}.")
-            self._is_matrix = array.ndim == 2
-            adapter = ArrayAdapter(array if self._is_matrix else array[:, None])
-        return adapter.n_rows, [adapter.column(position) for position in range(adapter.n_columns)]
-
-    def require_one_column(self) -> "PerRow":
+    def require_one_column(self) -> Self:
         if len(self.columns) != 1:
             raise ValueError(
                 f"{self.name} should be a 1d array, but has {len(self.columns)} columns."
@@ -137,7 +126,7 @@ class PerRow:
         return self
 
     def finite_numbers(self, row_mask: np.ndarray | None) -> Array:
-        """A new float64 array [n_columns, n_present]."""
+        """A new float64 array [column, row]. Raises if a value is missing or infinite."""
         if not self.columns:
             raise ValueError(f"{self.name} has no columns.")
         by_column = []
@@ -146,29 +135,31 @@ class PerRow:
                 raise TypeError(f"{self.name} must hold numbers, not {KIND_WORDS[column.kind]}.")
             numbers = as_floats(column.numbers(ALL))
             bad = ~module_of(numbers).isfinite(numbers)
-            self.refuse(bad, row_mask, "is missing, NaN or infinite")
+            self.refuse_rows(bad, row_mask, "is missing, NaN or infinite")
             by_column.append(apply_mask(numbers, row_mask))
         return module_of(by_column[0]).stack(by_column)
 
-    def factors(self) -> Factors:
-        return self.columns[0].factors(ALL)
+    def factorize(self) -> Factorized:
+        return self.columns[0].factorize(ALL)
 
-    def complete(self, factors: Factors, row_mask: np.ndarray | None) -> Factors:
-        """The factors of the present rows, none of which may be missing."""
-        self.refuse(factors.codes == MISSING, row_mask, "is missing or NaN")
-        return Factors(apply_mask(factors.codes, row_mask), factors.levels)
+    def refuse_missing(self, factorized: Factorized, row_mask: np.ndarray | None) -> Factorized:
+        """Raise if a kept row has no value. Returns the kept rows."""
+        self.refuse_rows(factorized.codes == MISSING, row_mask, "is missing or NaN")
+        return Factorized(apply_mask(factorized.codes, row_mask), factorized.levels)
 
-    def refuse(self, bad: Array, row_mask: np.ndarray | None, complaint: str) -> None:
+    def refuse_rows(self, bad: Array, row_mask: np.ndarray | None, complaint: str) -> None:
+        """Raise if `bad` marks a kept row. The message numbers the rows as the user does."""
         if apply_mask(bad, row_mask).any():
             rows = np.flatnonzero(to_host(bad) if row_mask is None else to_host(bad) & row_mask)
             others = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
             raise ValueError(f"{self.name} {complaint} at row {rows[0]:,}{others}.")
 
 
-def _read_labels(y: PerRow) -> Factors:
-    """Times keep their own type, as predictions must compare equal to them."""
-    codes, levels = y.require_one_column().factors()
+def _read_labels(y: _Argument) -> Factorized:
+    """A classifier's y. Times keep their own type, as predictions must compare equal to them."""
+    codes, levels = y.require_one_column().factorize()
     if y.columns[0].kind in ("datetime", "timedelta"):
+        # The levels are seconds by now, so each is replaced with the value of a row that has it.
         by_row = to_host(codes)
         row_of_level = np.full(len(levels) + 1, np.argmax(by_row))  # an unused level gets any time
         row_of_level[by_row] = np.arange(len(by_row))
@@ -177,10 +168,11 @@ def _read_labels(y: PerRow) -> Factors:
             levels = np.array(list(levels))  # as objects, NumPy's times would be stored as integers
     elif y.columns[0].kind == "number" and levels.dtype == object:
         levels = np.array(levels.tolist())  # long ids are integers, if 64 bits hold them
-    return Factors(codes, levels)
+    return Factorized(codes, levels)
 
 
-def _labels_in_use(labels: Factors) -> np.ndarray:
+def _labels_in_use(labels: Factorized) -> np.ndarray:
+    """The levels that occur in some row, after a check that they can be classes."""
     used = labels.levels[labels.counts() > 0]
     if used.dtype.kind == "f":
         if np.isinf(used).any():
@@ -198,19 +190,22 @@ def check_class_count(n_classes: int) -> None:
     check_limit(n_classes, MAX_CLASSES, "classes", "Is y the target of a regression?")
 
 
-def _read_weight(values: PerRow) -> Array:
+def _read_weight(values: _Argument) -> Array:
     [weight] = values.require_one_column().finite_numbers(None)
-    values.refuse(weight < 0, None, "is negative")
+    values.refuse_rows(weight < 0, None, "is negative")
     return weight
 
 
-def _read_qid(values: PerRow, row_mask: np.ndarray | None) -> Array:
-    """Whole numbers as they are, and other ids as 64-bit hashes, so no rank need ask another."""
-    factors = values.complete(values.require_one_column().factors(), row_mask)
-    if factors.levels.dtype.kind in "biu":
-        return factors.translate(factors.levels.astype(np.int64), 0, np.int64)
-    numbers = [_query_number(canonical(level)) for level in factors.levels.tolist()]
-    return factors.translate(numbers, 0, np.int64)
+def _read_qid(values: _Argument, row_mask: np.ndarray | None) -> Array:
+    """Query ids as int64 [row]: whole numbers as they are, and others as 64-bit hashes.
+
+    So all ranks give a query the same number without having to exchange their ids.
+    """
+    factorized = values.refuse_missing(values.require_one_column().factorize(), row_mask)
+    if factorized.levels.dtype.kind in "biu":
+        return factorized.map_levels(factorized.levels.astype(np.int64), 0, np.int64)
+    numbers = [_query_number(canonical(level)) for level in factorized.levels.tolist()]
+    return factorized.map_levels(numbers, 0, np.int64)
 
 
 def _query_number(query: Category) -> int:
@@ -221,14 +216,17 @@ def _query_number(query: Category) -> int:
 
 
 def check_same_order(X: Any, name: str, values: Any) -> None:
-    """Rows are paired by position. An index that would pair them otherwise is ambiguous."""
+    """Raise if a frame or series has X's index in another order.
+
+    Rows are paired by position, but pandas would pair them by label, so the user could mean either.
+    """
     X, values = unwrap(X), unwrap(values)
     indexed = (nw.dependencies.is_pandas_like_dataframe, nw.dependencies.is_pandas_like_series)
     if not all(any(is_one(item) for is_one in indexed) for item in (X, values)):
         return
     if is_cudf(X) and is_cudf(values):
         with on_default_stream():
-            if X.index.equals(values.index):  # as usual, and neither has left the GPU
+            if X.index.equals(values.index):  # the usual case, which needs no copy to the host
                 return
     ours, theirs = to_pandas(X.index), to_pandas(values.index)
     if ours.equals(theirs) or ours.nlevels != theirs.nlevels:

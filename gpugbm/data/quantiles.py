@@ -1,4 +1,12 @@
-"""Exact weighted quantiles of values that are spread over ranks. No value leaves its rank."""
+"""Exact weighted quantiles of values that are spread over ranks, without gathering the values.
+
+A sketch would make the result depend on the partitioning. Here each rank sorts its own values, and
+can then tell by binary search how much of its weight lies below any value. An allreduce adds up
+those answers, and a search over all possible values finds the one with the wanted weight below it.
+
+The values are handled as keys, which are integers that sort as the floats do, so that the search
+can go bit by bit. Weights are integers too, so their sums are exact.
+"""
 
 import numpy as np
 
@@ -6,35 +14,44 @@ from gpugbm.collective import Collective
 from gpugbm.data.arrays import count_codes
 from gpugbm_kernels.device import Array, Device, to_host
 
-# A collective call costs about as much as this many searches, so few questions go in big strides.
+# A collective call costs about as much as this many binary searches. So the fewer quantiles are
+# sought at once, the more bits of each `_search_bits` settles in one call.
 _SEARCHES_PER_CALL = 1 << 13
 _MOST_BITS_PER_CALL = 8
 
 
-def keys_of(values: Array, device: Device, key_dtype: type = np.int64) -> Array:
-    """Integers that sort as these floats do. See `binary_search.sort_key`."""
+def to_keys(values: Array, device: Device, key_dtype: type = np.int64) -> Array:
+    """The keys of a 1-D array of floats; see `binary_search.sort_key` in the kernels."""
     keys = device.xp.empty(len(values), key_dtype)
     device.write_sort_keys(values[:, None], keys[None, :])
     return keys
 
 
-def values_of(keys: np.ndarray, key_dtype: type = np.int64) -> np.ndarray:
+def from_keys(keys: np.ndarray, key_dtype: type = np.int64) -> np.ndarray:
     """The float64 values that these keys stand for."""
-    sizes = np.abs(keys).astype(key_dtype).view(f"f{np.dtype(key_dtype).itemsize}")
-    return np.where(keys < 0, -sizes, sizes).astype(np.float64)
+    magnitudes = np.abs(keys).astype(key_dtype).view(f"f{np.dtype(key_dtype).itemsize}")
+    return np.where(keys < 0, -magnitudes, magnitudes).astype(np.float64)
 
 
 def distinct_keys(keys: np.ndarray, missing: int) -> np.ndarray:
-    """Each row's distinct keys, ascending and padded with `missing`. `-missing` is no key."""
+    """Each row's distinct keys, ascending and padded with `missing` to the same shape.
+
+    `-missing`, which `OrderStatistics.before` returns if there is no key, is dropped too.
+    """
     keys = np.sort(np.where(keys == -missing, missing, keys))
     keys[:, 1:][keys[:, 1:] == keys[:, :-1]] = missing
     return np.sort(keys)
 
 
-class SortedRuns:
-    """Runs of keys (columns, or leaves), each sorted on every rank, and asked about as one.
+class OrderStatistics:
+    """Answers questions about the order of keys, as if all ranks' keys were sorted together.
 
-    Questions are int64 host arrays: `runs` names the run of each. All ranks ask the same.
+    It holds several independent runs of keys, such as one for each column or for each leaf. Run `r`
+    consists of `keys[starts[r]:starts[r + 1]]` of every rank.
+
+    The methods answer many questions at once: question `i` is about the run `runs[i]`. Arguments
+    and results are int64 host arrays. All ranks must ask the same questions together, and they get
+    the same answers.
     """
 
     def __init__(
@@ -45,71 +62,83 @@ class SortedRuns:
         device: Device,
         collective: Collective,
     ) -> None:
-        """Takes over `keys` and the positive integer `weights`, and sorts them in place."""
+        """Overwrites `keys` and the positive int64 `weights`. Without these, each key weighs 1."""
         device.sort_runs(keys, starts, weights)
         self.n_runs = len(starts) - 1
         self.key_dtype = keys.dtype.type
         self.missing = int(np.iinfo(keys.dtype).max)  # the key of NaN, above all others
-        self._keys, self._starts, self._totals = keys, device.asarray(starts), weights
+        self._keys, self._starts, self._running_weights = keys, device.asarray(starts), weights
         self._device, self._xp, self._collective = device, device.xp, collective
 
     def weight_below(self, runs: np.ndarray, keys: np.ndarray | int) -> np.ndarray:
-        return to_host(self._weight_below(*self._ask(runs, keys)))
+        """The total weight of the keys below each given one. Below `missing` are all but NaN."""
+        return to_host(self._weight_below(*self._to_device(runs, keys)))
 
     def count_outside(self, runs: np.ndarray, low: int, high: int) -> np.ndarray:
-        """How many keys are below `low`, or not below `high`."""
-        at, lows = self._ask(runs, low)
-        inside = self._place(at, self._xp.full_like(lows, high)) - self._place(at, lows)
+        """How many keys lie outside `low <= key < high`, whatever their weights."""
+        at, lows = self._to_device(runs, low)
+        inside = self._lower_bound(at, self._xp.full_like(lows, high)) - self._lower_bound(at, lows)
         return to_host(self._collective.allreduce(self._starts[at + 1] - self._starts[at] - inside))
 
     def after(self, runs: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """The least key above each, or `missing`."""
-        at, keys = self._ask(runs, keys)
-        places = self._place(at, keys + 1)
-        mine = self._read(self._keys, places, places < self._starts[at + 1], self.missing)
+        """The least key above each given one, or `missing` if there is none."""
+        at, keys = self._to_device(runs, keys)
+        positions = self._lower_bound(at, keys + 1)
+        mine = self._take(self._keys, positions, positions < self._starts[at + 1], self.missing)
         return -to_host(self._collective.allreduce(-mine, "max"))
 
     def before(self, runs: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """The greatest key below each, or `-missing`."""
-        at, keys = self._ask(runs, keys)
-        places = self._place(at, keys) - 1
-        mine = self._read(self._keys, places, places >= self._starts[at], -self.missing)
+        """The greatest key below each given one, or `-missing` if there is none."""
+        at, keys = self._to_device(runs, keys)
+        positions = self._lower_bound(at, keys) - 1
+        mine = self._take(self._keys, positions, positions >= self._starts[at], -self.missing)
         return to_host(self._collective.allreduce(mine, "max"))
 
     def select(self, runs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The least key at or below which there is at least each (positive) weight."""
-        at, wanted = self._ask(runs, weights)
+        """The weighted quantiles: the least key with at least `weights[i]` at or below it.
+
+        Each of `weights` must be positive, and no more than its run's total.
+        """
+        at, wanted = self._to_device(runs, weights)
         if self._collective.size > 1:
-            return to_host(self._narrow_down(at, wanted))
-        if self._totals is None:
-            places = self._starts[at] + wanted - 1
+            return to_host(self._search_bits(at, wanted))
+        if self._running_weights is None:
+            positions = self._starts[at] + wanted - 1
         else:
-            places = self._device.search_runs(self._totals, self._starts, at, wanted)
-        return to_host(self._keys[places]).astype(np.int64)
+            positions = self._device.search_runs(self._running_weights, self._starts, at, wanted)
+        return to_host(self._keys[positions]).astype(np.int64)
 
-    def few_keys(self, most: int) -> np.ndarray:
-        """Each run's distinct keys, as a row of `most + 1` that is padded with `missing`.
+    def list_distinct(self, most: int) -> np.ndarray:
+        """Each run's distinct keys: int64 [run, most + 1], ascending and padded with `missing`.
 
-        Of a run that has more than `most`, the row tells only that: it has no padding.
+        A run with more than `most` has a row without padding, whose keys have no meaning. The keys
+        of such a run are not sent if one rank alone has too many.
         """
         mine = self._xp.full((self.n_runs, most + 1), self.missing, np.int64)
         self._device.list_distinct(self._keys, self._starts, mine)
         found = to_host(mine)
-        many = (
-            self._collective.allreduce((found[:, -1] != self.missing).astype(np.int64), "max") > 0
-        )
+        is_full = (found[:, -1] != self.missing).astype(np.int64)
+        many = self._collective.allreduce(is_full, "max") > 0
         pooled = np.hstack(self._collective.allgather(found[~many]))
         found[~many], found[many] = distinct_keys(pooled, self.missing)[:, : most + 1], 0
         return found
 
-    def _narrow_down(self, at: Array, wanted: Array) -> Array:
-        """Find the keys a few bits at a time: the greatest with too little weight below it."""
+    def _search_bits(self, at: Array, wanted: Array) -> Array:
+        """`select` for several ranks, which finds each key a few bits at a time, from the top.
+
+        The wanted key is the greatest integer that has less than the wanted weight below it. With
+        keys of 4 bits (-8 to 7) and 2 bits for each allreduce, the key 3 is found like this:
+
+            found   trials      with too little weight below them
+            -8      -4  0  4    -4 and 0, so two steps of 4 are taken
+             0       1  2  3    all, so three steps of 1 are taken
+        """
         xp, n_bits = self._xp, 8 * self._keys.itemsize
         found = xp.full(len(at), -self.missing - 1, np.int64)
-        stride = (_SEARCHES_PER_CALL // max(len(at), 1)).bit_length()
-        stride = min(max(stride, 1), _MOST_BITS_PER_CALL)
+        bits_per_call = (_SEARCHES_PER_CALL // max(len(at), 1)).bit_length()
+        bits_per_call = min(max(bits_per_call, 1), _MOST_BITS_PER_CALL)
         while n_bits and len(at):
-            taken = min(stride, n_bits)
+            taken = min(bits_per_call, n_bits)
             n_bits -= taken
             steps = xp.arange(1, 1 << taken, dtype=np.int64) << n_bits
             trials = (found[:, None] + steps).ravel()
@@ -117,24 +146,26 @@ class SortedRuns:
             found += (below < wanted[:, None]).sum(axis=1) << n_bits
         return found
 
-    def _ask(self, runs: np.ndarray, numbers: np.ndarray | int) -> tuple[Array, Array]:
+    def _to_device(self, runs: np.ndarray, numbers: np.ndarray | int) -> tuple[Array, Array]:
         both = (np.array(array, np.int64) for array in np.broadcast_arrays(runs, numbers))
         return self._device.asarray(next(both)), self._device.asarray(next(both))
 
-    def _place(self, at: Array, keys: Array) -> Array:
+    def _lower_bound(self, at: Array, keys: Array) -> Array:
+        """The position in this rank's keys of the first one in run `at[i]` that is >= `keys[i]`."""
         return self._device.search_runs(self._keys, self._starts, at, keys)
 
     def _weight_below(self, at: Array, keys: Array) -> Array:
-        places = self._place(at, keys)
-        mine = places - self._starts[at]
-        if self._totals is not None:
-            mine = self._read(self._totals, places - 1, mine > 0, 0)
+        positions = self._lower_bound(at, keys)
+        mine = positions - self._starts[at]
+        if self._running_weights is not None:
+            mine = self._take(self._running_weights, positions - 1, mine > 0, 0)
         return self._collective.allreduce(mine)
 
-    def _read(self, array: Array, places: Array, exists: Array, otherwise: int) -> Array:
+    def _take(self, array: Array, positions: Array, exists: Array, otherwise: int) -> Array:
+        """`array[positions]` where `exists` is true, and `otherwise` elsewhere."""
         if not len(array):
-            return self._xp.full(len(places), otherwise, np.int64)
-        return self._xp.where(exists, array[places * exists].astype(np.int64), otherwise)
+            return self._xp.full(len(positions), otherwise, np.int64)
+        return self._xp.where(exists, array[positions * exists].astype(np.int64), otherwise)
 
 
 def weighted_quantiles(
@@ -146,17 +177,24 @@ def weighted_quantiles(
     device: Device,
     collective: Collective,
 ) -> np.ndarray:
-    """Each group's least value with `level` of its weight at or below it; NaN if it is empty."""
+    """Each group's least value with a share `level` of the group's weight at or below it.
+
+    `values` is float64 [row], `groups` holds each row's group, and `weights` is None or comes from
+    `integer_weights`. Returns float64 [group] on the host, with NaN for a group that has no rows on
+    any rank. All ranks must call this together.
+    """
     xp = device.xp
     order = xp.argsort(groups.astype(np.min_scalar_type(n_groups)), kind="stable")
     starts = np.append(0, np.cumsum(count_codes(groups, n_groups)))
     weights = None if weights is None else weights[order]
-    runs = SortedRuns(keys_of(values[order], device), starts, weights, device, collective)
-    totals = runs.weight_below(np.arange(n_groups), runs.missing)
-    present = np.flatnonzero(totals)
-    # In whole numbers, so that equal weights give what no weights give.
-    above, below = round(level * 10**12), 10**12
-    wanted = [max(1, -(-total * above // below)) for total in totals[present].tolist()]
+    statistics = OrderStatistics(
+        to_keys(values[order], device), starts, weights, device, collective
+    )
+    totals = statistics.weight_below(np.arange(n_groups), statistics.missing)
+    with_rows = np.flatnonzero(totals)
+    # ceil(level * total) is computed in integers, so that equal weights give what no weights give.
+    numerator, denominator = round(level * 10**12), 10**12
+    wanted = [max(1, -(-total * numerator // denominator)) for total in totals[with_rows].tolist()]
     quantiles = np.full(n_groups, np.nan)
-    quantiles[present] = values_of(runs.select(present, np.array(wanted, np.int64)))
+    quantiles[with_rows] = from_keys(statistics.select(with_rows, np.array(wanted, np.int64)))
     return quantiles

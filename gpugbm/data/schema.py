@@ -1,4 +1,8 @@
-"""What a model knows of its columns."""
+"""What a model knows of its columns, and how it finds them again in later data.
+
+The schema is inferred once from the training data (see `infer_schema.py`) and stored in the model.
+Eval sets and the data to predict are read under it.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -21,9 +25,9 @@ Category: TypeAlias = str | int | float
 
 @dataclass(frozen=True)
 class Inputs:
-    """How the training data was passed. This decides no tree, but later data is held against it."""
+    """How the training data was passed. It only serves to check later data, and decides no tree."""
 
-    is_frame: bool = False  # so that even the labels 0, 1, 2, ... are labels
+    is_frame: bool = False  # if so, even pandas' default labels 0, 1, 2, ... count as labels
     has_margin: bool = False
     has_zone: dict[int, bool] = field(default_factory=dict)  # for each column of datetimes
 
@@ -53,9 +57,10 @@ class Schema:
     names: tuple[str, ...] | None = None
     # A categorical column's values, ascending. A value's code is its position.
     categories: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-    # The columns that held times or nothing. This only checks input; it decides no prediction.
+    # The kinds of the columns that held times or no values. They only serve to check input.
     kinds: dict[int, Kind] = field(default_factory=dict)
-    # None in a model of release 0.1.0. It is no part of `to_document`, which names checkpoints.
+    # None in a model of release 0.1.0. `to_document` leaves it out, since the names of stored
+    # checkpoints depend on that document.
     inputs: Inputs | None = field(default=None, compare=False, repr=False)
 
     def kind(self, column: int) -> Kind:
@@ -70,12 +75,12 @@ class Schema:
 
     @cached_property
     def is_numeric(self) -> bool:
-        """Whether a matrix of numbers can be read as it is."""
+        """Whether there are no categories and no times, so that a matrix can be read as it is."""
         return not self.categories and self.has_only_numbers
 
     @cached_property
     def has_only_numbers(self) -> bool:
-        """Some of them may be categories."""
+        """Whether no column holds text or times. Some of the numbers may be categories."""
         kinds = map(self.kind, (*self.categories, *self.kinds))
         return all(kind in ("number", "empty") for kind in kinds)
 
@@ -88,10 +93,15 @@ class Schema:
         }
 
     def match_columns(self, header: Header) -> np.ndarray:
-        """Where each of the schema's columns lies in the source."""
+        """The position of each of the schema's columns in a container: int64 [feature].
+
+        Columns are matched by label if both sides have labels, and the container may then have
+        others besides. Otherwise they are matched by position.
+        """
         ours, theirs = self.names, header.names
         if (ours is None) != (theirs is None) and self._is_frame and header.is_frame:
-            # One frame has pandas' default labels, which count if the other has such labels too.
+            # One frame has pandas' default labels 0, 1, 2, ... They are matched as labels if that
+            # finds every column, and otherwise positions decide.
             numbered = _as_numbered(ours, self.n_features), _as_numbered(theirs, header.n_columns)
             if set(numbered[0]) <= set(numbered[1]):
                 ours, theirs = numbered
@@ -138,24 +148,29 @@ class Schema:
         return self.inputs is not None and self.inputs.is_frame
 
     def find_look_alike(self, column: int, values: Iterable[Category]) -> Category | None:
-        """One of these new values that is a category but for its case, padding or dtype."""
-        if column not in self._rough_categories:
-            self._rough_categories[column] = frozenset(map(_roughly, self.categories[column]))
-        known = self._rough_categories[column]
-        # Exact integers are what they are, however near to another.
+        """One of these unknown values that equals a category but for case, padding or dtype."""
+        if column not in self._loose_categories:
+            self._loose_categories[column] = frozenset(map(_loosely, self.categories[column]))
+        known = self._loose_categories[column]
+        # An integer has not been rounded, so it is new however near it is to a category.
         inexact = (value for value in values if not isinstance(value, int))
-        return next((value for value in inexact if _roughly(value) in known), None)
+        return next((value for value in inexact if _loosely(value) in known), None)
 
     @cached_property
-    def _rough_categories(self) -> dict[int, frozenset[Category]]:
+    def _loose_categories(self) -> dict[int, frozenset[Category]]:
+        """A cache for `find_look_alike`, which fills it one column at a time."""
         return {}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """Without the cached properties."""
+        """Pickle only the fields, and not the cached properties."""
         return type(self), (self.n_features, self.names, self.categories, self.kinds, self.inputs)
 
     def to_document(self) -> dict[str, Any]:
-        """Plain JSON values. Numeric categories are text, as JSON has no infinity or int64."""
+        """The schema as JSON values. Numeric categories are text, as JSON has no infinity or int64.
+
+        Stored models and checkpoints' names depend on this exact form: `from_document` refuses any
+        other.
+        """
         return {
             "n_features": self.n_features,
             "names": None if self.names is None else list(self.names),
@@ -219,8 +234,8 @@ def _as_numbered(names: tuple[str, ...] | None, n_columns: int) -> tuple[str, ..
     return tuple(str(name).removesuffix(".0") for name in names or range(n_columns))
 
 
-def _roughly(value: Category) -> Category:
-    """What is left of a value after a change of case or of padding, or a cast to a float."""
+def _loosely(value: Category) -> Category:
+    """A form of the value that survives a change of case or padding, or a cast to float32."""
     if isinstance(value, str):
         return value.strip().casefold()
     return float(value) if abs(value) >= 2**24 else float(np.float32(value))

@@ -12,7 +12,7 @@ from gpugbm.data.arrays import module_of, on_one_device
 from gpugbm.data.classes import (
     agree_classes,
     as_classes,
-    balanced,
+    balanced_weights,
     check_class_weight,
     check_classes,
     class_codes,
@@ -61,8 +61,8 @@ def read_training_shard(
     if params.task == "classification" or classes is not None:
         labels = [(summary.location, summary.labels) for summary in summaries]
         agreed = agree_classes(labels) if classes is None else as_classes(classes)
-        are_respelled = any(summary.are_labels_respelled for summary in summaries)
-        notices += check_classes(agreed, builder.n_global_rows, are_respelled)
+        are_stringified = any(summary.are_labels_stringified for summary in summaries)
+        notices += check_classes(agreed, builder.n_global_rows, are_stringified)
         if isinstance(class_weight, Mapping):
             check_class_weight(class_weight, agreed)
 
@@ -74,7 +74,7 @@ def read_training_shard(
 
     shard = builder.build(schema, agreed)
     if agreed is not None and class_weight == "balanced":
-        weight = balanced(shard.info.weight, shard.info.target[0], len(agreed), collective)
+        weight = balanced_weights(shard.info.weight, shard.info.target[0], len(agreed), collective)
         shard = replace(shard, info=replace(shard.info, weight=weight))
     return shard
 

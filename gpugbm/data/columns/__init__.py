@@ -1,25 +1,14 @@
-"""Columns of any library behind one interface, as numbers or as factors."""
+"""Single columns of any library behind one interface, which gives numbers or codes and levels.
 
-from typing import Any
+An adapter opens a `Column` for whatever it cannot read in bulk, such as text, times and categories.
+Schema inference and `EncodedTable` then read it. Targets and weights are read this way too.
 
-import narwhals as nw
+Each library has a module for its dtypes, which hands a column on to a lower one in this list if
+that is how its values are stored:
 
-from gpugbm.data.columns.arrow import arrow_column
-from gpugbm.data.columns.base import Column
-from gpugbm.data.columns.cudf import cudf_column
-from gpugbm.data.columns.pandas import pandas_column
-from gpugbm.data.columns.polars import polars_column
-from gpugbm.data.cudf_interop import is_cudf
-
-
-def open_series(values: Any) -> Column | None:
-    """The column in a frame library's one-dimensional container; None for anything else."""
-    pd, pa = nw.dependencies.get_pandas(), nw.dependencies.get_pyarrow()
-    if pd and isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        return pandas_column(values)
-    if pa and isinstance(values, pa.Array | pa.ChunkedArray):
-        return arrow_column(values)
-    if is_cudf(values) and values.ndim == 1:
-        return cudf_column(values if hasattr(values, "iloc") else values.to_series())
-    series = nw.from_native(values, series_only=True, pass_through=True)
-    return polars_column(series) if isinstance(series, nw.Series) else None
+    cudf.py, polars.py, pandas.py
+    arrow.py, numpy.py
+    objects.py    Python objects, whose kind only their values can tell
+    base.py       `Column`, and the classes that all libraries' columns are made of
+    times.py      dates, times and durations as seconds
+"""

@@ -11,19 +11,19 @@ from gpugbm.data.columns.base import (
     MISSING,
     Column,
     DecimalColumn,
-    FactorColumn,
-    Factors,
+    Factorized,
+    FactorizedColumn,
     ValueColumn,
     empty_column,
-    unusable,
+    unusable_type_error,
 )
 from gpugbm.data.columns.objects import factorize_text
 
-Fetch = Callable[[slice], Any]
+Fetch = Callable[[slice], Any]  # returns a slice of rows as a ChunkedArray
 
 
 def arrow_column(array: Any) -> Column:
-    """An Array or a ChunkedArray."""
+    """The column of an Array or a ChunkedArray."""
     import pyarrow as pa
 
     array = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
@@ -44,27 +44,27 @@ def arrow_column(array: Any) -> Column:
 
 
 def _decoding(arrow_type: Any, fetch: Fetch) -> tuple[Any, Fetch]:
-    """The plain type behind a dictionary, runs or views, and what fetches slices as that type."""
+    """Undo a dictionary, run-end or view encoding: return the values' type, and a fetch for it."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     # Arrow has few kernels for views, which is how Polars hands over its text.
-    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    without_views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
     if pa.types.is_dictionary(arrow_type):
-        values = plain.get(arrow_type.value_type, arrow_type.value_type)
+        values = without_views.get(arrow_type.value_type, arrow_type.value_type)
         return values, _casting(
             _casting(fetch, pa.dictionary(arrow_type.index_type, values)), values
         )
     if pa.types.is_run_end_encoded(arrow_type):
         return _decoding(arrow_type.value_type, lambda rows: pc.run_end_decode(fetch(rows)))
-    if arrow_type in list(plain):
-        return plain[arrow_type], _casting(fetch, plain[arrow_type])
+    if arrow_type in list(without_views):
+        return without_views[arrow_type], _casting(fetch, without_views[arrow_type])
     return arrow_type, fetch
 
 
 @cache
 def numpy_dtype(arrow_type: Any) -> np.dtype | None:
-    """None unless it is a type of number or time that NumPy has too."""
+    """NumPy's dtype for an Arrow type of numbers or times, or None if there is no such dtype."""
     import pyarrow as pa
 
     if pa.types.is_null(arrow_type) or pa.types.is_time(arrow_type):
@@ -76,7 +76,7 @@ def numpy_dtype(arrow_type: Any) -> np.dtype | None:
 
 
 def _values(block: Any, dtype: np.dtype) -> np.ndarray:
-    """Nulls become NaN or NaT or, where the dtype has neither, are masked."""
+    """A block as a NumPy array. Nulls become NaN or NaT, or are masked if the dtype has neither."""
     if dtype.kind in "fMm" or not block.null_count:
         return block.to_numpy()
     filled = block.fill_null(dtype.type(0).item())
@@ -84,17 +84,20 @@ def _values(block: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def _converted_column(values: Any, fetch: Fetch) -> Column:
+    """The column of a type that NumPy lacks: text, bytes, UUIDs, decimals or times of day."""
     import pyarrow as pa
 
     is_binary = values in (pa.binary(), pa.large_binary())
     if is_binary or values in (pa.string(), pa.large_string()):
-        return FactorColumn("text", lambda rows: _factorize(fetch(rows)), is_respelled=is_binary)
+        return FactorizedColumn(
+            "text", lambda rows: _factorize(fetch(rows)), is_stringified=is_binary
+        )
     if (
         pa.types.is_fixed_size_binary(values)
         or getattr(values, "extension_name", "") == "arrow.uuid"
     ):
-        return FactorColumn(
-            "text", lambda rows: factorize_text(fetch(rows).to_pylist()), is_respelled=True
+        return FactorizedColumn(
+            "text", lambda rows: factorize_text(fetch(rows).to_pylist()), is_stringified=True
         )
     if pa.types.is_decimal(values):
         # A direct cast can miss the nearest float. Parsing the digits does not.
@@ -107,14 +110,14 @@ def _converted_column(values: Any, fetch: Fetch) -> Column:
         ticks = _casting(_casting(fetch, pa.time64("ns")), pa.int64())
         durations = _casting(ticks, pa.duration("ns"))
         return ValueColumn(np.dtype("m8[ns]"), lambda rows: durations(rows).to_numpy())
-    raise unusable(values)
+    raise unusable_type_error(values)
 
 
 def _casting(fetch: Fetch, arrow_type: Any) -> Fetch:
     return lambda rows: fetch(rows).cast(arrow_type)
 
 
-def _factorize(block: Any) -> Factors:
+def _factorize(block: Any) -> Factorized:
     # Encoding first gives all chunks one dictionary, and joins indices rather than text.
     encoded = block.dictionary_encode()
     if not len(encoded):
@@ -123,4 +126,4 @@ def _factorize(block: Any) -> Factors:
     levels = encoded.chunks[-1].dictionary.to_numpy(zero_copy_only=False)
     if len(levels) and isinstance(levels[0], bytes):
         levels = factorize_text(levels.tolist()).levels
-    return Factors(np.concatenate(indices), levels)
+    return Factorized(np.concatenate(indices), levels)

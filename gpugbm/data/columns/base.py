@@ -1,4 +1,8 @@
-"""One column of values, whatever holds it, read a slice of rows at a time."""
+"""The interface of a single column, and the classes that each library's columns are made of.
+
+A library's module supplies only a function `fetch`, which returns a slice of rows in a form that
+one of these classes understands. So nothing is converted until it is read.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,7 +25,8 @@ from gpugbm.data.columns.times import to_seconds
 from gpugbm.data.schema import Kind
 from gpugbm_kernels.device import Array, to_host
 
-MISSING = -1  # as a code; it indexes the entry that `Factors.translate` appends
+MISSING = -1  # the code of a missing value
+# How messages name each kind.
 KIND_WORDS: dict[Kind, str] = {
     "number": "numbers",
     "text": "text",
@@ -31,58 +36,65 @@ KIND_WORDS: dict[Kind, str] = {
 }
 
 
-class Factors(NamedTuple):
-    """Values as positions in a list of levels. A level may be unused, or listed twice.
+class Factorized(NamedTuple):
+    """Values as codes into a list of levels, as from `pandas.factorize`.
 
-    values   b  a  -  b        codes   0  1 -1  0        levels   b  a
+        values  b  a  NaN  b        codes  0  1  -1  0        levels  b  a
+
+    Unlike there, a level may be unused or listed twice.
     """
 
-    codes: Array  # integers, on the values' device
-    levels: np.ndarray  # real numbers; or, as objects, strings or numbers that no dtype holds
+    codes: Array  # integers [row], on the values' device
+    levels: np.ndarray  # on the host; dtype object holds text, or numbers too long for a dtype
 
     def counts(self) -> np.ndarray:
-        """How often each level occurs."""
+        """How many rows have each level: int64 [level], on the host."""
         shifted = module_of(self.codes).add(self.codes, 1, dtype=np.int64)
         return count_codes(shifted, len(self.levels) + 1)[1:]
 
-    def translate(self, by_level: Any, missing: float = np.nan, dtype: Any = FLOAT64) -> Array:
-        """For each row, the entry of `by_level` for its level."""
-        entries = np.append(np.asarray(by_level, dtype), np.asarray(missing, dtype))
-        return module_of(self.codes).asarray(entries).take(self.codes)
+    def map_levels(self, by_level: Any, missing: float = np.nan, dtype: Any = FLOAT64) -> Array:
+        """For each row, `by_level[code]`, or `missing`. The result is on the codes' device."""
+        # `missing` comes last, where the code -1 finds it.
+        lookup = np.append(np.asarray(by_level, dtype), np.asarray(missing, dtype))
+        return module_of(self.codes).asarray(lookup).take(self.codes)
 
     def look_up(self, mapping: Mapping[Any, float], default: float) -> Array:
         """For each row, the float64 that its value maps to, or the default if it has none."""
         by_level = [mapping.get(key, default) for key in as_scalars(self.levels)]
-        return self.translate(by_level, default)
+        return self.map_levels(by_level, default)
 
 
 def as_scalars(labels: np.ndarray) -> list[Any]:
+    """The levels as dict keys. Times stay NumPy's, as `tolist` would turn some into integers."""
     # `tolist` would turn times in nanoseconds into integers.
     return list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
 
 
 class Column(ABC):
-    """Its values are text or numbers; times have become seconds."""
+    """A column of text or of numbers. Times are read as numbers, in seconds."""
 
     kind: Kind
-    dtype = FLOAT64  # of `numbers`
-    is_categorical = False  # by its own dtype
-    zones: frozenset[bool] = (
-        frozenset()
-    )  # for datetimes: True if some have a zone, False if some don't
-    is_respelled = False  # its text stands for values that do not equal it, such as bytes
+    dtype = FLOAT64  # of the array that `numbers` returns
+    is_categorical = False  # whether its dtype says so, as pandas' "category" does
+    # For datetimes, this holds True if some of them have a time zone, and False if some have none.
+    zones: frozenset[bool] = frozenset()
+    # Whether its text was made from bytes, UUIDs or intervals, which do not compare equal to it.
+    is_stringified = False
 
     @abstractmethod
     def numbers(self, rows: slice) -> Array:
-        """Floats, with NaN for missing values. Not for text."""
+        """Some rows as floats, with NaN for missing values. A column of text has no numbers."""
 
     @abstractmethod
-    def factors(self, rows: slice) -> Factors: ...
+    def factorize(self, rows: slice) -> Factorized:
+        """Some rows as codes and levels. Two calls need not give a value the same code."""
 
     def has_value(self, rows: slice) -> np.ndarray:
-        return to_host(self.factors(rows).codes != MISSING)
+        """Which of these rows are not missing: bool [row], on the host."""
+        return to_host(self.factorize(rows).codes != MISSING)
 
     def has_any_value(self, n_rows: int, row_mask: np.ndarray | None = None) -> bool:
+        """Whether any row, or any row that the mask marks, is not missing."""
         for rows in growing_slices(n_rows, BLOCK_CELLS):
             has_value = self.has_value(rows)
             if (has_value if row_mask is None else has_value[row_mask[rows]]).any():
@@ -91,7 +103,7 @@ class Column(ABC):
 
 
 class ValueColumn(Column):
-    """`fetch` gives a slice as an array of either device, which may be masked."""
+    """Numbers or times. `fetch` returns a slice as a NumPy, masked or CuPy array."""
 
     def __init__(
         self, dtype: np.dtype, fetch: Callable[[slice], Array], *, has_zone: bool = False
@@ -115,7 +127,7 @@ class ValueColumn(Column):
     def numbers(self, rows: slice) -> Array:
         return as_floats(self._values(rows), self.dtype)
 
-    def factors(self, rows: slice) -> Factors:
+    def factorize(self, rows: slice) -> Factorized:
         return factorize_numbers(self._values(rows))
 
     def has_value(self, rows: slice) -> np.ndarray:
@@ -124,21 +136,25 @@ class ValueColumn(Column):
 
 
 class DecimalColumn(ValueColumn):
-    """Numbers that may have more digits than a float64, which they keep as categories or ids.
+    """Numbers that may have more digits than a float64 holds. As categories or ids, they keep them.
 
-    `exact` gives a slice as factors whose levels are the numbers or their digits.
+    `fetch` returns a slice rounded to floats. `exact` returns it factorized, with levels that are
+    the exact numbers or their digits as text, and is called only if rounding could merge whole
+    numbers.
     """
 
-    def __init__(self, fetch: Callable[[slice], Array], exact: Callable[[slice], Factors]) -> None:
+    def __init__(
+        self, fetch: Callable[[slice], Array], exact: Callable[[slice], Factorized]
+    ) -> None:
         super().__init__(FLOAT64, fetch)
         self._exact = exact
 
-    def factors(self, rows: slice) -> Factors:
-        rounded = super().factors(rows)
+    def factorize(self, rows: slice) -> Factorized:
+        rounded = super().factorize(rows)
         if not (abs(rounded.levels) >= EXACT_INTEGERS).any():
             return rounded
         codes, levels = self._exact(rows)
-        return Factors(codes, np.array(list(map(_whole_or_float, levels.tolist())), object))
+        return Factorized(codes, np.array(list(map(_whole_or_float, levels.tolist())), object))
 
 
 def _whole_or_float(number: Any) -> int | float:
@@ -146,30 +162,31 @@ def _whole_or_float(number: Any) -> int | float:
     return int(exact) if math.isfinite(exact) and exact == int(exact) else float(exact)
 
 
-class FactorColumn(Column):
-    """`fetch` gives a slice as factors."""
+class FactorizedColumn(Column):
+    """Text, categories or Python's times. `fetch` returns a slice as codes and levels."""
 
     def __init__(
-        self, kind: Kind, fetch: Callable[[slice], Factors], *, is_respelled: bool = False
+        self, kind: Kind, fetch: Callable[[slice], Factorized], *, is_stringified: bool = False
     ) -> None:
-        self.kind, self.is_respelled = kind, is_respelled
+        self.kind, self.is_stringified = kind, is_stringified
         self._fetch = fetch
 
     def numbers(self, rows: slice) -> Array:
-        factors = self._fetch(rows)
-        return factors.translate(factors.levels)
+        factorized = self._fetch(rows)
+        return factorized.map_levels(factorized.levels)
 
-    def factors(self, rows: slice) -> Factors:
+    def factorize(self, rows: slice) -> Factorized:
         return self._fetch(rows)
 
 
 def empty_column(n_rows: int) -> Column:
+    """A column in which every value is missing."""
     codes = np.broadcast_to(MISSING, n_rows)
-    return FactorColumn("empty", lambda rows: Factors(codes[rows], np.empty(0)))
+    return FactorizedColumn("empty", lambda rows: Factorized(codes[rows], np.empty(0)))
 
 
-def factorize_numbers(values: Array) -> Factors:
-    """The levels keep the values' dtype, so that labels do and large integers stay apart."""
+def factorize_numbers(values: Array) -> Factorized:
+    """The levels keep the values' dtype, so class labels do too, and long integers stay apart."""
     xp = module_of(values)
     level_dtype = FLOAT64 if values.dtype.itemsize > 8 else values.dtype.newbyteorder("=")
     missing = None
@@ -183,29 +200,33 @@ def factorize_numbers(values: Array) -> Factors:
         codes[~missing], levels = _factorize_complete(values[~missing])
     else:
         codes, levels = _factorize_complete(values)
-    return Factors(codes, levels.astype(level_dtype))
+    return Factorized(codes, levels.astype(level_dtype))
 
 
-def _factorize_complete(values: Array) -> Factors:
-    """Whole numbers in a range no longer than the array need no sort."""
+def _factorize_complete(values: Array) -> Factorized:
+    """Factorize numbers of which none is missing.
+
+    Whole numbers in a range no longer than the array need no sort: the range serves as the levels,
+    so 5 7 5 gives the codes 0 2 0 and the levels 5 6 7.
+    """
     if not len(values):
-        return Factors(values.astype(np.int64), np.empty(0))
+        return Factorized(values.astype(np.int64), np.empty(0))
     low, high = values.min().item(), values.max().item()
     if high - low < len(values) and max(-low, high) < EXACT_INTEGERS:
         whole = values.astype(np.int64)
         if values.dtype.kind != "f" or (whole == values).all():
             whole -= int(low)
-            return Factors(whole, np.arange(int(low), int(high) + 1))
+            return Factorized(whole, np.arange(int(low), int(high) + 1))
     levels, codes = module_of(values).unique(values, return_inverse=True)
-    return Factors(codes, to_host(levels))
+    return Factorized(codes, to_host(levels))
 
 
-def unusable(what: object) -> TypeError:
+def unusable_type_error(what: object) -> TypeError:
     return TypeError(
         f"Values of type {what} cannot be used: each argument must be a string, a number, a "
         "boolean or a time. Convert the column or leave it out."
     )
 
 
-def complex_data() -> ValueError:
+def complex_data_error() -> ValueError:
     return ValueError("Complex data not supported. Give real and imaginary parts separately.")

@@ -10,11 +10,11 @@ from gpugbm.data.columns.base import (
     MISSING,
     Column,
     DecimalColumn,
-    FactorColumn,
-    Factors,
+    Factorized,
+    FactorizedColumn,
     ValueColumn,
     empty_column,
-    unusable,
+    unusable_type_error,
 )
 from gpugbm.data.columns.pandas import categorical_column, pandas_column
 from gpugbm.data.columns.times import NAT
@@ -35,10 +35,12 @@ def cudf_column(series: Any) -> Column:
     if dtype.name.startswith("decimal"):
         return _decimal_column(series)
     if (is_interval := dtype.name.startswith("interval")) or pd.api.types.is_string_dtype(dtype):
-        return FactorColumn("text", lambda rows: _factorize(series, rows), is_respelled=is_interval)
+        return FactorizedColumn(
+            "text", lambda rows: _factorize(series, rows), is_stringified=is_interval
+        )
     if series.null_count == len(series):
         return empty_column(len(series))
-    raise unusable(dtype)
+    raise unusable_type_error(dtype)
 
 
 def numpy_dtype_of(dtype: Any) -> Any:
@@ -47,7 +49,7 @@ def numpy_dtype_of(dtype: Any) -> Any:
 
 
 def _fetching(series: Any, dtype: Any, null: Any) -> Callable[[slice], Array]:
-    """What gives a slice as a CuPy array of a dtype, with a value for its nulls."""
+    """A function that returns a slice as a CuPy array of `dtype`, with `null` where missing."""
 
     def fetch(rows: slice) -> Array:
         with on_default_stream():
@@ -61,7 +63,7 @@ def _fetching(series: Any, dtype: Any, null: Any) -> Callable[[slice], Array]:
 def _number_column(series: Any) -> Column:
     dtype = numpy_dtype_of(series.dtype)
     if series.has_nulls and dtype.kind != "f":  # as floats, long integers would merge
-        return FactorColumn("number", lambda rows: _factorize(series, rows))
+        return FactorizedColumn("number", lambda rows: _factorize(series, rows))
     return ValueColumn(dtype, _fetching(series, dtype, np.nan))
 
 
@@ -73,14 +75,14 @@ def _time_column(series: Any) -> Column:
 
 
 def _decimal_column(series: Any) -> Column:
-    """cuDF's own cast can miss the nearest float, and it cannot factorise decimals. Digits can."""
+    """Read as text, as cuDF cannot factorise decimals, and its cast can miss the nearest float."""
 
-    def digits(rows: slice) -> Factors:
+    def digits(rows: slice) -> Factorized:
         return _factorize(series, rows, as_text=True)
 
     def parsed(rows: slice) -> Array:
-        factors = digits(rows)
-        return factors.translate(factors.levels.astype(FLOAT64))
+        factorized = digits(rows)
+        return factorized.map_levels(factorized.levels.astype(FLOAT64))
 
     return DecimalColumn(parsed, digits)
 
@@ -93,14 +95,16 @@ def _categorical_column(series: Any) -> Column:
         with on_default_stream():
             return categories.take(positions).to_pandas()
 
-    sample = pandas_column(take(np.arange(min(len(categories), 1))))
-    return categorical_column(_fetching(codes, codes.dtype, MISSING), take, sample)
+    first_category = pandas_column(take(np.arange(min(len(categories), 1))))
+    return categorical_column(_fetching(codes, codes.dtype, MISSING), take, first_category)
 
 
-def _factorize(series: Any, rows: slice, as_text: bool = False) -> Factors:
+def _factorize(series: Any, rows: slice, as_text: bool = False) -> Factorized:
     with on_default_stream():
         block = series.iloc[rows]
         codes, distinct = (block.astype("str") if as_text else block).factorize()
-    # They are read as pandas' would be, which may merge some of them or find some missing.
-    recoded, levels = pandas_column(to_pandas(distinct)).factors(slice(None))
-    return Factors(Factors(adopt(codes), levels).translate(recoded, MISSING, np.int64), levels)
+    # The distinct values are read as a pandas column, which may merge some or find some missing.
+    recoded, levels = pandas_column(to_pandas(distinct)).factorize(slice(None))
+    return Factorized(
+        Factorized(adopt(codes), levels).map_levels(recoded, MISSING, np.int64), levels
+    )

@@ -15,20 +15,20 @@ from gpugbm.data.columns.base import (
     MISSING,
     Column,
     DecimalColumn,
-    FactorColumn,
-    Factors,
+    Factorized,
+    FactorizedColumn,
     ValueColumn,
-    complex_data,
+    complex_data_error,
     empty_column,
-    unusable,
+    unusable_type_error,
 )
 from gpugbm.data.columns.times import object_to_seconds
 from gpugbm.data.schema import Kind
 
-# By name, so that pandas need not be imported.
-NULL_TYPES = frozenset({"NoneType", "NAType", "NaTType", "MaskedConstant"})
+# The types of missing values, by name, so that pandas need not be imported.
+_NULL_TYPES = frozenset({"NoneType", "NAType", "NaTType", "MaskedConstant"})
 # The order matters: to Python, a NumPy timedelta64 is an integer.
-KIND_OF_TYPES: dict[Kind, tuple[type, ...]] = {
+_TYPES_OF_KIND: dict[Kind, tuple[type, ...]] = {
     "text": (str, bytes, UUID),
     "datetime": (dt.date, np.datetime64),
     "timedelta": (dt.timedelta, dt.time, np.timedelta64),
@@ -37,11 +37,12 @@ KIND_OF_TYPES: dict[Kind, tuple[type, ...]] = {
 
 
 def object_column(values: np.ndarray) -> Column:
+    """The column of an array of objects. All but its missing values must be of one kind."""
     types = set(map(type, values))
-    has_nulls = any(one.__name__ in NULL_TYPES for one in types)
-    types = {one for one in types if one.__name__ not in NULL_TYPES}
+    has_nulls = any(one.__name__ in _NULL_TYPES for one in types)
+    types = {one for one in types if one.__name__ not in _NULL_TYPES}
     if len({_kind_of(one) for one in types}) > 1 or _may_be_whole(types):
-        # NaN stands for a missing value among values of any type.
+        # NaN stands for a missing value among values of any type, so it must not count as a float.
         types = {type(value) for value in values if not _is_missing(value)}
         has_nulls = True
     kinds = sorted({_kind_of(one) for one in types})
@@ -51,14 +52,14 @@ def object_column(values: np.ndarray) -> Column:
         mixed = " and ".join(KIND_WORDS[kind] for kind in kinds)
         raise TypeError(f"The values mix {mixed}. Convert them to one type.")
     if kinds == ["text"]:
-        return FactorColumn(
+        return FactorizedColumn(
             "text",
             lambda rows: factorize_text(values[rows].tolist()),
-            is_respelled=not all(issubclass(one, str) for one in types),
+            is_stringified=not all(issubclass(one, str) for one in types),
         )
     if kinds == ["number"]:
         return _number_column(values, types, has_nulls)
-    column = FactorColumn(
+    column = FactorizedColumn(
         kinds[0], lambda rows: _factorize(values[rows].tolist(), object_to_seconds, FLOAT64)
     )
     if column.kind == "datetime":
@@ -67,16 +68,17 @@ def object_column(values: np.ndarray) -> Column:
     return column
 
 
-def factorize_text(values: list[Any]) -> Factors:
+def factorize_text(values: list[Any]) -> Factorized:
     return _factorize(values, _text, np.dtype(object))
 
 
-def _factorize(values: list[Any], convert: Callable[[Any], Any], dtype: np.dtype) -> Factors:
+def _factorize(values: list[Any], convert: Callable[[Any], Any], dtype: np.dtype) -> Factorized:
+    """Factorize with a dict, so that `convert` runs only once for each distinct value."""
     code_of = dict.fromkeys(values, MISSING)
     levels = [value for value in code_of if type(value) is str or not _is_missing(value)]
     code_of.update(zip(levels, range(len(levels)), strict=True))
     codes = np.fromiter(map(code_of.__getitem__, values), np.int64, len(values))
-    return Factors(codes, np.fromiter(map(convert, levels), dtype, len(levels)))
+    return Factorized(codes, np.fromiter(map(convert, levels), dtype, len(levels)))
 
 
 def _number_column(values: np.ndarray, types: set[type], has_nulls: bool) -> Column:
@@ -97,29 +99,34 @@ def _number_column(values: np.ndarray, types: set[type], has_nulls: bool) -> Col
     if dtype != FLOAT64 or all(issubclass(one, float | np.floating) for one in types):
         return ValueColumn(dtype, fetch)
     return DecimalColumn(
-        fetch, lambda rows: _factorize(list(map(_plain, values[rows])), _plain, np.dtype(object))
+        fetch,
+        lambda rows: _factorize(list(map(_as_python, values[rows])), _as_python, np.dtype(object)),
     )
 
 
-def _plain(number: Any) -> Any:
-    """NumPy would compare its integers with floats as floats, and Python does not."""
+def _as_python(number: Any) -> Any:
+    """A number as Python's own type, which unlike NumPy's compares integers with floats exactly."""
     return number.item() if isinstance(number, np.generic) else number
 
 
 def _may_be_whole(types: set[type]) -> bool:
-    """Whether the floats among integers or booleans could all be NaN."""
+    """Whether floats are mixed with integers or booleans, and so may all be NaN for "missing"."""
     return float in types and bool(types & {int, bool})
 
 
 def _kind_of(value_type: type) -> Kind:
-    for kind, types in KIND_OF_TYPES.items():
+    for kind, types in _TYPES_OF_KIND.items():
         if issubclass(value_type, types):
             return kind
-    raise complex_data() if issubclass(value_type, Complex) else unusable(value_type.__name__)
+    raise (
+        complex_data_error()
+        if issubclass(value_type, Complex)
+        else unusable_type_error(value_type.__name__)
+    )
 
 
 def _is_missing(value: Any) -> bool:
-    return type(value).__name__ in NULL_TYPES or value != value
+    return type(value).__name__ in _NULL_TYPES or value != value
 
 
 def _text(value: str | bytes | UUID) -> str:

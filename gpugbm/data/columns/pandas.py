@@ -10,8 +10,8 @@ from gpugbm.data.columns.arrow import arrow_column
 from gpugbm.data.columns.base import (
     MISSING,
     Column,
-    FactorColumn,
-    Factors,
+    Factorized,
+    FactorizedColumn,
     ValueColumn,
     factorize_numbers,
 )
@@ -21,7 +21,7 @@ from gpugbm_kernels.device import Array
 
 
 def pandas_column(values: Any) -> Column:
-    """A Series, an Index or an extension array."""
+    """The column of a Series, an Index or an extension array."""
     import pandas as pd
 
     dtype = values.dtype
@@ -42,8 +42,8 @@ def pandas_column(values: Any) -> Column:
     if isinstance(dtype, pd.PeriodDtype):
         return ValueColumn(np.dtype("M8[s]"), lambda rows: array[rows].to_timestamp().to_numpy())
     if isinstance(dtype, pd.IntervalDtype):  # what `pandas.cut` gives
-        return FactorColumn(
-            "text", lambda rows: _factorize_intervals(array[rows]), is_respelled=True
+        return FactorizedColumn(
+            "text", lambda rows: _factorize_intervals(array[rows]), is_stringified=True
         )
     if is_sparse_dtype(dtype):
         return sparse_column(array)
@@ -68,7 +68,7 @@ def stored_cells(array: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def sparse_column(array: Any) -> Column:
-    """pandas' own slices of a sparse array take a pass over all its rows or entries."""
+    """The column of a sparse array. pandas' own slicing would pass over all of it each time."""
     (at, stored), n_rows, fill = stored_cells(array), len(array), array.fill_value
     dtype = stored.dtype if fill == fill or stored.dtype.kind == "f" else FLOAT64
 
@@ -83,18 +83,22 @@ def sparse_column(array: Any) -> Column:
 
 
 def _masked(block: Any) -> np.ndarray:
-    """`to_numpy` swaps the process's warning filters, which threads would restore wrongly."""
+    """A nullable array as NumPy's, with NaN or a mask for its missing values.
+
+    This avoids `to_numpy`, which swaps the process's warning filters: threads would restore them in
+    the wrong order.
+    """
     if block.dtype.kind == "f":
         return np.where(block.isna(), np.nan, block._data)
     return np.ma.array(block._data, mask=block.isna())
 
 
-def _factorize_intervals(block: Any) -> Factors:
+def _factorize_intervals(block: Any) -> Factorized:
     return factorize_text([_interval_text(one) if one == one else None for one in block])
 
 
 def _interval_text(interval: Any) -> str:
-    """One missing interval turns the others' integer ends into floats, which must not show."""
+    """Such as "(0, 5]", even where a missing interval has turned the others' ends into floats."""
     left, right = (str(end).removesuffix(".0") for end in (interval.left, interval.right))
     return f"{'(['[interval.closed_left]}{left}, {right}{')]'[interval.closed_right]}"
 
@@ -102,20 +106,22 @@ def _interval_text(interval: Any) -> str:
 def categorical_column(
     codes: Callable[[slice], Array], take: Callable[[np.ndarray], Any], sample: Column
 ) -> Column:
-    """`codes` gives a slice's codes on either device, and `take` some categories in pandas' types.
+    """The column of a pandas or cuDF categorical.
 
-    `sample` holds enough of the categories to show what kind of values they are.
+    codes   returns the library's codes for a slice of rows, on either device
+    take    returns the categories at some positions, in a pandas container
+    sample  enough of the categories to show what kind of values they are
     """
 
-    def fetch(rows: slice) -> Factors:
+    def fetch(rows: slice) -> Factorized:
         # Only the categories that these rows may use are converted; there can be millions.
-        used = factorize_numbers(codes(rows))
+        used = factorize_numbers(codes(rows))  # its levels are pandas' codes
         known = used.levels != MISSING
-        values = pandas_column(take(used.levels[known])).factors(slice(None))
+        values = pandas_column(take(used.levels[known])).factorize(slice(None))
         recoded = np.full(len(known), MISSING)
         recoded[known] = values.codes
-        return Factors(used.translate(recoded, MISSING, np.int64), values.levels)
+        return Factorized(used.map_levels(recoded, MISSING, np.int64), values.levels)
 
-    column = FactorColumn(sample.kind, fetch, is_respelled=sample.is_respelled)
+    column = FactorizedColumn(sample.kind, fetch, is_stringified=sample.is_stringified)
     column.is_categorical, column.zones = True, sample.zones
     return column

@@ -9,11 +9,11 @@ from gpugbm.data.columns.base import (
     MISSING,
     Column,
     DecimalColumn,
-    FactorColumn,
-    Factors,
+    Factorized,
+    FactorizedColumn,
     ValueColumn,
     empty_column,
-    unusable,
+    unusable_type_error,
 )
 from gpugbm.data.columns.objects import factorize_text, object_column
 
@@ -29,7 +29,7 @@ NUMBER_DTYPES: dict[type, np.dtype] = {
     },
 }
 # Below this many rows, a Python loop is quicker than starting the library's hash table.
-FEW_ROWS = 1024
+_FEW_ROWS = 1024
 
 
 def polars_column(series: Series) -> Column:
@@ -48,12 +48,12 @@ def polars_column(series: Series) -> Column:
             lambda rows: _factorize(series[rows].cast(nw.String)),
         )
     if family in (nw.String, nw.Categorical, nw.Enum):
-        return FactorColumn("text", lambda rows: _factorize(series[rows]))
+        return FactorizedColumn("text", lambda rows: _factorize(series[rows]))
     if family in (nw.Binary, nw.Time, nw.Object):
         return object_column(np.fromiter(series.to_list(), object, len(series)))
     if series.null_count() == len(series):
         return empty_column(len(series))
-    raise unusable(series.to_native().dtype)
+    raise unusable_type_error(series.to_native().dtype)
 
 
 def _numbers(block: Series) -> np.ndarray:
@@ -63,12 +63,12 @@ def _numbers(block: Series) -> np.ndarray:
     return np.ma.array(filled.to_numpy(), mask=block.is_null().to_numpy())
 
 
-def _factorize(block: Series) -> Factors:
-    if len(block) <= FEW_ROWS:
+def _factorize(block: Series) -> Factorized:
+    if len(block) <= _FEW_ROWS:
         return factorize_text(block.to_list())
     block = block.cast(nw.String)
     levels = block.unique().drop_nulls().to_list()
     codes = block.replace_strict(
         levels, list(range(len(levels))), default=MISSING, return_dtype=nw.Int64
     )
-    return Factors(codes.to_numpy(), np.array(levels, object))
+    return Factorized(codes.to_numpy(), np.array(levels, object))

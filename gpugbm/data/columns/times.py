@@ -1,4 +1,8 @@
-"""Times."""
+"""Times as float64 seconds. An instant gives the same float whatever its unit, zone or library.
+
+Dates and datetimes count from the start of 1970 in UTC, and those without a zone are taken as UTC.
+A time of day is the duration since midnight.
+"""
 
 import datetime as dt
 from typing import Any
@@ -8,13 +12,13 @@ import numpy as np
 from gpugbm.data.arrays import module_of
 from gpugbm_kernels.device import Array
 
-NAT = -(2**63)  # the ticks of a missing time
+NAT = -(2**63)  # a missing time, as the int64 count of ticks that NumPy stores
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _EPOCH = dt.datetime(1970, 1, 1)
 
 
 def to_seconds(times: Array) -> Array:
-    """datetime64 (counted from 1970) or timedelta64 as float64 seconds, and NaT as NaN."""
+    """An array of datetime64 or timedelta64 as seconds, with NaN for NaT."""
     unit, _ = np.datetime_data(times.dtype)
     unit = "ns" if unit in ("ps", "fs", "as") else unit if unit in _TICKS_PER_SECOND else "s"
     dtype = np.dtype(f"{times.dtype.kind}8[{unit}]")
@@ -24,6 +28,7 @@ def to_seconds(times: Array) -> Array:
 
 
 def object_to_seconds(time: Any) -> float:
+    """One date, datetime, time of day or duration of Python, pandas or NumPy as seconds."""
     if isinstance(time, np.generic):
         return to_seconds(np.asarray([time])).item()
     nanoseconds = getattr(time, "nanosecond", 0) + getattr(time, "nanoseconds", 0)  # pandas
@@ -42,6 +47,6 @@ def object_to_seconds(time: Any) -> float:
 
 
 def _ticks_to_seconds(ticks: Array, per_second: int) -> Array:
-    """The fraction is split off as an integer, so that every unit gives an instant one float."""
+    """Whole seconds are split off before any rounding, so the unit cannot change the result."""
     whole, fraction = divmod(ticks, per_second)
     return whole + fraction / per_second

@@ -1,4 +1,4 @@
-"""Features as floats, read a block at a time from wherever they lie."""
+"""The interface through which binning and prediction read features, a block at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -10,15 +10,17 @@ from gpugbm.data.arrays import as_floats, float_dtype
 from gpugbm.data.blocks import ALL, BLOCK_CELLS, fixed_slices
 from gpugbm_kernels.device import Array, Device, is_on_gpu
 
-# A CPU's block stays in its cache. On a GPU, a block must outlast its launch: one that is copied in
-# does so sooner, and takes memory too.
+# Sizes of blocks. On a CPU, a block should stay in the cache. On a GPU, its work should take longer
+# than its launch. A block that is copied from the host gets there with fewer cells than one that is
+# on the GPU already, and its copy takes memory.
 _CACHED_CELLS, _STREAMED_CELLS, _RESIDENT_CELLS = 2**20, 2**21, 2**25
-# indptr (int64, from 0), indices (int32, ascending within a line) and values (never zero).
+# The arrays of a CSR or CSC matrix: indptr (int64, from 0), indices (int32, ascending within a row
+# or column) and values (of the table's dtype, and never zero).
 Compressed: TypeAlias = tuple[Array, Array, Array]
 
 
 class Mismatch(NamedTuple):
-    """A way in which data differs from the training data, and is probably misread."""
+    """A sign that later data differs from the training data and is misread, as a warning's text."""
 
     column: int | None  # None if it concerns them all
     text: str
@@ -35,22 +37,23 @@ class Table(ABC):
     on_gpu: bool
     dtype: np.dtype  # float32 if that holds every possible value exactly, else float64
     is_sparse = False
-    origin: "Table | None" = None  # the table that this one takes its values from
+    base: "Table | None" = None  # the table that this one was made from, if any
 
     @abstractmethod
     def dense(self, rows: slice, columns: slice) -> Array:
-        """A block of any strides, with NaN for missing values and codes for categories."""
+        """A block [row, column] of any strides. Categories are codes, and missing values NaN."""
 
     def mismatches(self) -> Iterator[Mismatch]:
-        """Those that have shown so far, so ask after reading the table."""
-        return iter(()) if self.origin is None else self.origin.mismatches()
+        """The mismatches found so far. Some show only in the values, so ask after reading them."""
+        return iter(()) if self.base is None else self.base.mismatches()
 
     def as_given(self) -> "Table":
-        """Sparse only if the user's container is a sparse matrix, and not if it is a frame."""
-        return self.origin or self
+        """The table in the user's own layout: a frame that is read as entries is dense again."""
+        return self.base or self
 
     @property
     def n_entries(self) -> int:
+        """How many values it stores, which for a dense table is all its cells."""
         return self.n_rows * self.n_columns
 
     def csr(self, rows: slice) -> Compressed:
@@ -66,13 +69,13 @@ class Table(ABC):
         return fixed_slices(0, self.n_rows, cells // self.n_columns)
 
     def block_cells(self, device: Device) -> int:
-        """How many cells a device should take from it at once."""
+        """How many cells a block should have, for work on this device."""
         if device.kind == "cpu":
             return _CACHED_CELLS
         return _RESIDENT_CELLS if self.on_gpu else _STREAMED_CELLS
 
     def on(self, device: Device) -> "Table":
-        """The same values, converted once and kept on a device."""
+        """A table of the same values that is converted once and then stays on the device."""
         converted = device.xp.empty((self.n_rows, self.n_columns), self.dtype)
         for rows in self.row_blocks(BLOCK_CELLS):
             converted[rows] = device.asarray(self.dense(rows, ALL))

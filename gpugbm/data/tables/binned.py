@@ -39,18 +39,18 @@ class BinnedTable(Table):
         self.n_rows, self.n_columns = bins.by_column.shape[1], len(features)
         self.on_gpu = device.kind == "cuda"
 
-        # For each place in a histogram: the value that it reads as, and its feature.
-        owners, numbers, places = layout.list_bins()
+        # For each position in a histogram: the value that it reads as, and its feature.
+        feature_of, bin_of, positions = layout.list_bins()
         values, feature_at = layout.edges.copy(), np.zeros(layout.n_bins, np.int32)
-        values[places[numbers == features["n_bins"][owners]]] = np.nan
-        values[places[numbers == features["zero_bin"][owners]]] = 0.0
-        values[places[~np.isin(owners, wanted)]] = 0.0
-        feature_at[places] = owners
+        values[positions[bin_of == features["n_bins"][feature_of]]] = np.nan
+        values[positions[bin_of == features["zero_bin"][feature_of]]] = 0.0
+        values[positions[~np.isin(feature_of, wanted)]] = 0.0
+        feature_at[positions] = feature_of
         self._values, self._feature_at = device.asarray(values), device.asarray(feature_at)
 
         in_bytes = wanted[features["column"][wanted] != NONE]
         self._byte_features = device.asarray(in_bytes)
-        self._column, self._mask, self._shift, self._offset = (
+        self._byte_column, self._mask, self._shift, self._offset = (
             device.asarray(features[name][in_bytes])
             for name in ("column", "mask", "shift", "offset")
         )
@@ -84,7 +84,7 @@ class BinnedTable(Table):
 
     def _decode_bytes(self, rows: slice) -> Array:
         """The values of the wanted features that are stored in bytes: float64 [feature, row]."""
-        stored = self._bins.by_column[:, rows][self._column]
+        stored = self._bins.by_column[:, rows][self._byte_column]
         bins = (stored & self._mask[:, None]) >> self._shift[:, None]
         return self._values[self._offset[:, None] + bins]
 
@@ -93,8 +93,8 @@ class BinnedTable(Table):
         starts = self._bins.entry_starts[rows.start : rows.stop + 1]
         if not len(starts):
             return self._xp.empty(0, np.int64), self._feature_at[:0], self._values[:0]
-        places = self._bins.entries[int(starts[0]) : int(starts[-1])]
-        values = self._values[places]
+        positions = self._bins.entries[int(starts[0]) : int(starts[-1])]
+        values = self._values[positions]
         kept = self._xp.flatnonzero(values)
-        at = expand_indptr(starts - starts[0], len(places))
-        return at[kept], self._feature_at[places[kept]], values[kept]
+        at = expand_indptr(starts - starts[0], len(positions))
+        return at[kept], self._feature_at[positions[kept]], values[kept]

@@ -1,4 +1,8 @@
-"""A source read under a schema: columns matched by name, and categories by value."""
+"""The table for a container whose columns must be matched by name, or converted to floats.
+
+Categories become the schema's codes, and values that it does not know become NaN. While it reads,
+the table collects signs that the data differs from the training data.
+"""
 
 from collections.abc import Iterator
 
@@ -12,37 +16,45 @@ from gpugbm.data.columns.base import KIND_WORDS, Column, empty_column
 from gpugbm.data.error_messages import column_label, error_context
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Mismatch, Table
-from gpugbm.data.tables.sparse import from_columns
+from gpugbm.data.tables.sparse import sparse_table_of_columns
 from gpugbm_kernels.device import Array
 
-_LARGE_BATCH = 100  # rows; fewer may well be all of one new category
-_NEARLY_ALL, _COMMON = 0.9, 0.05
+# Unseen categories are reported only in this many rows or more, as fewer may well share a new one.
+_LARGE_BATCH = 100
+_NEARLY_ALL, _COMMON = 0.9, 0.05  # as shares of a column's values
 
 
 class EncodedTable(Table):
+    """Converts each block when it is read: numbers in bulk, and other columns one at a time."""
+
     def __init__(self, adapter: Adapter, schema: Schema) -> None:
         self._adapter, self._schema = adapter, schema
         self._codes = schema.codes
         self._positions = schema.match_columns(adapter)
-        # For each block that was read: its values that are no category, and all its values.
+        # For each categorical column and each block read so far: how many of its values are not
+        # among the categories, and how many values it has.
         self._unseen: dict[int, list[tuple[int, int]]] = {column: [] for column in self._codes}
-        self._respelled: set[int] = set()
+        self._with_look_alikes: set[int] = set()
         sizes = adapter.float_sizes[self._positions]
-        self._is_plain = sizes > 0
-        self._is_plain[list(schema.categories)] = False
-        self._is_plain[[column for column, kind in schema.kinds.items() if kind != "empty"]] = False
+        self._in_bulk = sizes > 0
+        self._in_bulk[list(schema.categories)] = False
+        self._in_bulk[[column for column, kind in schema.kinds.items() if kind != "empty"]] = False
         self._columns = {
-            column: self._open(column, schema)
-            for column in np.flatnonzero(~self._is_plain).tolist()
+            column: self._open(column, schema) for column in np.flatnonzero(~self._in_bulk).tolist()
         }
-        is_wide = (sizes[self._is_plain] > FLOAT32.itemsize).any() or any(
+        needs_float64 = (sizes[self._in_bulk] > FLOAT32.itemsize).any() or any(
             values.dtype == FLOAT64 and values.kind != "empty" and column not in self._codes
             for column, values in self._columns.items()
         )
-        self.dtype = FLOAT64 if is_wide else FLOAT32
+        self.dtype = FLOAT64 if needs_float64 else FLOAT32
         self.n_rows, self.n_columns, self.on_gpu = adapter.n_rows, schema.n_features, adapter.on_gpu
 
     def _open(self, column: int, schema: Schema) -> Column:
+        """Open a column, and check its kind against the schema's.
+
+        A column without values fits any kind. One that had no values in training has no splits, so
+        whatever it holds now is accepted.
+        """
         n_rows, expected = self._adapter.n_rows, schema.kind(column)
         with error_context(self._label(column)):
             values = self._adapter.column(int(self._positions[column]))
@@ -57,20 +69,20 @@ class EncodedTable(Table):
 
     def dense(self, rows: slice, columns: slice) -> Array:
         rows, columns = bounded(rows, self.n_rows), bounded(columns, self.n_columns)
-        is_plain, positions = self._is_plain[columns], self._positions[columns]
-        if is_plain.any() and is_plain.all():
-            return self._adapter.numbers(rows, positions, self.dtype)
+        in_bulk, positions = self._in_bulk[columns], self._positions[columns]
+        if in_bulk.any() and in_bulk.all():
+            return self._adapter.read_block(rows, positions, self.dtype)
         xp = array_module(self.on_gpu)
         by_column = xp.empty((len(positions), rows.stop - rows.start), self.dtype)
-        if is_plain.any():
-            plain = np.flatnonzero(is_plain)
-            by_column[plain] = self._adapter.numbers(rows, positions[plain], self.dtype).T
-        for place in np.flatnonzero(~is_plain).tolist():
-            by_column[place] = xp.asarray(self._read(columns.start + place, rows))
+        if in_bulk.any():
+            bulk = np.flatnonzero(in_bulk)
+            by_column[bulk] = self._adapter.read_block(rows, positions[bulk], self.dtype).T
+        for at in np.flatnonzero(~in_bulk).tolist():
+            by_column[at] = xp.asarray(self._read(columns.start + at, rows))
         return by_column.T
 
-    def sparse(self) -> Table:
-        """The same values as entries, of a source whose columns are mostly stored so."""
+    def to_sparse(self) -> Table:
+        """Copy the nonzero values into a sparse table. This is for a frame that is mostly zeros."""
         rows, values = [], []
         for column, position in enumerate(self._positions.tolist()):
             entries = None if column in self._codes else self._adapter.entries(position)
@@ -79,8 +91,8 @@ class EncodedTable(Table):
                 entries = np.flatnonzero(cells), cells[cells != 0]
             rows.append(entries[0])
             values.append(entries[1])
-        table = from_columns(rows, values, self.n_rows, self.dtype)
-        table.origin = self
+        table = sparse_table_of_columns(rows, values, self.n_rows, self.dtype)
+        table.base = self
         return table
 
     def mismatches(self) -> Iterator[Mismatch]:
@@ -93,33 +105,34 @@ class EncodedTable(Table):
             n_unseen, n_values = np.sum(counts, axis=0) if counts else (0, 0)
             if n_unseen >= max(_NEARLY_ALL * n_values, _LARGE_BATCH / 2):
                 yield Mismatch(column, _explain_unseen(self._label(column)))
-            elif column in self._respelled:
+            elif column in self._with_look_alikes:
                 yield Mismatch(column, explain_look_alikes(self._label(column)))
 
     def _label(self, column: int) -> str:
         return column_label(self._schema.names or self._adapter.names, column)
 
     def _read(self, column: int, rows: slice) -> Array:
+        """Some rows of one column as floats. This also counts the values that are no category."""
         values = self._columns[column]
         if column not in self._codes:
             return as_floats(values.numbers(rows), self.dtype)
-        factors, code_of = values.factors(rows), self._codes[column]
-        levels = factors.levels.tolist()
-        was_rounded = factors.levels.dtype == object or isinstance(self._adapter, SparseAdapter)
+        factorized, code_of = values.factorize(rows), self._codes[column]
+        levels = factorized.levels.tolist()
+        was_rounded = factorized.levels.dtype == object or isinstance(self._adapter, SparseAdapter)
         if self._schema.inputs is None and values.kind == "number" and was_rounded:
             # Release 0.1.0 rounded long ids, so its models know them as floats.
             levels = [level if level in code_of else float(level) for level in levels]
         codes = np.array([code_of.get(level, np.nan) for level in levels], np.float64)
-        tally = 0, rows.stop - rows.start
+        n_unseen, n_values = 0, rows.stop - rows.start
         if self.n_rows >= _LARGE_BATCH and (is_unseen := np.isnan(codes)).any():
-            counts = factors.counts()
-            tally = counts[is_unseen].sum(), counts.sum()
+            counts = factorized.counts()
+            n_unseen, n_values = counts[is_unseen].sum(), counts.sum()
             # A few strays are normal, so only a value that is common in the block is looked into.
-            common = factors.levels[is_unseen & (counts > _COMMON * tally[1])].tolist()
+            common = factorized.levels[is_unseen & (counts > _COMMON * n_values)].tolist()
             if common and self._schema.find_look_alike(column, common) is not None:
-                self._respelled.add(column)
-        self._unseen[column].append(tally)
-        return factors.translate(codes)
+                self._with_look_alikes.add(column)
+        self._unseen[column].append((n_unseen, n_values))
+        return factorized.map_levels(codes)
 
 
 def _explain_zones(label: str, had_zone: bool) -> str:

@@ -1,4 +1,10 @@
-"""SciPy and CuPy sparse matrices, in which an absent entry is zero."""
+"""The table for a SciPy or CuPy sparse matrix. A cell without an entry is zero, and not missing.
+
+Finding cuts reads by columns, while binning and prediction read by rows, so one of them goes
+against the way in which the matrix is stored. That takes a pass over all entries, however little is
+read, and converting the whole matrix would double its memory. So about an eighth of it, a window,
+is converted at a time and kept for the reads that follow.
+"""
 
 import threading
 from collections import deque
@@ -12,65 +18,78 @@ from gpugbm.data.blocks import ALL, bounded, slices_by_entries
 from gpugbm.data.tables.base import Compressed, Table
 from gpugbm_kernels.device import Array, Device, is_on_gpu, to_host
 
-# Reading across the stored direction takes a pass over all entries, so a whole stripe is turned
-# at once. The last two are kept, for threads that are not quite in step.
-N_STRIPES = 8
-KEPT_STRIPES = 2
+_N_WINDOWS = 8
+_KEPT_WINDOWS = 2  # more than one, for threads that are not quite in step
 
 
-class Lines(NamedTuple):
-    """Compressed rows or columns on either device: sorted, with no duplicate and no zero."""
+class CompressedMatrix(NamedTuple):
+    """A CSR or CSC matrix on either device, with sorted indices and no duplicate or zero entry.
 
-    indptr: Array
-    indices: Array
-    values: Array
-    width: int  # of a line
+    As in SciPy, the major axis is the one that `indptr` runs along: the rows of CSR, or the columns
+    of CSC. `indices` are positions on the other, minor axis.
+    """
 
-    def part(self, lines: slice) -> "Lines":
-        indptr = self.indptr[lines.start : lines.stop + 1].astype(np.int64)
+    indptr: Array  # [major + 1]
+    indices: Array  # [entry]
+    values: Array  # [entry]
+    n_minor: int
+
+    def major_slice(self, span: slice) -> "CompressedMatrix":
+        """A slice of the major axis, from `bounded`. Its indices and values are views."""
+        indptr = self.indptr[span.start : span.stop + 1].astype(np.int64)
         entries = slice(int(indptr[0]), int(indptr[-1]))
-        return Lines(
-            indptr - entries.start, self.indices[entries], self.values[entries], self.width
+        return CompressedMatrix(
+            indptr - entries.start, self.indices[entries], self.values[entries], self.n_minor
         )
 
-    def expand_indptr(self) -> Array:
+    def major_indices(self) -> Array:
+        """Each entry's position on the major axis."""
         return expand_indptr(self.indptr, len(self.indices))
 
-    def turned(self, span: slice) -> "Lines":
-        """The lines that cross these at some positions: columns if these are rows."""
-        n_lines = len(self.indptr) - 1
+    def swap_axes(self, span: slice) -> "CompressedMatrix":
+        """A copy of a slice of the minor axis, converted from CSR to CSC or back.
+
+        For example:
+
+                                            indptr    indices    values
+            5 . 6    as CSR                 0 2 4     0 2 1 2    5 6 7 8
+            . 7 8    columns 1:3 as CSC     0 1 3     1 0 1      7 6 8
+        """
+        n_major = len(self.indptr) - 1
         if not is_on_gpu(self.values):
             from scipy.sparse import csr_array
 
-            matrix = csr_array((self.values, self.indices, self.indptr), (n_lines, self.width))
-            if span.stop - span.start < self.width:
+            matrix = csr_array((self.values, self.indices, self.indptr), (n_major, self.n_minor))
+            if span.stop - span.start < self.n_minor:
                 matrix = matrix[:, span]
-            turned = matrix.tocsc()
-            return Lines(turned.indptr, turned.indices, turned.data, n_lines)
+            swapped = matrix.tocsc()
+            return CompressedMatrix(swapped.indptr, swapped.indices, swapped.data, n_major)
         cupy = module_of(self.values)
         entries = cupy.flatnonzero((self.indices >= span.start) & (self.indices < span.stop))
         entries = entries[cupy.argsort(self.indices[entries])]  # CuPy's sort is stable
         indptr = cupy.searchsorted(self.indices[entries], cupy.arange(span.start, span.stop + 1))
-        lines = cupy.searchsorted(self.indptr, entries, side="right") - 1
-        return Lines(indptr, lines.astype(np.int32), self.values[entries], n_lines)
+        major = cupy.searchsorted(self.indptr, entries, side="right") - 1
+        return CompressedMatrix(indptr, major.astype(np.int32), self.values[entries], n_major)
 
 
 class SparseTable(Table):
+    """Reads a matrix in either direction. `by_rows` says that it is stored as CSR, and not CSC."""
+
     is_sparse = True
 
-    def __init__(self, lines: Lines, by_rows: bool) -> None:
-        self._lines = lines
+    def __init__(self, matrix: CompressedMatrix, by_rows: bool) -> None:
+        self._matrix = matrix
         self._by_rows = by_rows
-        shape = (len(lines.indptr) - 1, lines.width)
+        shape = (len(matrix.indptr) - 1, matrix.n_minor)
         self.n_rows, self.n_columns = shape if by_rows else shape[::-1]
-        self.on_gpu = is_on_gpu(lines.values)
-        self.dtype = float_dtype(lines.values.dtype)
-        self._stripes: deque[tuple[slice, Lines]] = deque(maxlen=KEPT_STRIPES)
+        self.on_gpu = is_on_gpu(matrix.values)
+        self.dtype = float_dtype(matrix.values.dtype)
+        self._windows: deque[tuple[slice, CompressedMatrix]] = deque(maxlen=_KEPT_WINDOWS)
         self._lock = threading.Lock()
 
     @property
     def n_entries(self) -> int:
-        return len(self._lines.values)
+        return len(self._matrix.values)
 
     def csr(self, rows: slice) -> Compressed:
         return self._compressed(self._read(bounded(rows, self.n_rows), by_rows=True))
@@ -79,77 +98,86 @@ class SparseTable(Table):
         return self._compressed(self._read(bounded(columns, self.n_columns), by_rows=False))
 
     def dense(self, rows: slice, columns: slice) -> Array:
-        return self._block(rows, columns, self.dtype)
+        return self._densify(rows, columns, self.dtype)
 
     def column(self, position: int) -> Array:
-        """In the matrix's own dtype, which keeps long ids apart."""
-        return self._block(ALL, slice(position, position + 1), self._lines.values.dtype)[:, 0]
+        """One whole column, dense and in the matrix's own dtype, as floats could merge long ids."""
+        return self._densify(ALL, slice(position, position + 1), self._matrix.values.dtype)[:, 0]
 
-    def _block(self, rows: slice, columns: slice, dtype: np.dtype) -> Array:
+    def _densify(self, rows: slice, columns: slice, dtype: np.dtype) -> Array:
         rows, columns = bounded(rows, self.n_rows), bounded(columns, self.n_columns)
-        row_share = (rows.stop - rows.start) * self.n_columns
-        column_share = (columns.stop - columns.start) * self.n_rows
-        by_rows = self._by_rows if row_share == column_share else row_share < column_share
-        along, across = (rows, columns) if by_rows else (columns, rows)
-        lines = self._read(along, by_rows)
-        xp = module_of(lines.values)
-        block = xp.zeros((along.stop - along.start, across.stop - across.start), dtype)
-        inside = (lines.indices >= across.start) & (lines.indices < across.stop)
-        cells = lines.expand_indptr()[inside], lines.indices[inside] - across.start
-        block[cells] = lines.values[inside]
+        # Read the block's whole rows or its whole columns, whichever have fewer cells.
+        row_cells = (rows.stop - rows.start) * self.n_columns
+        column_cells = (columns.stop - columns.start) * self.n_rows
+        by_rows = self._by_rows if row_cells == column_cells else row_cells < column_cells
+        major, minor = (rows, columns) if by_rows else (columns, rows)
+        matrix = self._read(major, by_rows)
+        xp = module_of(matrix.values)
+        block = xp.zeros((major.stop - major.start, minor.stop - minor.start), dtype)
+        inside = (matrix.indices >= minor.start) & (matrix.indices < minor.stop)
+        cells = matrix.major_indices()[inside], matrix.indices[inside] - minor.start
+        block[cells] = matrix.values[inside]
         return block if by_rows else block.T
 
     def row_blocks(self, cells: int) -> Iterator[slice]:
-        return slices_by_entries(self.entries_before_rows(), cells)
+        return slices_by_entries(self.row_indptr(), cells)
 
-    def entries_before_rows(self) -> np.ndarray:
+    def row_indptr(self) -> np.ndarray:
+        """The indptr that the table has as CSR, on the host. This converts no entries."""
         if self._by_rows:
-            return to_host(self._lines.indptr)
+            return to_host(self._matrix.indptr)
         counts = np.zeros(self.n_rows + 1, np.int64)
         for first in range(0, self.n_entries, step := max(2**22, self.n_rows)):
-            rows = to_host(self._lines.indices[first : first + step])
+            rows = to_host(self._matrix.indices[first : first + step])
             counts[1:] += np.bincount(rows, minlength=self.n_rows)
         return counts.cumsum()
 
     def on(self, device: Device) -> Table:
         return sparse_table_on(self, device)
 
-    def _read(self, span: slice, by_rows: bool) -> Lines:
+    def _read(self, span: slice, by_rows: bool) -> CompressedMatrix:
+        """Some rows as CSR if `by_rows`, and otherwise some columns as CSC."""
         if by_rows == self._by_rows:
-            return self._lines.part(span)
+            return self._matrix.major_slice(span)
         with self._lock:
-            covered, lines = self._stripe(span)
-        return lines.part(slice(span.start - covered.start, span.stop - covered.start))
+            covered, matrix = self._window(span)
+        return matrix.major_slice(slice(span.start - covered.start, span.stop - covered.start))
 
-    def _stripe(self, span: slice) -> tuple[slice, Lines]:
-        for covered, lines in self._stripes:
+    def _window(self, span: slice) -> tuple[slice, CompressedMatrix]:
+        """A window that covers a span of the minor axis: the slice that it covers, and its entries.
+
+        A window overlaps the next one by the span's length, so it can serve any such span that
+        starts in it. On an axis of 80, windows start every 10, and the span 18:22 gets the window
+        10:24.
+        """
+        for covered, matrix in self._windows:
             if covered.start <= span.start and span.stop <= covered.stop:
-                return covered, lines
-        width = self._lines.width
-        step = max(-(-width // N_STRIPES), 1)
-        # It overlaps the next stripe, to serve any span of this length that starts in it.
+                return covered, matrix
+        n_minor = self._matrix.n_minor
+        step = max(-(-n_minor // _N_WINDOWS), 1)
         start = span.start // step * step
-        covered = slice(start, min(start + step + span.stop - span.start, width))
-        lines = self._lines.turned(covered)
+        covered = slice(start, min(start + step + span.stop - span.start, n_minor))
+        matrix = self._matrix.swap_axes(covered)
         if span.stop - span.start <= step:  # a wider one is too big to keep
-            self._stripes.append((covered, lines))
-        return covered, lines
+            self._windows.append((covered, matrix))
+        return covered, matrix
 
-    def _compressed(self, lines: Lines) -> Compressed:
-        indices = lines.indices.astype(np.int32, copy=False)
-        return lines.indptr, indices, as_floats(lines.values, self.dtype)
+    def _compressed(self, matrix: CompressedMatrix) -> Compressed:
+        indices = matrix.indices.astype(np.int32, copy=False)
+        return matrix.indptr, indices, as_floats(matrix.values, self.dtype)
 
 
-def from_columns(
+def sparse_table_of_columns(
     rows: list[np.ndarray], values: list[np.ndarray], n_rows: int, dtype: np.dtype
 ) -> SparseTable:
-    """From the ascending rows, and the nonzero values, of each column's entries on the host."""
+    """A table from each column's entries on the host: their ascending rows and nonzero values."""
     indptr = np.cumsum([0, *map(len, rows)])
     indices = np.concatenate(rows, dtype=np.int32)
     entries = np.concatenate(values, dtype=dtype, casting="unsafe")
-    return SparseTable(Lines(indptr, indices, entries, n_rows), by_rows=False)
+    return SparseTable(CompressedMatrix(indptr, indices, entries, n_rows), by_rows=False)
 
 
 def sparse_table_on(table: Table, device: Device) -> Table:
+    """All entries of a sparse table, as CSR on a device."""
     indptr, indices, values = map(device.asarray, table.csr(ALL))
-    return SparseTable(Lines(indptr, indices, values, table.n_columns), by_rows=True)
+    return SparseTable(CompressedMatrix(indptr, indices, values, table.n_columns), by_rows=True)
