@@ -12,9 +12,9 @@ import numpy as np
 from gpugbm.dask.alignment import are_paired, is_frame, relabel, take_rows, whole_rows
 from gpugbm.dask.gpus import rmm_allocator
 from gpugbm.dask.graphs import gather, map_partitions_with_model, ship
-from gpugbm.data.adapters import is_sparse
 from gpugbm.data.cudf_interop import is_cudf, is_proxy, on_default_stream
 from gpugbm.data.partition import Partition
+from gpugbm.data.sparse_matrix import is_sparse
 from gpugbm.estimators.prediction import Predict, RowResult
 from gpugbm_kernels.device import Array, is_on_gpu
 

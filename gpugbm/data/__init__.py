@@ -1,7 +1,7 @@
 """From the data that users hold to the bins that trees are grown on.
 
     partition      some rows as the user holds them     partition.py, per_row.py
-    adapter        reads one library's container        adapters.py, array_like.py, columns/
+    adapter        reads one library's container        adapters.py, columns/
     schema         the columns and their categories     schema.py, infer_schema.py, categories.py
     table          features as floats under a schema    tables/
     shard          one rank's tables, targets, weights  shard.py, meta_info.py, classes.py
@@ -10,7 +10,8 @@
     binned matrix  one rank's rows as bins              binned_matrix.py
 
 A fit takes these steps from top to bottom; see `training/prepare.py`. Prediction has a schema
-already, and goes only from an adapter to a table.
+already, and goes only from an adapter to a table. Adapters use `array_like.py` and
+`sparse_matrix.py` to bring lists and sparse matrices into a standard form.
 
 Boosting uses `exact_sums.py`, `row_hashes.py` and `queries.py` to get results that do not depend on
 which rank holds which row. `column_keys.py` finds the columns that a parameter names. `arrays.py`,

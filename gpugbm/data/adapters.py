@@ -5,7 +5,6 @@ nothing of the schema, which is inferred from adapters and then turns them into 
 `open_adapter` is the entry point for X, and `open_columns` for y and the other per-row arguments.
 """
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +13,9 @@ import narwhals as nw
 import numpy as np
 
 from gpugbm.data.array_like import as_array, refuse_lazy
-from gpugbm.data.arrays import REAL, as_floats, float_dtype, module_of
+from gpugbm.data.arrays import REAL, as_floats, float_dtype
 from gpugbm.data.columns.arrow import arrow_column, numpy_dtype
-from gpugbm.data.columns.base import Column, complex_data_error
+from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.cudf import cudf_column, numpy_dtype_of
 from gpugbm.data.columns.numpy import array_column
 from gpugbm.data.columns.pandas import (
@@ -27,8 +26,9 @@ from gpugbm.data.columns.pandas import (
 )
 from gpugbm.data.columns.polars import NUMBER_DTYPES, polars_column
 from gpugbm.data.cudf_interop import adopt, is_cudf, on_default_stream, unwrap
+from gpugbm.data.sparse_matrix import as_compressed, is_sparse
 from gpugbm.data.tables.base import ArrayTable, Table
-from gpugbm.data.tables.sparse import CompressedMatrix, SparseTable
+from gpugbm.data.tables.sparse import SparseTable
 from gpugbm_kernels.device import Array, is_on_gpu
 
 # A frame with more than this share of zeros is quicker to read as entries than as cells.
@@ -115,8 +115,8 @@ class SparseAdapter(Adapter):
 
     table: SparseTable
 
-    def __init__(self, table: SparseTable) -> None:
-        self.table = table
+    def __init__(self, matrix: Any) -> None:
+        self.table = table = SparseTable(*as_compressed(matrix))
         self.n_rows, self.n_columns, self.on_gpu = table.n_rows, table.n_columns, table.on_gpu
         self.float_sizes = np.broadcast_to(np.int8(table.dtype.itemsize), self.n_columns)
 
@@ -259,7 +259,7 @@ def open_adapter(X: Any) -> Adapter:
     if not isinstance(X, np.ndarray):
         if is_sparse(X):
             _check_shape(X.shape, X)
-            return SparseAdapter(_open_sparse(X))
+            return SparseAdapter(X)
         if frame := _open_frame(X):
             return frame
         if is_cudf(X):  # a series, which CuPy may not be able to read
@@ -295,12 +295,6 @@ def open_columns(values: Any) -> tuple[int, list[Column], bool]:
     return adapter.n_rows, columns, is_matrix
 
 
-def is_sparse(X: Any) -> bool:
-    """Whether X is a SciPy or CuPy sparse matrix. Neither library is imported to find out."""
-    modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
-    return any(module and module.issparse(X) for module in modules)
-
-
 def _open_series(values: Any) -> Column | None:
     """The column in a frame library's one-dimensional container, or None for anything else."""
     pd, pa = nw.dependencies.get_pandas(), nw.dependencies.get_pyarrow()
@@ -329,76 +323,6 @@ def _open_frame(X: Any) -> Adapter | None:
             f"A {type(X).__name__} of {frame.implementation} is lazy. Collect it first."
         )
     return PolarsAdapter(frame) if isinstance(frame, nw.DataFrame) else None
-
-
-def _open_sparse(X: Any) -> SparseTable:
-    """Bring a sparse matrix into the canonical form of `CompressedMatrix`, on its own device.
-
-    The user's arrays are shared if they are canonical already, and are never written to.
-    """
-    if X.dtype.kind not in REAL:
-        raise complex_data_error()
-    if not is_on_gpu(getattr(X, "data", None)):
-        return SparseTable(*_compress_on_host(X))
-    if X.format in ("csr", "csc", "coo") and (compressed := _compress_on_gpu(X)):
-        return SparseTable(*compressed)
-    # Duplicates are added up by the host, whose order of addition is fixed.
-    matrix, by_rows = _compress_on_host(X.get())
-    indptr, indices, values = map(module_of(X.data).asarray, matrix[:3])
-    return SparseTable(CompressedMatrix(indptr, indices, values, matrix.n_minor), by_rows)
-
-
-def _compress_on_host(X: Any) -> tuple[CompressedMatrix, bool]:
-    """A SciPy matrix in canonical form, and whether that is CSR and not CSC."""
-    from scipy import sparse
-
-    by_rows = X.format != "csc"
-    if X.format == "coo":
-        # The constructor checks the indices. The flag makes `tocsr` leave duplicates for later.
-        X = sparse.coo_array((X.data, (X.row, X.col)), X.shape)
-        X.has_canonical_format = True
-    X = X.tocsr() if by_rows else X
-    # SciPy caches flags on a matrix, so the checks run on a new object and not on the user's.
-    # A CSC matrix is taken as the CSR form of its transpose.
-    matrix = sparse.csr_array((X.data, X.indices, X.indptr), X.shape if by_rows else X.shape[::-1])
-    del X
-    matrix.check_format(full_check=True)
-    if not (matrix.has_canonical_format and matrix.data.all()):
-        # Converting between CSR and CSC copies the entries and sorts them stably, so duplicates add
-        # up in the order that `toarray` uses.
-        matrix, by_rows = matrix.tocsc().T, not by_rows
-        matrix.sum_duplicates()
-        matrix.eliminate_zeros()
-    return CompressedMatrix(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1]), by_rows
-
-
-def _compress_on_gpu(X: Any) -> tuple[CompressedMatrix, bool] | None:
-    """As `_compress_on_host`, for a CuPy matrix. Returns None if it has duplicate entries."""
-    cupy = module_of(X.data)
-    by_rows = X.format != "csc"
-    n_major, n_minor = X.shape if by_rows else X.shape[::-1]
-    if X.format == "coo":
-        major, indices, values = X.row.astype(np.int64), X.col, X.data
-    else:
-        stored = CompressedMatrix(X.indptr, X.indices, X.data, n_minor)
-        stored = stored.major_slice(slice(0, n_major))  # the arrays may be longer than indptr says
-        major, indices, values = stored.major_indices(), stored.indices, stored.values
-    if ((indices < 0) | (indices >= n_minor) | (major < 0) | (major >= n_major)).any():
-        raise ValueError("The sparse matrix has an index that lies outside its shape.")
-    # Each entry's position in the flattened matrix, computed in place to save memory.
-    cells = major
-    cells *= n_minor
-    cells += indices
-    if not (cells[1:] > cells[:-1]).all():
-        order = cupy.argsort(cells)
-        cells, indices, values = cells[order], indices[order], values[order]
-        if (cells[1:] == cells[:-1]).any():
-            return None
-    nonzero = as_floats(values) != 0
-    if not nonzero.all():
-        cells, indices, values = cells[nonzero], indices[nonzero], values[nonzero]
-    indptr = cupy.searchsorted(cells, cupy.arange(n_major + 1) * n_minor)
-    return CompressedMatrix(indptr, indices, values, n_minor), by_rows
 
 
 def _refuse_dicts(first: object) -> None:

@@ -35,6 +35,14 @@ def on_one_device(arrays: list[Array]) -> list[Array]:
     return [xp.asarray(array) for array in arrays]
 
 
+def concatenate_rows(arrays: list[Array], empty: np.ndarray) -> Array:
+    """Join arrays of either device along their last axis. If there are none, return `empty`."""
+    if len(arrays) <= 1:
+        return arrays[0] if arrays else empty
+    arrays = on_one_device(arrays)
+    return module_of(arrays[0]).concatenate(arrays, axis=-1)
+
+
 def float_dtype(dtype: np.dtype) -> np.dtype:
     """float32 if it holds every value of a real dtype exactly, else float64."""
     return FLOAT32 if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else FLOAT64

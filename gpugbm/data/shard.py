@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.arrays import module_of, on_one_device
+from gpugbm.data.arrays import concatenate_rows
 from gpugbm.data.classes import (
     agree_classes,
     as_classes,
@@ -28,7 +28,6 @@ from gpugbm.data.tables.subset import select_rows
 from gpugbm.limits import check_rows_on_worker
 from gpugbm.notices import Notice
 from gpugbm.params import Params, Task
-from gpugbm_kernels.device import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,13 +152,13 @@ class _ShardBuilder:
         all_values = [partition.values for partition in self.partitions]
         weight = base_margin = qid = None
         if self._has_class_weights or "sample_weight" in self.widths:
-            weight = _concatenate([values.weight for values in all_values], np.empty(0))
+            weight = concatenate_rows([values.weight for values in all_values], np.empty(0))
         if width := self.widths.get("base_margin"):
             margins = [values.base_margin for values in all_values]
-            base_margin = _concatenate(margins, np.empty((width, 0)))
+            base_margin = concatenate_rows(margins, np.empty((width, 0)))
         if "qid" in self.widths:
-            qid = _concatenate([values.qid for values in all_values], np.empty(0, np.int64))
-        target = _concatenate(targets, np.empty((self.widths["y"], 0)))
+            qid = concatenate_rows([values.qid for values in all_values], np.empty(0, np.int64))
+        target = concatenate_rows(targets, np.empty((self.widths["y"], 0)))
         info = MetaInfo(
             target, weight, base_margin, qid, classes, self._row_ranges, self.n_global_rows
         )
@@ -181,11 +180,3 @@ class _ShardBuilder:
                         f"{name} has {found or 'no'} column(s) in {summary.location}, but "
                         f"{expected or 'none'} in {first.location}."
                     )
-
-
-def _concatenate(arrays: list[Array], empty: np.ndarray) -> Array:
-    """Along the rows, which are the last axis. A rank that has no partitions gets `empty`."""
-    if len(arrays) <= 1:
-        return arrays[0] if arrays else empty
-    arrays = on_one_device(arrays)
-    return module_of(arrays[0]).concatenate(arrays, axis=-1)

@@ -50,8 +50,8 @@ def read_adapter(adapter: Adapter, schema: Schema) -> Table:
 
 
 def _under_schema(adapter: Adapter, schema: Schema) -> Table:
-    if adapter.table is None or not schema.is_numeric:
-        table = EncodedTable(adapter, schema)
-        return table.to_sparse() if adapter.is_mostly_zeros() else table
-    schema.check_width(adapter.n_columns)
-    return adapter.table
+    if adapter.table is not None and schema.is_numeric:
+        schema.check_width(adapter.n_columns)
+        return adapter.table
+    table = EncodedTable(adapter, schema)
+    return table.to_sparse() if adapter.is_mostly_zeros() else table

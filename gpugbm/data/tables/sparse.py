@@ -9,67 +9,17 @@ is converted at a time and kept for the reads that follow.
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from gpugbm.data.arrays import as_floats, expand_indptr, float_dtype, module_of
+from gpugbm.data.arrays import as_floats, float_dtype, module_of
 from gpugbm.data.blocks import ALL, bounded, slices_by_entries
+from gpugbm.data.sparse_matrix import CompressedMatrix
 from gpugbm.data.tables.base import Compressed, Table
 from gpugbm_kernels.device import Array, Device, is_on_gpu, to_host
 
 _N_WINDOWS = 8
 _KEPT_WINDOWS = 2  # more than one, for threads that are not quite in step
-
-
-class CompressedMatrix(NamedTuple):
-    """A CSR or CSC matrix on either device, with sorted indices and no duplicate or zero entry.
-
-    As in SciPy, the major axis is the one that `indptr` runs along: the rows of CSR, or the columns
-    of CSC. `indices` are positions on the other, minor axis.
-    """
-
-    indptr: Array  # [major + 1]
-    indices: Array  # [entry]
-    values: Array  # [entry]
-    n_minor: int
-
-    def major_slice(self, span: slice) -> "CompressedMatrix":
-        """A slice of the major axis, from `bounded`. Its indices and values are views."""
-        indptr = self.indptr[span.start : span.stop + 1].astype(np.int64)
-        entries = slice(int(indptr[0]), int(indptr[-1]))
-        return CompressedMatrix(
-            indptr - entries.start, self.indices[entries], self.values[entries], self.n_minor
-        )
-
-    def major_indices(self) -> Array:
-        """Each entry's position on the major axis."""
-        return expand_indptr(self.indptr, len(self.indices))
-
-    def swap_axes(self, span: slice) -> "CompressedMatrix":
-        """A copy of a slice of the minor axis, converted from CSR to CSC or back.
-
-        For example:
-
-                                            indptr    indices    values
-            5 . 6    as CSR                 0 2 4     0 2 1 2    5 6 7 8
-            . 7 8    columns 1:3 as CSC     0 1 3     1 0 1      7 6 8
-        """
-        n_major = len(self.indptr) - 1
-        if not is_on_gpu(self.values):
-            from scipy.sparse import csr_array
-
-            matrix = csr_array((self.values, self.indices, self.indptr), (n_major, self.n_minor))
-            if span.stop - span.start < self.n_minor:
-                matrix = matrix[:, span]
-            swapped = matrix.tocsc()
-            return CompressedMatrix(swapped.indptr, swapped.indices, swapped.data, n_major)
-        cupy = module_of(self.values)
-        entries = cupy.flatnonzero((self.indices >= span.start) & (self.indices < span.stop))
-        entries = entries[cupy.argsort(self.indices[entries])]  # CuPy's sort is stable
-        indptr = cupy.searchsorted(self.indices[entries], cupy.arange(span.start, span.stop + 1))
-        major = cupy.searchsorted(self.indptr, entries, side="right") - 1
-        return CompressedMatrix(indptr, major.astype(np.int32), self.values[entries], n_major)
 
 
 class SparseTable(Table):
