@@ -87,9 +87,8 @@ def infer_schema(
         notices.append(Notice(f"columns with no value in any row: {labels}", is_warning=False))
     is_frame = all(summary.is_frame for summary in summaries)
     inputs = Inputs(is_frame, "base_margin" in summaries[0].widths, agreed.has_zone)
-    return Schema(
-        schema.n_features, schema.names, categories, agreed.time_and_empty_kinds(), inputs
-    )
+    kinds = agreed.time_and_empty_kinds()
+    return replace(schema, categories=categories, kinds=kinds, inputs=inputs)
 
 
 def extend_schema(
@@ -143,7 +142,7 @@ def _agree_columns(
     def blocks(column: int) -> Iterator[Factorized]:
         return (block for scan in scans for block in scan.blocks(column))
 
-    # The counts of columns with few values travel with the types, so one allgather usually does.
+    # The counts of columns with few values travel with the types, which saves an allgather.
     counted = {column for scan in scans for column in scan.categorical}
     few = {column: count_few(blocks(column)) for column in counted}
     zoned = {column for scan in scans for column in scan.zoned}

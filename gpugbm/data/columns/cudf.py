@@ -105,6 +105,5 @@ def _factorize(series: Any, rows: slice, as_text: bool = False) -> Factorized:
         codes, distinct = (block.astype("str") if as_text else block).factorize()
     # The distinct values are read as a pandas column, which may merge some or find some missing.
     recoded, levels = pandas_column(to_pandas(distinct)).factorize(slice(None))
-    return Factorized(
-        Factorized(adopt(codes), levels).map_levels(recoded, MISSING, np.int64), levels
-    )
+    codes = Factorized(adopt(codes), levels).map_levels(recoded, MISSING, np.int64)
+    return Factorized(codes, levels)
