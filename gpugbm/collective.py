@@ -1,4 +1,9 @@
-"""The few verbs by which ranks agree. Every rank makes the same calls in the same order."""
+"""The two operations by which ranks combine what they know: allreduce and allgather.
+
+Training calls them without knowing what carries them. A local fit has a `SingleRank`, and the
+implementations for a cluster are in `gpugbm.cluster`. Every rank must make the same calls in the
+same order.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Literal, TypeVar
@@ -10,16 +15,17 @@ Reduction = Literal["sum", "max"]
 
 
 class Collective(ABC):
-    """One rank's link to the others. A call that can no longer finish raises; it never hangs."""
+    """One rank's access to the others. A call that can no longer finish raises; it never hangs."""
 
-    transport: str  # for the report
+    transport: str  # "none", "host" or "nccl", for the report
     # Whether `allreduce` of a device array is work on the current CUDA stream, which a graph can
     # capture. Otherwise the array travels by the host.
     on_stream = False
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
-        self.size = size
+        self.size = size  # the number of ranks
+        # For the report: the calls so far, and the size of the arrays that were reduced.
         self.calls = 0
         self.bytes = 0
 

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["gpugbm.dask"],
     ["gpugbm.estimators"],
+    ["gpugbm.cluster"],
     ["gpugbm.training", "gpugbm.callbacks"],
     ["gpugbm.booster", "gpugbm.export"],
     ["gpugbm.model"],
@@ -130,6 +131,19 @@ def test_kernels_know_nothing_of_the_library():
 def test_only_the_dask_layer_knows_dask():
     importers = importers_of("dask", "distributed", "dask_cuda")
     assert importers and all(within(name, "gpugbm.dask") for name in importers)
+
+
+def test_the_cluster_layer_reaches_nothing_of_dask(reached):
+    modules = [module for module in IMPORTS if within(module, "gpugbm.cluster")]
+    of_dask = ("dask", "distributed", "dask_cuda", "gpugbm.dask")
+    assert modules
+    assert not [name for module in modules for name in reached[module] if within(name, *of_dask)]
+
+
+def test_the_scheduler_loads_only_the_plugin_and_its_snapshots(reached):
+    ours = {name for name in reached["gpugbm.dask.scheduler_plugin"] if name.startswith("gpugbm")}
+    assert ours == {"gpugbm.dask.snapshot"}
+    assert not IMPORTS["gpugbm.dask"]
 
 
 def test_cuda_kernels_are_reached_only_through_the_device_that_the_backend_picks():

@@ -16,7 +16,7 @@ import gpugbm
 from gpugbm import backend
 from gpugbm.backend import GpuProblem
 from gpugbm.callbacks.progress_bar import Bar
-from gpugbm.dask import rank
+from gpugbm.dask.worker import choose_device
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,7 +52,7 @@ def test_a_notebook_without_widgets_gets_text_and_no_warning(monkeypatch, capsys
 def test_a_worker_hands_its_warning_to_the_client(monkeypatch, has_gpu):
     monkeypatch.setattr(backend, "find_gpu_problem", lambda: GpuProblem("CuPy is missing", has_gpu))
     worker = SimpleNamespace(address="tcp://w", memory_manager=SimpleNamespace(memory_limit=9))
-    device, warned = rank.choose_device(worker, "auto", 1)
+    device, warned = choose_device(worker, "auto", 1)
     assert device.kind == "cpu"
     assert [text.partition(". ")[0] for text in warned] == has_gpu * [
         "On tcp://w, gpugbm is using the CPU: CuPy is missing"

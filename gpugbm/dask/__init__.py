@@ -1,8 +1,30 @@
-"""Training on a Dask cluster: the local loop on each worker, and a client that supervises.
+"""Training and prediction on a Dask cluster. What needs no Dask is in `gpugbm.cluster`.
 
-    client       estimators -> recovery -> team (dataset, placement) -> session
-    scheduler    board: the queue of fits, their mail, and who is alive
-    worker       rank -> courier (mail), transport (host or nccl) -> boosting.train
+A fit runs the ordinary `training.train` on each worker that has rows, and the client supervises.
+Client and ranks talk through the scheduler; the ranks sum their histograms directly between them.
+
+    client      estimators         the public classes; a fit's attempts loop in `cluster.recovery`
+                launcher           one attempt: gives each worker its partitions, joins the results
+                persisted_data     keeps the fit's blocks in the cluster's memory
+                alignment          pairs the rows of y and the weights with those of X
+                row_order          refuses rows that are in another order than X's
+                supervisor         waits for the fit's turn, starts the ranks and answers them
+                failure_detector   decides that a worker is lost, or that waiting is hopeless
+                versions           refuses workers that run other source code than the client
+                check              `check_cluster`
+    scheduler   scheduler_plugin   queues fits, and relays messages between client and ranks
+                snapshot           tells the client who is alive, and where the blocks are
+    worker      worker             the task that is one rank
+                channel            the rank's line to the client, which carries `messages`
+                connections        opens the rank's connections to the other ranks
+
+`prediction` and `scoring` build ordinary Dask graphs, and need no supervisor. `board`, `rank` and
+`recovery` are there only for the clients and the pickles of release 0.1.0.
 
 This file imports nothing, so that the scheduler and the workers load only their own modules.
 """
+
+# Where a client of any version finds this process's `SOURCE_DIGEST`. The name is kept here because
+# every task of ours loads this file: a worker that loaded release 0.1.0 lacks it, even after an
+# upgrade on disk.
+DIGEST_MODULE = "gpugbm.dask.versions"

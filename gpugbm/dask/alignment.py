@@ -1,4 +1,8 @@
-"""Cuts y, the weights and the other per-row values where X is cut.
+"""Pairs the rows of y, the weights and the other per-row arguments with the partitions of X.
+
+Each argument is a Dask collection of its own, and its blocks may end at other rows than X's do. The
+client makes a `PartitionPlan` for each block of X, from the blocks' lengths alone. A worker follows
+that plan to assemble a `Partition`:
 
     X   |0 1 2|3 4|       partition 0 takes y's block 0 whole, and row 0 of its block 1
     y   |0 1|2 3 4|       partition 1 takes rows 1 to 2 of block 1
@@ -25,12 +29,12 @@ from gpugbm.data.array_like import refuse_lazy
 from gpugbm.data.partition import PER_ROW, Partition
 
 # The keys of a collection's blocks and their numbers of rows, in order.
-Layout = Sequence[tuple[Key, int]]
+BlockLengths = Sequence[tuple[Key, int]]
 
 
 @dataclass(frozen=True)
-class Span:
-    """Some rows of one block."""
+class BlockSpan:
+    """The rows from `start` up to `stop` of one block."""
 
     key: Key
     n_block_rows: int
@@ -39,18 +43,19 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PartitionPlan:
     """How to put one partition together from blocks."""
 
     index: int
     n_rows: int
-    spans: Mapping[str, Sequence[Span]]  # by field of `Partition`
-    # The fields whose whole index was compared with X's. A partition of it could mislead.
+    spans: Mapping[str, Sequence[BlockSpan]]  # by argument, named as in `Partition`
+    # The arguments whose whole index `row_order` has compared with X's. They are given X's index,
+    # because one partition's labels can look reordered although those of the whole are not.
     compared: Collection[str] = ()
 
     @property
     def keys(self) -> list[Key]:
-        """X's block comes first."""
+        """The blocks that the partition needs. X's block comes first."""
         return list(dict.fromkeys(span.key for spans in self.spans.values() for span in spans))
 
     def assemble(self, blocks: Mapping[Key, Any]) -> Partition:
@@ -61,7 +66,7 @@ class Recipe:
         fields |= {name: relabel(fields[name], fields["X"]) for name in self.compared}
         return Partition(**({"y": None} | fields), index=self.index)
 
-    def _take(self, name: str, span: Span, block: Any) -> Any:
+    def _take(self, name: str, span: BlockSpan, block: Any) -> Any:
         if count_rows(block) != span.n_block_rows:
             raise ValueError(
                 f"partition {self.index}: a block of {name} has {count_rows(block):,} rows, "
@@ -72,60 +77,64 @@ class Recipe:
         return take_rows(block, span.start, span.stop)
 
 
-def plan(
-    layouts: Mapping[str, Layout], owner: str = "", compared: Collection[str] = ()
-) -> list[Recipe]:
-    """A recipe for each of X's blocks. `owner` starts the message if the totals differ."""
-    lengths = [n_rows for _, n_rows in layouts["X"]]
-    check_totals({name: [n for _, n in layout] for name, layout in layouts.items()}, owner)
-    spans = {name: _cut(layout, lengths) for name, layout in layouts.items()}
+def plan_partitions(
+    blocks: Mapping[str, BlockLengths], prefix: str = "", compared: Collection[str] = ()
+) -> list[PartitionPlan]:
+    """A plan for each of X's blocks, given the blocks of each argument by its name.
+
+    Raises if the arguments differ in their numbers of rows. That message starts with `prefix`.
+    """
+    lengths = [n_rows for _, n_rows in blocks["X"]]
+    check_totals({name: [n for _, n in each] for name, each in blocks.items()}, prefix)
+    spans = {name: _split_into_spans(each, lengths) for name, each in blocks.items()}
     return [
-        Recipe(index, n_rows, {name: cuts[index] for name, cuts in spans.items()}, compared)
+        PartitionPlan(index, n_rows, {name: each[index] for name, each in spans.items()}, compared)
         for index, n_rows in enumerate(lengths)
     ]
 
 
-def check_totals(lengths: Mapping[str, Sequence[int] | None], owner: str = "") -> None:
-    """Compare the numbers of rows that are known."""
+def check_totals(lengths: Mapping[str, Sequence[int] | None], prefix: str = "") -> None:
+    """Raise if an argument has another number of rows than X. None means not yet known."""
     totals = {name: sum(known) for name, known in lengths.items() if known is not None}
     for name, total in totals.items():
         if total != totals.get("X", total):
             raise ValueError(
-                f"{owner}X has {totals['X']} rows, but {name} has {total}. "
+                f"{prefix}X has {totals['X']} rows, but {name} has {total}. "
                 "Was one of them filtered without the other?"
             )
 
 
-def _cut(layout: Layout, lengths: Sequence[int]) -> list[list[Span]]:
-    if [n_rows for _, n_rows in layout] == lengths:
-        return [[Span(key, n_rows, 0, n_rows)] for key, n_rows in layout]
-    starts = [0, *accumulate(n_rows for _, n_rows in layout)][:-1]
-    cuts = []
+def _split_into_spans(blocks: BlockLengths, lengths: Sequence[int]) -> list[list[BlockSpan]]:
+    """For each partition of X, whose lengths are given, the spans of these blocks that it takes."""
+    if [n_rows for _, n_rows in blocks] == lengths:
+        return [[BlockSpan(key, n_rows, 0, n_rows)] for key, n_rows in blocks]
+    starts = [0, *accumulate(n_rows for _, n_rows in blocks)][:-1]
+    by_partition = []
     for start, stop in pairwise([0, *accumulate(lengths)]):
-        spans: list[Span] = []
-        while start < stop or not spans:  # even a partition of no rows needs their type
+        spans: list[BlockSpan] = []
+        while start < stop or not spans:  # even a partition of no rows needs a block, for its type
             block = bisect_right(starts, start) - 1
-            (key, n_rows), first = layout[block], starts[block]
-            spans.append(Span(key, n_rows, start - first, min(stop - first, n_rows)))
+            (key, n_rows), first = blocks[block], starts[block]
+            spans.append(BlockSpan(key, n_rows, start - first, min(stop - first, n_rows)))
             start = first + n_rows
-        cuts.append(spans)
-    return cuts
+        by_partition.append(spans)
+    return by_partition
 
 
 def take_rows(block: Any, start: int, stop: int) -> Any:
     return getattr(block, "iloc", block)[start:stop]
 
 
-def concatenate(pieces: list[Any]) -> Any:
-    if len(pieces) == 1:
-        return pieces[0]
-    if hasattr(pieces[0], "iloc") or hasattr(pieces[0], "nlevels"):  # or is an index
-        from dask.dataframe.dispatch import concat  # unites categories
+def concatenate(blocks: list[Any]) -> Any:
+    if len(blocks) == 1:
+        return blocks[0]
+    if hasattr(blocks[0], "iloc") or hasattr(blocks[0], "nlevels"):  # a frame, series or index
+        from dask.dataframe.dispatch import concat  # which also unites their categories
 
-        return concat(pieces)
-    if any(map(np.ma.isMaskedArray, pieces)):
-        return np.ma.concatenate(pieces)  # NumPy's own would uncover the missing values
-    return np.concatenate(pieces)
+        return concat(blocks)
+    if any(map(np.ma.isMaskedArray, blocks)):
+        return np.ma.concatenate(blocks)  # NumPy's own would uncover the missing values
+    return np.concatenate(blocks)
 
 
 def relabel(values: Any, X: Any) -> Any:
@@ -144,7 +153,7 @@ def count_rows(block: Any) -> int:
 
 
 def is_frame(collection: Any) -> bool:
-    """Whether it is a Dask frame or series. Importing `dask.dataframe` would need PyArrow."""
+    """Whether it is a Dask frame or series, told without `dask.dataframe`, which needs PyArrow."""
     return hasattr(type(collection), "map_partitions")
 
 
@@ -197,6 +206,7 @@ def check_has_columns(X: Any) -> None:
 
 
 def arguments_of(partition: Partition) -> dict[str, Argument]:
+    """X and each per-row argument that was given, by name. `partition` holds them whole."""
     check_has_columns(partition.X)
     given = {name: getattr(partition, name) for name in ("X", *PER_ROW)}
     return {n: Argument.of(n, value) for n, value in given.items() if value is not None or n == "X"}
@@ -209,11 +219,12 @@ def persist_together(collections: Sequence[Any], persist: Any) -> list[Any]:
     Dask would optimise each frame alone, and so copy their source. It would also regroup arrays and
     delayed objects by kind, and then hand their blocks back in the order of the arguments.
     """
-    places_by_kind = defaultdict(list)
-    for place, collection in enumerate(collections):
-        places_by_kind[is_frame(collection), isinstance(collection, Delayed)].append(place)
+    positions_by_kind = defaultdict(list)
+    for position, collection in enumerate(collections):
+        positions_by_kind[is_frame(collection), isinstance(collection, Delayed)].append(position)
     persisted = list(collections)
-    for places in places_by_kind.values():
-        for place, done in zip(places, persist([collections[i] for i in places]), strict=True):
-            persisted[place] = done
+    for positions in positions_by_kind.values():
+        of_one_kind = persist([collections[position] for position in positions])
+        for position, collection in zip(positions, of_one_kind, strict=True):
+            persisted[position] = collection
     return persisted

@@ -1,4 +1,7 @@
-"""Finds out whether a cluster is fit to train on, before a fit does."""
+"""`check_cluster`, which finds a cluster's problems before a fit runs into them.
+
+It starts ranks as a fit does: first to have each worker describe itself, and then for an allreduce.
+"""
 
 import platform
 from collections import defaultdict
@@ -13,18 +16,18 @@ from distributed import Client
 
 import gpugbm
 from gpugbm.checks import check_number
-from gpugbm.dask.builds import SOURCE_DIGEST
-from gpugbm.dask.courier import Courier
-from gpugbm.dask.gpus import identify_gpu, rmm_allocator
-from gpugbm.dask.rank import Blocks, choose_device
-from gpugbm.dask.recovery import WorkersLost
-from gpugbm.dask.session import Session, borrow_client
-from gpugbm.dask.transport import connect
+from gpugbm.cluster.gpus import identify_gpu, rmm_allocator
+from gpugbm.cluster.recovery import WorkersLost
+from gpugbm.dask.channel import Channel
+from gpugbm.dask.connections import open_collective
+from gpugbm.dask.supervisor import Supervisor, borrow_client
+from gpugbm.dask.versions import SOURCE_DIGEST
+from gpugbm.dask.worker import Blocks, choose_device
 
 _PACKAGES = ("numpy", "numba", "dask", "distributed")
 _GPU_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "numba-cuda", "dask-cuda", "nccl4py")
 _NCCL_WHEELS = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
-_TRIAL_CELLS = 1 << 17
+_TRIAL_SIZE = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -79,29 +82,33 @@ def check_cluster(client: Client | None = None, *, timeout: float = 30.0) -> Clu
         differ, shared GPUs and a failed trial; there are none if all is well.
     """
     timeout = check_number("timeout", timeout, positive=True)
-    with borrow_client(client) as client, Session(client, timeout, evicts=False) as session:
-        workers, problems = _describe_workers(session)
-        trial, trial_problems = _try_allreduce(session, [worker.address for worker in workers])
+    with borrow_client(client) as client, Supervisor(client, timeout, evicts=False) as supervisor:
+        workers, problems = _describe_workers(supervisor)
+        trial, trial_problems = _try_allreduce(supervisor, [worker.address for worker in workers])
     problems += [*_compare(workers), *trial_problems]
     found = ClusterCheck(tuple(workers), trial, tuple(dict.fromkeys(problems)))
     print(found)
     return found
 
 
-def _describe_workers(session: Session) -> tuple[list[WorkerCheck], list[str]]:
-    """Those that have the client's build. Any other might not understand the question."""
-    survey, builds = session.survey(()), session.builds
-    pulses, running = survey.workers, survey.running
-    while not builds.ask(running, session.timeout):
-        pass  # each worker has a deadline
-    addresses = builds.matching(running)
-    problems = [f"{at} is {pulses[at].status}" for at in pulses if at not in running]
-    problems += [f"{at} did not answer the scheduler" for at in builds.silent(running)]
-    if difference := builds.difference(running):
+def _describe_workers(supervisor: Supervisor) -> tuple[list[WorkerCheck], list[str]]:
+    """Describe the workers that have the client's version, and list the problems with the others.
+
+    A worker with another version might not understand the question.
+    """
+    snapshot, versions = supervisor.check_workers(()), supervisor.versions
+    statuses, running = snapshot.workers, snapshot.running
+    while not versions.ask(running, supervisor.timeout):
+        pass  # this ends, as each worker has a deadline for its answer
+    addresses = versions.matching(running)
+    problems = [f"{at} is {statuses[at].state}" for at in statuses if at not in running]
+    problems += [f"{at} did not answer the scheduler" for at in versions.silent(running)]
+    if difference := versions.difference(running):
         problems.append(difference)
     while addresses:
         try:
-            return list(session.run(dict.fromkeys(addresses, _describe)).values()), problems
+            described = supervisor.run_ranks(dict.fromkeys(addresses, _describe))
+            return list(described.values()), problems
         except WorkersLost as lost:
             for loss in lost.losses:
                 addresses.remove(loss.worker)
@@ -109,26 +116,28 @@ def _describe_workers(session: Session) -> tuple[list[WorkerCheck], list[str]]:
     return [], [*problems, "there is no worker to train on"]
 
 
-def _try_allreduce(session: Session, addresses: list[str]) -> tuple[str, list[str]]:
+def _try_allreduce(supervisor: Supervisor, addresses: list[str]) -> tuple[str, list[str]]:
+    """Return a line on how the trial went, and its problems."""
     if len(addresses) < 2:
         return "not needed, with fewer than two workers", []
     try:
-        transport, seconds, warning = session.run(dict.fromkeys(addresses, _trial))[addresses[0]]
+        results = supervisor.run_ranks(dict.fromkeys(addresses, _trial))
     except Exception as error:
         return "failed", [f"the trial allreduce failed: {error}"]
-    outcome = f"{_TRIAL_CELLS * 8 / 1e6:.0f} MB by {transport} in {seconds * 1e3:.1f} ms"
+    transport, seconds, warning = results[addresses[0]]
+    outcome = f"{_TRIAL_SIZE * 8 / 1e6:.0f} MB by {transport} in {seconds * 1e3:.1f} ms"
     return outcome, [warning] if warning else []
 
 
 def _compare(workers: list[WorkerCheck]) -> list[str]:
+    """The workers' warnings, the packages whose versions differ, and what rules out NCCL."""
     problems = [warning for worker in workers for warning in worker.warnings]
-    holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for holder, versions in [("the client", _versions())] + [
-        (w.address, w.versions) for w in workers
-    ]:
+    processes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    by_process = {"the client": _package_versions()} | {w.address: w.versions for w in workers}
+    for process, versions in by_process.items():
         for name, version in versions.items():
-            holders[name][version].append(holder)
-    for name, by_version in holders.items():
+            processes[name][version].append(process)
+    for name, by_version in processes.items():
         if len(by_version) > 1:
             found = "; ".join(f"{version} on {', '.join(on)}" for version, on in by_version.items())
             problems.append(f"the versions of {name} differ: {found}")
@@ -147,7 +156,7 @@ def _compare(workers: list[WorkerCheck]) -> list[str]:
     return problems
 
 
-def _versions() -> dict[str, str]:
+def _package_versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "gpugbm": gpugbm.__version__}
     versions["gpugbm build"] = SOURCE_DIGEST
     for name in _PACKAGES + _GPU_PACKAGES + _NCCL_WHEELS:
@@ -156,8 +165,8 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _describe(courier: Courier, blocks: Blocks) -> WorkerCheck:
-    worker = courier.worker
+def _describe(channel: Channel, blocks: Blocks) -> WorkerCheck:
+    worker = channel.worker
     device, warnings = choose_device(worker, "auto", None)
     if device.kind == "cuda":
         gpu, free = identify_gpu(), device.xp.cuda.runtime.memGetInfo()[0]
@@ -165,18 +174,19 @@ def _describe(courier: Courier, blocks: Blocks) -> WorkerCheck:
         gpu, free = None, psutil.virtual_memory().available
         if limit := worker.memory_manager.memory_limit:
             free = min(free, limit - worker.monitor.get_process_memory())
-    return WorkerCheck(worker.address, device.name, gpu, free, _versions(), warnings)
+    return WorkerCheck(worker.address, device.name, gpu, free, _package_versions(), warnings)
 
 
-def _trial(courier: Courier, blocks: Blocks) -> tuple[str, float, str | None]:
-    device, _ = choose_device(courier.worker, "auto", None)
-    with rmm_allocator(), device, connect(courier, device, may_fall_back=True) as joined:
-        collective, warning = joined
+def _trial(channel: Channel, blocks: Blocks) -> tuple[str, float, str | None]:
+    """One rank of the trial. Returns its transport, its seconds and any warning of a fallback."""
+    device, _ = choose_device(channel.worker, "auto", None)
+    with rmm_allocator(), device, open_collective(channel, device, may_fall_back=True) as opened:
+        collective, warning = opened
         for _ in range(2):  # the first one compiles, and waits for the last rank
-            cells = device.xp.full(_TRIAL_CELLS, collective.rank + 1, np.int64)
+            values = device.xp.full(_TRIAL_SIZE, collective.rank + 1, np.int64)
             start = perf_counter()
-            collective.allreduce(cells)
+            collective.allreduce(values)
             seconds = perf_counter() - start
-        if (cells != collective.size * (collective.size + 1) // 2).any():
+        if (values != collective.size * (collective.size + 1) // 2).any():
             raise RuntimeError(f"the sum by {collective.transport} was wrong")
     return collective.transport, seconds, warning

@@ -1,4 +1,8 @@
-"""The estimators for Dask collections."""
+"""The estimators for Dask collections.
+
+Each is its local estimator with three steps replaced: training goes through `cluster.recovery` to
+the `launcher`, predictions go to `prediction`, and `score` goes to `scoring`.
+"""
 
 from copy import copy
 from functools import partial
@@ -10,17 +14,15 @@ from distributed import Client
 
 from gpugbm.callbacks.monitor import Monitor
 from gpugbm.checks import check_choice, check_number
+from gpugbm.cluster.recovery import ACTIONS, Policy, train_with_recovery
 from gpugbm.dask import scoring
 from gpugbm.dask.alignment import check_has_columns, is_frame
-from gpugbm.dask.builds import check_builds
-from gpugbm.dask.dataset import Dataset
-from gpugbm.dask.forwarding import ForwardingWarnings
-from gpugbm.dask.graphs import compare_indexes
-from gpugbm.dask.prediction import map_rows
-from gpugbm.dask.recovery import ACTIONS, Policy, train_through_losses
+from gpugbm.dask.launcher import DaskLauncher
+from gpugbm.dask.persisted_data import PersistedData
+from gpugbm.dask.prediction import ForwardingWarnings, compare_indexes, map_rows
 from gpugbm.dask.row_order import warn_if_sorted_apart
-from gpugbm.dask.session import Session, borrow_client
-from gpugbm.dask.team import DaskTeam
+from gpugbm.dask.supervisor import Supervisor, borrow_client
+from gpugbm.dask.versions import check_worker_versions
 from gpugbm.data.partition import Partition
 from gpugbm.data.tables.read import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
@@ -75,16 +77,17 @@ class DaskGBM(GBM):
         timeout = check_number("timeout", self.timeout, positive=True)
         if not callable(self.on_worker_loss):
             check_choice("on_worker_loss", self.on_worker_loss, ACTIONS)
-        owners = ["", *(f"eval set {name!r}: " for name in job.eval_names)]
-        partitions = dict(zip(owners, [data, *eval_data], strict=True))
+        # Each set goes by the prefix with which errors and warnings about it start.
+        prefixes = ["", *(f"eval set {name!r}: " for name in job.eval_names)]
+        sets = dict(zip(prefixes, [data, *eval_data], strict=True))
         with borrow_client(self.client) as client:
-            session = Session(client, timeout)
-            dataset = Dataset(session, partitions)
-            for owner, partition in partitions.items():
-                warn_if_sorted_apart(partition, owner)
-            with session, dataset:
-                team = DaskTeam(session, dataset, self.device, self.n_jobs)
-                return train_through_losses(team, job, monitor, self.on_worker_loss)
+            supervisor = Supervisor(client, timeout)
+            persisted = PersistedData(supervisor, sets)
+            for prefix, collections in sets.items():
+                warn_if_sorted_apart(collections, prefix)
+            with supervisor, persisted:
+                launcher = DaskLauncher(supervisor, persisted, self.device, self.n_jobs)
+                return train_with_recovery(launcher, job, monitor, self.on_worker_loss)
 
     def _map_rows(self, function: Predict, X: Any, base_margin: Any, result: RowResult) -> Any:
         data = Partition(X, None, base_margin=base_margin)
@@ -95,22 +98,22 @@ class DaskGBM(GBM):
                 base_margin = base_margin.compute(scheduler=self.client)
             return super()._map_rows(function, X, base_margin, result)
         takes_margin = getattr(function, "func", None) is not find_leaves
-        told = self._check_call(data, takes_margin=takes_margin)
+        warned = self._check_call(data, takes_margin=takes_margin)
         compare_indexes(data, self.client)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
-        return map_rows(ForwardingWarnings(function, told), X, base_margin, result, self.client)
+        return map_rows(ForwardingWarnings(function, warned), X, base_margin, result, self.client)
 
     def _score_rows(self, data: Partition) -> float:
         if not any(map(dask.is_dask_collection, vars(data).values())):
             return super()._score_rows(data)
-        told = self._check_call(data, takes_margin=True)
+        warned = self._check_call(data, takes_margin=True)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
         read = partial(score_inputs, self._task, self._model, **options)
-        return scoring.score(self._task, ForwardingWarnings(read, told), data, self.client)
+        return scoring.score(self._task, ForwardingWarnings(read, warned), data, self.client)
 
     @property
     def _n_jobs_per_partition(self) -> int:
-        """A worker already predicts a partition on each of its threads."""
+        """One by default, as a worker already predicts a partition on each of its threads."""
         return 1 if self.n_jobs is None else self.n_jobs
 
     def _check_call(self, data: Partition, *, takes_margin: bool) -> list[str]:
@@ -121,14 +124,14 @@ class DaskGBM(GBM):
         model = self._model
         template = _template_of(data.X, model.schema.n_features)
         table = read_table(template, model.schema)
-        doubts = list(model.mismatch_warnings(table.mismatches()))
+        warned = list(model.mismatch_warnings(table.mismatches()))
         if takes_margin and (text := margin_warning(model, data.base_margin is not None)):
-            doubts.append(text)
-        for text in doubts:
+            warned.append(text)
+        for text in warned:
             warn(text)
         warn_if_sorted_apart(data)
-        check_builds(self.client)
-        return doubts
+        check_worker_versions(self.client)
+        return warned
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"client": None}
@@ -139,7 +142,7 @@ class DaskGBM(GBM):
 
 
 def _template_of(X: Any, n_features: int) -> Any:
-    """Data in memory that has X's columns."""
+    """Data in memory that has X's columns. For a Dask collection, it has no rows."""
     check_has_columns(X)
     if is_frame(X):
         return X._meta

@@ -3,8 +3,9 @@
 Rows are paired by position, so `check_same_order` refuses an index that has X's labels in another
 order. On a cluster no partition can see that, as the two sides' labels lie in different partitions.
 Instead each block gives two sums over the hashes of its labels, and the client adds them up. One
-sum ignores the order and the other does not, and neither depends on where the blocks were cut.
-Labels that are few are also listed, so that it does not matter how often each occurs.
+sum ignores the order and the other does not, and neither depends on where the blocks end. If the
+first agrees with X's and the second does not, the rows are in another order. Where there are few
+distinct labels, their hashes are also listed, so that it does not matter how often each occurs.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -20,33 +21,39 @@ from gpugbm.notices import warn
 
 _MODULUS = 2**64  # at which uint64 wraps
 _BASE = 0x9E3779B97F4A7C15  # odd, so that none of its powers is zero
-_MOST_LISTED_LABELS = 1024
+_MAX_LISTED_LABELS = 1024
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 @dataclass(frozen=True)
-class Rows:
-    """How many rows there are and, if their index was read, a digest of its labels."""
+class RowSummary:
+    """How many rows there are and, if their index was read, sums over its labels.
 
-    count: int = 0
+    Adding the summaries of consecutive blocks gives the summary of all their rows.
+    """
+
+    n_rows: int = 0
     unordered: int = 0  # the sum of the labels' hashes
     ordered: int = 0  # the same, with the hash of row i multiplied by _BASE ** (i + 1)
     distinct: frozenset[int] | None = frozenset()  # the hashes themselves, if they are few
 
-    def __add__(self, later: "Rows") -> "Rows":
+    def __add__(self, later: "RowSummary") -> "RowSummary":
         distinct = None
         if self.distinct is not None and later.distinct is not None:
             distinct = _if_few(self.distinct | later.distinct)
-        return Rows(
-            self.count + later.count,
+        return RowSummary(
+            self.n_rows + later.n_rows,
             (self.unordered + later.unordered) % _MODULUS,
-            (self.ordered + later.ordered * pow(_BASE, self.count, _MODULUS)) % _MODULUS,
+            (self.ordered + later.ordered * pow(_BASE, self.n_rows, _MODULUS)) % _MODULUS,
             distinct,
         )
 
-    def reorders(self, other: "Rows") -> bool:
-        """Whether they have the same labels in another order. If many, each equally often."""
-        if self.count != other.count or self.ordered == other.ordered:
+    def reorders(self, other: "RowSummary") -> bool:
+        """Whether the two have the same labels in another order.
+
+        If the labels are too many to list, each must also occur equally often on both sides.
+        """
+        if self.n_rows != other.n_rows or self.ordered == other.ordered:
             return False
         if self.distinct is None:
             return self.unordered == other.unordered
@@ -54,22 +61,24 @@ class Rows:
 
 
 def _if_few(hashes: Collection[int]) -> frozenset[int] | None:
-    return frozenset(map(int, hashes)) if len(hashes) <= _MOST_LISTED_LABELS else None
+    return frozenset(map(int, hashes)) if len(hashes) <= _MAX_LISTED_LABELS else None
 
 
-def measure_rows(block: Any, with_index: bool) -> Rows:
-    """The block may be just an index."""
+def summarise_rows(block: Any, with_index: bool) -> RowSummary:
+    """Count a block's rows and, if asked, hash its index. The block may itself be an index."""
     if not with_index:
-        return Rows(count_rows(block))
+        return RowSummary(count_rows(block))
     import pandas as pd
 
     hashes = _hash_labels(getattr(block, "index", block))
     powers = np.full(len(hashes), _BASE, np.uint64).cumprod()
-    return Rows(len(hashes), int(hashes.sum()), int(hashes @ powers), _if_few(pd.unique(hashes)))
+    return RowSummary(
+        len(hashes), int(hashes.sum()), int(hashes @ powers), _if_few(pd.unique(hashes))
+    )
 
 
 def indexes_to_compare(partition: Partition) -> list[str]:
-    """The fields whose index may order X's labels otherwise, after "X". Empty if there are none."""
+    """The names of X and of the arguments whose index may be in another order; [] if none may."""
     names = [
         name
         for name, given in _per_row(partition).items()
@@ -78,29 +87,34 @@ def indexes_to_compare(partition: Partition) -> list[str]:
     return ["X", *names] if names else []
 
 
-def check_order(blocks: Mapping[str, Sequence[Rows]], owner: str = "") -> None:
-    """`blocks` holds the measures of `indexes_to_compare`. `owner` starts the message."""
-    totals = {name: sum(measures, Rows()) for name, measures in blocks.items()}
+def check_order(blocks: Mapping[str, Sequence[RowSummary]], prefix: str = "") -> None:
+    """Raise if an argument has X's labels in another order.
+
+    `blocks` has a summary of each block, for each name from `indexes_to_compare`. The message
+    starts with `prefix`.
+    """
+    totals = {name: sum(summaries, RowSummary()) for name, summaries in blocks.items()}
     for name, rows in totals.items():
         if rows.reorders(totals["X"]):
             raise ValueError(
-                f"{owner}The index of {name} has the labels of X's index in another order. Make "
+                f"{prefix}The index of {name} has the labels of X's index in another order. Make "
                 f"{name} a column of the frame that X comes from, and pass that column. If the "
                 "rows were in step before dd.from_pandas sorted them, give it sort=False."
             )
 
 
-def warn_if_sorted_apart(partition: Partition, owner: str = "") -> None:
-    """`dd.from_pandas` sorts by the index, which an argument that has none cannot have followed.
+def warn_if_sorted_apart(partition: Partition, prefix: str = "") -> None:
+    """Warn if `dd.from_pandas` sorted one argument by its index, and another has no index.
 
-    This is no error, as the argument may have been made from the sorted frame.
+    The second is then likely to be in the order from before. This is no error, as it may also have
+    been made from the sorted frame.
     """
     fields = {"X": partition.X} | _per_row(partition)
     moved = [name for name, given in fields.items() if _was_sorted(given)]
     unlabelled = [name for name, given in fields.items() if moved and _is_plain_data(given)]
     if unlabelled:
         warn(
-            f"{owner}dd.from_pandas sorted the rows of {moved[0]} by their index, but "
+            f"{prefix}dd.from_pandas sorted the rows of {moved[0]} by their index, but "
             f"{unlabelled[0]} has no index and is paired with them by position. If it is in the "
             "order from before, give from_pandas sort=False; if not, sort the pandas frame first."
         )
@@ -139,6 +153,7 @@ def _was_sorted(given: Any) -> bool:
 
 
 def _hash_labels(index: Any) -> np.ndarray:
+    """A uint64 for each row. In each level, a missing label adds 0 and any other an odd number."""
     from pandas.util import hash_array
 
     index = index.to_pandas() if hasattr(index, "to_pandas") else index  # cuDF's

@@ -1,4 +1,8 @@
-"""`score` over a cluster. The client gets a few sums, never rows."""
+"""The estimators' `score` method for Dask collections.
+
+A task reduces each partition to a few sums, and one more task combines them. The client gets only
+the result, never rows.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,29 +11,31 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import accuracy_score
 
-from gpugbm.dask.gpus import rmm_allocator
-from gpugbm.dask.graphs import add_layer, map_partitions_with_model, references, ship
+from gpugbm.cluster.gpus import rmm_allocator
+from gpugbm.dask.prediction import add_layer, map_partitions_with_model, model_task, task_refs
 from gpugbm.data.partition import Partition
 from gpugbm.estimators.scoring import NO_ROWS, SCORE_FUNCTIONS
 from gpugbm.params import Task
 
-Read = Callable[[Partition], list[np.ndarray]]  # `scores.score_inputs`, for one model
-Summarise = Callable[..., tuple[Any, ...]]  # a partition's y, predictions, weights and any queries
-Combine = Callable[..., float]  # each item of the summaries, over all partitions
+Read = Callable[[Partition], list[np.ndarray]]  # `score_inputs`, for one model
+# Takes a partition's y, predictions, weights and any queries, and sums them up in a tuple.
+Summarise = Callable[..., tuple[Any, ...]]
+# Has an argument for each item of that tuple, which holds the item of every partition.
+Combine = Callable[..., float]
 
 
 def score(task: Task, read: Read, data: Partition, scheduler: Any) -> float:
-    """What `scores.SCORE_FUNCTIONS` gives for the gathered rows."""
+    """The score that a local estimator would give for the gathered rows."""
     summarise, combine = _STEPS[task]
     summaries, _ = map_partitions_with_model(
-        partial(_summarise_part, summarise), ship(read), data, scheduler
+        partial(_summarise_partition, summarise), model_task(read), data, scheduler
     )
     keys = [summary.key for summary in summaries]
-    (total,) = add_layer([(_combine, combine, references(keys))], summaries[:1])
+    (total,) = add_layer([(_combine, combine, task_refs(keys))], summaries[:1])
     return float(total.compute(scheduler=scheduler))
 
 
-def _summarise_part(
+def _summarise_partition(
     summarise: Summarise, read: Read, partition: Partition
 ) -> tuple[Any, ...] | None:
     with rmm_allocator():
@@ -47,18 +53,21 @@ def _count_correct(y: np.ndarray, predicted: np.ndarray, weight: np.ndarray) -> 
     return weight.sum(), accuracy_score(y, predicted, sample_weight=weight, normalize=False)
 
 
-def _share_correct(weights: Sequence[float], correct: Sequence[float]) -> float:
+def _accuracy(weights: Sequence[float], correct: Sequence[float]) -> float:
     return sum(correct) / sum(weights)
 
 
 def _sum_squares(y: np.ndarray, predicted: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
-    """The squares are about the partition's own mean, so that a large mean cancels nothing."""
+    """The total weight, and for each target its mean, squared deviations and squared errors.
+
+    The deviations are from the partition's own mean, so that a large mean costs no precision.
+    """
     y, predicted = y.reshape(len(y), -1), predicted.reshape(len(y), -1)
     mean = np.average(y, axis=0, weights=weight)
     return weight.sum(), mean, weight @ (y - mean) ** 2, weight @ (y - predicted) ** 2
 
 
-def _share_explained(*moments: Sequence[Any]) -> float:
+def _r2(*moments: Sequence[Any]) -> float:
     """As scikit-learn's R²: the mean over the targets, a constant one scoring 1 or 0."""
     weights, means, spreads, errors = map(np.array, moments)
     offsets = means - np.average(means, axis=0, weights=weights)
@@ -77,7 +86,7 @@ def _ndcg_of_rows(*columns: Sequence[np.ndarray]) -> float:
 
 
 _STEPS: dict[Task, tuple[Summarise, Combine]] = {
-    "regression": (_sum_squares, _share_explained),
-    "classification": (_count_correct, _share_correct),
+    "regression": (_sum_squares, _r2),
+    "classification": (_count_correct, _accuracy),
     "ranking": (_keep_rows, _ndcg_of_rows),
 }

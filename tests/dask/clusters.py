@@ -15,7 +15,8 @@ LOCAL_ONLY = {
     "worker_dashboard_address": "127.0.0.1:0",
     "scheduler_kwargs": {"dashboard": False},
 }
-PATIENT = {"distributed.deploy.lost-worker-timeout": "10m"}  # with a nanny that is restarting
+# Keeps a cluster from giving up on a worker while its nanny is restarting it.
+WAIT_FOR_RESTARTS = {"distributed.deploy.lost-worker-timeout": "10m"}
 SMALL = {"n_estimators": 6, "max_depth": 4, "device": "cpu"}
 OVERFITS = SMALL | {"n_estimators": 100, "learning_rate": 0.5, "early_stopping_rounds": 4}
 
@@ -37,6 +38,7 @@ def with_noise(y):
 
 
 def chunked(rows, *arrays):
+    """Each array as a Dask array. `rows` is the length of a chunk, or a tuple of all lengths."""
     return [da.from_array(array, chunks=(rows, *array.shape[1:])) for array in arrays]
 
 
@@ -54,7 +56,7 @@ def squared_error(y, raw):
 
 
 def first_time(path):
-    """True for one caller, in whichever process."""
+    """True for only the first call with this path, among all processes."""
     try:
         path.touch(exist_ok=False)
     except FileExistsError:
@@ -63,11 +65,12 @@ def first_time(path):
 
 
 def warm_up():
-    """On a worker's loop, these imports could outlast the short timeouts of some tests."""
-    importlib.import_module("gpugbm.dask.rank")
+    """Import what a rank needs. During a test, that could outlast a short timeout."""
+    importlib.import_module("gpugbm.dask.worker")
 
 
 def eventually(condition, seconds=30):
+    """Wait until `condition()` is true, and fail if that takes too long."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -2,19 +2,19 @@ import dask
 import pytest
 from distributed import Client
 
-from tests.dask.clusters import PATIENT, eventually, leftovers, local_cluster, warm_up
+from tests.dask.clusters import WAIT_FOR_RESTARTS, eventually, leftovers, local_cluster, warm_up
 
 
 @pytest.fixture(scope="package")
 def cluster():
-    """Three one-thread processes. Their nannies replace those that a test kills."""
-    with dask.config.set(PATIENT), local_cluster(3) as started:
+    """Three processes with one thread each. Their nannies replace those that a test kills."""
+    with dask.config.set(WAIT_FOR_RESTARTS), local_cluster(3) as started:
         yield started
 
 
 @pytest.fixture
 def client(cluster):
-    """Whatever a test does with it, no fit may leave anything behind."""
+    """A client of that cluster. The test fails if a fit leaves anything behind on it."""
     with Client(cluster) as connected:
         connected.wait_for_workers(3, timeout=120)
         connected.run(warm_up)

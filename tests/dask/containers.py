@@ -28,7 +28,7 @@ def to_arrow(values):
 
 
 def to_masked(values):
-    """A wrong number lies under the mask."""
+    """Masks the NaNs, and puts a wrong number under the mask to catch code that ignores it."""
     if values.dtype.kind != "f":
         return np.ma.array(values)
     return np.ma.array(np.nan_to_num(values, nan=99), mask=np.isnan(values))
@@ -46,7 +46,7 @@ def to_cudf(frame):
 
 
 ARRAYS = {"numpy": np.asarray, "fortran": np.asfortranarray, "masked": to_masked, "cupy": to_cupy}
-FRAMES = {  # each from pandas
+FRAMES = {  # each converts a pandas frame or series
     "pandas": lambda frame: frame,
     "nullable": lambda frame: frame.convert_dtypes(),
     "arrow-backed": lambda frame: frame.convert_dtypes(dtype_backend="pyarrow"),
@@ -70,6 +70,8 @@ class Held:
 
 
 class Containers:
+    """Draws containers. `lazy_share` is the chance that one is a Dask collection."""
+
     def __init__(self, rng, *, lazy_share, with_gpu):
         self.rng, self.lazy_share = rng, lazy_share
         kinds = [*ARRAYS, *FRAMES, *ONLY_IN_MEMORY]
@@ -89,7 +91,7 @@ class Containers:
             return Held(held.given.persist(), f"persisted {held.description}", held.index)
         return held
 
-    def _cut(self, n_rows):
+    def _draw_bounds(self, n_rows):
         """The bounds of one chunk or several, of which some may be empty."""
         cuts = self.rng.integers(0, n_rows + 1, self.rng.choice([0, 1, 2, 4]))
         if self.rng.random() < 0.3:
@@ -97,6 +99,7 @@ class Containers:
         return list(pairwise([0, *sorted(cuts.tolist()), n_rows]))
 
     def _labelled(self, values):
+        """The values in pandas under a random kind of index, and the words for that kind."""
         frame, n_rows = to_pandas(values), len(values)
         indexes = {
             "range": frame.index,
@@ -113,7 +116,7 @@ class Containers:
 
     def _lazy_frame(self, kind, values):
         frame, labels = self._labelled(values)
-        bounds = self._cut(len(values))
+        bounds = self._draw_bounds(len(values))
         if self.rng.random() < 0.3:
             labels = "each counted from 0"
             frame.index = np.concatenate([np.arange(stop - start) for start, stop in bounds])
@@ -127,7 +130,7 @@ class Containers:
         return Held(lazy, f"Dask {kind} in {cut}, {labels}", frame.index)
 
     def _lazy_array(self, kind, values):
-        whole, bounds = ARRAYS[kind](values), self._cut(len(values))
+        whole, bounds = ARRAYS[kind](values), self._draw_bounds(len(values))
         if self.rng.random() < 0.3:
             shape = (np.nan, *values.shape[1:])
             blocks = [dask.delayed(whole[start:stop], traverse=False) for start, stop in bounds]

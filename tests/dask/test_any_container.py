@@ -1,6 +1,6 @@
 """A law: whatever holds each argument, the results are those of plain arrays.
 
-The one refusal that is allowed, and then required, is of an index with X's labels in another order.
+The one exception is an argument whose index has X's labels in another order, which must be refused.
 `GPUGBM_CONTAINER_SEEDS=100:2000` tries other seeds.
 """
 

@@ -1,3 +1,5 @@
+"""The Dask estimators give the results of the local ones, however the data is partitioned."""
+
 import inspect
 import pickle
 
@@ -368,18 +370,18 @@ def test_wrong_columns_fail_before_anything_is_computed(classifier):
         classifier.predict(in_frames(2)[FEATURES[:5]])
 
 
-def test_doubts_that_need_no_rows_are_told_to_the_caller(client):
+def test_warnings_that_need_no_rows_are_given_at_the_call(client):
     rows = FRAME.assign(day=DAYS.dt.tz_localize("Europe/Oslo"))[["a", "day"]]
     model = DaskGBMRegressor(**SMALL).fit(rows, y, base_margin=y / 2)
     zoned, naive = (dd.from_pandas(each, 2) for each in (rows, rows.assign(day=DAYS)))
-    for call, doubt in [
+    for call, text in [
         (lambda: model.predict(zoned), "trained with a base_margin"),
         (lambda: model.score(zoned, y), "trained with a base_margin"),
         (lambda: model.predict(naive, base_margin=y), "without a time zone"),
         (lambda: model.score(naive, y, base_margin=y), "without a time zone"),
         (lambda: model.apply(naive), "without a time zone"),
     ]:
-        with pytest.warns(UserWarning, match=doubt) as warned:
+        with pytest.warns(UserWarning, match=text) as warned:
             call()
         assert [each.filename for each in warned if each.category is UserWarning] == [__file__]
 

@@ -1,4 +1,4 @@
-"""Faults on real worker processes."""
+"""Fits on clusters whose workers die, freeze, pause, fail or lose their connections."""
 
 import os
 import signal
@@ -27,9 +27,9 @@ from gpugbm import (
     WorkerLostError,
     check_cluster,
 )
-from gpugbm.dask.host import HostCollective
-from gpugbm.dask.session import Session
-from gpugbm.dask.transport import connect
+from gpugbm.cluster.allreduce import HostCollective
+from gpugbm.dask.connections import open_collective
+from gpugbm.dask.supervisor import Supervisor
 from gpugbm_kernels.cpu import CpuDevice
 from tests.dask.clusters import (
     OVERFITS,
@@ -54,8 +54,8 @@ def expected():
     return fingerprint(GBMRegressor(**SMALL).fit(X, y))
 
 
-class Saboteur:
-    """A callback that signals the worker of a rank after a round."""
+class SignalWorker:
+    """A callback that sends a signal to a rank's process, after each round in `rank_by_round`."""
 
     def __init__(self, client, rank_by_round, signal_number=signal.SIGKILL):
         self.client, self.rank_by_round, self.signal = client, rank_by_round, signal_number
@@ -75,19 +75,19 @@ def wake(process):
 
 
 def test_killing_rank_zero_and_then_another_keeps_the_model(client, expected):
-    saboteur = Saboteur(client, {1: 0, 3: -1})
+    signaller = SignalWorker(client, {1: 0, 3: -1})
     with pytest.warns(UserWarning, match="lost tcp://") as warned:
-        model = DaskGBMRegressor(**SMALL, callbacks=[saboteur]).fit(*chunked(500, X, y))
+        model = DaskGBMRegressor(**SMALL, callbacks=[signaller]).fit(*chunked(500, X, y))
     assert fingerprint(model) == expected
     assert model.report_.rows == len(y) and len(warned) == 2
     recoveries = [(each.worker, each.round, each.dropped_rows) for each in model.report_.recoveries]
-    assert recoveries == list(zip(saboteur.victims, [2, 4], [0, 0], strict=True))
+    assert recoveries == list(zip(signaller.victims, [2, 4], [0, 0], strict=True))
 
 
 def test_a_ranker_survives_although_queries_straddle_the_lost_partitions(client):
     relevance, qid = np.digitize(y, [0, 1]), np.arange(len(y)) % 97
     *data, lazy_qid = chunked(500, X, relevance, qid)
-    model = DaskGBMRanker(**SMALL, callbacks=[Saboteur(client, {2: 1})])
+    model = DaskGBMRanker(**SMALL, callbacks=[SignalWorker(client, {2: 1})])
     with pytest.warns(UserWarning, match="at round 3"):
         model.fit(*data, qid=lazy_qid, eval_set=[EvalSet(*data, qid=lazy_qid)])
     local = local_twin(model, X, relevance, qid=qid, eval_set=[EvalSet(X, relevance, qid=qid)])
@@ -97,7 +97,7 @@ def test_a_ranker_survives_although_queries_straddle_the_lost_partitions(client)
 def test_quantile_leaves_survive(client):
     model = DaskGBMRegressor(**SMALL, objective=Quantile(0.9), subsample=0.8)
     with pytest.warns(UserWarning, match="at round 3"):
-        model.set_params(callbacks=[Saboteur(client, {2: 2})]).fit(*chunked(500, X, y))
+        model.set_params(callbacks=[SignalWorker(client, {2: 2})]).fit(*chunked(500, X, y))
     assert fingerprint(model) == fingerprint(local_twin(model, X, y))
 
 
@@ -137,16 +137,16 @@ def test_a_worker_that_is_killed_while_binning(client, expected, tmp_path):
 
 
 def test_a_frozen_worker_is_evicted_and_replaced(client, expected):
-    saboteur = Saboteur(client, {2: 1}, signal.SIGSTOP)
+    signaller = SignalWorker(client, {2: 1}, signal.SIGSTOP)
     try:
         with pytest.warns(UserWarning, match="silent"):
-            model = DaskGBMRegressor(**SMALL, callbacks=[saboteur], timeout=3)
+            model = DaskGBMRegressor(**SMALL, callbacks=[signaller], timeout=3)
             model.fit(*chunked(500, X, y))
     finally:
-        for process in saboteur.victims.values():
+        for process in signaller.victims.values():
             wake(process)
     assert fingerprint(model) == expected
-    assert [each.worker for each in model.report_.recoveries] == list(saboteur.victims)
+    assert [each.worker for each in model.report_.recoveries] == list(signaller.victims)
     client.wait_for_workers(3, timeout=120)
 
 
@@ -210,12 +210,15 @@ def test_errors_in_the_data_arrive_as_themselves(client):
 
 
 def test_ranks_that_all_wait_for_each_other_are_an_error(client):
-    def listen(courier, blocks):
-        with connect(courier, CpuDevice(1), may_fall_back=False) as (collective, _):
+    def listen(channel, blocks):
+        with open_collective(channel, CpuDevice(1), may_fall_back=False) as (collective, _):
             collective._neighbours[0].exchange(None, receive=True)
 
-    with Session(client, 1.5) as session, pytest.raises(TimeoutError, match="waited for each"):
-        session.run(dict.fromkeys(sorted(client.nthreads())[:2], listen))
+    with (
+        Supervisor(client, 1.5) as supervisor,
+        pytest.raises(TimeoutError, match="waited for each"),
+    ):
+        supervisor.run_ranks(dict.fromkeys(sorted(client.nthreads())[:2], listen))
 
 
 def test_an_interrupt_stops_all_ranks(client, request):
@@ -305,15 +308,15 @@ def test_check_cluster_flags_another_version_and_a_frozen_worker(client):
     assert frozen in client.nthreads()
 
 
-# The policies need no processes of their own: to the scheduler, these workers go just the same.
 @pytest.fixture
 def threads():
+    """Workers that are threads start faster, and the scheduler can lose them just the same."""
     with local_cluster(3, processes=False, protocol="tcp://") as cluster, Client(cluster) as client:
         yield client
         eventually(lambda: not leftovers(client))
 
 
-class Remover:
+class RemoveWorker:
     """A callback that takes the first worker out of the cluster after the third round."""
 
     def __init__(self, client):
@@ -349,7 +352,7 @@ def test_a_retired_worker_hands_over_even_scattered_data(threads, expected):
 
 
 def test_raise_carries_the_trees_so_far(threads):
-    remover, events = Remover(threads), []
+    remover, events = RemoveWorker(threads), []
     model = DaskGBMRegressor(
         **SMALL, callbacks=[remover], on_worker_loss=lambda event: events.append(event) or "raise"
     )
@@ -362,7 +365,7 @@ def test_raise_carries_the_trees_so_far(threads):
 
 
 def test_scattered_data_cannot_be_resumed(threads):
-    model = DaskGBMRegressor(**SMALL, callbacks=[Remover(threads)])
+    model = DaskGBMRegressor(**SMALL, callbacks=[RemoveWorker(threads)])
     with pytest.raises(WorkerLostError, match="scattered") as raised:
         model.fit(scattered(threads, X), scattered(threads, y))
     assert raised.value.booster.n_rounds >= 3
@@ -374,11 +377,11 @@ def test_data_that_comes_back_different_is_an_error(threads, change):
     noise = target.map_blocks(lambda block: np.random.default_rng().random(500), meta=y[:0])
     data = (features, noise) if change == "values" else (features[noise < 0.5], target[noise < 0.5])
     with pytest.raises(WorkerLostError, match="came back different"):
-        DaskGBMRegressor(**SMALL, callbacks=[Remover(threads)]).fit(*data)
+        DaskGBMRegressor(**SMALL, callbacks=[RemoveWorker(threads)]).fit(*data)
 
 
 def test_drop_goes_on_without_the_lost_rows(threads):
-    model = DaskGBMRegressor(**SMALL, callbacks=[Remover(threads)], on_worker_loss="drop")
+    model = DaskGBMRegressor(**SMALL, callbacks=[RemoveWorker(threads)], on_worker_loss="drop")
     data = scattered(threads, X), scattered(threads, y)
     with pytest.warns(UserWarning, match="1,000 rows"):
         model.fit(*data)
@@ -396,7 +399,7 @@ def test_a_worker_that_joins_after_a_recovery_waits_for_the_next_fit(threads, ex
             threads.cluster.scale(len(threads.cluster.workers) + 1)
             eventually(lambda: threads.nthreads().keys() - before)
 
-    remover = Remover(threads)
+    remover = RemoveWorker(threads)
     with pytest.warns(UserWarning, match="at round 3"):
         model = DaskGBMRegressor(**SMALL, callbacks=[remover, grow]).fit(*chunked(500, X, y))
     assert fingerprint(model) == expected
@@ -404,8 +407,11 @@ def test_a_worker_that_joins_after_a_recovery_waits_for_the_next_fit(threads, ex
     assert trained_on(DaskGBMRegressor(**SMALL).fit(*chunked(500, X, y))) == set(threads.nthreads())
 
 
-def break_link(monkeypatch, is_due):
-    """Between ranks 1 and 0. Rank 0 then hangs up on rank 2, whose complaint may come first."""
+def break_connection(monkeypatch, is_due):
+    """Break the connection of ranks 1 and 0 at an allreduce for which `is_due()` is true.
+
+    Rank 0 then closes its connection to rank 2, whose report may be the first to reach the client.
+    """
     allreduce = HostCollective._allreduce
 
     def breaking(self, array, reduction):
@@ -416,9 +422,9 @@ def break_link(monkeypatch, is_due):
     monkeypatch.setattr(HostCollective, "_allreduce", breaking)
 
 
-def test_a_fit_connects_anew_when_a_link_breaks(threads, expected, monkeypatch):
+def test_a_fit_connects_anew_when_a_connection_breaks(threads, expected, monkeypatch):
     addresses, faults = set(threads.nthreads()), []
-    break_link(monkeypatch, lambda: faults and faults.pop())
+    break_connection(monkeypatch, lambda: faults and faults.pop())
     model = DaskGBMRegressor(
         **SMALL, callbacks=[lambda event: faults.extend([1] * (event.round == 2))]
     )
@@ -432,9 +438,11 @@ def test_a_fit_connects_anew_when_a_link_breaks(threads, expected, monkeypatch):
 @pytest.mark.parametrize(
     ("policy", "n_sound_rounds", "n_tries"), [("resume", 0, 0), ("resume", 2, 3), ("raise", 2, 0)]
 )
-def test_a_link_that_stays_broken_is_named(threads, monkeypatch, policy, n_sound_rounds, n_tries):
+def test_a_connection_that_stays_broken_is_named(
+    threads, monkeypatch, policy, n_sound_rounds, n_tries
+):
     addresses, rounds = sorted(threads.nthreads()), []
-    break_link(monkeypatch, lambda: len(rounds) >= n_sound_rounds)
+    break_connection(monkeypatch, lambda: len(rounds) >= n_sound_rounds)
     model = DaskGBMRegressor(**SMALL, on_worker_loss=policy, callbacks=[rounds.append])
     with warnings.catch_warnings(record=True) as warned, pytest.raises(ConnectionError) as raised:
         warnings.simplefilter("always")
@@ -446,7 +454,7 @@ def test_a_link_that_stays_broken_is_named(threads, monkeypatch, policy, n_sound
 
 
 def pause(client, addresses):
-    """As Dask does to a worker that is short of memory."""
+    """Have Dask pause these workers, as it does when they are short of memory."""
 
     def lower_threshold(dask_worker):
         dask_worker.memory_manager.memory_pause_fraction = 1e-9

@@ -14,14 +14,14 @@ from distributed import Client, Nanny, get_worker
 from scipy import sparse
 
 from gpugbm import DaskGBMClassifier, DaskGBMRanker, DaskGBMRegressor, EvalSet, check_cluster
-from gpugbm.dask.rank import choose_device
-from gpugbm.dask.session import Session
-from gpugbm.dask.transport import connect
+from gpugbm.dask.connections import open_collective
+from gpugbm.dask.supervisor import Supervisor
+from gpugbm.dask.worker import choose_device
 from gpugbm.training.round_grower import RoundGrower
 from tests import real_data, standins
 from tests.dask.clusters import (
     LOCAL_ONLY,
-    PATIENT,
+    WAIT_FOR_RESTARTS,
     chunked,
     eventually,
     fingerprint,
@@ -52,7 +52,7 @@ def two_gpus():
 
     if utils.get_n_gpus() < 2:
         pytest.skip("needs two GPUs")
-    with dask.config.set(PATIENT), LocalCUDACluster(n_workers=2, **LOCAL_ONLY) as cluster:
+    with dask.config.set(WAIT_FOR_RESTARTS), LocalCUDACluster(n_workers=2, **LOCAL_ONLY) as cluster:
         yield cluster
 
 
@@ -100,7 +100,7 @@ def lazy(client):
 
 
 def gathered(collection):
-    """As pandas holds it. It must be dask-cudf's, and of the type that it declares."""
+    """Compute it into pandas, and check that it is dask-cudf's and has its declared type."""
     assert type(collection).__module__.partition(".")[0] == "dask_cudf"
     found, declared = collection.compute().to_pandas(), collection._meta.to_pandas()
     assert type(found) is type(declared) and np.all(found.dtypes == declared.dtypes)
@@ -175,24 +175,24 @@ def test_dask_cudf_beside_per_row_values_in_any_container(lazy, holder):
 
 
 def test_an_nccl_allreduce_replays_in_a_graph(client):
-    def replay(courier, blocks):
+    def replay(channel, blocks):
         import cupy
 
-        device, _ = choose_device(courier.worker, "cuda", None)
-        joining = connect(courier, device, may_fall_back=False)
-        with cupy.cuda.Stream(non_blocking=True) as stream, joining as (collective, _):
-            cells = collective.allreduce(cupy.array([collective.rank + 1]), "max")
+        device, _ = choose_device(channel.worker, "cuda", None)
+        opening = open_collective(channel, device, may_fall_back=False)
+        with cupy.cuda.Stream(non_blocking=True) as stream, opening as (collective, _):
+            values = collective.allreduce(cupy.array([collective.rank + 1]), "max")
             stream.begin_capture()
-            collective.allreduce(cells)
+            collective.allreduce(values)
             graph = stream.end_capture()
             for _ in range(3):
                 graph.launch(stream)
                 collective.wait()
             del graph
-            return collective.on_stream, cells.tolist()
+            return collective.on_stream, values.tolist()
 
-    with Session(client, 120) as session:
-        results = session.run(dict.fromkeys(client.nthreads(), replay))
+    with Supervisor(client, 120) as supervisor:
+        results = supervisor.run_ranks(dict.fromkeys(client.nthreads(), replay))
     assert list(results.values()) == [(True, [16])] * 2
 
 
@@ -210,10 +210,10 @@ def test_an_error_on_one_gpu_ends_the_other(client):
 
 def test_nccl_that_cannot_start(client):
     def set_missing(is_missing):
-        from gpugbm.dask import nccl
+        from gpugbm.cluster import nccl
 
-        nccl.real = getattr(nccl, "real", nccl.new_group)
-        nccl.new_group = (lambda: __import__("no_such_nccl")) if is_missing else nccl.real
+        nccl.real = getattr(nccl, "real", nccl.new_unique_id)
+        nccl.new_unique_id = (lambda: __import__("no_such_nccl")) if is_missing else nccl.real
 
     client.run(set_missing, True)
     try:
@@ -260,12 +260,12 @@ def test_check_cluster_uses_nccl(client):
 
 def test_a_fit_connects_anew_when_nccl_reports_an_error(client):
     def fail_once():
-        from gpugbm.dask.nccl import NcclCollective
-        from gpugbm.dask.vigil import LinkBroken
+        from gpugbm.cluster.nccl import NcclCollective
+        from gpugbm.cluster.sockets import PeerUnreachable
 
         def broken(self):
             NcclCollective._is_idle = is_idle
-            raise LinkBroken("NCCL reported: a remote error")
+            raise PeerUnreachable("NCCL reported: a remote error")
 
         is_idle, NcclCollective._is_idle = NcclCollective._is_idle, broken
 
@@ -273,10 +273,10 @@ def test_a_fit_connects_anew_when_nccl_reports_an_error(client):
         if event.round == 1:
             client.run(fail_once, workers=[max(client.nthreads())])
 
-    # It compiles now, as the other rank waits out the shorter timeout.
+    # The next fit's timeout is short, as a rank waits it out. So this one compiles the kernels.
     calm = DaskGBMRegressor(**TINY).fit(*chunked(300, X, y))
     model = DaskGBMRegressor(**TINY | {"timeout": 15}, callbacks=[disturb])
-    # The other rank may get through one more round before this one asks after its link.
+    # The other rank may get through one more round before this one checks its communicator.
     with pytest.warns(UserWarning, match="connected anew at round [23].*NCCL reported"):
         model.fit(*chunked(300, X, y))
     assert (model.report_.transport, len(model.report_.workers)) == ("nccl", 2)
@@ -352,7 +352,7 @@ def test_with_nccl_the_host_still_waits_once_a_tree(client):
     def count_the_last_round(dask_worker):
         import softgpu
 
-        from gpugbm.dask.nccl import NcclCollective
+        from gpugbm.cluster.nccl import NcclCollective
 
         def counted(self, index, learning_rate):
             if index < TINY["n_estimators"] - 1:

@@ -1,4 +1,4 @@
-"""What the ranks find reaches the caller once, and continued fits match local ones."""
+"""The ranks' warnings and notes reach the caller once, and continued fits match local ones."""
 
 from decimal import Decimal
 

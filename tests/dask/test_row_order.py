@@ -9,7 +9,7 @@ import pytest
 
 from gpugbm import DaskGBMRanker, DaskGBMRegressor, EvalSet, GBMRegressor
 from gpugbm.dask import row_order
-from gpugbm.dask.row_order import check_order, measure_rows
+from gpugbm.dask.row_order import check_order, summarise_rows
 from gpugbm.data.per_row import check_same_order
 from tests import standins
 from tests.dask.clusters import SMALL, fingerprint, local_twin, make_rows
@@ -60,7 +60,7 @@ def refuses(check, *arguments):
 @pytest.mark.parametrize("n_listed", [0, 1024])
 @pytest.mark.parametrize("kind", INDEXES)
 def test_blocks_cut_anywhere_give_the_local_verdict(kind, n_listed, monkeypatch):
-    monkeypatch.setattr(row_order, "_MOST_LISTED_LABELS", n_listed)
+    monkeypatch.setattr(row_order, "_MAX_LISTED_LABELS", n_listed)
     ours, theirs = INDEXES[kind]
     rng = np.random.default_rng(0)
     rows, shuffled = np.arange(40), rng.permutation(40)
@@ -73,12 +73,14 @@ def test_blocks_cut_anywhere_give_the_local_verdict(kind, n_listed, monkeypatch)
         (rows[:20], 20 + rng.permutation(20), False),
     ]:
         sides = {"X": pd.Series(0, ours[left]), "y": pd.Series(0, theirs[right])}
-        measures = {}
+        summaries = {}
         for name, side in sides.items():
             blocks = np.split(np.arange(len(side)), np.sort(rng.integers(0, len(side), 6)))
-            measures[name] = [measure_rows(side.iloc[block], with_index=True) for block in blocks]
+            summaries[name] = [
+                summarise_rows(side.iloc[block], with_index=True) for block in blocks
+            ]
         assert refuses(check_same_order, sides["X"], "y", sides["y"]) == expected
-        assert refuses(check_order, measures) == expected
+        assert refuses(check_order, summaries) == expected
 
 
 @pytest.mark.gpu
@@ -86,14 +88,14 @@ def test_blocks_cut_anywhere_give_the_local_verdict(kind, n_listed, monkeypatch)
 def test_an_index_of_cudf_is_measured_as_that_of_pandas(kind):
     cudf, _ = standins.import_rapids()
     column = pd.Series(0, INDEXES[kind][1])
-    assert measure_rows(cudf.from_pandas(column), True) == measure_rows(column, True)
+    assert summarise_rows(cudf.from_pandas(column), True) == summarise_rows(column, True)
 
 
 def test_a_few_labels_need_not_be_equally_frequent():
     ours, theirs = pd.Series(0, list("aab")), pd.Series(0, list("bba"))
     assert refuses(check_same_order, ours, "y", theirs)
     assert refuses(
-        check_order, {"X": [measure_rows(ours, True)], "y": [measure_rows(theirs, True)]}
+        check_order, {"X": [summarise_rows(ours, True)], "y": [summarise_rows(theirs, True)]}
     )
 
 

@@ -40,11 +40,11 @@ def test_auc_covers_the_whole_set_when_each_worker_sees_one_class(client):
     order = np.argsort(labels, kind="stable")
     data = chunked(1000, X[order], labels[order])
     model = DaskGBMClassifier(**SMALL, eval_metric=["auc", "average_precision"])
-    scores = model.fit(*data, eval_set=[data]).evals_result_["validation_0"]
+    values = model.fit(*data, eval_set=[data]).evals_result_["validation_0"]
     assert [worker.rows for worker in model.report_.workers] == [1000] * 3
     chance = model.predict_proba(X)[:, 1]
-    assert scores["auc"][-1] == pytest.approx(roc_auc_score(labels, chance))
-    assert scores["average_precision"][-1] == pytest.approx(average_precision_score(labels, chance))
+    assert values["auc"][-1] == pytest.approx(roc_auc_score(labels, chance))
+    assert values["average_precision"][-1] == pytest.approx(average_precision_score(labels, chance))
 
 
 def test_a_callback_sees_each_round_once_in_the_client(client):
@@ -55,17 +55,17 @@ def test_a_callback_sees_each_round_once_in_the_client(client):
 
     data = chunked(700, X, y)
     model = DaskGBMRegressor(**SMALL, callbacks=[watch]).fit(*data, eval_set=[data])
-    scores = model.evals_result_["validation_0"]["rmse"]
+    values = model.evals_result_["validation_0"]["rmse"]
     assert len(seen) == SMALL["n_estimators"]
-    assert seen == [(os.getpid(), n, score) for n, score in enumerate(scores, 1)]
+    assert seen == [(os.getpid(), n, value) for n, value in enumerate(values, 1)]
 
 
-def test_a_callback_steers_all_workers(client):
-    def steer(event):
+def test_a_callback_stops_all_workers_and_sets_their_learning_rate(client):
+    def change_rate_then_stop(event):
         event.learning_rate = 0.5
         return event.round == 2
 
-    model = DaskGBMRegressor(**SMALL, callbacks=[steer]).fit(*chunked(700, X, y))
+    model = DaskGBMRegressor(**SMALL, callbacks=[change_rate_then_stop]).fit(*chunked(700, X, y))
     assert model.booster_.n_rounds == 3
     assert fingerprint(model) == fingerprint(model.to_local().fit(X, y))
 
@@ -88,14 +88,14 @@ def test_the_same_call_resumes_after_the_cluster_is_gone(client, tmp_path):
     doomed = [local_cluster(2, processes=False, protocol="tcp://")]
     rounds = []
 
-    def pull_the_plug(event):
+    def close_the_cluster(event):
         rounds.append(event.round)
         if event.round == 2 and doomed:
             doomed.pop().close()
 
     def call(on):
         model = DaskGBMRegressor(**SMALL, client=on, subsample=0.7, checkpoint_dir=tmp_path)
-        model.set_params(callbacks=[pull_the_plug])
+        model.set_params(callbacks=[close_the_cluster])
         return model.fit(*chunked(700, X, y), eval_set=[chunked(900, X, NOISY)])
 
     with Client(doomed[0], set_as_default=False) as first, pytest.raises(ConnectionError):

@@ -8,7 +8,7 @@ from gpugbm.backend import find_gpu_problem
 
 
 def identify_gpu() -> str:
-    """The same for two processes, on any machines, only if they share a GPU."""
+    """The current GPU's UUID. Two processes, on any machines, share it only if they share a GPU."""
     import cupy
 
     # CuPy's device properties cut the UUID short at its first zero byte.
@@ -38,8 +38,8 @@ def rmm_allocator() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def returning_memory() -> Iterator[None]:
-    """Afterwards, give the driver what CuPy's own pool no longer uses."""
+def releasing_gpu_memory() -> Iterator[None]:
+    """On leaving, give the driver back the memory that CuPy's own pool no longer uses."""
     try:
         yield
     finally:

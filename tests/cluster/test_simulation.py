@@ -1,6 +1,8 @@
-"""The real loop, host transport and recovery on ranks in one process, with faults from a seed.
+"""A fit that loses ranks ends with the same model as one that loses none.
 
-`python -m tests.dask.test_simulation 0 1000` runs a range of seeds; a failing one replays alone.
+The training loop, the host transport and the recovery are the real ones. The ranks are threads, and
+a seed decides their number, their rows and their deaths, so a seed that fails can be run again
+alone. `python -m tests.cluster.test_simulation 0 1000` runs a range of seeds.
 """
 
 import functools
@@ -12,23 +14,25 @@ import numpy as np
 import pytest
 
 from gpugbm import GBMClassifier, GBMRegressor, WorkerLostError
-from gpugbm.dask.host import HostCollective
-from gpugbm.dask.recovery import (
-    MAX_FRUITLESS_RECOVERIES,
+from gpugbm.cluster.allreduce import HostCollective
+from gpugbm.cluster.recovery import (
+    MAX_RECOVERIES_WITHOUT_PROGRESS,
     WorkerLoss,
     WorkersLost,
-    train_through_losses,
+    train_with_recovery,
 )
-from gpugbm.dask.vigil import LinkBroken
+from gpugbm.cluster.sockets import PeerUnreachable
 from gpugbm.data.partition import Partition
 from gpugbm.job import CallbackResult
 from gpugbm.report import join_summaries
 from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
-from tests.dask.clusters import fingerprint, make_rows
-from tests.dask.sockets import on_linked_ranks
+from tests.cluster.threaded_ranks import run_connected
 
-X, y = make_rows(240, 4)
+_rng = np.random.default_rng(0)
+X = _rng.normal(size=(240, 4))
+y = X[:, 0] * X[:, 1] + np.sin(3 * X[:, 2]) + _rng.normal(0, 0.1, len(X))
+X[_rng.random(X.shape) < 0.05] = np.nan
 TINY = {"n_estimators": 5, "max_depth": 2, "max_bin": 16, "device": "cpu"}
 
 
@@ -37,6 +41,7 @@ def slow_down_then_stop(event):
     return event.round == 3
 
 
+# Each has an estimator, its parameters, a target and an eval set.
 SCENARIOS = [
     (GBMRegressor, {}, y, None),
     (GBMRegressor, {"subsample": 0.7, "colsample_bynode": 0.5}, y, None),
@@ -50,26 +55,29 @@ class Killed(BaseException):
     pass
 
 
-class Mortal(HostCollective):
-    """Dies as it starts its call number `last_call`."""
+class DyingCollective(HostCollective):
+    """Raises `Killed` as it starts its call number `last_call`."""
 
     last_call = None
 
     def _allreduce(self, array, reduction):
-        self._live()
+        self._die_if_due()
         super()._allreduce(array, reduction)
 
     def _allgather(self, value):
-        self._live()
+        self._die_if_due()
         return super()._allgather(value)
 
-    def _live(self):
+    def _die_if_due(self):
         if self.calls == self.last_call:
             raise Killed
 
 
-class LossyMail:
-    """An unsteered rank 0 does not wait for the client, so its last rounds may die with it."""
+class LaggingObserver:
+    """Delivers the first `n_delivered` rounds at once, and the rest only on `deliver`.
+
+    Without callbacks, rank 0 does not wait for the client, so its last rounds may die with it.
+    """
 
     def __init__(self, observer, n_delivered):
         self.begin, self.notify, self.observer = observer.begin, observer.notify, observer
@@ -87,51 +95,58 @@ class LossyMail:
             self.observer.observe(self.undelivered.pop(0))
 
 
-class SimulatedTeam:
-    """Each attempt has another number of ranks and another layout, and may lose a rank."""
+class SimulatedLauncher:
+    """Each attempt has another number of ranks and other partitions.
+
+    Until `n_faults` ranks have died, one rank of each attempt dies at a random call, at the latest
+    at `latest_call`.
+    """
 
     def __init__(self, sets, rng, n_faults, latest_call):
         self.sets, self.rng, self.n_faults, self.latest_call = sets, rng, n_faults, latest_call
         self.lost = []
 
-    def run(self, job, observer):
+    def run_attempt(self, job, observer):
         size = int(self.rng.integers(2, 6))
-        shares = [self.deal(whole, size) for whole in self.sets]
+        sets = [self.distribute(whole, size) for whole in self.sets]
         victim, last_call = self.rng.integers(size), self.rng.integers(self.latest_call) + 1
-        mail = LossyMail(observer, self.rng.integers(8))
+        lagging = LaggingObserver(observer, self.rng.integers(8))
 
-        def run_rank(rank, links):
-            collective = Mortal(rank, size, links)
+        def run_rank(rank, connections):
+            collective = DyingCollective(rank, size, connections)
             if rank == victim and len(self.lost) < self.n_faults:
                 collective.last_call = last_call
-            parts, *eval_partitions = (share[rank] for share in shares)
-            listener = None if rank else observer if job.has_callbacks else mail
+            partitions, *eval_partitions = (by_rank[rank] for by_rank in sets)
+            own_observer = None if rank else observer if job.has_callbacks else lagging
             with CpuDevice(1) as device:
-                return train(job, parts, eval_partitions, device, collective, listener)
+                return train(job, partitions, eval_partitions, device, collective, own_observer)
 
-        futures = on_linked_ranks(size, run_rank)
+        futures = run_connected(size, run_rank)
         errors = [future.exception() for future in futures]
         if isinstance(errors[victim], Killed):
-            assert all(isinstance(error, Killed | LinkBroken | None) for error in errors), errors
+            assert all(isinstance(error, Killed | PeerUnreachable | None) for error in errors), (
+                errors
+            )
             self.lost.append(f"worker {len(self.lost)}")
             raise WorkersLost([WorkerLoss(self.lost[-1], "killed")])
         summaries = {str(rank): future.result() for rank, future in enumerate(futures)}
-        mail.deliver()
+        lagging.deliver()
         return join_summaries(summaries, "host")
 
-    def deal(self, whole, size):
-        cuts = np.sort(self.rng.integers(len(whole.y), size=6))
-        share = [[] for _ in range(size)]
-        for index, rows in enumerate(np.split(np.arange(len(whole.y)), cuts)):
-            share[self.rng.integers(size)].append(
+    def distribute(self, whole, size):
+        """Split the rows into seven partitions, and return a random list of them for each rank."""
+        bounds = np.sort(self.rng.integers(len(whole.y), size=6))
+        by_rank = [[] for _ in range(size)]
+        for index, rows in enumerate(np.split(np.arange(len(whole.y)), bounds)):
+            by_rank[self.rng.integers(size)].append(
                 Partition(whole.X[rows], whole.y[rows], index=index)
             )
-        return share
+        return by_rank
 
-    def dropped_rows(self, worker):
+    def n_dropped_rows(self, worker):
         return 0
 
-    def reload(self):
+    def recompute_data(self):
         pass
 
 
@@ -141,8 +156,8 @@ def fit(scenario, rng=None, n_faults=0, latest_call=1):
     model = estimator(**TINY | parameters)
 
     def train_simulated(job, data, eval_data, monitor):
-        model.team = SimulatedTeam([data, *eval_data], rng, n_faults, latest_call)
-        return train_through_losses(model.team, job, monitor, "resume")
+        model.launcher = SimulatedLauncher([data, *eval_data], rng, n_faults, latest_call)
+        return train_with_recovery(model.launcher, job, monitor, "resume")
 
     if rng:
         model._train = train_simulated
@@ -153,18 +168,19 @@ def fit(scenario, rng=None, n_faults=0, latest_call=1):
 
 @functools.cache
 def undisturbed(scenario):
-    """The local model, and about how many collective calls it takes a team."""
+    """The local model, and about how many collective calls it takes on several ranks."""
     return fit(scenario), fit(scenario, np.random.default_rng(0)).report_.collective_calls
 
 
 def simulate(seed):
+    """Check one fit with faults, and return the rounds at which it lost a rank."""
     scenario = seed % len(SCENARIOS)
     expected, n_calls = undisturbed(scenario)
     rng = np.random.default_rng(seed)
-    model = fit(scenario, rng, rng.integers(MAX_FRUITLESS_RECOVERIES) + 1, n_calls)
-    assert fingerprint(model) == fingerprint(expected), f"seed {seed}"
+    model = fit(scenario, rng, rng.integers(MAX_RECOVERIES_WITHOUT_PROGRESS) + 1, n_calls)
+    assert model.booster_.fingerprint == expected.booster_.fingerprint, f"seed {seed}"
     assert model.evals_result_ == expected.evals_result_, f"seed {seed}"
-    assert [recovery.worker for recovery in model.report_.recoveries] == model.team.lost
+    assert [recovery.worker for recovery in model.report_.recoveries] == model.launcher.lost
     return [recovery.round for recovery in model.report_.recoveries]
 
 

@@ -2,43 +2,51 @@
 
 from collections.abc import Sequence
 
-# Moving a partition costs one transfer; leaving a worker overloaded costs a share of every tree.
+# A worker keeps up to this multiple of the mean number of rows. It is low because moving a
+# partition costs one transfer, while an overloaded worker slows down every tree.
 _TOLERATED_OVERLOAD = 1.2
 
 
-def place(
+def place_partitions(
     sizes: Sequence[int], holders: Sequence[Sequence[str]], workers: Sequence[str]
 ) -> list[str]:
-    """A worker for each partition: one that holds it, unless that leaves the work uneven."""
-    shares: dict[str, list[int]] = {worker: [] for worker in workers}
+    """Return a worker for each partition: one that holds it, unless that leaves the work uneven.
+
+    `sizes` has each partition's number of rows, and `holders` the workers that have it in memory.
+    Only `workers` may be chosen.
+    """
+    assigned: dict[str, list[int]] = {worker: [] for worker in workers}
     loads = dict.fromkeys(workers, 0)
 
     def give(partition: int, worker: str) -> None:
-        shares[worker].append(partition)
+        assigned[worker].append(partition)
         loads[worker] += sizes[partition]
 
+    # Start from where the partitions are. Those with the fewest choices go first, then the largest.
     choices = [[worker for worker in holding if worker in loads] or workers for holding in holders]
     for partition in sorted(range(len(sizes)), key=lambda p: (len(choices[p]), -sizes[p])):
         give(partition, min(choices[partition], key=loads.__getitem__))
 
+    # Move partitions from the heaviest worker to the lightest, while one is overloaded or one is
+    # idle. This ends, because each move lowers the sum of the squared loads.
     tolerated = _TOLERATED_OVERLOAD * sum(sizes) / len(workers)
-    while True:  # each move lowers the sum of the squared loads
+    while True:
         heaviest, lightest = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
         gap = loads[heaviest] - loads[lightest]
-        movable = [partition for partition in shares[heaviest] if 0 < sizes[partition] < gap]
+        movable = [partition for partition in assigned[heaviest] if 0 < sizes[partition] < gap]
         if not movable or (loads[heaviest] <= tolerated and loads[lightest]):
             break
-        partition = min(movable, key=lambda p: abs(2 * sizes[p] - gap))
-        shares[heaviest].remove(partition)
+        partition = min(movable, key=lambda p: abs(2 * sizes[p] - gap))  # nearest to half the gap
+        assigned[heaviest].remove(partition)
         loads[heaviest] -= sizes[partition]
         give(partition, lightest)
 
-    placed = {partition: worker for worker, share in shares.items() for partition in share}
+    placed = {partition: worker for worker in assigned for partition in assigned[worker]}
     return [placed[partition] for partition in range(len(sizes))]
 
 
 def explain_imbalance(sizes: Sequence[int], placed: Sequence[str], n_workers: int) -> str | None:
-    """Why the rows are not spread over the workers, if they are not."""
+    """A note for the user if the rows could not be spread over the workers, or else None."""
     n_used = len({worker for worker, size in zip(placed, sizes, strict=True) if size})
     if n_used < n_workers:
         return (

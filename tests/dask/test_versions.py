@@ -1,5 +1,6 @@
-"""A worker with another build of gpugbm never takes part."""
+"""A cluster that mixes versions of gpugbm gives an error that says so, before any work."""
 
+import importlib
 import os
 import pickle
 import shutil
@@ -15,8 +16,8 @@ from distributed import Client
 
 import gpugbm
 from gpugbm import DaskGBMRegressor, WorkerLostError, check_cluster
-from gpugbm.dask.builds import SOURCE_DIGEST, WorkerBuilds, digest_source
-from gpugbm.dask.letters import Seat
+from gpugbm.cluster.recovery import WorkerLoss
+from gpugbm.dask.versions import SOURCE_DIGEST, WorkerVersions, digest_source
 from tests.dask.clusters import SMALL, chunked, eventually, local_cluster, make_rows
 
 X, y = make_rows(600)
@@ -42,6 +43,9 @@ def test_the_digest_follows_the_source_and_nothing_else(tmp_path):
     assert digest_source(package) != digest
 
 
+# Each of these three installs another gpugbm in a folder, and returns a pattern for its version.
+
+
 def edited(folder):
     shutil.copytree(PACKAGE, folder / "gpugbm", ignore=shutil.ignore_patterns("__pycache__"))
     with (folder / "gpugbm" / "data" / "cuts.py").open("a") as source:
@@ -50,10 +54,10 @@ def edited(folder):
 
 
 def without_a_digest(folder):
-    """What the question finds of the first release."""
+    """As much of release 0.1.0 as the client's question looks at."""
     (folder / "gpugbm" / "dask").mkdir(parents=True)
     (folder / "gpugbm" / "__init__.py").write_text('__version__ = "0.1.0"')
-    (folder / "gpugbm" / "dask" / "letters.py").touch()
+    (folder / "gpugbm" / "dask" / "__init__.py").touch()
     return "build unknown of version 0.1.0"
 
 
@@ -63,19 +67,26 @@ def missing(folder):
 
 
 @contextmanager
-def worker_from(folder, client, address=":0"):
-    """A worker process that imports from this folder first. Gives its address."""
-    before = set(client.nthreads())
-    options = ["--no-nanny", "--no-dashboard", "--nthreads", "1", "--host", "127.0.0.1"]
-    options += ["--dashboard-address", "127.0.0.1:0", "--worker-port", address.split(":")[-1]]
-    command = [sys.executable, "-m", "distributed.cli.dask_worker", client.scheduler.address]
+def dask_process(program, options, folder):
+    """Run one of Dask's programs on this machine, with imports from `folder` first."""
+    local_only = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    command = [sys.executable, "-m", f"distributed.cli.{program}", *options, *local_only]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
-    with subprocess.Popen([*command, *options], env=environment, cwd=folder) as process:
+    with subprocess.Popen(command, env=environment, cwd=folder) as process:
         try:
-            eventually(lambda: client.nthreads().keys() - before, seconds=120)
-            yield (client.nthreads().keys() - before).pop()
+            yield
         finally:
             process.kill()
+
+
+@contextmanager
+def worker_from(folder, client, address=":0"):
+    """Add a worker that imports from this folder first, and yield its address."""
+    before = set(client.nthreads())
+    options = [client.scheduler.address, "--no-nanny", "--nthreads", "1"]
+    with dask_process("dask_worker", [*options, "--worker-port", address.split(":")[-1]], folder):
+        eventually(lambda: client.nthreads().keys() - before, seconds=120)
+        yield (client.nthreads().keys() - before).pop()
 
 
 @pytest.fixture
@@ -85,13 +96,13 @@ def pair():
 
 
 @pytest.mark.parametrize("install", [edited, without_a_digest, missing])
-def test_another_build_is_named_before_any_work(pair, tmp_path, install):
-    build = install(tmp_path)
+def test_another_version_is_named_before_any_work(pair, tmp_path, install):
+    version = install(tmp_path)
     model = DaskGBMRegressor(**SMALL).fit(X, y)
     ours = set(pair.nthreads())
     rows = da.from_array(X, (200, -1)).map_blocks(lambda _: 1 / 0, meta=X[:0])
     with worker_from(tmp_path, pair) as odd:
-        message = f"build {SOURCE_DIGEST} of version .* on the client; {build} on {odd}. Install"
+        message = f"build {SOURCE_DIGEST} of version .* on the client; {version} on {odd}. Install"
         for call in (model.fit, model.score, lambda X, _: model.predict(X)):
             with pytest.raises(RuntimeError, match=message) as raised:
                 call(rows, y)
@@ -100,8 +111,8 @@ def test_another_build_is_named_before_any_work(pair, tmp_path, install):
     assert {worker.address for worker in found.workers} == ours and "MB by" in found.trial
 
 
-def test_another_build_that_takes_a_lost_workers_address_is_refused(pair, tmp_path):
-    build, victim = without_a_digest(tmp_path), pair.cluster.workers[0]
+def test_another_version_that_takes_a_lost_workers_address_is_refused(pair, tmp_path):
+    version, victim = without_a_digest(tmp_path), pair.cluster.workers[0]
     address = victim.address
 
     def replace_a_worker(event):
@@ -112,18 +123,18 @@ def test_another_build_that_takes_a_lost_workers_address_is_refused(pair, tmp_pa
 
     with ExitStack() as workers, pytest.raises(WorkerLostError) as raised:
         DaskGBMRegressor(**SMALL, callbacks=[replace_a_worker]).fit(*chunked(200, X, y))
-    raised.match(f"{build} on {address}")
+    raised.match(f"{version} on {address}")
     assert raised.value.booster.n_rounds >= 3
 
 
-def test_a_worker_whose_build_cannot_be_learned_is_left_out(pair, monkeypatch):
-    (silent, other), ask = sorted(pair.nthreads()), WorkerBuilds._ask
+def test_a_worker_whose_version_cannot_be_learned_is_left_out(pair, monkeypatch):
+    (silent, other), ask = sorted(pair.nthreads()), WorkerVersions._ask
     unreachable = {silent}
 
     async def ask_the_reachable(self, address):
         return None if address in unreachable else await ask(self, address)
 
-    monkeypatch.setattr(WorkerBuilds, "_ask", ask_the_reachable)
+    monkeypatch.setattr(WorkerVersions, "_ask", ask_the_reachable)
     report = DaskGBMRegressor(**SMALL).fit(*chunked(200, X, y)).report_
     assert [worker.address for worker in report.workers] == [other]
     assert report.notes == (f"{silent} was left out, as it was silent",)
@@ -132,9 +143,37 @@ def test_a_worker_whose_build_cannot_be_learned_is_left_out(pair, monkeypatch):
         DaskGBMRegressor(**SMALL).fit(*chunked(200, X, y))
 
 
-def test_a_rank_refuses_a_client_of_the_first_release():
-    seat = Seat("ticket", 0, ("tcp://first", "tcp://second"), 1, 60.0)
-    assert pickle.loads(pickle.dumps(seat)) == seat
-    del vars(seat)["build"]
-    with pytest.raises(RuntimeError, match=f"unknown on the client; build {SOURCE_DIGEST}.*second"):
-        pickle.loads(pickle.dumps(seat))
+def test_a_worker_that_loaded_the_release_before_an_upgrade_on_disk_is_refused(pair, tmp_path):
+    version = without_a_digest(tmp_path)
+    with worker_from(tmp_path, pair) as odd:
+        pair.run(exec, "import gpugbm.dask", workers=[odd])
+        shutil.rmtree(tmp_path / "gpugbm")
+        edited(tmp_path)
+        pair.run(importlib.invalidate_caches, workers=[odd])
+        with pytest.raises(RuntimeError, match=f"differ: .*{version} on {odd}"):
+            DaskGBMRegressor(**SMALL).fit(X, y)
+
+
+@pytest.mark.parametrize("install", [without_a_digest, missing])
+def test_a_scheduler_that_lacks_the_plugin_is_named(tmp_path, install):
+    version, file = install(tmp_path), tmp_path / "scheduler.json"
+    options = ["--port", "0", "--scheduler-file", str(file)]
+    with (
+        dask_process("dask_scheduler", options, tmp_path),
+        Client(scheduler_file=str(file), timeout=120) as client,
+        pytest.raises(RuntimeError, match=f"differ: .* on the client; {version} on the scheduler"),
+    ):
+        DaskGBMRegressor(**SMALL, client=client).fit(X, y)
+
+
+def test_a_client_of_the_release_is_refused(client):
+    """These are the first names that its scheduler and its workers would unpickle."""
+    address, refusal = min(client.nthreads()), f"unknown on the client; build {SOURCE_DIGEST}.* on "
+    with pytest.raises(RuntimeError, match=refusal + "the scheduler"):
+        client.run_on_scheduler(pickle.loads, b"cgpugbm.dask.board\njoin\n.")
+    with pytest.raises(RuntimeError, match=refusal + address):
+        client.submit(pickle.loads, b"cgpugbm.dask.rank\nrun_rank\n.", workers=[address]).result()
+
+
+def test_the_releases_name_for_a_worker_loss_still_loads():
+    assert pickle.loads(b"cgpugbm.dask.recovery\nWorkerLoss\n.") is WorkerLoss

@@ -1,0 +1,126 @@
+"""The Dask task that is one rank of one attempt.
+
+`run_rank` is that task. It calls a rank function, which for a fit is `train_rank`, and sends the
+client the result or the error. `check_cluster` runs other rank functions in the same way.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from dask.typing import Key
+from distributed import Worker, get_worker, secede
+from distributed.core import error_message
+
+from gpugbm.backend import select_device
+from gpugbm.cluster.cancellation import POLL_SECONDS, AttemptCancelled
+from gpugbm.cluster.gpus import releasing_gpu_memory, rmm_allocator
+from gpugbm.cluster.sockets import PeerUnreachable
+from gpugbm.dask.alignment import PartitionPlan
+from gpugbm.dask.channel import Channel, RemoteObserver
+from gpugbm.dask.connections import open_collective
+from gpugbm.dask.messages import Disconnected, Done, Failed, RankInfo, Result
+from gpugbm.job import Job, RankSummary
+from gpugbm.notices import redirecting_warnings
+from gpugbm.training.train import train
+from gpugbm_kernels.cpu import CpuDevice
+from gpugbm_kernels.device import Device
+
+Blocks = Mapping[Key, Any]
+RankFunction = Callable[[Channel, Blocks], Result]
+
+# Each is held by the rank that runs on that worker. Several workers may share one process.
+_rank_locks: WeakKeyDictionary[Worker, threading.Lock] = WeakKeyDictionary()
+
+
+def run_rank(
+    info: RankInfo, function: RankFunction[object], keys: Sequence[Key], blocks: Sequence[Any]
+) -> None:
+    """Call the function on the blocks and, unless cancelled, tell the client how it ended."""
+    worker = get_worker()
+    # The worker's thread stays free for other tasks, and adaptive scaling spares the worker.
+    secede()
+    with suppress(AttemptCancelled), Channel(info, worker) as channel:
+        with _after_previous_rank(channel), releasing_gpu_memory():
+            outcome = _outcome_of(function, channel, dict(zip(keys, blocks, strict=True)))
+        channel.send_last(outcome)
+
+
+def _outcome_of(
+    function: RankFunction[Result], channel: Channel, blocks: Blocks
+) -> Done[Result] | Disconnected | Failed:
+    """The rank's last message. No exception gets out, as its traceback would keep memory alive."""
+    rank = channel.info.rank
+    try:
+        return Done(rank, function(channel, blocks))
+    except (AttemptCancelled, PeerUnreachable) as error:
+        return Disconnected(rank, str(error))
+    except BaseException as error:
+        return Failed(rank, error_message(error)["exception"].data)
+
+
+@contextmanager
+def _after_previous_rank(channel: Channel) -> Iterator[None]:
+    """Wait until the worker's previous rank has freed its memory, but at most for the timeout.
+
+    That rank was cancelled, but does not notice while it is deep in a kernel.
+    """
+    lock = _rank_locks.setdefault(channel.worker, threading.Lock())
+    deadline = monotonic() + channel.info.timeout
+    while not lock.acquire(timeout=POLL_SECONDS):
+        channel.token.raise_if_cancelled()
+        if monotonic() > deadline:
+            lock = _rank_locks[channel.worker] = threading.Lock()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Device, list[str]]:
+    """The worker's device, and the warnings that the client should repeat."""
+    warned: list[str] = []
+    with redirecting_warnings(warned.append):
+        device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
+    if isinstance(device, CpuDevice):
+        device.memory_limit = worker.memory_manager.memory_limit
+    return device, [f"On {worker.address}, {text}" for text in warned]
+
+
+@dataclass(frozen=True)
+class RankResult:
+    """What `train_rank` returns. The trees have reached the client already, round by round."""
+
+    summary: RankSummary
+    transport: str
+    warnings: list[str]
+
+
+def train_rank(
+    job: Job,
+    device_request: str,
+    n_jobs: int | None,
+    plans: Sequence[Sequence[PartitionPlan]],
+    channel: Channel,
+    blocks: Blocks,
+) -> RankResult:
+    """One rank's part of a fit. With the first four arguments bound, it is a `RankFunction`.
+
+    `plans` lists this rank's partitions of the training set, and then those of each eval set.
+    """
+    device, warned = choose_device(channel.worker, device_request, n_jobs)
+    is_first = channel.info.rank == 0
+    observer = RemoteObserver(channel, has_callbacks=job.has_callbacks) if is_first else None
+    opening = open_collective(channel, device, may_fall_back=device_request == "auto")
+    with rmm_allocator(), device, opening as (collective, fallback_warning):
+        partitions, *eval_partitions = (
+            [plan.assemble(blocks) for plan in plans_of_set] for plans_of_set in plans
+        )
+        summary = train(job, partitions, eval_partitions, device, collective, observer)
+    if fallback_warning:
+        warned.append(fallback_warning)
+    return RankResult(summary, collective.transport, warned)
