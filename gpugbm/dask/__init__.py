@@ -18,7 +18,7 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
                 channel            the rank's line to the client, which carries `messages`
                 connections        opens the rank's connections to the other ranks
 
-`prediction` and `scoring` build ordinary Dask graphs, and need no supervisor. `board`, `rank` and
+`prediction` and `scoring` make ordinary Dask graphs, and need no supervisor. `board`, `rank` and
 `recovery` are there only for the clients and the pickles of release 0.1.0.
 
 This file imports nothing, so that the scheduler and the workers load only their own modules.

@@ -1,6 +1,6 @@
 """Lazy predictions: graphs with a task for each partition, which run on any of Dask's schedulers.
 
-`map_rows` builds the graph of a prediction, and `scoring` builds on `map_partitions_with_model`.
+`map_rows` makes the graph of a prediction, and `scoring` reuses `map_partitions_with_model`.
 Where Dask's own `blockwise` and `map_partitions` cannot pair the arguments, the graph's layers are
 written out. `dask.delayed` would cull the graph once for each of its arguments, and forget the
 futures of persisted blocks as it does.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import dask
@@ -41,6 +41,7 @@ from gpugbm.dask.alignment import (
     whole_rows,
 )
 from gpugbm.dask.row_order import RowSummary, check_order, indexes_to_compare, summarise_rows
+from gpugbm.dask.versions import refuse_old_client
 from gpugbm.data.cudf_interop import is_cudf, is_proxy, on_default_stream
 from gpugbm.data.partition import Partition
 from gpugbm.data.sparse_matrix import is_sparse
@@ -70,7 +71,7 @@ def map_rows(function: Predict, X: Any, margin: Any, output: RowResult, schedule
         naming = {"columns": list(output.names)} if shape else {"name": _NAME}
         to_frame = partial(_like_frame, **naming)
     template = _template(X._meta, empty, to_frame)
-    predict: Callable[..., Any] = partial(_predict_block, to_frame=to_frame)
+    predict: Callable[..., Any] = partial(_predict_rows, to_frame=to_frame)
     model = model_task(function)
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
@@ -142,7 +143,7 @@ def _predict_span(
     return predict(X, function, relabel(take_rows(margin, start, stop), X))
 
 
-def _predict_block(
+def _predict_rows(
     X: Any, function: Predict, margin: Any = None, *, to_frame: ToFrame | None
 ) -> Any:
     with rmm_allocator(), _stream_for(X):
@@ -331,3 +332,8 @@ class ForwardingWarnings:
         if text not in self._sent:
             self._sent.add(text)
             distributed.warn(text)
+
+
+def _predict_block(*arguments: object, **options: object) -> NoReturn:
+    """What the graphs of a client of release 0.1.0 call. It learns that the versions differ."""
+    refuse_old_client("predict")

@@ -181,9 +181,10 @@ def check_scheduler_version(client: Client) -> None:
 
 
 def refuse_old_client(name: str) -> NoReturn:
-    """The `__getattr__` of the modules that only a client of release 0.1.0 asks for.
+    """Raise that the versions differ, as a client of release 0.1.0 has asked for `name`.
 
-    Such a client checks no versions, so it is refused as soon as its request is unpickled.
+    Such a client checks no versions itself. This is also the `__getattr__` of the modules that only
+    it asks for, so that it is refused as soon as its request is unpickled.
     """
     if name.startswith("_"):  # Python and its tools look for such names in any module
         raise AttributeError(name)

@@ -167,12 +167,15 @@ def test_a_scheduler_that_lacks_the_plugin_is_named(tmp_path, install):
 
 
 def test_a_client_of_the_release_is_refused(client):
-    """These are the first names that its scheduler and its workers would unpickle."""
+    """These are the first names that its fits and predictions have the cluster unpickle."""
     address, refusal = min(client.nthreads()), f"unknown on the client; build {SOURCE_DIGEST}.* on "
     with pytest.raises(RuntimeError, match=refusal + "the scheduler"):
         client.run_on_scheduler(pickle.loads, b"cgpugbm.dask.board\njoin\n.")
     with pytest.raises(RuntimeError, match=refusal + address):
         client.submit(pickle.loads, b"cgpugbm.dask.rank\nrun_rank\n.", workers=[address]).result()
+    with pytest.raises(RuntimeError, match=refusal + address):
+        predict = pickle.loads(b"cgpugbm.dask.prediction\n_predict_block\n.")
+        client.submit(predict, X, workers=[address]).result()
 
 
 def test_the_releases_name_for_a_worker_loss_still_loads():
