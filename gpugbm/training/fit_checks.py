@@ -24,17 +24,17 @@ _LEAST_ODDS_RATIO = 2.0
 
 
 def check_targets(
-    objective: Objective, shard: Shard, eval_shards: Mapping[str, Shard], collective: Collective
+    objective: Objective, info: MetaInfo, eval_infos: Mapping[str, MetaInfo], collective: Collective
 ) -> None:
     """Refuse targets for which the loss is undefined, or whose gradients would underflow."""
-    objective.check_target(shard.info.target)
-    for name, eval_shard in eval_shards.items():
+    objective.check_target(info.target)
+    for name, eval_info in eval_infos.items():
         with error_context(describe_location(None, name)):
-            objective.check_target(eval_shard.info.target)
+            objective.check_target(eval_info.target)
     # Gradients that underflow would leave the model a constant, with no sign of why.
-    factors = objective.gradient_factors(shard.info, collective)
-    if shard.info.weight is not None:
-        factors["weights"] = largest_magnitude(shard.info.weight, collective)
+    factors = objective.gradient_factors(info, collective)
+    if info.weight is not None:
+        factors["weights"] = largest_magnitude(info.weight, collective)
     if math.prod(factors.values()) < _LEAST_GRADIENT:
         raise ValueError(
             f"The {' times the '.join(factors)} are below {_LEAST_GRADIENT} in size. Scale them up."

@@ -5,7 +5,6 @@ that bad input is refused before much time is spent.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import lay_out_bins
@@ -13,7 +12,7 @@ from gpugbm.data.binned_matrix import bin_rows
 from gpugbm.data.cuts import find_cuts
 from gpugbm.data.partition import Partition
 from gpugbm.data.shard import Shard, read_eval_shard, read_training_shard
-from gpugbm.data.tables.base import Mismatch
+from gpugbm.data.tables.base import Mismatch, Table
 from gpugbm.job import Job
 from gpugbm.model.class_labels import check_storable
 from gpugbm.notices import Notice
@@ -46,34 +45,34 @@ def prepare(
             name: read_eval_shard(name, of_set, params.task, shard.schema, shard.info, collective)
             for name, of_set in zip(job.eval_names, eval_partitions, strict=True)
         }
-        objective = resolve_objective(params, shard.info.n_classes)
-        check_storable(shard.info.classes)
-        check_targets(objective, shard, eval_shards, collective)
-        check_constraints(params, shard.schema, shard.info.n_classes, notices)
+        schema, tables, info = shard.schema, shard.tables, shard.info
+        objective = resolve_objective(params, info.n_classes)
+        check_storable(info.classes)
+        eval_infos = {name: one.info for name, one in eval_shards.items()}
+        check_targets(objective, info, eval_infos, collective)
+        check_constraints(params, schema, info.n_classes, notices)
         reporter.notify(notices)
 
         eval_tables = [table for one in eval_shards.values() for table in one.tables]
-        needs = row_state_bytes(params, shard.info, eval_tables, device)
+        needs = row_state_bytes(params, info, eval_tables, device)
         check_memory(needs, device)
-        shard = replace(shard, info=shard.info.on(device))
+        info = info.on(device)
+        shard = Shard(schema, tables, info)
         reporter.notify(
             check_early_stopping(params, objective, shard, eval_shards, device, collective)
         )
 
     with reporter.phase("cuts"):
-        cuts = find_cuts(
-            shard.tables, shard.info, shard.schema.n_features, params.max_bin, device, collective
-        )
-        layout = lay_out_bins(cuts, shard.schema, shard.info.n_global_rows)
-        needs |= tree_bytes(params, shard.info, cuts.n_nonzero, layout, device, collective)
+        cuts = find_cuts(tables, info, schema.n_features, params.max_bin, device, collective)
+        layout = lay_out_bins(cuts, schema, info.n_global_rows)
+        needs |= tree_bytes(params, info, cuts.n_nonzero, layout, device, collective)
         check_memory(needs, device)
 
     with reporter.phase("bin"):
-        bins = bin_rows(shard.tables, layout, device)
-        mismatches = _gather_mismatches(shard, collective)
-        raw_tables = shard.tables if job.continues_a_model else None
-        dataset = BinnedDataset(shard.schema, shard.info, layout, bins, mismatches, raw_tables)
-        return dataset, [
+        bins = bin_rows(tables, layout, device)
+        mismatches = _gather_mismatches(tables, collective)
+        raw_tables = tables if job.continues_a_model else None
+        return BinnedDataset(schema, info, layout, bins, mismatches, raw_tables), [
             _convert_eval_set(name, eval_shard, job, device, collective)
             for name, eval_shard in eval_shards.items()
         ]
@@ -90,11 +89,11 @@ def _convert_eval_set(
         hashed = [table.as_given() if job.has_checkpoints else table for table in shard.tables]
         row_hash = hash_eval_rows(shard.info, hashed, device)
     tables = tuple(table.on(device) for table in shard.tables)
-    mismatches = _gather_mismatches(shard, collective)
+    mismatches = _gather_mismatches(shard.tables, collective)
     return EvalDataset(name, shard.info.on(device), tables, mismatches, row_hash)
 
 
-def _gather_mismatches(shard: Shard, collective: Collective) -> frozenset[Mismatch]:
+def _gather_mismatches(tables: Sequence[Table], collective: Collective) -> frozenset[Mismatch]:
     """Call this after the tables have been read, since they find mismatches as they go."""
-    mine = {mismatch for table in shard.tables for mismatch in table.mismatches()}
+    mine = {mismatch for table in tables for mismatch in table.mismatches()}
     return frozenset().union(*collective.allgather(mine))
