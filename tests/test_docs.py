@@ -54,6 +54,15 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_source_files_that_the_manual_and_the_code_name_exist():
+    folders = ("bench", "examples", "gpu_check", "gpugbm", "kernels", "tests")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    paths = [path.as_posix() for path in files if path.suffix in (".py", ".cu")]
+    for page in [*PAGES, *map(Path, paths)]:
+        for named in re.findall(r"`([\w/]+\.(?:py|cu))`", read(page)):
+            assert any(path.endswith(f"/{named}") for path in paths), f"{page} names {named}"
+
+
 @pytest.mark.parametrize("name", gpugbm.__all__)
 def test_a_docstring_names_each_argument(name):
     public = getattr(gpugbm, name)

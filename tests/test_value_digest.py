@@ -45,7 +45,7 @@ def test_a_functions_digest_follows_what_it_computes(template):
 
 def test_digests_are_the_same_in_another_process():
     script = (
-        "from tests.test_description import *\n"
+        "from tests.test_value_digest import *\n"
         "print(digest_of([defined(template.format(1)) for template in TEMPLATES]))"
     )
     environment = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
