@@ -71,7 +71,7 @@ def test_features_may_have_entries_on_several_ranks(device, fit_stored, monkeypa
     data["X"][:, :300] *= np.random.default_rng(1).random((1000, 300)) < 0.1
     expected, _ = fit_stored("bytes", [[Partition(**data)]])
     result, binning = fit_stored(storage, deal(data, [300, 700], 2), [device.kind, "cpu"])
-    assert (binning.features["column"] == NONE).sum() >= 100
+    assert (binning.features["byte_column"] == NONE).sum() >= 100
     assert binning.features["shift"].any() == (storage == "mixed")
     assert result == expected
 

@@ -5,7 +5,7 @@ import pytest
 import xgboost
 
 from gpugbm import Booster, EvalSet, GBMRegressor
-from gpugbm.objectives import Objective, registry
+from gpugbm.objectives import Objective, links, registry
 from gpugbm_kernels.intrinsics import inlined
 
 
@@ -20,7 +20,7 @@ class ExpectileLoss(Objective):
 
     @staticmethod
     @inlined
-    def derivatives(parameter, target, score):
+    def derivatives(setting, target, score):
         weight = 4.0 if score < target else 1.0
         return weight * (score - target), weight
 
@@ -70,6 +70,14 @@ def test_it_takes_a_margin_and_is_saved_and_exported(tmp_path):
     assert "objective='expectile'" in repr(booster)
     exported = booster.to_xgboost().predict(xgboost.DMatrix(X))
     np.testing.assert_allclose(exported, model.predict(X), rtol=1e-5)
+
+
+def test_with_another_link_it_inherits_nothing_that_assumes_the_identity(monkeypatch):
+    monkeypatch.setattr(ExpectileLoss, "link", links.LOG)
+    with pytest.raises(NotImplementedError, match="ExpectileLoss has a link"):
+        GBMRegressor(objective="expectile", device="cpu").fit(X, y, base_margin=0 * y)
+    with pytest.raises(ValueError, match="not a metric for regression"):
+        GBMRegressor(eval_metric="expectile", device="cpu").fit(X, y, eval_set=[(X, y)])
 
 
 def test_its_loss_is_a_metric_for_other_objectives():

@@ -16,8 +16,8 @@ from gpugbm.job import Job
 from gpugbm.params import Params
 from gpugbm.training.boost import boost
 from gpugbm.training.dataset import raw_scores
+from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.prepare import prepare
-from gpugbm.training.reporter import Reporter
 from gpugbm_kernels.device import to_host
 from gpugbm_kernels.layout import NONE
 from tests.training import awkward_columns, few_valued_columns, fit
@@ -28,12 +28,12 @@ N = 600
 def prepared(data, device, **params):
     alone = SingleRank()
     job = Job(Params(**params))
-    return prepare(job, [Partition(**data)], [], device, alone, Reporter(None, alone))[0]
+    return prepare(job, [Partition(**data)], [], device, alone, ObserverProxy(None, alone))[0]
 
 
 def boosted(dataset, device, monitor=None, **params):
     job, alone, monitor = Job(Params(**params)), SingleRank(), monitor or Monitor()
-    boost(job, dataset, [], device, alone, Reporter(monitor, alone))
+    boost(job, dataset, [], device, alone, ObserverProxy(monitor, alone))
     return monitor.progress.model
 
 
@@ -87,8 +87,8 @@ def test_trees_give_the_bins_the_scores_that_they_give_the_raw_rows(name, device
 
     features = dataset.layout.features
     used = features[np.flatnonzero(booster.feature_importances())]
-    assert (used["column"] != NONE).any()
-    assert (used["shift"] > 0 if name == "shared bytes" else used["column"] == NONE).any()
+    assert (used["byte_column"] != NONE).any()
+    assert (used["shift"] > 0 if name == "shared bytes" else used["byte_column"] == NONE).any()
     for module_cells in ("_CACHED_CELLS", "_RESIDENT_CELLS"):  # several blocks
         monkeypatch.setattr(f"gpugbm.data.tables.base.{module_cells}", 3000)
     scores = to_host(raw_scores(booster._model, dataset, device))

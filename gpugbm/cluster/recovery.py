@@ -13,7 +13,7 @@ loop over them. It reaches the cluster only through a `Launcher`. On Dask, a los
    that, and `cluster.cancellation` ends the rank's wait, so that it frees its memory and returns.
 3. The decision, here. `on_worker_loss` says whether to resume, to go on without the worker's rows,
    or to raise `WorkerLostError`, which carries the trees so far.
-4. A new attempt. `dask.persisted_data` waits until Dask has computed the lost blocks again.
+4. A new attempt. `dask.persisted_data` waits until Dask has computed the lost partitions again.
    `dask.launcher` spreads the partitions over the workers that there are now, new ones included
    (`cluster.placement`), and a rank starts on each (`dask.worker`).
 5. Resuming. The ranks bin their rows again, and rank 0 asks the client where to begin. This module
@@ -180,8 +180,8 @@ class _RecoveryLoop:
 
         if "drop" not in actions:
             if self._monitor.progress is None:
-                # There is no digest yet, so nothing would reveal a recomputed block of X whose
-                # rows no longer match those of a surviving block of y.
+                # There is no digest yet, so nothing would reveal a recomputed partition of X whose
+                # rows no longer match those of a surviving partition of y.
                 self._launcher.recompute_data()
             return job
         self._digest = None

@@ -36,7 +36,8 @@ _MIN_SCHEDULER_TIMEOUT = 60.0  # a large graph keeps even a healthy scheduler bu
 _CLEANUP_TIMEOUT = 5.0  # for the requests that end an attempt or the fit
 # A machine's workers are lost nearly at once. After this pause, they count as one loss.
 _SETTLE_SECONDS = 0.1
-# A rank's first report of a stall may have been on its way when the stall ended. Its second cannot.
+# A rank's first report of a stall may arrive after the stall has ended. Only a second one shows
+# that the rank is still waiting.
 _MIN_STALL_REPORTS = 2
 _RANK_PRIORITY = 1000  # high, because while one rank waits for a thread, all others wait too
 
@@ -82,7 +83,7 @@ class Supervisor:
         self.versions = WorkerVersions(client, timeout)
         self._evicts = evicts
         self._fit_id = uuid.uuid4().hex
-        self._attempt = 0
+        self._attempt_number = 0
 
     def __enter__(self) -> Self:
         try:
@@ -135,7 +136,7 @@ class Supervisor:
             return False
         if difference := self.versions.difference(snapshot.running):
             # During a recovery, `Unrecoverable` gets the user the trees so far with the error.
-            raise Unrecoverable(difference) if self._attempt else RuntimeError(difference)
+            raise Unrecoverable(difference) if self._attempt_number else RuntimeError(difference)
         return True
 
     def run_ranks(
@@ -154,13 +155,14 @@ class Supervisor:
         tasks: list[Future] = []
         try:
             for rank, address in enumerate(addresses):
-                info = RankInfo(self._fit_id, self._attempt, addresses, rank, self.timeout)
+                info = RankInfo(self._fit_id, self._attempt_number, addresses, rank, self.timeout)
                 own_blocks = blocks[address] if blocks else ()
                 tasks.append(self._start_rank(info, functions[address], own_blocks))
             return _Attempt[Result](self, addresses, tasks, block_holders, observer).supervise()
         finally:
             with suppress(Exception):
-                self._attempt = self._ask(scheduler_plugin.EndAttempt(), _CLEANUP_TIMEOUT).number
+                following = self._ask(scheduler_plugin.EndAttempt(), _CLEANUP_TIMEOUT)
+                self._attempt_number = following.number
             for task in tasks:
                 task.release()
 
@@ -185,14 +187,16 @@ class Supervisor:
 
     def receive(self, n_received: int) -> list[Message]:
         """The ranks' messages after the first `n_received`. Waits a moment if there are none."""
-        fetch = scheduler_plugin.FetchMessages(self._attempt, CLIENT, n_received, _SNAPSHOT_SECONDS)
+        fetch = scheduler_plugin.FetchMessages(
+            self._attempt_number, CLIENT, n_received, _SNAPSHOT_SECONDS
+        )
         return [pickle.loads(message) for message in _still_queued(self._send(fetch)).messages]
 
     def reply(self, query: Query[Answer], answer: Answer, ranks: Collection[int] = ()) -> None:
         """Answer the rank that sent the query, or these ranks if they all sent the same."""
         pickled = cloudpickle.dumps(answer)
         addressed = [(rank, pickled) for rank in ranks or [query.rank]]
-        self._send(scheduler_plugin.PostMessages(self._attempt, addressed))
+        self._send(scheduler_plugin.PostMessages(self._attempt_number, addressed))
 
     def _ask(self, request: Request[Answer], timeout: float | None = None) -> Answer:
         return _still_queued(self._send(request, timeout))
@@ -319,8 +323,10 @@ class _Attempt(Generic[Result]):
 
         # If a worker has only just frozen, the errors below must wait until it is reported as lost.
         max_silence = 2 * snapshot.heartbeat_seconds
-        are_alive = all(snapshot.workers[at].silent_seconds < max_silence for at in working)
-        are_stalled = all(self._stall_reports[at] >= _MIN_STALL_REPORTS for at in working)
+        are_alive = all(
+            snapshot.workers[address].silent_seconds < max_silence for address in working
+        )
+        are_stalled = all(self._stall_reports[address] >= _MIN_STALL_REPORTS for address in working)
         if working and are_alive and are_stalled:
             raise TimeoutError(
                 f"all workers are alive, but have waited for each other for over {timeout:g} s; "
@@ -331,7 +337,7 @@ class _Attempt(Generic[Result]):
         is_due = any(monotonic() > due for _, due in self._deferred_errors.values())
         if all_have_reported or (is_due and are_alive):
             # A rank that stops closes its connections, so the first report may not be of the cause.
-            reports = (f"{at} {text}" for at, (text, _) in self._deferred_errors.items())
+            reports = (f"{address} {text}" for address, (text, _) in self._deferred_errors.items())
             raise ConnectionsLost("; ".join(reports))
 
     def _defer_error(self, address: str, text: str) -> None:

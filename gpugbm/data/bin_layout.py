@@ -27,7 +27,7 @@ from gpugbm.data.cuts import Cuts
 from gpugbm.data.schema import Schema
 from gpugbm_kernels.layout import BYTE_BINS, BYTE_BITS, COLUMN, FEATURE, GROUP_WIDTH, NONE
 
-_FIELD_BITS = np.array([1, 2, 4, BYTE_BITS])  # the widths that a bit field can have
+_FIELD_BITS = np.array([1, 2, 4, BYTE_BITS])  # the widths of bit fields, and of a whole byte
 # Sharing bytes costs extra time for each node, to take their histograms apart. So it is done only
 # if it makes a row cheaper by at least this share.
 _LEAST_SAVING = 0.25
@@ -45,7 +45,7 @@ class BinLayout:
     byte_columns: np.ndarray  # COLUMN [group, byte column in group], padded to whole groups
     n_byte_columns: int  # without the padding
     byte_features: np.ndarray  # int32: the features in byte columns, in the order of their fields
-    edges: np.ndarray  # float64 [bin], laid out as a histogram: each bin's lowest value, or code
+    edges: np.ndarray  # float64 [bin], laid out as a histogram: each bin's lower edge, or code
 
     @property
     def n_bins(self) -> int:
@@ -53,7 +53,7 @@ class BinLayout:
         return len(self.edges)
 
     def edges_of(self, feature: int) -> np.ndarray:
-        """The lowest value of each of a feature's bins, without the bin of missing values."""
+        """The lower edge of each of a feature's bins: -inf, and then its cuts. Or its codes."""
         record = self.features[feature]
         return self.edges[record["offset"] :][: record["n_bins"]]
 
@@ -77,7 +77,7 @@ def lay_out_bins(cuts: Cuts, schema: Schema, n_global_rows: int) -> BinLayout:
 
     bits = _choose_bits(sizes, cuts.n_nonzero / n_global_rows)
     byte_features = np.argsort(-bits, kind="stable")[: np.count_nonzero(bits)].astype(np.int32)
-    features["column"], features["mask"] = NONE, -1
+    features["byte_column"], features["mask"] = NONE, -1
     byte_columns = _pack_byte_columns(features, byte_features, bits[byte_features])
     with_entries = np.flatnonzero(bits == 0)
     starts = np.cumsum([byte_columns["size"].sum(), *sizes[with_entries]], dtype=np.int64)
@@ -147,7 +147,7 @@ def _pack_byte_columns(
     shifts = within_width * bits % BYTE_BITS
     histogram_bins = np.where(bits == BYTE_BITS, features["size"][byte_features], 1 << bits)
     offsets = np.cumsum(histogram_bins) - histogram_bins
-    features["column"][byte_features] = np.cumsum(shifts == 0) - 1
+    features["byte_column"][byte_features] = np.cumsum(shifts == 0) - 1
     features["shift"][byte_features] = shifts
     features["mask"][byte_features] = ((1 << bits) - 1) << shifts
     features["offset"][byte_features] = offsets

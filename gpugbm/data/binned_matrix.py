@@ -57,14 +57,16 @@ class _Binner:
         self._byte_features = device.asarray(layout.byte_features)
         self._offset, self._byte_column, self._shift, self._zero_bin = (
             device.asarray(features[name].copy())
-            for name in ("offset", "column", "shift", "zero_bin")
+            for name in ("offset", "byte_column", "shift", "zero_bin")
         )
         self._with_entries = xp.flatnonzero(self._byte_column == NONE).astype(np.int32)
         stored = features[layout.byte_features]
         self._shifts = np.unique(stored["shift"]).tolist()
         # The bytes of a row whose values are all zero: uint8 [byte column], with the padding.
         fields = stored["zero_bin"] << stored["shift"]
-        zeros = np.bincount(stored["column"], fields, layout.byte_columns.size).astype(np.uint8)
+        zeros = np.bincount(stored["byte_column"], fields, layout.byte_columns.size).astype(
+            np.uint8
+        )
         self._zero_row = device.asarray(zeros)
         n_groups, width = layout.byte_columns.shape
         self.bins = BinnedMatrix(

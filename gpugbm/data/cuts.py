@@ -2,7 +2,8 @@
 
 A column with no more distinct values than bins gets a bin for each value. Any other is cut at even
 steps of its weight. A heavy value, whose weight would fill several bins, would waste them, so it
-gets one bin to itself and the other bins divide the remaining weight evenly. With 6 bins:
+gets one bin to itself and the other bins divide the remaining weight evenly. For `max_bin=6`, this
+column uses five bins:
 
     value    1  2 |  3 | 4  5 | 6  7 | 8  9
     weight   1  1 | 28 | 1  1 | 1  1 | 1  1
@@ -50,7 +51,7 @@ class Cuts:
     values: np.ndarray  # float64 [cut]: each column's ascending cuts, one column after another
     counts: np.ndarray  # int64 [column]: how many cuts it has
     has_missing: np.ndarray  # bool [column]
-    n_nonzero: np.ndarray  # int64 [column]: the rows in which it is not zero, or is missing
+    n_nonzero: np.ndarray  # int64 [column]: its nonzero values, missing ones included
 
 
 def find_cuts(
@@ -162,19 +163,19 @@ def _compressed_columns(table: Table, columns: slice, device: Device) -> tuple[A
 
 
 def _cut_batch(
-    statistics: OrderStatistics, n_features: int, n_global_rows: int, max_bin: int
+    statistics: OrderStatistics, n_columns: int, n_global_rows: int, max_bin: int
 ) -> tuple[np.ndarray, ...]:
     """The fields of `Cuts` for a batch of columns, each of which is one run of `statistics`."""
     columns = np.arange(statistics.n_runs)
     has_missing = statistics.count_outside(columns, -statistics.missing, statistics.missing) > 0
     n_nonzero = statistics.count_outside(columns, 0, 1)  # the key of zero is 0
     n_bins = np.minimum(max_bin, BYTE_BINS - has_missing)  # missing values need a bin of the byte
-    if n_features > _MANY_COLUMNS:
+    if n_columns > _MANY_COLUMNS:
         in_proportion = n_nonzero * _FULL_SHARE * max_bin // n_global_rows
         n_bins = np.minimum(n_bins, np.maximum(in_proportion, _LEAST_BINS))
 
-    # The greatest key in each bin, as [column, bin], padded with `missing`. If a column has no more
-    # distinct keys than bins, these are simply its keys.
+    # The greatest key in each bin, as [column, bin]. If a column has no more distinct keys than
+    # bins, these are simply its keys. NaN's key, `missing`, sorts last, and so serves as padding.
     maxima = statistics.list_distinct(int(n_bins.max()))
     many = np.flatnonzero(maxima[columns, n_bins] != statistics.missing)
     if len(many):
@@ -183,16 +184,21 @@ def _cut_batch(
         maxima[many, : found.shape[1]] = found
 
     # A cut goes between each bin's greatest key and the next key, if there is one.
-    at, positions = np.nonzero(maxima != statistics.missing)
-    lows = maxima[at, positions]
-    highs = statistics.after(at, lows)
+    column_of, positions = np.nonzero(maxima != statistics.missing)
+    lows = maxima[column_of, positions]
+    highs = statistics.after(column_of, lows)
     has_next = highs != statistics.missing
     low, high = (from_keys(keys[has_next], statistics.key_dtype) for keys in (lows, highs))
     with np.errstate(invalid="ignore"):
         middle = low / 2 + high / 2
     # Beside an infinity, or between adjacent floats, the middle may not separate the two.
     cuts = np.where((low < middle) & (middle <= high), middle, high)
-    return cuts, np.bincount(at[has_next], minlength=statistics.n_runs), has_missing, n_nonzero
+    return (
+        cuts,
+        np.bincount(column_of[has_next], minlength=statistics.n_runs),
+        has_missing,
+        n_nonzero,
+    )
 
 
 def _quantile_maxima(
@@ -204,9 +210,9 @@ def _quantile_maxima(
     """
     missing = statistics.missing
     totals = statistics.weight_below(columns, missing)
-    at = np.broadcast_to(columns[:, None], (len(columns), n_bins.max() - 1))
-    maxima = _select(statistics, at, _quantile_weights(totals, n_bins, at.shape[1]))
-    _isolate_heavy_values(statistics, at, maxima, totals, n_bins)
+    column_of = np.broadcast_to(columns[:, None], (len(columns), n_bins.max() - 1))
+    maxima = _select(statistics, column_of, _quantile_weights(totals, n_bins, column_of.shape[1]))
+    _isolate_heavy_values(statistics, column_of, maxima, totals, n_bins)
 
     # No cut can follow a column's greatest value, so a quantile that falls on it is cut before it.
     greatest = statistics.before(columns, np.full(len(columns), missing))
@@ -217,15 +223,15 @@ def _quantile_maxima(
 
 def _isolate_heavy_values(
     statistics: OrderStatistics,
-    at: np.ndarray,
+    column_of: np.ndarray,
     maxima: np.ndarray,
     totals: np.ndarray,
     n_bins: np.ndarray,
 ) -> None:
     """Update `maxima`, so that each heavy value has its own bin and the light ones share the rest.
 
-    `at` holds the column of each element of `maxima`. A heavy value spans several quantiles, so it
-    is sure to be in `maxima`. It uses up two cuts, one on each side. In the module's example:
+    `column_of` holds the column of each element of `maxima`. A heavy value spans several quantiles,
+    so it is sure to be in `maxima`. It uses up two cuts, one on each side. In the module's example:
 
         light weight, and bins for it           36 - 28 = 8, and 6 - 2 = 4
         quantiles of the light weight           2   4   6
@@ -236,8 +242,8 @@ def _isolate_heavy_values(
     missing, width = statistics.missing, maxima.shape[1]
     exists = maxima != missing
     below, weights = np.zeros((2, *maxima.shape), np.int64)
-    below[exists] = statistics.weight_below(at[exists], maxima[exists])
-    weights[exists] = statistics.weight_below(at[exists], maxima[exists] + 1) - below[exists]
+    below[exists] = statistics.weight_below(column_of[exists], maxima[exists])
+    weights[exists] = statistics.weight_below(column_of[exists], maxima[exists] + 1) - below[exists]
     whole, rest = np.divmod(totals, n_bins)  # as _HEAVY_BINS * totals could overflow
     heavy = weights > (_HEAVY_BINS * whole + _HEAVY_BINS * rest // n_bins)[:, None]
     heavy &= (n_bins > _HEAVY_BINS)[:, None]
@@ -251,9 +257,9 @@ def _isolate_heavy_values(
     for position in np.flatnonzero(heavy.any(axis=0)):
         wanted += (wanted > below[has_heavy, position, None]) * weights[has_heavy, position, None]
     before_heavy = np.full_like(maxima, missing)
-    before_heavy[heavy] = statistics.before(at[heavy], maxima[heavy])
+    before_heavy[heavy] = statistics.before(column_of[heavy], maxima[heavy])
     heavy_keys = np.where(heavy, maxima, missing)
-    light_keys = _select(statistics, at[has_heavy], wanted)
+    light_keys = _select(statistics, column_of[has_heavy], wanted)
     pooled = np.hstack([light_keys, before_heavy[has_heavy], heavy_keys[has_heavy]])
     maxima[has_heavy] = distinct_keys(pooled, missing)[:, :width]
 
@@ -270,8 +276,8 @@ def _quantile_weights(totals: np.ndarray, n_bins: np.ndarray, width: int) -> np.
     return k * whole - (-k * rest // n)
 
 
-def _select(statistics: OrderStatistics, at: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _select(statistics: OrderStatistics, column_of: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The distinct keys at each row of `_quantile_weights`, ascending and padded with `missing`."""
     keys, asked = np.full(weights.shape, statistics.missing), weights > 0
-    keys[asked] = statistics.select(at[asked], weights[asked])
+    keys[asked] = statistics.select(column_of[asked], weights[asked])
     return distinct_keys(keys, statistics.missing)

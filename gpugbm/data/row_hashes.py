@@ -83,7 +83,7 @@ def _hash_bytes(layout: BinLayout, bin_hashes: np.ndarray) -> np.ndarray:
         bin_of = (np.arange(BYTE_BINS) & fields["mask"]) >> shift
         # Bytes that name a bin beyond the feature's last never occur, so any hash will do for them.
         positions = fields["offset"] + np.minimum(bin_of, fields["size"] - 1)
-        totals[fields["column"][:, 0]] += bin_hashes[positions]
+        totals[fields["byte_column"][:, 0]] += bin_hashes[positions]
     return totals
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from gpugbm.data.classes import (
 from gpugbm.data.error_messages import describe_location, error_context
 from gpugbm.data.infer_schema import extend_schema, infer_schema
 from gpugbm.data.meta_info import MetaInfo
-from gpugbm.data.partition import PER_ROW, CheckedPartition, Partition
+from gpugbm.data.partition import PER_ROW, CheckedPartition, Partition, PartitionSummary
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Table
 from gpugbm.data.tables.read import read_adapter
@@ -114,26 +114,20 @@ class _ShardBuilder:
         self.partitions = [one for one in checked if one.summary.n_rows]
 
         by_rank = collective.allgather([one.summary for one in checked])
-        everyones = [summary for of_rank in by_rank for summary in of_rank]
-        # The positions in `everyones` of the partitions that have rows, in the user's order.
-        order = [at for at, summary in enumerate(everyones) if summary.n_rows]
-        order.sort(key=lambda at: everyones[at].partition_index)
+        all_summaries = [summary for of_rank in by_rank for summary in of_rank]
         with error_context(self.location):
-            if not any(summary.widths for summary in everyones):
+            # Only a partition without any rows has no per-row argument, not even y.
+            if not any(summary.widths for summary in all_summaries):
                 raise ValueError("X has 0 sample(s) while a minimum of 1 is required.")
-            if not order:
+            if not any(summary.n_rows for summary in all_summaries):
                 raise ValueError("Every row's weight is zero. At least one must be positive.")
             check_rows_on_worker(sum(one.summary.n_rows for one in self.partitions))
-        self.summaries = [everyones[at] for at in order]
+        with_rows = (summary for summary in all_summaries if summary.n_rows)
+        self.summaries = sorted(with_rows, key=attrgetter("partition_index"))
         self.widths = self.summaries[0].widths
+        self.n_global_rows = sum(summary.n_rows for summary in self.summaries)
+        self._row_ranges = _number_rows(by_rank, collective.rank)
         self._check_widths_agree()
-
-        bounds = [0, *accumulate(summary.n_rows for summary in self.summaries)]
-        self.n_global_rows = bounds[-1]
-        ranges = {at: range(bounds[n], bounds[n + 1]) for n, at in enumerate(order)}
-        first = sum(map(len, by_rank[: collective.rank]))
-        mine = range(first, first + len(checked))
-        self._row_ranges = tuple(ranges[at] for at in mine if at in ranges)
 
     def build(self, schema: Schema, classes: np.ndarray | None) -> Shard:
         tables, targets = [], []
@@ -180,3 +174,22 @@ class _ShardBuilder:
                         f"{name} has {found or 'no'} column(s) in {summary.location}, but "
                         f"{expected or 'none'} in {first.location}."
                     )
+
+
+def _number_rows(by_rank: Sequence[Sequence[PartitionSummary]], rank: int) -> tuple[range, ...]:
+    """The global row numbers of each partition of one rank that has rows.
+
+    Rows are numbered in the order of the partitions. If rank 0 has the partitions 0 and 2, rank 1
+    has partition 1, and each has 10 rows, then rank 0 gets range(0, 10) and range(20, 30).
+    """
+    in_order = sorted(
+        (summary.partition_index, holder, position, summary.n_rows)
+        for holder, summaries in enumerate(by_rank)
+        for position, summary in enumerate(summaries)
+    )
+    ranges, start = {}, 0
+    for _, holder, position, n_rows in in_order:
+        if holder == rank and n_rows:
+            ranges[position] = range(start, start + n_rows)
+        start += n_rows
+    return tuple(ranges[position] for position in sorted(ranges))

@@ -13,7 +13,7 @@ from gpugbm.metrics import resolve_metrics
 from gpugbm.model.model import Model
 from gpugbm.notices import warn
 from gpugbm.objectives import Objective
-from gpugbm.training.evaluation import EarlyStopping, has_stalled
+from gpugbm.training.evaluation import EarlyStopping, is_out_of_patience
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,9 @@ class WarmStart:
         # more rounds. Otherwise it goes on from the rounds that predictions used.
         stopping, n_rounds = EarlyStopping(params, objective), self.model.n_rounds
         whole = self.model.with_more_trees((), stopping.best_round(history_of(n_rounds)))
-        has_patience_left = whole.best_iteration is not None and not has_stalled(whole, params)
+        has_patience_left = whole.best_iteration is not None and not is_out_of_patience(
+            whole, params
+        )
         if not has_patience_left or params.n_estimators <= n_rounds:
             n_rounds = self.model.n_used_rounds
         history = history_of(n_rounds)

@@ -1,4 +1,13 @@
-"""The losses that a fit can minimise: a class for each, listed in `registry.py`."""
+"""The losses that a fit can minimise, with a class for each.
+
+base.py      `Objective`, which says what such a class holds
+registry.py  the table of them all
+links.py     the link functions
+settings.py  `Quantile`, `Huber` and `Tweedie`, by which users give an objective its setting
+custom.py    the objective that calls a user's function
+
+Each other file holds one loss, or one family of losses.
+"""
 
 from gpugbm.objectives.base import Objective
 from gpugbm.objectives.registry import resolve_objective

@@ -23,19 +23,21 @@ class Objective:
     """Everything that gpugbm needs to know about one loss.
 
     A method that takes a `collective` is called on all ranks at once, and must give them all the
-    same bits however the rows are spread. `data/exact_sums.py` and `data/quantiles.py` have the
-    means. The targets and weights of its `MetaInfo` are on the device.
+    same bits however the rows are spread. `MetaInfo`, `data/exact_sums.py` and `data/quantiles.py`
+    provide such sums and quantiles. The targets and weights of `info` are on the device.
     """
 
     name: ClassVar[str]  # what users pass as `objective`, and what model files record
     task: Task = "regression"
     link: Link = IDENTITY
-    # The objective of an exported model. XGBoost's predictions depend only on its link.
+    # For export. Any objective of XGBoost's with the same link gives the same predictions, such as
+    # "reg:squarederror" for the identity, and "count:poisson" for the log.
     xgboost_objective: ClassVar[str]
 
-    # The public class, such as `Huber`, by which users set `parameter`; None if they cannot.
+    setting = 0.0  # a constant of the loss, such as Huber's delta, which `derivatives` is passed
+    # The public dataclass by which users choose the setting, or None if they cannot. It has exactly
+    # one field, which is a number and has a default.
     setting_type: ClassVar[type | None] = None
-    parameter = 0.0  # a constant of the loss, which `derivatives` is passed
 
     max_delta_step: ClassVar[float | None] = None  # the default for the estimator's parameter
     # If this is set, a leaf takes this quantile of its rows' residuals in place of a Newton step.
@@ -43,15 +45,15 @@ class Objective:
     fits_intercept: ClassVar[bool] = True  # False if `base_score` and `intercepts` are always zero
     has_own_metric: ClassVar[bool] = True  # False if `default_metric` only stands in for the loss
 
-    def __init__(self, setting: Any = None) -> None:
-        """`setting` is an instance of `setting_type`, or None for that class's default."""
+    def __init__(self, given: Any = None) -> None:
+        """`given` is an instance of `setting_type`, or None for that class's default."""
         if self.setting_type is not None:
-            self.parameter = float(*astuple(setting or self.setting_type()))
+            self.setting = float(*astuple(given or self.setting_type()))
 
     @property
-    def setting(self) -> float | None:
-        """The parameter as a model records it: None unless users can choose it."""
-        return None if self.setting_type is None else self.parameter
+    def user_setting(self) -> float | None:
+        """The setting as a model records it: None unless users can choose it."""
+        return None if self.setting_type is None else self.setting
 
     @classmethod
     def supports(cls, n_classes: int | None) -> bool:
@@ -64,31 +66,44 @@ class Objective:
         """Raise ValueError if the loss is not defined for one of these finite targets."""
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
-        """What the size of an unweighted gradient is proportional to, by name for a message."""
+        """The numbers whose product is about the size of a gradient, each under its name.
+
+        A fit is refused, with these names, if that product would underflow a float32.
+        """
         return {"targets": largest_magnitude(info.target, collective) or 1.0}
 
     # The constant that boosting starts from.
 
     def base_score(self, info: MetaInfo, device: Device, collective: Collective) -> np.ndarray:
-        """The constant raw score with the least loss: float64 [output]."""
+        """The raw score that every row starts from in a fit without a margin: float64 [output].
+
+        It should be near the constant with the least loss, as `info.target_means` or
+        `info.target_quantiles` often are.
+        """
         raise NotImplementedError
 
     def intercepts(self, info: MetaInfo, device: Device, collective: Collective) -> np.ndarray:
-        """The constants with the least loss on top of `info.base_margin`: float64 [output].
+        """As `base_score`, for a fit with a margin: the constants to add to `info.base_margin`.
 
-        This default holds for any loss that depends only on the target minus the raw score.
+        This default needs a loss that depends only on the target minus the raw score.
         """
+        if self.link != IDENTITY:
+            raise NotImplementedError(f"{type(self).__name__} has a link, so it must define this.")
         residuals = info.target - device.asarray(info.base_margin)
         return self.base_score(replace(info, target=residuals), device, collective)
 
     # The gradients.
 
     @staticmethod
-    def derivatives(parameter: float, target: float, score: float) -> tuple[float, float]:
+    def derivatives(setting: float, target: float, score: float) -> tuple[float, float]:
         """One row's gradient and hessian at a raw score, before its weight.
 
-        Decorate it with `@inlined`, as it is compiled into a kernel for each device. For the same
-        bits on both, use `portable_math`, and write `fma` wherever a product is added to something.
+        The hessian may be an upper bound on the true one. It must not vanish far from the optimum,
+        since `min_child_weight` is compared with its sum; `huber.py` shows a remedy.
+
+        Decorate this with `@inlined`, as it is compiled into a kernel for each device. For the same
+        bits on both, write `fma` wherever a product is added to something, and call no function but
+        `math.sqrt` and those of `portable_math`.
         """
         raise NotImplementedError
 
@@ -98,7 +113,7 @@ class Objective:
         """What computes each round's gradients. Override it if they need more than one score."""
         weight = info.weight_or_empty(device)
         return partial(
-            device.compute_gradients, self.derivatives, self.parameter, info.target, weight
+            device.compute_gradients, self.derivatives, self.setting, info.target, weight
         )
 
     # The loss as a metric, which `eval_metric` names by the objective's name.
@@ -108,7 +123,7 @@ class Objective:
         return self.name
 
     def loss(self, target: Array, predicted: Array, device: Device) -> Array:
-        """Each row's loss, as scikit-learn defines it: float64 [target, row].
+        """Each row's loss, scaled as scikit-learn's metric is if it has one: float64 [target, row].
 
         `predicted` is on the target's scale. Each array operation rounds once, so the devices
         agree as long as `device.exp` and `device.log` are used in place of the libraries' own.
@@ -117,4 +132,5 @@ class Objective:
 
     def can_evaluate(self, trained: "Objective") -> bool:
         """Whether `loss` is defined for the targets and predictions of a fit with `trained`."""
-        return trained.task == self.task
+        # Another link limits the predictions, as a log link makes them positive.
+        return trained.task == self.task and self.link in (IDENTITY, trained.link)

@@ -13,7 +13,7 @@ from gpugbm_kernels.intrinsics import inlined
 
 
 class HuberLoss(Objective):
-    """Its parameter is delta, the error at which one turns into the other."""
+    """Its setting is delta, the error at which one turns into the other."""
 
     name = "huber"
     xgboost_objective = "reg:squarederror"
@@ -21,8 +21,8 @@ class HuberLoss(Objective):
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         factors = super().gradient_factors(info, collective)
-        if self.parameter < factors["targets"]:
-            return {"errors, cut off at delta,": self.parameter}
+        if self.setting < factors["targets"]:
+            return {"errors, cut off at delta,": self.setting}
         return factors
 
     def base_score(self, info: MetaInfo, device: Device, collective: Collective) -> np.ndarray:
@@ -43,7 +43,7 @@ class HuberLoss(Objective):
         # reach `min_child_weight`. So the loss is scaled up until a typical row's hessian is one,
         # with half the targets' interquartile range as the typical error.
         low, high = (info.target_quantiles(level, device, collective) for level in (0.25, 0.75))
-        factor = max(1.0, float((high - low).max()) / 2 / self.parameter)
+        factor = max(1.0, float((high - low).max()) / 2 / self.setting)
         weight = (
             device.xp.full(info.n_rows, factor) if info.weight is None else info.weight * factor
         )
@@ -51,5 +51,5 @@ class HuberLoss(Objective):
 
     def loss(self, target: Array, predicted: Array, device: Device) -> Array:
         error = abs(predicted - target)
-        within = device.xp.minimum(error, self.parameter)
+        within = device.xp.minimum(error, self.setting)
         return within * (error - 0.5 * within)

@@ -28,9 +28,6 @@ class _LogLoss(Objective):
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         return {}
 
-    def can_evaluate(self, trained: Objective) -> bool:
-        return trained.link == self.link
-
 
 class BinaryLogLoss(_LogLoss):
     """One output: the log odds of the second class."""
@@ -53,7 +50,7 @@ class BinaryLogLoss(_LogLoss):
 
     @staticmethod
     @inlined
-    def derivatives(parameter: float, target: float, score: float) -> tuple[float, float]:
+    def derivatives(setting: float, target: float, score: float) -> tuple[float, float]:
         probability = sigmoid(score)
         return probability - target, bernoulli_variance(probability)
 

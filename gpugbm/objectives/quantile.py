@@ -13,7 +13,7 @@ from gpugbm_kernels.intrinsics import inlined
 
 
 class QuantileLoss(Objective):
-    """Its parameter is the quantile's level.
+    """Its setting is the quantile's level.
 
     A gradient only says on which side of the prediction the target lies, and not how far. So the
     gradients choose the splits, and `training/quantile_leaves.py` then sets the leaves.
@@ -23,15 +23,15 @@ class QuantileLoss(Objective):
     xgboost_objective = "reg:squarederror"
     setting_type: ClassVar[type | None] = Quantile
 
-    def __init__(self, setting: Any = None) -> None:
-        super().__init__(setting)
-        self.leaf_quantile = self.parameter
+    def __init__(self, given: Any = None) -> None:
+        super().__init__(given)
+        self.leaf_quantile = self.setting
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         return {}
 
     def base_score(self, info: MetaInfo, device: Device, collective: Collective) -> np.ndarray:
-        return info.target_quantiles(self.parameter, device, collective)
+        return info.target_quantiles(self.setting, device, collective)
 
     @staticmethod
     @inlined
@@ -41,14 +41,14 @@ class QuantileLoss(Objective):
 
     def loss(self, target: Array, predicted: Array, device: Device) -> Array:
         excess = target - predicted
-        return device.xp.maximum(self.parameter * excess, (self.parameter - 1.0) * excess)
+        return device.xp.maximum(self.setting * excess, (self.setting - 1.0) * excess)
 
 
 class AbsoluteErrorLoss(QuantileLoss):
     name = "absolute_error"
     xgboost_objective = "reg:absoluteerror"
     setting_type = None
-    parameter = 0.5
+    setting = 0.5
 
     def loss(self, target: Array, predicted: Array, device: Device) -> Array:
         return abs(predicted - target)

@@ -18,12 +18,12 @@ class SquaredErrorLoss(Objective):
 
     @staticmethod
     @inlined
-    def derivatives(parameter: float, target: float, score: float) -> tuple[float, float]:
+    def derivatives(setting: float, target: float, score: float) -> tuple[float, float]:
         return score - target, 1.0
 
     @property
     def default_metric(self) -> str:
-        return "rmse"
+        return "rmse"  # the root of the mean of `loss`, which users expect
 
     def loss(self, target: Array, predicted: Array, device: Device) -> Array:
         error = predicted - target

@@ -24,7 +24,7 @@ _POISSON_DAMPING = 2.0
 
 
 class TweedieLoss(Objective):
-    """Its parameter is the power."""
+    """Its setting is the power."""
 
     name = "tweedie"
     link = LOG
@@ -48,7 +48,7 @@ class TweedieLoss(Objective):
 
         log(sum(w * y * exp((1 - p) * m))) - log(sum(w * exp((2 - p) * m))).
         """
-        margins, power = device.asarray(info.base_margin), self.parameter
+        margins, power = device.asarray(info.base_margin), self.setting
         weight = device.xp.ones(info.n_rows) if info.weight is None else info.weight
 
         def log_sum_exp(factors: Array, exponents: Array) -> float:
@@ -73,20 +73,16 @@ class TweedieLoss(Objective):
         return fma(-target, mu_1, mu_2), fma((power - 1.0) * target, mu_1, (2.0 - power) * mu_2)
 
     def loss(self, target: Array, predicted: Array, device: Device) -> Array:
-        one, two = 1.0 - self.parameter, 2.0 - self.parameter
+        one, two = 1.0 - self.setting, 2.0 - self.setting
         saturated = target * device.exp(one * _log_of(target, device)) / (one * two)
         fitted = device.exp(one * device.log(predicted)) * (predicted / two - target / one)
         return 2.0 * (saturated + fitted)
-
-    def can_evaluate(self, trained: Objective) -> bool:
-        """A deviance needs positive predictions, which only a log link guarantees."""
-        return trained.link == LOG
 
 
 class PoissonLoss(TweedieLoss):
     name = "poisson"
     setting_type = None
-    parameter = 1.0
+    setting = 1.0
 
     @staticmethod
     @inlined
@@ -103,7 +99,7 @@ class GammaLoss(TweedieLoss):
     name = "gamma"
     xgboost_objective = "reg:gamma"
     setting_type = None
-    parameter = 2.0
+    setting = 2.0
 
     def check_target(self, target: Array) -> None:
         if target.size and (least := float(target.min())) <= 0:
@@ -113,7 +109,7 @@ class GammaLoss(TweedieLoss):
         return 2.0 * (device.log(predicted) - _log_of(target, device) + target / predicted - 1.0)
 
     def can_evaluate(self, trained: Objective) -> bool:
-        """It also needs positive targets, which no other objective checks for."""
+        """It needs positive targets, which no other objective checks for."""
         return isinstance(trained, GammaLoss)
 
 

@@ -1,4 +1,24 @@
-"""What every rank runs. `train.py` calls the two stages:
+"""What every rank runs. `train.py` calls the two stages, and the rest serves one or the other.
 
-partitions  --prepare.py-->  BinnedDataset (dataset.py)  --boost.py-->  trees
+partitions  --prepare-->  BinnedDataset  --boost-->  trees
+
+prepare.py           the first stage: reads, checks and bins the rows, by way of `gpugbm.data`
+fit_checks.py        checks the targets and early stopping before any work
+memory.py            refuses a fit that cannot fit in memory
+dataset.py           what passes between the stages
+
+boost.py             the second stage: the training loop
+round_grower.py      one round: the gradients, then a tree for each output
+tree_grower.py       one tree: queues the kernels and the allreduces
+workspace.py         allocates the arrays that a tree is grown in
+capacity.py          decides how many nodes and histograms those hold
+constraints.py       monotone and interaction constraints, as arrays
+count_weights.py     whether sample weights are counts, which categorical splits need to know
+quantile_leaves.py   refits the leaves for quantile losses
+evaluation.py        the eval sets' metrics, and early stopping
+data_digest.py       hashes the data, so that a resumed fit can recognise it
+checkpoint_check.py  checks that a checkpoint came from the same custom functions
+diagnosis.py         warns if a finished fit has learned nothing
+
+observer_proxy.py    how both stages talk to the client
 """

@@ -20,8 +20,8 @@ from gpugbm.training.checkpoint_check import CheckpointCheck
 from gpugbm.training.data_digest import digest_data
 from gpugbm.training.dataset import BinnedDataset, EvalDataset, raw_scores
 from gpugbm.training.diagnosis import diagnose, explain_mismatches
-from gpugbm.training.evaluation import EarlyStopping, Evaluation, has_stalled
-from gpugbm.training.reporter import Reporter
+from gpugbm.training.evaluation import EarlyStopping, Evaluation, is_out_of_patience
+from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.round_grower import RoundGrower
 from gpugbm_kernels.device import Device
 
@@ -32,7 +32,7 @@ def boost(
     eval_datasets: Sequence[EvalDataset],
     device: Device,
     collective: Collective,
-    reporter: Reporter,
+    observer: ObserverProxy,
 ) -> None:
     """Grow rounds until the job is done, and report each one."""
     objective = resolve_objective(job.params, dataset.info.n_classes)
@@ -40,8 +40,8 @@ def boost(
     params = replace(job.params, max_delta_step=max_delta_step)
     job = replace(job, params=params)
 
-    with reporter.phase("start"):
-        progress = _find_start(job, objective, dataset, eval_datasets, device, collective, reporter)
+    with observer.phase("start"):
+        progress = _find_start(job, objective, dataset, eval_datasets, device, collective, observer)
         evaluation = Evaluation(
             eval_datasets, params, objective, progress.model, device, collective
         )
@@ -52,23 +52,23 @@ def boost(
     with closing(grower):
         while not _is_done(progress, params):
             index = progress.model.n_rounds
-            with reporter.phase("trees"):
+            with observer.phase("trees"):
                 trees = grower.grow(index, progress.learning_rate)
             result = RoundResult(index, trees, {}, None)
             if eval_datasets:
-                with reporter.phase("evaluate"):
+                with observer.phase("evaluate"):
                     metrics = evaluation.add_trees(trees)
                     result = RoundResult(
                         index, trees, metrics, stopping.best_with(metrics, progress)
                     )
             progress.add(result)
             with user_code(device):  # In a local fit, the observer runs the user's callbacks.
-                answer = reporter.observe(result, has_callbacks=job.has_callbacks)
+                answer = observer.observe(result, has_callbacks=job.has_callbacks)
             progress.apply(answer)
     del grower  # The diagnosis may grow a round of its own, and needs the memory.
 
-    reporter.notify(diagnose(job, objective, dataset, progress, scores, device, collective))
-    reporter.notify(explain_mismatches(progress.model, dataset, eval_datasets))
+    observer.notify(diagnose(job, objective, dataset, progress, scores, device, collective))
+    observer.notify(explain_mismatches(progress.model, dataset, eval_datasets))
 
 
 def _find_start(
@@ -78,7 +78,7 @@ def _find_start(
     eval_datasets: Sequence[EvalDataset],
     device: Device,
     collective: Collective,
-    reporter: Reporter,
+    observer: ObserverProxy,
 ) -> Progress:
     """Offer the observer a model without trees. It answers with that, or with trees to go on from.
 
@@ -90,19 +90,29 @@ def _find_start(
     else:
         base_score = np.zeros(info.n_outputs)  # The first round's leaves hold the intercepts.
     model = Model(
-        dataset.schema, objective.name, objective.setting, objective.link, base_score, info.classes
+        dataset.schema,
+        objective.name,
+        objective.user_setting,
+        objective.link,
+        base_score,
+        info.classes,
     )
     digest = None
     if job.wants_digest:
         digest = digest_data(job.params, dataset, eval_datasets, device, collective)
-    progress = reporter.begin(Progress(model, job.params.learning_rate), digest)
+    progress = observer.begin(Progress(model, job.params.learning_rate), digest)
 
+    # A checkpoint may have been made with other functions of the user's. If so, ask again.
     check = CheckpointCheck(job, objective, dataset, eval_datasets, device, collective)
     while not check.reproduces(progress):
-        progress = reporter.reject()
+        progress = observer.reject()
     return progress
 
 
 def _is_done(progress: Progress, params: Params) -> bool:
     model = progress.model
-    return progress.stopped or has_stalled(model, params) or model.n_rounds >= params.n_estimators
+    return (
+        progress.stopped
+        or is_out_of_patience(model, params)
+        or model.n_rounds >= params.n_estimators
+    )

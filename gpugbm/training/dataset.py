@@ -20,13 +20,15 @@ from gpugbm_kernels.layout import BinnedMatrix
 
 @dataclass(frozen=True, eq=False)
 class BinnedDataset:
-    """The training rows, on the device. Boosting only reads it, so it can serve many fits."""
+    """The training rows, on the device. Boosting only reads it, so it can outlive a fit."""
 
     schema: Schema
     info: MetaInfo
     layout: BinLayout
     bins: BinnedMatrix
-    mismatches: frozenset[Mismatch]  # of all ranks' rows, with a continued model's schema
+    # Signs that any rank's rows were misread, such as categories that a continued model spells
+    # differently. They become warnings once it is known which columns the trees use.
+    mismatches: frozenset[Mismatch]
     # A model from other data may have thresholds inside these bins, so a fit that continues one
     # needs the raw features too. Otherwise this is None, and nothing refers to the user's data.
     raw_tables: tuple[Table, ...] | None = None
@@ -61,7 +63,7 @@ class EvalDataset:
     name: str
     info: MetaInfo
     tables: tuple[Table, ...]  # plain arrays, dense or sparse
-    mismatches: frozenset[Mismatch]  # of all ranks' rows, with the training data's schema
+    mismatches: frozenset[Mismatch]  # as above
     row_hash: int  # this rank's term in the data's digest; 0 if the fit wants none
 
     def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:

@@ -16,7 +16,7 @@ from gpugbm.notices import Notice
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
-from gpugbm.training.evaluation import has_stalled
+from gpugbm.training.evaluation import is_out_of_patience
 from gpugbm.training.round_grower import RoundGrower
 from gpugbm_kernels.device import Array, Device
 
@@ -96,7 +96,7 @@ def diagnose(
         )
         # A rare class also has small hessians, and may still be learned, so that is only a note.
         yield Notice(text, is_warning=advice == _SCALE_WEIGHTS)
-    if model.best_iteration == job.n_earlier_rounds and has_stalled(model, params):
+    if model.best_iteration == job.n_earlier_rounds and is_out_of_patience(model, params):
         yield Notice(
             "Early stopping kept only the first round of this fit, as no later one improved the "
             "last metric on the last eval set. Check that this set resembles the training data, "

@@ -77,7 +77,7 @@ class EarlyStopping:
         return [*by_set.values()][-1][self._metric]
 
 
-def has_stalled(model: Model, params: Params) -> bool:
+def is_out_of_patience(model: Model, params: Params) -> bool:
     """Whether `early_stopping_rounds` have passed since the best round."""
     best, patience = model.best_iteration, params.early_stopping_rounds
     return patience is not None and best is not None and model.n_rounds - 1 - best >= patience

@@ -58,7 +58,7 @@ def tree_bytes(
     """
     capacity = plan_capacity(params, info.n_global_rows, layout, device, collective)
     features = layout.features
-    entries_per_row = n_nonzero[features["column"] == NONE].sum() / info.n_global_rows
+    entries_per_row = n_nonzero[features["byte_column"] == NONE].sum() / info.n_global_rows
     per_row = layout.byte_columns.size + layout.n_byte_columns + entries_per_row * _ENTRY_BYTES
     n_slices, _ = device.count_slices_and_chunks(info.n_rows, len(features))
     return {"bins": int(info.n_rows * per_row), **buffer_bytes(capacity, layout, n_slices)}

@@ -1,7 +1,7 @@
 """The first stage of a fit: from the user's partitions to a binned dataset.
 
-Everything that depends on how users hold their data ends here. The steps go from cheap to dear, so
-that bad input is refused before much time is spent.
+Only this stage knows how users hold their data. Its cheap checks come first, so that bad input is
+refused before much time is spent.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from gpugbm.training.data_digest import hash_eval_rows
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
 from gpugbm.training.fit_checks import check_early_stopping, check_targets
 from gpugbm.training.memory import check_memory, row_state_bytes, tree_bytes
-from gpugbm.training.reporter import Reporter
+from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm_kernels.device import Device
 
 
@@ -32,11 +32,11 @@ def prepare(
     eval_partitions: Sequence[Sequence[Partition]],
     device: Device,
     collective: Collective,
-    reporter: Reporter,
+    observer: ObserverProxy,
 ) -> tuple[BinnedDataset, list[EvalDataset]]:
     """Read, check and bin this rank's rows. All ranks end with the same schema and cuts."""
     params = job.params
-    with reporter.phase("read"):
+    with observer.phase("read"):
         notices: list[Notice] = []
         shard = read_training_shard(
             partitions, params, collective, notices, job.schema, job.classes
@@ -51,24 +51,24 @@ def prepare(
         eval_infos = {name: one.info for name, one in eval_shards.items()}
         check_targets(objective, info, eval_infos, collective)
         check_constraints(params, schema, info.n_classes, notices)
-        reporter.notify(notices)
+        observer.notify(notices)
 
         eval_tables = [table for one in eval_shards.values() for table in one.tables]
         needs = row_state_bytes(params, info, eval_tables, device)
         check_memory(needs, device)
         info = info.on(device)
         shard = Shard(schema, tables, info)
-        reporter.notify(
+        observer.notify(
             check_early_stopping(params, objective, shard, eval_shards, device, collective)
         )
 
-    with reporter.phase("cuts"):
+    with observer.phase("cuts"):
         cuts = find_cuts(tables, info, schema.n_features, params.max_bin, device, collective)
         layout = lay_out_bins(cuts, schema, info.n_global_rows)
         needs |= tree_bytes(params, info, cuts.n_nonzero, layout, device, collective)
         check_memory(needs, device)
 
-    with reporter.phase("bin"):
+    with observer.phase("bin"):
         bins = bin_rows(tables, layout, device)
         mismatches = _gather_mismatches(tables, collective)
         raw_tables = tables if job.continues_a_model else None
@@ -84,8 +84,8 @@ def _convert_eval_set(
     """Convert the features once, since every round reads them."""
     row_hash = 0
     if job.wants_digest:
-        # Whether a sparse frame is read as entries or as cells depends on its partitioning, which
-        # must not change a checkpoint's name. So for that, it is hashed as cells.
+        # A frame of sparse columns may be read as sparse or as dense, depending on its partitions.
+        # That must not change a checkpoint's name, so with checkpoints it is hashed as dense.
         hashed = [table.as_given() if job.has_checkpoints else table for table in shard.tables]
         row_hash = hash_eval_rows(shard.info, hashed, device)
     tables = tuple(table.on(device) for table in shard.tables)

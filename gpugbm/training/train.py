@@ -6,8 +6,8 @@ from gpugbm.collective import Collective
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, Observer, RankSummary
 from gpugbm.training.boost import boost
+from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.prepare import prepare
-from gpugbm.training.reporter import Reporter
 from gpugbm_kernels.device import Device
 
 
@@ -21,12 +21,12 @@ def train(
 ) -> RankSummary:
     """Train on this rank's partitions, in step with the other ranks.
 
-    `eval_partitions` has a list for each of `job.eval_names`. Only rank 0 has an observer, and the
-    trees reach the caller through it.
+    `eval_partitions` has a list for each of `job.eval_names`. Only rank 0 is given the observer,
+    which is the client's side of the fit and receives the trees.
     """
-    reporter = Reporter(observer, collective)
-    dataset, eval_datasets = prepare(job, partitions, eval_partitions, device, collective, reporter)
-    boost(job, dataset, eval_datasets, device, collective, reporter)
+    proxy = ObserverProxy(observer, collective)
+    dataset, eval_datasets = prepare(job, partitions, eval_partitions, device, collective, proxy)
+    boost(job, dataset, eval_datasets, device, collective, proxy)
     return RankSummary(
-        device.name, dataset.info.n_rows, reporter.seconds, collective.calls, collective.bytes
+        device.name, dataset.info.n_rows, proxy.seconds, collective.calls, collective.bytes
     )

@@ -2,8 +2,9 @@
 
 The growing tree lives on the device, where kernels decide which nodes each step splits (see
 `gpugbm_kernels/growth.py`). The host only queues the stages of a step, and an allreduce wherever
-the ranks must add up their sums. Since it always queues the same ones, it can record them once, as
-a CUDA graph on a GPU, and need not wait inside a tree.
+the ranks must add up their sums. It always queues the same ones, so it can record them once, as a
+CUDA graph on a GPU. It then waits inside a tree only if the number of steps is not known, or if the
+sums travel over sockets.
 """
 
 from collections.abc import Callable

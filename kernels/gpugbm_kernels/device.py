@@ -150,7 +150,7 @@ class Device(Protocol):
     def compute_gradients(
         self,
         derivatives: Callable[[float, float, float], tuple[float, float]],
-        parameter: float,
+        setting: float,
         target: Array,
         weight: Array,
         scores: Array,
@@ -158,7 +158,7 @@ class Device(Protocol):
     ) -> None:
         """Fill `gradients`, float32 [output, row, 2], with each row's gradient and hessian.
 
-        They are `derivatives(parameter, target, score)`, an `@inlined` function, times the weight.
+        They are `derivatives(setting, target, score)`, an `@inlined` function, times the weight.
         `target` and `scores` are float64 [output, row]. `weight` is float64 [row], or empty.
         """
 

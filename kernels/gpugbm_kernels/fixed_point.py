@@ -26,7 +26,8 @@ _OUTLIER_RARITY = 128  # one value in this many may be an outlier
 _TYPICAL_FRACTION = 0.6  # a typical value, as a fraction of the next power of two
 _BIAS = 126  # a float32 with the exponent field e is below 2 ** (e - _BIAS)
 _NOT_FINITE = N_EXPONENTS - 1  # the exponent field of infinities and NaN
-# From this `reg_lambda` up, in fixed point, it takes more from a gain than rounding can add.
+# A `reg_lambda` of at least this, in fixed point, lowers a split's gain by more than rounding can
+# raise it. No split is then made on rounding error alone.
 _EFFECTIVE_LAMBDA = 16.0
 _FLOAT32_ERROR = 2.0**-23  # the relative error of a ratio of two float32
 
@@ -50,18 +51,18 @@ def _choose_scale(counts: Array, extra_bits: int, max_row_bits: int) -> float:
     for exponent in range(1, _NOT_FINITE):
         total += counts[exponent]
     max_shift, n_larger = 127, 0
-    usual_bits = median_bits = -_BIAS
+    usual_exponent = median_exponent = -_BIAS
     for exponent in range(_NOT_FINITE - 1, 0, -1):
         if counts[exponent] > 0:
             n_bits = exponent - _BIAS  # these values are below 2 ** n_bits
             if n_larger == 0:
                 max_shift = min(max_shift, max_row_bits - n_bits)
             if n_larger <= total // _OUTLIER_RARITY:
-                usual_bits = n_bits
+                usual_exponent = n_bits
             if n_larger <= total // 2:
-                median_bits = n_bits
+                median_exponent = n_bits
             n_larger += counts[exponent]
-    wanted = max(USUAL_BITS + extra_bits - usual_bits, _MEDIAN_BITS - median_bits)
+    wanted = max(USUAL_BITS + extra_bits - usual_exponent, _MEDIAN_BITS - median_exponent)
     return power_of_two(max(-126, min(max_shift, wanted)))
 
 
@@ -92,8 +93,10 @@ def choose_scales(buffers: TreeBuffers) -> None:
     state.sum_bound = max(gradients * gradient_scale, hessians * hessian_scale)
     state.overflowed = exponents[0, _NOT_FINITE] + exponents[1, _NOT_FINITE]
 
-    # One observation of weight w adds w ** 2 to the gradients' variance, but w observations add
-    # only w. So if rows stand for repeats, the noise comes from the repeats' exponents.
+    # The rest serves only categorical splits, which must tell a category's effect from noise. The
+    # exponents give an estimate of that noise: the gradients' variance per unit of hessian. A row
+    # of sample weight w adds w ** 2 to it. But if the weights count identical rows, such a row adds
+    # only w, and the last two rows of `exponents` have counted it as w rows of weight one.
     observed = exponents[len(exponents) - 2 :]
     hessians = _bound_sum(observed[1], 1) / settings.repeats_per_observation
     state.noise = state.row_hessian = 0.0
@@ -121,7 +124,7 @@ def _are_hessians_equal(counts: Array, scale: float, total: int) -> bool:
 
 @inlined
 def _max_rows(counts: Array, scale: float, hessian: int) -> float:
-    """An upper bound on how many rows make up a sum of hessians: it takes the lightest first."""
+    """An upper bound on how many rows make up a sum of hessians: it takes the smallest first."""
     n_rows, room = 0.0, float(hessian)
     for exponent in range(1, _NOT_FINITE):
         if counts[exponent] > 0:
@@ -134,14 +137,14 @@ def _max_rows(counts: Array, scale: float, hessian: int) -> float:
 
 
 @inlined
-def is_rounding(
+def is_only_rounding_error(
     buffers: TreeBuffers, node: np.record, left_gradient: int, left_hessian: int
 ) -> bool:
     """Whether rounding to fixed point can explain the whole difference between a split's sides.
 
     Rows with the same ratio of gradient to hessian ask for the same Newton step, and should stay
-    together. If their weights differ, rounding makes the ratios differ slightly, which looks like a
-    gain. Rows with equal hessians are rounded alike, so they need no such check.
+    together. If their sample weights differ, rounding makes the ratios differ slightly, which looks
+    like a gain. Rows with equal hessians are rounded alike, so they need no such check.
     """
     state, counts = buffers.state[0], buffers.exponents[1]
     scale = state.hessian_scale

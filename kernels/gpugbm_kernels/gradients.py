@@ -9,7 +9,7 @@ from collections.abc import Callable
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import inlined
 
-# An `@inlined` function from a loss's parameter, a target and a raw score to (gradient, hessian).
+# An `@inlined` function from a loss's setting, a target and a raw score to (gradient, hessian).
 Derivatives = Callable[[float, float, float], tuple[float, float]]
 
 # The least normal float32. GPUs may treat a smaller one as zero, so none is ever stored.

@@ -30,7 +30,7 @@ class SplitRule(NamedTuple):
     The fields without a comment are those of `layout.FEATURE`.
     """
 
-    column: int
+    byte_column: int
     mask: int
     shift: int
     # These two bins are shifted to their field of the byte, which saves shifting each row's byte.
@@ -55,7 +55,7 @@ def rule_of(buffers: TreeBuffers, node_id: int) -> SplitRule:
     feature = buffers.features[node.feature]
     shift = int64(feature.shift)
     return SplitRule(
-        int64(feature.column),
+        int64(feature.byte_column),
         int64(feature.mask),
         shift,
         int64(node.bin) << shift,
@@ -71,7 +71,7 @@ def rule_of(buffers: TreeBuffers, node_id: int) -> SplitRule:
 @inlined
 def is_numeric_byte(rule: SplitRule) -> bool:
     """Whether the feature is numeric and in a byte column, so that `byte_goes_left` is enough."""
-    return rule.column != NONE and not rule.is_categorical
+    return rule.byte_column != NONE and not rule.is_categorical
 
 
 @inlined
@@ -84,8 +84,8 @@ def byte_goes_left(rule: SplitRule, stored: int) -> bool:
 @inlined
 def goes_left(bins: BinnedMatrix, rule: SplitRule, row: int) -> bool:
     """Apply any split to a row, whichever way its feature is stored."""
-    if rule.column != NONE:
-        stored = int64(bins.by_column[rule.column, row])
+    if rule.byte_column != NONE:
+        stored = int64(bins.by_column[rule.byte_column, row])
     else:
         # If the row has no entry for this feature, the search finds a later feature's or none.
         stop = bins.entry_starts[row + 1]
@@ -100,13 +100,19 @@ def goes_left(bins: BinnedMatrix, rule: SplitRule, row: int) -> bool:
 
 
 @inlined
+def _was_partitioned(node: np.record) -> bool:
+    """A node's rows are divided only if its children's histograms have to be built from them."""
+    return node.first_build != NONE
+
+
+@inlined
 def holds_rows(nodes: Array, node_id: int) -> bool:
     """Whether partitioning stopped at this node: it was given its rows, and did not divide them.
 
     Every row is held by exactly one such node.
     """
     node = nodes[node_id]
-    return node.first_build == NONE and (node_id == 0 or nodes[node.parent].first_build != NONE)
+    return not _was_partitioned(node) and (node_id == 0 or _was_partitioned(nodes[node.parent]))
 
 
 @inlined
@@ -115,6 +121,7 @@ def final_leaf_of(buffers: TreeBuffers, node_id: int) -> int:
 
     That is the node itself, or an ancestor if best-first growth dropped a speculative split.
     """
+    # A node's split is in the finished tree only if the last pass kept it.
     nodes, last_pass = buffers.nodes, buffers.state[0].n_passes
     if nodes[node_id].kept_in_pass == last_pass:
         return NONE

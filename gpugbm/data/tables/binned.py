@@ -48,11 +48,11 @@ class BinnedTable(Table):
         feature_at[positions] = feature_of
         self._values, self._feature_at = device.asarray(values), device.asarray(feature_at)
 
-        in_bytes = wanted[features["column"][wanted] != NONE]
+        in_bytes = wanted[features["byte_column"][wanted] != NONE]
         self._byte_features = device.asarray(in_bytes)
         self._byte_column, self._mask, self._shift, self._offset = (
             device.asarray(features[name][in_bytes])
-            for name in ("column", "mask", "shift", "offset")
+            for name in ("byte_column", "mask", "shift", "offset")
         )
         entries_per_row = len(bins.entries) // max(self.n_rows, 1) + 1
         self._stored_per_row = len(layout.byte_features) + entries_per_row

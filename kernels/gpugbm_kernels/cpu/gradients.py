@@ -36,14 +36,14 @@ def _kernel_for(derivatives: Derivatives) -> Callable[..., None]:
     """A kernel for one output's rows. With `derivatives` inlined, its loop is vectorised."""
 
     def derive(
-        parameter: float,
+        setting: float,
         target: np.ndarray,
         weight: np.ndarray,
         scores: np.ndarray,
         pairs: np.ndarray,
     ) -> None:
         for row in range(np.uint64(len(scores))):
-            _put(pairs, row, derivatives(parameter, target[row], scores[row]), weight)
+            _put(pairs, row, derivatives(setting, target[row], scores[row]), weight)
 
     return kernel(name_after(derive, derivatives))
 
@@ -88,7 +88,7 @@ def _softmax(
 def compute_gradients(
     threads: Threads,
     derivatives: Derivatives,
-    parameter: float,
+    setting: float,
     target: np.ndarray,
     weight: np.ndarray,
     scores: np.ndarray,
@@ -99,7 +99,7 @@ def compute_gradients(
     def compute(start: int, stop: int) -> None:
         for output in range(n_outputs):
             at = output, slice(start, stop)
-            derive(parameter, target[at], weight[start:stop], scores[at], gradients[at])
+            derive(setting, target[at], weight[start:stop], scores[at], gradients[at])
 
     threads.map_ranges(compute, n_rows, max(1, _LEAST_VALUES // n_outputs))
 

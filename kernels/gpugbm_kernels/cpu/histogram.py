@@ -99,7 +99,7 @@ def _list_columns(buffers: TreeBuffers, active: ActiveFeatures) -> None:
     Inactive columns fill a group's list up to a length at which `_add_cells` can stop. So the
     active columns 2, 5, 6 become 0, 2, 5, 6, while a list of four or five stays as it is.
     """
-    byte_columns = buffers.features["column"][active.features]
+    byte_columns = buffers.features["byte_column"][active.features]
     is_active = np.zeros(active.columns.shape, bool)
     is_active.flat[byte_columns[byte_columns != NONE]] = True
     is_active[0, 0] = True  # `growth.total_root` reads this column
@@ -340,7 +340,7 @@ def add_group(
 
 def make_entry_sums(features: np.ndarray) -> np.ndarray:
     """A thread's own int64 [bin, 2] for `add_entries`, or an empty array if there are too many."""
-    n_bins = features["size"][features["column"] == NONE].sum()
+    n_bins = features["size"][features["byte_column"] == NONE].sum()
     return np.zeros((n_bins if n_bins <= _MAX_LOCAL_ENTRY_BINS else 0, 2), np.int64)
 
 

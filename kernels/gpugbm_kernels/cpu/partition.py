@@ -36,7 +36,7 @@ def _partition_segment(
     """
     rows, out, n_left = pointer(source), pointer(target), 0
     if is_numeric_byte(rule):
-        column = pointer(bins.by_column[rule.column])
+        column = pointer(bins.by_column[rule.byte_column])
         for i in range(len(source)):
             prefetch(column, int64(rows[i + PREFETCH_ROWS]))
             row = rows[i]
@@ -87,7 +87,7 @@ def _send_to_leaves(
     values = nodes[right].value, nodes[left].value
     # The common case has a loop without branches, in which the left leaf is `right - 1`.
     if left != right and is_numeric_byte(rule) and not len(leaves):
-        column = pointer(bins.by_column[rule.column])
+        column = pointer(bins.by_column[rule.byte_column])
         for i in range(len(order)):
             prefetch(column, int64(rows[i + PREFETCH_ROWS]))
             prefetch(raw_scores, int64(rows[i + PREFETCH_ROWS]))

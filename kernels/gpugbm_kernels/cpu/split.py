@@ -134,7 +134,7 @@ def search_numbers(
                     kept = pointer(histograms[node.slot][bins_of(feature)])
                     for word in range(2 * feature.size):
                         kept[word] = sums[word]
-                if feature.column == NONE:
+                if feature.byte_column == NONE:
                     fill_zero_bin(stats, bins, feature, _sum_pairs(sums, int64(feature.size)))
                 if not feature.categorical and may_use(buffers, node, feature_id):
                     is_exact = state.sum_bound < _MAX_EXACT_SUM

@@ -34,11 +34,11 @@ def _put(words: Array, row: int, pair: tuple[float, float], weight: Array) -> No
 def kernel_for(derivatives: Derivatives) -> Any:
     """The kernel of one loss, with its `derivatives` inlined."""
 
-    def derive(parameter: float, target: Array, weight: Array, scores: Array, words: Array) -> None:
+    def derive(setting: float, target: Array, weight: Array, scores: Array, words: Array) -> None:
         row = cuda.grid(1)
         if row < scores.shape[1]:
             for output in range(len(scores)):
-                pair = derivatives(parameter, target[output, row], scores[output, row])
+                pair = derivatives(setting, target[output, row], scores[output, row])
                 _put(words[output], row, pair, weight)
 
     return kernel(name_after(derive, derivatives))
@@ -62,14 +62,14 @@ def _softmax(labels: Array, weight: Array, scores: Array, gradients: Array) -> N
 
 def compute_gradients(
     derivatives: Derivatives,
-    parameter: float,
+    setting: float,
     target: Array,
     weight: Array,
     scores: Array,
     gradients: Array,
 ) -> None:
     grid, words = grid_for(scores.shape[1]), gradients.view(np.int64)
-    launch(kernel_for(derivatives), grid, BLOCK_DIM, parameter, target, weight, scores, words)
+    launch(kernel_for(derivatives), grid, BLOCK_DIM, setting, target, weight, scores, words)
 
 
 def compute_softmax_gradients(

@@ -62,7 +62,7 @@ def partition(
         for k in range(MAX_ROWS_PER_LANE):
             my_rows[k] = source[np.uint32(k * WARP_SIZE + cuda.laneid)] if k < n_mine else 0
         if is_numeric_byte(rule):
-            column = bins.by_column[rule.column]
+            column = bins.by_column[rule.byte_column]
             for k in range(MAX_ROWS_PER_LANE):
                 if k < n_mine:
                     left_bits |= byte_goes_left(rule, column[my_rows[k]]) << k

@@ -71,7 +71,7 @@ def _search_child(buffers: TreeBuffers, child: int, chunk: int) -> None:
             feature = buffers.features[feature_id]
             bins = buffers.histograms[slot][search.bins_of(feature)]
             _subtract_or_keep(buffers, child, node, feature, bins)
-            if feature.column == NONE:
+            if feature.byte_column == NONE:
                 start, stop = warp.lane_range(cuda.laneid, feature.size)
                 gradient, hessian = sum_bins(bins, start, stop)
                 summed = prefix_sum(gradient)[1], prefix_sum(hessian)[1]

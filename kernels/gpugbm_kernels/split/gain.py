@@ -7,7 +7,7 @@ These are XGBoost's formulas. Without `reg_alpha` or bounds, rows with the sums 
 
 A split's gain is the sum of its children's leaf gains, `children_gain`, minus the node's own leaf
 gain. The last term is the same for all of a node's splits, so the search compares `children_gain`.
-Everything is in the tree's fixed point.
+Everything is in the tree's fixed point, and a weight here is a leaf's, never a sample weight.
 """
 
 from typing import NamedTuple
@@ -78,6 +78,12 @@ def solve_leaf(stats: NodeStats, gradient: int, hessian: int) -> tuple[float, fl
     # The closed form holds only at the optimum, so a clipped weight is put into the loss itself.
     linear = fma(float(gradient), weight, stats.reg_alpha * abs(weight))
     return weight, -fma(denominator * weight, weight, 2.0 * linear)
+
+
+@inlined
+def split_gain(stats: NodeStats, children_gain: float) -> float:
+    """The gain of a split: what its two children gain, less what the node gains as a leaf."""
+    return children_gain - solve_leaf(stats, stats.gradient, stats.hessian)[1]
 
 
 @inlined

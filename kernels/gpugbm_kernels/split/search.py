@@ -7,20 +7,24 @@ A step searches two nodes for each build `b`, which are numbered as its *childre
                       slot that was their parent's
 
 The features are searched in chunks, in parallel, and each chunk writes its best split to
-`TreeBuffers.candidates[child, chunk]`. The first `n_chunks` are numeric, and the rest categorical.
-`pick_split` then takes the best candidate.
+`TreeBuffers.candidates[child, chunk]`. The first `SETTINGS.n_chunks` are numeric: `cpu/split.py`
+and `cuda/split.py` search those, with `gain.scan_bins`. The rest are categorical, and are searched
+here. `pick_split` then takes the best candidate.
+
+A *warp-wide* function is called by all 32 lanes of a GPU's warp together, or by one CPU thread that
+does the work of them all; see `warp.py`.
 """
 
 import numpy as np
 
 from gpugbm_kernels import warp
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.fixed_point import is_rounding
+from gpugbm_kernels.fixed_point import is_only_rounding_error
 from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.layout import NONE, TreeBuffers
 from gpugbm_kernels.sampling import is_feature_sampled
 from gpugbm_kernels.split.categorical import estimate_noise, scan_categories, write_category_set
-from gpugbm_kernels.split.gain import NodeStats, Split, no_split, outranks, solve_leaf, stats_of
+from gpugbm_kernels.split.gain import NodeStats, Split, no_split, outranks, split_gain, stats_of
 
 
 @inlined
@@ -154,9 +158,11 @@ def pick_split(buffers: TreeBuffers, child: int) -> None:
         best = write_category_set(
             stats, bins, estimate_noise(buffers, stats, slot), best, feature.n_bins, words
         )
-    if not warp.is_leader() or is_rounding(buffers, node, best.left_gradient, best.left_hessian):
+    if not warp.is_leader() or is_only_rounding_error(
+        buffers, node, best.left_gradient, best.left_hessian
+    ):
         return
-    node.gain = best.children_gain - solve_leaf(stats, node.gradient, node.hessian)[1]
+    node.gain = split_gain(stats, best.children_gain)
     node.left_gradient = best.left_gradient
     node.left_hessian = best.left_hessian
     node.feature = best.feature

@@ -1,4 +1,4 @@
-"""A rank's way to report on a fit, and to hear the answers."""
+"""How the ranks reach the client's `job.Observer`, and time the phases of a fit for its report."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from gpugbm.notices import Notice
 Answer = TypeVar("Answer")
 
 
-class Reporter:
+class ObserverProxy:
     """Lets all ranks act as if they had the observer, which only rank 0 has.
 
     Rank 0 passes each call on, and broadcasts the answer. So all ranks must make the same calls.
