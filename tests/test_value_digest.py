@@ -8,7 +8,9 @@ from functools import partial
 import numpy as np
 import pytest
 
+from gpugbm import Booster, GBMRegressor
 from gpugbm.callbacks.value_digest import digest_of
+from tests.forests import random_booster
 
 
 def defined(source):
@@ -41,6 +43,25 @@ def test_a_functions_digest_follows_what_it_computes(template):
         for source in (template.format(1), "\n\n" + template.format(1), template.format(2))
     )
     assert first == moved != other
+
+
+@pytest.mark.parametrize("template", [*TEMPLATES[3:7:2], TEMPLATES[8], *TEMPLATES[10:12]])
+def test_a_captured_booster_counts_by_its_trees(template):
+    def digest(seed):
+        namespace = {"booster": random_booster(seed, base_score=[0.0])}
+        exec(template.format("booster"), namespace)
+        return digest_of(namespace["f"])
+
+    assert digest(0) == digest(0) != digest(1)
+
+
+@pytest.mark.parametrize("cls", [Booster, GBMRegressor])
+def test_a_release_that_adds_a_method_keeps_the_digest_of_a_function_that_names_its_class(
+    cls, monkeypatch
+):
+    before = digest_of(lambda event: isinstance(event, cls))
+    monkeypatch.setattr(cls, "added", lambda self: None, raising=False)
+    assert digest_of(lambda event: isinstance(event, cls)) == before
 
 
 def test_digests_are_the_same_in_another_process():

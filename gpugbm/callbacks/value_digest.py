@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.booster import Booster
+
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, range, PathLike)
 # Deeper than this lie a library's internals, not a user's settings. Going into an object's
 # attributes counts as several steps, or a client or a connection would lead through the whole heap.
@@ -46,6 +48,8 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
         return repr(value)
     if isinstance(value, ModuleType | np.ufunc) or inspect.isbuiltin(value):
         return value.__name__
+    if isinstance(value, Booster) and with_state:
+        return [value.fingerprint, value.feature_names]  # Its trees lie too deep to be reached.
     if id(value) in enclosing or len(enclosing) > _MAX_DEPTH:
         return type(value).__qualname__
     inner = partial(_describe, with_state=with_state, enclosing=(*enclosing, id(value)))
@@ -60,6 +64,8 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
             return [inner(value.__func__), inner(value.__self__)]
         case partial():
             return inner((value.func, value.args, *value.keywords.items()))
+        case type() if _changes_with_releases(value):
+            return value.__qualname__
         case type():
             methods = (method for method in vars(value).values() if inspect.isfunction(method))
             return [value.__qualname__, *(inner(method.__code__) for method in methods)]
@@ -83,6 +89,15 @@ def _describe(value: Any, with_state: bool, enclosing: tuple[int, ...]) -> Any:
             return [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
     within = enclosing + (id(value),) * _STEPS_INTO_OBJECT
     return [inner(type(value)), _describe(object.__getstate__(value), with_state, within)]
+
+
+def _changes_with_releases(cls: type) -> bool:
+    """Whether it is a class of ours with behaviour, such as `Booster`, whose code must not count.
+
+    Our frozen dataclasses do count with their code, as they did in the names of stored checkpoints.
+    """
+    is_frozen = is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    return cls.__module__.startswith("gpugbm.") and not is_frozen
 
 
 def _captured_by(function: FunctionType) -> Iterator[Any]:
