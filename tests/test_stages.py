@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from gpugbm import Booster, GBMRegressor
 from gpugbm.callbacks.monitor import Monitor
 from gpugbm.collective import SingleRank
 from gpugbm.data.partition import Partition
+from gpugbm.data.tables import binned
 from gpugbm.job import Job
 from gpugbm.params import Params
 from gpugbm.training.boost import boost
@@ -76,8 +78,12 @@ def test_a_dataset_outlives_its_data_and_serves_several_fits(device):
         assert boosted(dataset, device, **params).fingerprint == expected
 
 
-@pytest.mark.parametrize("name", CONTAINERS)
-def test_trees_give_the_bins_the_scores_that_they_give_the_raw_rows(name, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "as_sparse"), [*product(CONTAINERS, [False]), ("frame", True), ("sparse", True)]
+)
+def test_trees_give_the_bins_the_scores_that_they_give_the_raw_rows(
+    name, as_sparse, device, monkeypatch
+):
     rng = np.random.default_rng(1)
     data = {"X": CONTAINERS[name](rng), "y": rng.normal(size=(N, 2))}
     if name == "frame":
@@ -89,8 +95,8 @@ def test_trees_give_the_bins_the_scores_that_they_give_the_raw_rows(name, device
     used = features[np.flatnonzero(booster.feature_importances())]
     assert (used["byte_column"] != NONE).any()
     assert (used["shift"] > 0 if name == "shared bytes" else used["byte_column"] == NONE).any()
-    for module_cells in ("_CACHED_CELLS", "_RESIDENT_CELLS"):  # several blocks
-        monkeypatch.setattr(f"gpugbm.data.tables.base.{module_cells}", 3000)
+    monkeypatch.setattr(binned, "_MOST_BLOCK_CELLS", 3000)
+    monkeypatch.setattr(binned, "_SPARSE_RATIO", 0 if as_sparse else 10**6)
     scores = to_host(raw_scores(booster._model, dataset, device))
     np.testing.assert_array_equal(scores.T, booster.predict(data["X"], raw=True, device="cpu"))
 
@@ -103,6 +109,14 @@ def test_a_fit_goes_on_from_its_bins_alone(device):
     boosted(dataset, device, monitor, n_estimators=2, max_depth=3)
     model = boosted(dataset, device, monitor, n_estimators=4, max_depth=3)
     assert Booster(model).fingerprint == fit(data, n_estimators=4, max_depth=3).fingerprint
+
+
+@pytest.mark.filterwarnings("ignore:No tree of this fit")
+def test_trees_without_splits_are_applied_to_the_bins(device):
+    data = {"X": np.ones((N, 2)), "y": np.arange(N), "base_margin": np.ones(N)}
+    model = fit(data, n_estimators=1)._model
+    scores = to_host(raw_scores(model, prepared(data, device), device))
+    np.testing.assert_array_equal(scores, np.full((1, N), (N - 1) / 2))
 
 
 def test_trees_from_other_cuts_are_refused_by_the_bins(device):

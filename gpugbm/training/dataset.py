@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,8 +38,11 @@ class BinnedDataset:
         if self.raw_tables is not None:
             blocks.add_scores(trees, self.raw_tables, scores, device)
         elif trees:
-            table = BinnedTable(self.layout, self.bins, self._split_features(trees), device)
-            blocks.add_scores(trees, [table], scores, device)
+            features = self._split_features(trees)
+            table = BinnedTable(self.layout, self.bins, features, device)
+            blocks.add_scores(
+                [_renumbered(tree, features) for tree in trees], [table], scores, device
+            )
 
     def _split_features(self, trees: Sequence[Tree]) -> np.ndarray:
         """The features that the trees split on. Raises unless every threshold is a bin's edge."""
@@ -53,7 +56,7 @@ class BinnedDataset:
         for feature, values in thresholds.items():
             if not values <= set(self.layout.edges_of(feature).tolist()):
                 raise ValueError(f"The trees split column {feature} inside one of its bins.")
-        return np.array(sorted(thresholds), np.int32)
+        return np.array(sorted(thresholds) or [0], np.int32)  # A table needs a column.
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,3 +82,9 @@ def raw_scores(model: Model, dataset: BinnedDataset | EvalDataset, device: Devic
     scores[...] = device.asarray(start)
     dataset.add_scores(model.trees, scores, device)
     return scores
+
+
+def _renumbered(tree: Tree, features: np.ndarray) -> Tree:
+    """The tree for a table of only these features: with [2, 5, 9], a split on 5 is one on 1."""
+    columns = np.searchsorted(features, tree.feature).astype(np.int32)
+    return replace(tree, feature=np.where(tree.feature == LEAF, LEAF, columns))

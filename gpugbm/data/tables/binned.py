@@ -15,86 +15,107 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpugbm.data.arrays import FLOAT64, expand_indptr
+from gpugbm.data.arrays import FLOAT64
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.data.blocks import bounded, fixed_slices
 from gpugbm.data.tables.base import Compressed, Table
 from gpugbm_kernels.device import Array, Device
-from gpugbm_kernels.layout import NONE, BinnedMatrix
+from gpugbm_kernels.layout import BYTE_BINS, NONE, BinnedMatrix
 
-# Rows are read as entries if the table has this many times more cells than stored values.
+# Rows are read as sparse if the table has this many times more cells than stored values.
 _SPARSE_RATIO = 8
+# This keeps a block, with its temporaries, too small to matter to the estimate of a fit's memory.
+_MOST_BLOCK_CELLS = 1 << 21
 
 
 class BinnedTable(Table):
-    """Only the `wanted` features are decoded. All others read as zero."""
+    """Its columns are only the `wanted` features, which are ascending, so no others are decoded."""
 
     dtype = FLOAT64
 
     def __init__(
         self, layout: BinLayout, bins: BinnedMatrix, wanted: np.ndarray, device: Device
     ) -> None:
-        features = layout.features
         self._bins, self._xp = bins, device.xp
-        self.n_rows, self.n_columns = bins.by_column.shape[1], len(features)
+        self.n_rows, self.n_columns = bins.by_column.shape[1], len(wanted)
         self.on_gpu = device.kind == "cuda"
+        features, values = layout.features[wanted], [_bin_values(layout, one) for one in wanted]
 
-        # For each position in a histogram: the value that it reads as, and its feature.
-        feature_of, bin_of, positions = layout.list_bins()
-        values, feature_at = layout.edges.copy(), np.zeros(layout.n_bins, np.int32)
-        values[positions[bin_of == features["n_bins"][feature_of]]] = np.nan
-        values[positions[bin_of == features["zero_bin"][feature_of]]] = 0.0
-        values[positions[~np.isin(feature_of, wanted)]] = 0.0
-        feature_at[positions] = feature_of
-        self._values, self._feature_at = device.asarray(values), device.asarray(feature_at)
+        # A feature that is stored in a byte gets a table with its value for each value of the byte.
+        in_bytes = np.flatnonzero(features["byte_column"] != NONE)
+        by_byte = np.empty((len(in_bytes), BYTE_BINS))
+        for table, column in zip(by_byte, in_bytes, strict=True):
+            numbers = (np.arange(BYTE_BINS) & features["mask"][column]) >> features["shift"][column]
+            table[:] = values[column].take(numbers, mode="clip")
+        self._in_bytes, self._by_byte = device.asarray(in_bytes), device.asarray(by_byte.ravel())
+        self._byte_columns = device.asarray(features["byte_column"][in_bytes])
 
-        in_bytes = wanted[features["byte_column"][wanted] != NONE]
-        self._byte_features = device.asarray(in_bytes)
-        self._byte_column, self._mask, self._shift, self._offset = (
-            device.asarray(features[name][in_bytes])
-            for name in ("byte_column", "mask", "shift", "offset")
+        # An entry is a bin's position in a histogram, so the wanted bins are listed by position.
+        # The last item is a position that no entry has, which gives every search something to find.
+        with_entries = np.flatnonzero(features["byte_column"] == NONE)
+        sizes = features["size"][with_entries]
+        positions = [features["offset"][one] + np.arange(len(values[one])) for one in with_entries]
+        self._positions, self._columns, self._values = (
+            device.asarray(np.concatenate([*arrays, [last]]))
+            for arrays, last in [
+                (positions, layout.n_bins),
+                ([np.repeat(with_entries, sizes)], 0),
+                ([values[column] for column in with_entries], 0.0),
+            ]
         )
-        entries_per_row = len(bins.entries) // max(self.n_rows, 1) + 1
-        self._stored_per_row = len(layout.byte_features) + entries_per_row
+        entries_per_row = len(bins.entries) // max(self.n_rows, 1) if len(with_entries) else 0
+        self._stored_per_row = len(in_bytes) + entries_per_row + 1
         self.is_sparse = self._stored_per_row * _SPARSE_RATIO < self.n_columns
 
+    def block_cells(self, device: Device) -> int:
+        return min(super().block_cells(device), _MOST_BLOCK_CELLS)
+
     def row_blocks(self, cells: int) -> Iterator[slice]:
-        width = self._stored_per_row if self.is_sparse else self.n_columns
+        width = self._stored_per_row + (0 if self.is_sparse else self.n_columns)
         return fixed_slices(0, self.n_rows, cells // width)
 
     def dense(self, rows: slice, columns: slice) -> Array:
         rows = bounded(rows, self.n_rows)
-        by_feature = self._xp.zeros((self.n_columns, rows.stop - rows.start))
-        by_feature[self._byte_features] = self._decode_bytes(rows)
-        at, features, values = self._decode_entries(rows)
-        by_feature[features, at] = values
-        return by_feature[columns].T
+        by_column = self._decode_bytes(rows)
+        if len(by_column) < self.n_columns:
+            from_bytes = by_column
+            by_column = self._xp.zeros((self.n_columns, rows.stop - rows.start))
+            by_column[self._in_bytes] = from_bytes
+            entry_rows, entry_columns, values = self._decode_entries(rows)
+            by_column[entry_columns, entry_rows] = values
+        return by_column[columns].T
 
     def csr(self, rows: slice) -> Compressed:
         xp, rows = self._xp, bounded(rows, self.n_rows)
         decoded = self._decode_bytes(rows)
         which, byte_rows = xp.nonzero(decoded)
-        from_bytes = byte_rows, self._byte_features[which], decoded[which, byte_rows]
-        at, features, values = map(
+        from_bytes = byte_rows, self._in_bytes[which], decoded[which, byte_rows]
+        entry_rows, columns, values = map(
             xp.concatenate, zip(from_bytes, self._decode_entries(rows), strict=True)
         )
-        order = xp.argsort(at * self.n_columns + features)
-        indptr = xp.searchsorted(at[order], xp.arange(rows.stop - rows.start + 1))
-        return indptr, features[order].astype(np.int32), values[order]
+        order = xp.argsort(entry_rows * self.n_columns + columns)
+        indptr = xp.searchsorted(entry_rows[order], xp.arange(rows.stop - rows.start + 1))
+        return indptr, columns[order].astype(np.int32), values[order]
 
     def _decode_bytes(self, rows: slice) -> Array:
-        """The values of the wanted features that are stored in bytes: float64 [feature, row]."""
-        stored = self._bins.by_column[:, rows][self._byte_column]
-        bins = (stored & self._mask[:, None]) >> self._shift[:, None]
-        return self._values[self._offset[:, None] + bins]
+        """The values of the columns that are stored in bytes: float64 [column, row]."""
+        stored = self._bins.by_column[:, rows][self._byte_columns]
+        table_starts = self._xp.arange(len(stored)) * BYTE_BINS
+        return self._by_byte.take(table_starts[:, None] + stored)
 
     def _decode_entries(self, rows: slice) -> tuple[Array, Array, Array]:
-        """The row within the block, the feature and the value of each wanted entry."""
-        starts = self._bins.entry_starts[rows.start : rows.stop + 1]
-        if not len(starts):
-            return self._xp.empty(0, np.int64), self._feature_at[:0], self._values[:0]
-        positions = self._bins.entries[int(starts[0]) : int(starts[-1])]
-        values = self._values[positions]
-        kept = self._xp.flatnonzero(values)
-        at = expand_indptr(starts - starts[0], len(positions))
-        return at[kept], self._feature_at[positions[kept]], values[kept]
+        """The row within the block, the column and the value of each wanted entry."""
+        xp, starts = self._xp, self._bins.entry_starts[rows.start : rows.stop + 1]
+        entries = self._bins.entries[int(starts[0]) : int(starts[-1])].astype(np.int64)
+        found = xp.searchsorted(self._positions, entries)
+        kept = xp.flatnonzero(self._positions[found] == entries)
+        entry_rows = xp.searchsorted(starts, kept + starts[0], side="right") - 1
+        return entry_rows, self._columns[found[kept]], self._values[found[kept]]
+
+
+def _bin_values(layout: BinLayout, feature: int) -> np.ndarray:
+    """The value that each of a feature's bins reads as."""
+    record = layout.features[feature]
+    values = np.append(layout.edges_of(feature), np.nan)[: record["size"]]
+    values[record["zero_bin"]] = 0.0
+    return values
