@@ -37,7 +37,7 @@ class Booster:
         The training data's column names, in order; None if it had none.
     """
 
-    def __init__(self, model: object = None, /, *arguments: object, **options: object) -> None:
+    def __init__(self, model: object = None, *arguments: object, **options: object) -> None:
         # It takes any arguments, so that a call in XGBoost's style gets this advice.
         if not isinstance(model, Model):
             raise TypeError(
@@ -263,14 +263,14 @@ class Booster:
         ValueError
             If the file is damaged, is not a gpugbm model, or has a newer format.
         """
-        return cls(model_file.read(path))
+        return cls(model=model_file.read(path))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the model file's versioned document, so that later releases open it."""
         return model_file.to_document(self._model)
 
     def __setstate__(self, document: dict[str, Any]) -> None:
-        self._model = model_file.from_document(document)
+        vars(self).update(vars(type(self)(model=model_file.from_document(document))))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It never changes.

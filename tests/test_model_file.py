@@ -320,3 +320,16 @@ def test_version_1_still_opens_and_predicts_the_same():
         assert booster.classes.tolist() == expected["classes"]
         assert booster.fingerprint == expected["fingerprint"]
     assert json.loads(path.read_text())["version"] == 1 <= model_file.VERSION
+
+
+class TaggedBooster(Booster):
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        self.tag = "mine"
+
+
+def test_a_subclass_loads_and_unpickles_through_its_constructor(tmp_path):
+    booster = random_booster()
+    booster.save(tmp_path / "model.json")
+    again = pickle.loads(pickle.dumps(TaggedBooster.load(tmp_path / "model.json")))
+    assert (again.tag, again.fingerprint) == ("mine", booster.fingerprint)

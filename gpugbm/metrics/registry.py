@@ -74,11 +74,12 @@ def _built_in(trained: Objective) -> dict[str, MetricSpec]:
     """
     is_classifier = trained.task == "classification"
     losses = (trained if type(trained) is one else one() for one in OBJECTIVES)
-    return {
+    of_losses = {
         loss.name: MetricSpec(partial(means.mean_of, loss.loss), needs_calibration=is_classifier)
         for loss in losses
         if loss.can_evaluate(trained)
-    } | (_CLASSIFICATION if is_classifier else _REGRESSION)
+    }
+    return of_losses | _CLASSIFICATION if is_classifier else _REGRESSION | of_losses
 
 
 _REGRESSION = {"rmse": MetricSpec(means.root_mean_squared_error)}
