@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 DEPTH, N_COLUMNS = 8, 28
 MIDDLE = 25  # the round that is counted
 SMALL, LARGE = 100_000, 200_000
-HOT = ("add_bytes", "count_exponents", "search_numbers", "partition", "reach_leaves", "_derive")
+HOT = ("add_bytes", "count_exponents", "search_numbers", "partition", "reach_leaves", "derive")
 
 
 @functools.cache

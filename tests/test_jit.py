@@ -1,4 +1,5 @@
 import ctypes
+import runpy
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -160,3 +161,15 @@ def test_other_threads_compile_too():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(uncached_kernel("cpu", lambda: None), values).result()
     assert values[0] == 1
+
+
+def test_an_edit_to_an_objective_renames_its_kernel(tmp_path):
+    def name_with(body):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        folder.mkdir()
+        (folder / "loss.py").write_text("def derivatives(): return helper()")
+        (folder / "helper.py").write_text(f"def helper(): return {body}")
+        derivatives = runpy.run_path(str(folder / "loss.py"))["derivatives"]
+        return caching.name_after(lambda: None, derivatives).__qualname__
+
+    assert name_with(1) == name_with(1) != name_with(2)

@@ -46,5 +46,5 @@ def name_after(function: Callable[..., Any], callee: Callable[..., Any]) -> Call
     The name includes a digest of the callee's folder, so that an edit there is a miss too.
     """
     digest = _digest(Path(inspect.getfile(callee)).parent, "")
-    function.__qualname__ = f"{function.__name__}.v{digest}.{callee.__qualname__}"
+    function.__qualname__ = f"v{digest}.{callee.__qualname__}.{function.__name__}"
     return function
