@@ -1,6 +1,7 @@
 """Hands a model to XGBoost, and warns of each way in which XGBoost could predict differently."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from gpugbm.export import ubjson
 from gpugbm.export.xgboost_categories import can_be_own_codes, in_code_order, is_storable, is_text
 from gpugbm.export.xgboost_document import FORMAT_VERSION, to_document, to_float32
 from gpugbm.model.model import Model
-from gpugbm.model.tree import LEAF, Tree
+from gpugbm.model.tree import Tree, thresholds_by_feature
 from gpugbm.notices import warn
 from gpugbm.objectives.links import LOGIT
 
@@ -110,16 +111,13 @@ def _coarse_columns(trees: Sequence[Tree]) -> list[int]:
     Rounding either merges one of them with another or with zero, or one is so large that float32 no
     longer tells the whole numbers near it apart.
     """
-    thresholds: dict[int, set[float]] = {}
-    for tree in trees:
-        splits = (tree.feature != LEAF) & np.isfinite(tree.threshold)
-        for column, value in zip(
-            tree.feature[splits].tolist(), tree.threshold[splits], strict=True
-        ):
-            thresholds.setdefault(column, {0.0}).add(value)
+    finite = {
+        column: {0.0, *filter(math.isfinite, values)}
+        for column, values in thresholds_by_feature(trees).items()
+    }
     return [
         column
-        for column, values in sorted(thresholds.items())
+        for column, values in finite.items()
         if max(map(abs, values)) > _MAX_EXACT_FLOAT32_INTEGER
         or len(np.unique(to_float32(list(values)))) < len(values)
     ]

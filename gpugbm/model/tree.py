@@ -1,5 +1,7 @@
 """One trained tree."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,3 +34,15 @@ class Tree:
     cover: np.ndarray  # float64; the sum of their hessians
     # For each categorical split, the ascending int32 codes that go left.
     categories: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+def thresholds_by_feature(trees: Iterable[Tree]) -> dict[int, set[float]]:
+    """The features that the trees split on, ascending, each with its distinct thresholds."""
+    thresholds = defaultdict(set)
+    for tree in trees:
+        splits = tree.feature != LEAF
+        for feature, threshold in zip(
+            tree.feature[splits].tolist(), tree.threshold[splits].tolist(), strict=True
+        ):
+            thresholds[feature].add(threshold)
+    return dict(sorted(thresholds.items()))

@@ -1,6 +1,5 @@
 """What the first stage of a fit hands to the second: one rank's rows, ready to boost on."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,7 @@ from gpugbm.data.tables.base import Mismatch, Table
 from gpugbm.data.tables.binned import BinnedTable
 from gpugbm.model import blocks
 from gpugbm.model.model import Model
-from gpugbm.model.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, Tree, thresholds_by_feature
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import BinnedMatrix
 
@@ -46,17 +45,11 @@ class BinnedDataset:
 
     def _split_features(self, trees: Sequence[Tree]) -> np.ndarray:
         """The features that the trees split on. Raises unless every threshold is a bin's edge."""
-        thresholds = defaultdict(set)
-        for tree in trees:
-            splits = tree.feature != LEAF
-            for feature, threshold in zip(
-                tree.feature[splits].tolist(), tree.threshold[splits].tolist(), strict=True
-            ):
-                thresholds[feature].add(threshold)
+        thresholds = thresholds_by_feature(trees)
         for feature, values in thresholds.items():
             if not values <= set(self.layout.edges_of(feature).tolist()):
                 raise ValueError(f"The trees split column {feature} inside one of its bins.")
-        return np.array(sorted(thresholds) or [0], np.int32)  # A table needs a column.
+        return np.array(list(thresholds) or [0], np.int32)  # A table needs a column.
 
 
 @dataclass(frozen=True, eq=False)
