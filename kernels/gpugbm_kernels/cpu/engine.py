@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugbm_kernels import growth
-from gpugbm_kernels.cpu import fixed_point, histogram, partition, split
+from gpugbm_kernels.cpu import exponents, fixed_point, histogram, partition, split
 from gpugbm_kernels.cpu.histogram import ActiveFeatures, LocalHistogram
 from gpugbm_kernels.cpu.intrinsics import atomic_load, fetch_add, pointer, yield_core
 from gpugbm_kernels.cpu.jit import inlined_early, kernel
@@ -94,10 +94,10 @@ def _do_task(
     row_slice = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
         pairs = rows.gradients[state.output][row_slice]
-        histogram.count_exponents(pairs, local, buffers.exponents)
+        exponents.count_exponents(pairs, local, buffers.exponents)
         if len(rows.repeats):
             repeats = rows.repeats[row_slice]
-            histogram.count_repeated_exponents(pairs, repeats, local, buffers.exponents[2:])
+            exponents.count_repeated_exponents(pairs, repeats, local, buffers.exponents[2:])
     elif stage == _PACK_GRADIENTS:
         scales = state.gradient_scale, state.hessian_scale
         fixed_point.pack_gradients(

@@ -7,8 +7,7 @@ narrow table holds both sums of a bin in one word (see `cpu/fixed_point.py`), so
 for each column and the table stays in a near cache. Before a sum could overflow, the narrow table
 is emptied into a wide one, to which outliers go directly.
 
-Features that are stored as entries are summed by `add_entries`. The file ends with the histogram of
-the gradients' exponents, from which the fixed-point scales are chosen.
+Features that are stored as entries are summed by `add_entries`.
 
 In the loops below, `order` is a segment of `RowBuffers.order`, `group` is one group of
 `BinnedMatrix.by_row`, `pairs` is one output's `RowBuffers.gradients`, and `packed` is the same as
@@ -30,14 +29,13 @@ from gpugbm_kernels.cpu.intrinsics import (
     yield_core,
 )
 from gpugbm_kernels.cpu.jit import kernel, subroutine
-from gpugbm_kernels.fixed_point import USUAL_BITS, repeated_exponent
+from gpugbm_kernels.fixed_point import USUAL_BITS
 from gpugbm_kernels.growth import count_rows
 from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
     GROUP_WIDTH,
-    N_EXPONENTS,
     NONE,
     PREFETCH_ROWS,
     BinnedMatrix,
@@ -50,7 +48,7 @@ from gpugbm_kernels.sampling import is_in_tree
 _QUAD = 4  # the unrolled loop over columns can stop only after 4 * k or 4 * k + 1 of them
 # Words from one column's table to the next. It is a cache line more than the bins need, as with a
 # power of two the same bin of all columns would compete for a few cache sets.
-_STRIDE = BYTE_BINS + 8
+LOCAL_STRIDE = BYTE_BINS + 8
 _NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # the most packed rows whose sums fit 32 bits
 _NEAR_PREFETCH_ROWS = 24  # any farther ahead would push the narrow table out of the nearest cache
 _MIN_PART_ROWS = 4096  # a part with fewer rows does not pay for merging its table
@@ -113,15 +111,15 @@ def _list_columns(buffers: TreeBuffers, active: ActiveFeatures) -> None:
 class LocalHistogram(NamedTuple):
     """A thread's own sums for one group. They are all zero between tasks.
 
-    Both tables have the cell `i * _STRIDE + byte` for a byte of the `i`th active column.
+    Both tables have the cell `i * LOCAL_STRIDE + byte` for a byte of the `i`th active column.
     """
 
-    narrow: np.ndarray  # int64 [GROUP_WIDTH * _STRIDE]: packed words
-    wide: np.ndarray  # int64 [GROUP_WIDTH * _STRIDE * 2]: gradient and hessian
+    narrow: np.ndarray  # int64 [GROUP_WIDTH * LOCAL_STRIDE]: packed words
+    wide: np.ndarray  # int64 [GROUP_WIDTH * LOCAL_STRIDE * 2]: gradient and hessian
 
 
 def make_local_histogram() -> LocalHistogram:
-    size = GROUP_WIDTH * _STRIDE
+    size = GROUP_WIDTH * LOCAL_STRIDE
     return LocalHistogram(np.zeros(size, np.int64), np.zeros(2 * size, np.int64))
 
 
@@ -151,7 +149,7 @@ def _add_cells(
         if quad >= n_columns:
             break
         for i in range(quad, quad + _QUAD):
-            narrow[i * _STRIDE + row_bytes[active_columns[i] if has_gaps else i]] += word
+            narrow[i * LOCAL_STRIDE + row_bytes[active_columns[i] if has_gaps else i]] += word
             if i == quad and i + 1 == n_columns:
                 return
 
@@ -209,7 +207,7 @@ def _add_segment(
     wide, spilled, i = pointer(local.wide), False, 0
     while i < len(order):
         if room == 0:
-            _unpack_sums(pointer(local.narrow), len(active_columns) * _STRIDE, wide, -1)
+            _unpack_sums(pointer(local.narrow), len(active_columns) * LOCAL_STRIDE, wide, -1)
             room, spilled = _NARROW_ROWS, True
         stop = min(i + room, len(order))
         reached = _add_rows(group, active_columns, order[:stop], packed, local.narrow, i)
@@ -218,7 +216,9 @@ def _add_segment(
             gradient, hessian = quantise(pointer(pairs), int64(order[i]), scales)
             row_bytes = pointer(group[order[i]])
             for column in range(len(active_columns)):
-                cell = advance(wide, 2 * (column * _STRIDE + row_bytes[active_columns[column]]))
+                cell = advance(
+                    wide, 2 * (column * LOCAL_STRIDE + row_bytes[active_columns[column]])
+                )
                 cell[0], cell[1] = cell[0] + gradient, cell[1] + hessian
             i, spilled = i + 1, True
     return room, spilled
@@ -261,8 +261,11 @@ def _merge(
 ) -> None:
     """Move a thread's sums for one group into `histogram`, and leave `local` zero."""
     for i in range(len(active_columns)):
-        column, narrow = columns[active_columns[i]], advance(pointer(local.narrow), i * _STRIDE)
-        wide = advance(pointer(local.wide), 2 * i * _STRIDE)
+        column, narrow = (
+            columns[active_columns[i]],
+            advance(pointer(local.narrow), i * LOCAL_STRIDE),
+        )
+        wide = advance(pointer(local.wide), 2 * i * LOCAL_STRIDE)
         sums = advance(pointer(histogram), 2 * column.offset)
         if column.size == 0:  # a padding column, whose bytes are all zero
             narrow[0] = wide[0] = wide[1] = 0
@@ -420,42 +423,3 @@ def add_entries(
         for word in range(local_sums.size):
             total[word], own[word] = (total[word] & keep_mask) + own[word], 0
         _release_histogram(lock, n_parts)
-
-
-@subroutine
-def count_exponents(pairs: np.ndarray, local: LocalHistogram, exponents: np.ndarray) -> None:
-    """Add the exponents of some rows' gradients and hessians to `exponents[0]` and `[1]`.
-
-    Consecutive rows tend to have the same exponent, and increments of one counter would wait for
-    each other. So the values take turns among eight copies of the counters, which borrow the narrow
-    table: gradients use the even copies, and hessians the odd ones.
-    """
-    words, copies = pointer(pairs.view(np.uint32)), pointer(local.narrow)
-    for i in range(2 * len(pairs)):
-        copies[(i & 7) * _STRIDE + ((int64(words[i]) >> 23) & 0xFF)] += 1
-    _merge_exponents(copies, exponents)
-
-
-@subroutine
-def count_repeated_exponents(
-    pairs: np.ndarray, repeats: np.ndarray, local: LocalHistogram, exponents: np.ndarray
-) -> None:
-    """As `count_exponents`, but a row with n repeats counts as n rows with 1 / n of its values."""
-    floats, copies = pointer(pairs), pointer(local.narrow)
-    for i in range(2 * len(repeats)):
-        count = repeats[i >> 1]
-        copies[(i & 7) * _STRIDE + repeated_exponent(floats[i], count)] += count
-    _merge_exponents(copies, exponents)
-
-
-@inlined
-def _merge_exponents(copies: Any, exponents: np.ndarray) -> None:
-    """Add the copies to the counts that all threads share, and leave them zero."""
-    for side in range(2):
-        for exponent in range(N_EXPONENTS):
-            count = 0
-            for copy in range(side, 8, 2):
-                count += copies[copy * _STRIDE + exponent]
-                copies[copy * _STRIDE + exponent] = 0
-            if count:
-                fetch_add(pointer(exponents), side * N_EXPONENTS + exponent, count)
