@@ -22,7 +22,7 @@ from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.prepare import prepare
 from gpugbm_kernels.device import to_host
 from gpugbm_kernels.layout import NONE
-from tests.training import awkward_columns, few_valued_columns, fit
+from tests.training import awkward_columns, deal, few_valued_columns, fit, fit_on_ranks
 
 N = 600
 
@@ -99,6 +99,17 @@ def test_trees_give_the_bins_the_scores_that_they_give_the_raw_rows(
     monkeypatch.setattr(binned, "_SPARSE_RATIO", 0 if as_sparse else 10**6)
     scores = to_host(raw_scores(booster._model, dataset, device))
     np.testing.assert_array_equal(scores.T, booster.predict(data["X"], raw=True, device="cpu"))
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_several_ranks_apply_trees_to_their_bins_as_one_does(name, device):
+    """Over a margin, the second round starts from the first round's trees applied to the bins."""
+    rng = np.random.default_rng(4)
+    data = {"X": CONTAINERS[name](rng), "y": rng.normal(size=N), "base_margin": rng.random(N)}
+    params = {"n_estimators": 2, "max_depth": 4, "max_bin": 32}
+    by_rank = deal(data, [N - 150, 0, 150], 3)  # Rank 1 has no rows.
+    on_ranks = fit_on_ranks(by_rank, [device.kind, device.kind, "cpu"], **params)
+    assert on_ranks.fingerprint == fit(data, **params).fingerprint
 
 
 def test_a_fit_goes_on_from_its_bins_alone(device):
