@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 from gpugbm.data.schema import Schema
+from gpugbm.fold_plan import FoldPlan
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
@@ -32,6 +33,7 @@ class Job:
     wants_digest: bool = False  # whether `Observer.begin` needs a digest of the data
     has_checkpoints: bool = False
     has_callbacks: bool = False  # If so, the ranks wait for the observer's answer to each round.
+    folds: FoldPlan | None = None  # which rows to hold out; None trains on all
 
     @property
     def continues_a_model(self) -> bool:
