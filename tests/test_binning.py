@@ -92,7 +92,8 @@ def lay_out_features(sizes, nonzero_shares):
     counts = np.array(sizes) - 1
     values = np.concatenate([np.arange(count) + 0.5 for count in counts])
     n_nonzero = np.broadcast_to(np.multiply(nonzero_shares, 10_000), len(sizes))
-    cuts = Cuts(values, counts, np.zeros(len(sizes), bool), n_nonzero)
+    flags = np.zeros(len(sizes), bool)
+    cuts = Cuts(values, counts, flags, n_nonzero, flags)
     return lay_out_bins(cuts, Schema(len(sizes)), 10_000)
 
 

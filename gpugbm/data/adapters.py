@@ -5,6 +5,7 @@ nothing of the schema, which is inferred from adapters and then turns them into 
 `open_adapter` is the entry point for X, and `open_columns` for y and the other per-row arguments.
 """
 
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -293,6 +294,16 @@ def open_columns(values: Any) -> tuple[int, list[Column], bool]:
         adapter = ArrayAdapter(array if is_matrix else array[:, None])
     columns = [adapter.column(position) for position in range(adapter.n_columns)]
     return adapter.n_rows, columns, is_matrix
+
+
+def copy_columns(values: Any) -> Any:
+    """A per-row argument that reads as `values` does, but shares no memory with it."""
+    if is_cudf(values):
+        with on_default_stream():
+            return values.copy(deep=True)
+    if _open_series(values) or _open_frame(values):
+        return pickle.loads(pickle.dumps(values))  # Polars's own copies share their buffers.
+    return as_array(values).copy()
 
 
 def _open_series(values: Any) -> Column | None:

@@ -36,6 +36,14 @@ def bin_rows(tables: Sequence[Table], layout: BinLayout, device: Device) -> Binn
     )
 
 
+def move_bins(bins: BinnedMatrix, device: Device) -> BinnedMatrix:
+    """A copy of the other device's bins on this one."""
+    by_row = _aligned_bytes(bins.by_row.shape, device)
+    for group, rows in enumerate(bins.by_row):  # one at a time, as each passes through a temporary
+        by_row[group] = device.asarray(rows)
+    return BinnedMatrix(by_row, *map(device.asarray, bins[1:]))
+
+
 def _block_cells(table: Table, device: Device) -> int:
     """A block's size. A wide table gets larger ones, as each block fetches all features' edges."""
     cells = table.block_cells(device)

@@ -52,6 +52,7 @@ class Cuts:
     counts: np.ndarray  # int64 [column]: how many cuts it has
     has_missing: np.ndarray  # bool [column]
     n_nonzero: np.ndarray  # int64 [column]: its nonzero values, missing ones included
+    is_by_weight: np.ndarray  # bool [column]: it has more values than bins, so weights move its cuts
 
 
 def find_cuts(
@@ -177,7 +178,8 @@ def _cut_batch(
     # The greatest key in each bin, as [column, bin]. If a column has no more distinct keys than
     # bins, these are simply its keys. NaN's key, `missing`, sorts last, and so serves as padding.
     maxima = statistics.list_distinct(int(n_bins.max()))
-    many = np.flatnonzero(maxima[columns, n_bins] != statistics.missing)
+    is_by_weight = maxima[columns, n_bins] != statistics.missing
+    many = np.flatnonzero(is_by_weight)
     if len(many):
         found = _quantile_maxima(statistics, many, n_bins[many])
         maxima[many] = statistics.missing
@@ -198,6 +200,7 @@ def _cut_batch(
         np.bincount(column_of[has_next], minlength=statistics.n_runs),
         has_missing,
         n_nonzero,
+        is_by_weight,
     )
 
 
