@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpugbm.estimators import GBMClassifier as GBMClassifier
     from gpugbm.estimators import GBMRanker as GBMRanker
     from gpugbm.estimators import GBMRegressor as GBMRegressor
+    from gpugbm.estimators.dataset import Dataset as Dataset
     from gpugbm.estimators.eval_set import EvalSet as EvalSet
     from gpugbm.metrics import Metric as Metric
     from gpugbm.objectives import Huber as Huber
@@ -35,6 +36,7 @@ _MODULE_OF = {
     "DaskGBMClassifier": "dask.estimators",
     "DaskGBMRanker": "dask.estimators",
     "DaskGBMRegressor": "dask.estimators",
+    "Dataset": "estimators.dataset",
     "EvalSet": "estimators.eval_set",
     "GBMClassifier": "estimators",
     "GBMRanker": "estimators",

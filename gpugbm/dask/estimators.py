@@ -26,6 +26,7 @@ from gpugbm.dask.versions import check_worker_versions
 from gpugbm.data.partition import Partition
 from gpugbm.data.tables.read import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
+from gpugbm.estimators.handle import Execution
 from gpugbm.estimators.prediction import Predict, RowResult, find_leaves
 from gpugbm.estimators.scoring import score_inputs
 from gpugbm.job import Job
@@ -54,8 +55,8 @@ class DaskGBM(GBM):
     _local: ClassVar[type[GBM]]
 
     client: Client | None = None
-    timeout: float = 60.0
-    on_worker_loss: Policy = "resume"
+    timeout: float = Execution.timeout
+    on_worker_loss: Policy = Execution.on_worker_loss
 
     def to_local(self) -> Any:
         """Make the same estimator for data in memory.
@@ -71,12 +72,17 @@ class DaskGBM(GBM):
         vars(local).update(state)
         return local
 
-    def _train(
-        self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
-    ) -> Report:
+    @property
+    def _execution(self) -> Execution:
         timeout = check_number("timeout", self.timeout, positive=True)
         if not callable(self.on_worker_loss):
             check_choice("on_worker_loss", self.on_worker_loss, ACTIONS)
+        return Execution(self.device, self.n_jobs, True, self.client, timeout, self.on_worker_loss)
+
+    def _train(
+        self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
+    ) -> Report:
+        timeout = self._execution.timeout
         # Each set goes by the prefix with which errors and warnings about it start.
         prefixes = ["", *(f"eval set {name!r}: " for name in job.eval_names)]
         sets = dict(zip(prefixes, [data, *eval_data], strict=True))

@@ -44,13 +44,22 @@ def _types_in(values: Sequence[Any]) -> set[type]:
     return types
 
 
+def is_dask_collection(values: Any) -> bool:
+    """Whether it is a Dask array, frame or series, told without importing Dask."""
+    return _is_from_dask(values) and hasattr(type(values), "npartitions")
+
+
+def _is_from_dask(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] in ("dask", "dask_cudf", "distributed")
+
+
 def refuse_lazy(values: Any) -> None:
     """Raise for Dask's objects, which NumPy would silently compute and gather, however large."""
     first = values[0] if isinstance(values, list | tuple) and values else values
-    if type(first).__module__.partition(".")[0] not in ("dask", "dask_cudf", "distributed"):
+    if not _is_from_dask(first):
         return
     name = type(first).__name__
-    if first is values and hasattr(type(values), "npartitions"):
+    if is_dask_collection(values):
         raise TypeError(
             f"A Dask {name.lower()} is lazy. Use a Dask estimator, or compute it first."
         )

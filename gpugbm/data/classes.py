@@ -5,6 +5,7 @@ is its position among them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpugbm.data.arrays import module_of, on_one_device
 from gpugbm.data.columns.base import Factorized, as_scalars
 from gpugbm.data.error_messages import listed
 from gpugbm.data.exact_sums import fixed_point
+from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.per_row import check_class_count
 from gpugbm.notices import Notice
 from gpugbm_kernels.device import Array, to_host
@@ -87,6 +89,37 @@ def check_class_weight(class_weight: Mapping[Any, float], classes: np.ndarray) -
             f"class_weight names {listed(spare)}, but the classes are "
             f"{listed(as_scalars(classes))}."
         )
+
+
+def refuse_zero_class_weight(class_weight: Any) -> None:
+    """For a fit that applies class weights only after binning, when no row can be left out."""
+    if isinstance(class_weight, Mapping) and not all(class_weight.values()):
+        labels = [label for label, weight in class_weight.items() if not weight]
+        raise ValueError(
+            f"class_weight is zero for {listed(labels)}, but a Dataset, cross-validation and "
+            "validation_fraction bin the rows before they apply it. Give those rows a "
+            "sample_weight of zero instead."
+        )
+
+
+def with_class_weight(info: MetaInfo, class_weight: Any, collective: Collective) -> MetaInfo:
+    """The rows, with their weights times a `class_weight` that has no zeros, or is None.
+
+    "balanced" goes by the rows of all ranks, so they must call this together.
+    """
+    if class_weight is None or info.classes is None:
+        return info
+    codes = info.target[0]
+    if not isinstance(class_weight, Mapping):
+        weight = balanced_weights(info.weight, codes, len(info.classes), collective)
+        return replace(info, weight=weight)
+    factors = np.array([class_weight.get(label, 1.0) for label in as_scalars(info.classes)])
+    weight = module_of(codes).asarray(factors)[codes.astype(np.intp)]
+    if info.weight is not None:
+        weight = np.multiply(*on_one_device([info.weight, weight]))
+        if ((weight == 0) | (weight == np.inf)).any():
+            raise ValueError("class_weight times sample_weight overflows, or underflows to zero.")
+    return replace(info, weight=weight)
 
 
 def balanced_weights(

@@ -52,7 +52,7 @@ class Cuts:
     counts: np.ndarray  # int64 [column]: how many cuts it has
     has_missing: np.ndarray  # bool [column]
     n_nonzero: np.ndarray  # int64 [column]: its nonzero values, missing ones included
-    is_by_weight: np.ndarray  # bool [column]: it has more values than bins, so weights move its cuts
+    is_by_weight: np.ndarray  # bool [column]: it has more values than bins, so weights move cuts
 
 
 def find_cuts(

@@ -2,14 +2,22 @@
 
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.arrays import count_codes
+from gpugbm.data.arrays import apply_mask, concatenate_rows, count_codes
 from gpugbm.data.exact_sums import exact_sum, integer_weights
 from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm_kernels.device import Array, Device, to_host
+
+
+class GivenRows(NamedTuple):
+    """Where a partition lies among all rows as the user gave them, whatever their weight."""
+
+    rows: range
+    row_mask: np.ndarray | None  # bool [row]: those of nonzero weight; None if all are
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +37,9 @@ class MetaInfo:
     # Where each of this rank's partitions lies among the rows of all ranks, in the user's order.
     row_ranges: tuple[range, ...]
     n_global_rows: int
+    groups: np.ndarray | None = None  # int64 [row], on the host; numbered as `qid` is
+    folds: np.ndarray | None = None  # int64 [row], on the host; -1 is in no fold
+    given_rows: tuple[GivenRows, ...] = ()  # of the same partitions as `row_ranges`
 
     @property
     def n_rows(self) -> int:
@@ -61,6 +72,13 @@ class MetaInfo:
             numbers[done : done + len(rows)] += rows.start - done
             done += len(rows)
         return numbers
+
+    def positions(self) -> np.ndarray:
+        """As `row_numbers`, but counting the rows of weight zero too: int64 [row], on the host."""
+        kept = [
+            apply_mask(np.arange(rows.start, rows.stop), mask) for rows, mask in self.given_rows
+        ]
+        return concatenate_rows(kept, np.empty(0, np.int64))
 
     def total_weight(self, collective: Collective) -> float:
         return self.n_global_rows if self.weight is None else exact_sum(self.weight, collective)

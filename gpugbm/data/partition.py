@@ -1,6 +1,6 @@
 """A partition: some rows as the user holds them, and the checks that need no other partition."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from gpugbm.data.per_row import read_row_values
 from gpugbm.limits import check_rows_on_worker
 from gpugbm.params import Task
 
-PER_ROW = ("y", "sample_weight", "base_margin", "qid")  # the arguments that go with X's rows
+# The arguments that go with X's rows.
+PER_ROW = ("y", "sample_weight", "base_margin", "qid", "groups", "folds")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Partition:
     qid: Any = None
     # Its number in a Dask collection, which orders the rows and names the partition in errors.
     index: int | None = None
+    _: KW_ONLY
+    groups: Any = None  # for cross-validation: rows of one group are held out together
+    folds: Any = None  # likewise: each row's fold, or -1 if it is never held out
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The per-row arguments that were given, by name."""
+        return {name: given for name in PER_ROW if (given := getattr(self, name)) is not None}
 
 
 class PartitionSummary(NamedTuple):
@@ -33,6 +42,7 @@ class PartitionSummary(NamedTuple):
     partition_index: int
     location: str  # for messages, such as "partition 3"
     n_rows: int  # of nonzero weight
+    n_given_rows: int
     n_columns: int
     names: tuple[str, ...] | None
     is_frame: bool
@@ -42,27 +52,30 @@ class PartitionSummary(NamedTuple):
 
 
 class CheckedPartition:
-    """A partition whose X is opened, though not yet read, and whose other arguments are read."""
+    """A partition whose X is opened, though not yet read, and whose other arguments are read.
+
+    Without a task, y is only copied; see `RowValues.copies`.
+    """
 
     def __init__(
         self,
         partition: Partition,
-        task: Task,
+        task: Task | None,
         eval_name: str | None = None,
         class_weight: Any = None,
     ) -> None:
         self.location = describe_location(partition.index, eval_name)
-        arguments = {name: getattr(partition, name) for name in PER_ROW}
         with error_context(self.location):
             self.adapter = adapter = open_adapter(partition.X)
             _check_size(adapter.n_rows, adapter.n_columns)
             self.values = read_row_values(
-                partition.X, adapter.n_rows, arguments, task, class_weight
+                partition.X, adapter.n_rows, partition.arguments, task, class_weight
             )
         self.summary = PartitionSummary(
             partition.index or 0,
             self.location,
             self.values.n_rows,
+            adapter.n_rows,
             adapter.n_columns,
             adapter.names,
             adapter.is_frame,

@@ -1,4 +1,4 @@
-"""Reads and checks the arguments that have a value for each row: y, weights, margins and qid.
+"""Reads and checks the arguments that have a value for each row, such as y and the weights.
 
 All of this concerns one partition, and needs no other rank. Unlike X, these values are copied.
 """
@@ -7,13 +7,13 @@ import hashlib
 import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.adapters import open_columns
-from gpugbm.data.arrays import apply_mask, as_floats, module_of, on_one_device
+from gpugbm.data.adapters import copy_columns, open_columns
+from gpugbm.data.arrays import EXACT_INTEGERS, apply_mask, as_floats, module_of, on_one_device
 from gpugbm.data.blocks import ALL
 from gpugbm.data.categories import canonical
 from gpugbm.data.columns.base import KIND_WORDS, MISSING, Factorized
@@ -39,14 +39,18 @@ class RowValues:
     weight: Array = None
     base_margin: Array = None
     qid: Array = None
+    groups: np.ndarray | None = None
+    folds: np.ndarray | None = None
     # A classifier has these in place of `target`, as the codes depend on all partitions' labels.
     labels: Factorized | None = None
     labels_in_use: np.ndarray = field(default_factory=lambda: np.empty(0))  # the levels that occur
     are_labels_stringified: bool = False  # see `Column.is_stringified`
+    # If no task was known, y is not read. This then has a copy of it and of any groups, by name.
+    copies: dict[str, Any] = field(default_factory=dict)
 
 
 def read_row_values(
-    X: Any, n_rows: int, given: Mapping[str, Any], task: Task, class_weight: Any
+    X: Any, n_rows: int, given: Mapping[str, Any], task: Task | None, class_weight: Any
 ) -> RowValues:
     """Read `fit`'s per-row arguments, which `given` holds by name, for an X of `n_rows`."""
     arguments = {}
@@ -73,18 +77,35 @@ def read_row_values(
         read.weight = apply_mask(weight, read.row_mask)
         read.n_rows = len(read.weight)
 
-    if labels is not None:
-        read.labels = y.refuse_missing(labels, read.row_mask)
-        read.labels_in_use = _labels_in_use(read.labels)
-        read.are_labels_stringified = y.columns[0].is_stringified
+    if task is None:
+        copied = arguments.keys() & {"y", "groups"}
+        read.copies = {name: copy_columns(arguments[name].given) for name in copied}
     else:
-        y = y.require_one_column() if task == "ranking" else y
-        read.target = y.finite_numbers(read.row_mask)
+        _add_target(read, y, task, labels)
     if "base_margin" in arguments:
         read.base_margin = arguments["base_margin"].finite_numbers(read.row_mask)
     if "qid" in arguments:
-        read.qid = _read_qid(arguments["qid"], read.row_mask)
+        read.qid = _read_ids(arguments["qid"], read.row_mask)
+    if "groups" in arguments:
+        read.groups = to_host(_read_ids(arguments["groups"], read.row_mask))
+    if "folds" in arguments:
+        read.folds = _read_folds(arguments["folds"], read.row_mask)
     return read
+
+
+def read_target(y: Any, row_mask: np.ndarray | None, task: Task) -> RowValues:
+    """Read the y that `read_row_values` has only copied, now that the task is known."""
+    argument = _Argument("y", y, None)
+    n_rows = argument.n_rows if row_mask is None else int(row_mask.sum())
+    read = RowValues(n_rows, row_mask=row_mask)
+    _add_target(read, argument, task, _read_labels(argument) if task == "classification" else None)
+    return read
+
+
+def read_column(name: Literal["groups", "folds"], values: Any) -> np.ndarray:
+    """Read one of these arguments from memory, without its X: int64 [row]."""
+    read = _read_folds if name == "folds" else _read_ids
+    return to_host(read(_Argument(name, values, None), None))
 
 
 def read_margin(base_margin: Any, X: Any, n_rows: int, n_outputs: int) -> Array:
@@ -100,18 +121,18 @@ def read_margin(base_margin: Any, X: Any, n_rows: int, n_outputs: int) -> Array:
 
 
 class _Argument:
-    """One per-row argument, opened and checked against the length of X. Errors carry its name.
+    """One per-row argument, checked against the length of X if that is given. Errors name it.
 
     A `row_mask` is as in `RowValues`. Rows that it leaves out are neither checked nor returned.
     """
 
-    def __init__(self, name: str, values: Any, n_rows: int) -> None:
+    def __init__(self, name: str, values: Any, n_rows: int | None) -> None:
         self.name = name
         self.given = unwrap(values)
         with error_context(name):
-            length, self.columns, self._is_matrix = open_columns(self.given)
-        if length != n_rows:
-            raise ValueError(f"X has {n_rows:,} rows, but {name} has {length:,}.")
+            self.n_rows, self.columns, self._is_matrix = open_columns(self.given)
+        if n_rows is not None and self.n_rows != n_rows:
+            raise ValueError(f"X has {n_rows:,} rows, but {name} has {self.n_rows:,}.")
 
     def require_one_column(self) -> Self:
         if len(self.columns) != 1:
@@ -155,6 +176,17 @@ class _Argument:
             raise ValueError(f"{self.name} {complaint} at row {rows[0]:,}{others}.")
 
 
+def _add_target(read: RowValues, y: _Argument, task: Task, labels: Factorized | None) -> None:
+    """Fill in the kept rows' targets or, for a classifier, their share of `labels`."""
+    if labels is not None:
+        read.labels = y.refuse_missing(labels, read.row_mask)
+        read.labels_in_use = _labels_in_use(read.labels)
+        read.are_labels_stringified = y.columns[0].is_stringified
+    else:
+        y = y.require_one_column() if task == "ranking" else y
+        read.target = y.finite_numbers(read.row_mask)
+
+
 def _read_labels(y: _Argument) -> Factorized:
     """A classifier's y. Times keep their own type, as predictions must compare equal to them."""
     codes, levels = y.require_one_column().factorize()
@@ -196,8 +228,18 @@ def _read_weight(values: _Argument) -> Array:
     return weight
 
 
-def _read_qid(values: _Argument, row_mask: np.ndarray | None) -> Array:
-    """Query ids as int64 [row]: whole numbers as they are, and others as 64-bit hashes.
+def _read_folds(values: _Argument, row_mask: np.ndarray | None) -> np.ndarray:
+    [folds] = to_host(values.require_one_column().finite_numbers(row_mask))
+    if len(bad := folds[(folds != np.rint(folds)) | (folds < -1) | (folds >= EXACT_INTEGERS)]):
+        raise ValueError(
+            f"folds holds {bad[0]:g}, but must hold each row's fold, a whole number from 0 up, or "
+            "-1 for a row that is never held out."
+        )
+    return folds.astype(np.int64)
+
+
+def _read_ids(values: _Argument, row_mask: np.ndarray | None) -> Array:
+    """Query or group ids as int64 [row]: whole numbers as they are, and others as 64-bit hashes.
 
     So all ranks give a query the same number without having to exchange their ids.
     """

@@ -1,6 +1,6 @@
 """Joins a rank's partitions into a shard, under the columns and classes that all ranks agree on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -12,22 +12,25 @@ from gpugbm.data.arrays import concatenate_rows
 from gpugbm.data.classes import (
     agree_classes,
     as_classes,
-    balanced_weights,
     check_class_weight,
     check_classes,
     class_codes,
+    with_class_weight,
 )
+from gpugbm.data.cudf_interop import to_pandas
 from gpugbm.data.error_messages import describe_location, error_context
 from gpugbm.data.infer_schema import extend_schema, infer_schema
-from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.meta_info import GivenRows, MetaInfo
 from gpugbm.data.partition import PER_ROW, CheckedPartition, Partition, PartitionSummary
+from gpugbm.data.per_row import RowValues, read_target
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables.base import Table
+from gpugbm.data.tables.base import Mismatch, Table
 from gpugbm.data.tables.read import read_adapter
 from gpugbm.data.tables.subset import select_rows
 from gpugbm.limits import check_rows_on_worker
 from gpugbm.notices import Notice
 from gpugbm.params import Params, Task
+from gpugbm_kernels.device import Array, to_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,15 +58,9 @@ def read_training_shard(
     class_weight = params.class_weight if params.task == "classification" else None
     builder = _ShardBuilder(partitions, params.task, None, class_weight, collective)
     summaries = builder.summaries
-
-    agreed = None
-    if params.task == "classification" or classes is not None:
-        labels = [(summary.location, summary.labels) for summary in summaries]
-        agreed = agree_classes(labels) if classes is None else as_classes(classes)
-        are_stringified = any(summary.are_labels_stringified for summary in summaries)
-        notices += check_classes(agreed, builder.n_global_rows, are_stringified)
-        if isinstance(class_weight, Mapping):
-            check_class_weight(class_weight, agreed)
+    agreed = _find_classes(summaries, params.task, classes, notices)
+    if agreed is not None and isinstance(class_weight, Mapping):
+        check_class_weight(class_weight, agreed)
 
     categorical = params.categorical_features
     if schema is None:
@@ -72,10 +69,71 @@ def read_training_shard(
         schema = extend_schema(schema, builder.partitions, categorical, collective, notices)
 
     shard = builder.build(schema, agreed)
-    if agreed is not None and class_weight == "balanced":
-        weight = balanced_weights(shard.info.weight, shard.info.target[0], len(agreed), collective)
-        shard = replace(shard, info=replace(shard.info, weight=weight))
+    if class_weight == "balanced":  # A dict has been applied already, as its zeros remove rows.
+        shard = replace(shard, info=with_class_weight(shard.info, class_weight, collective))
     return shard
+
+
+def read_shard_without_task(
+    partitions: Sequence[Partition],
+    categorical_features: Any,
+    collective: Collective,
+    notices: list[Notice],
+) -> tuple[Shard, "GivenTargets"]:
+    """As `read_training_shard`, for rows that any task may use. Their info has no targets yet."""
+    builder = _ShardBuilder(partitions, None, None, None, collective)
+    checked, summaries = builder.partitions, builder.summaries
+    schema = infer_schema(checked, summaries, categorical_features, collective, notices)
+    return builder.build(schema, None), GivenTargets(builder.all_partitions, builder.widths["y"])
+
+
+class GivenTargets:
+    """Copies of a rank's y as the user gave it, since only a task decides how it is read."""
+
+    def __init__(self, partitions: Sequence[CheckedPartition], width: int) -> None:
+        # By partition index, each partition's y and any groups, with the rows of weight zero.
+        self._copies = {one.summary.partition_index: one.values.copies for one in partitions}
+        self.n_rows = sum(one.summary.n_given_rows for one in partitions)
+        self._partitions = [
+            (one.summary, one.values.copies["y"], one.values.row_mask)
+            for one in partitions
+            if one.summary.n_rows
+        ]
+        self._width = width
+        # Only work that needs no other rank is cached. A fit that fails may leave the ranks with
+        # different caches, and they must still make the same collective calls in the next.
+        self._read: dict[Task, list[RowValues]] = {}
+
+    def add_to(
+        self,
+        info: MetaInfo,
+        task: Task,
+        classes: Sequence[object] | None,
+        collective: Collective,
+        notices: list[Notice],
+    ) -> MetaInfo:
+        """The rows' info as `read_training_shard` would give it, apart from class weights."""
+        if task not in self._read:
+            self._read[task] = list(self._read_for(task))
+        read = self._read[task]
+        mine = [
+            summary._replace(
+                labels=values.labels_in_use, are_labels_stringified=values.are_labels_stringified
+            )
+            for (summary, _, _), values in zip(self._partitions, read, strict=True)
+        ]
+        agreed = _find_classes(_with_rows(collective.allgather(mine)), task, classes, notices)
+        target = _join_targets(mine, read, agreed, self._width)
+        return _check_margin_width(replace(info, target=target, classes=agreed))
+
+    def fetch(self, name: str) -> dict[int, np.ndarray]:
+        """Each partition's y or groups as a host array, by the partition's index."""
+        return {index: to_host(to_pandas(copies[name])) for index, copies in self._copies.items()}
+
+    def _read_for(self, task: Task) -> Iterator[RowValues]:
+        for summary, y, row_mask in self._partitions:
+            with error_context(summary.location):
+                yield read_target(y, row_mask, task)
 
 
 def read_eval_shard(
@@ -94,23 +152,31 @@ def read_eval_shard(
     return builder.build(schema, training.classes)
 
 
+def gather_mismatches(tables: Sequence[Table], collective: Collective) -> frozenset[Mismatch]:
+    """Call this after the tables have been read, since they find mismatches as they go."""
+    mine = {mismatch for table in tables for mismatch in table.mismatches()}
+    return frozenset().union(*collective.allgather(mine))
+
+
 class _ShardBuilder:
     """This rank's checked partitions of one data set, and the summaries of all ranks' partitions.
 
-    Both leave out partitions without rows. All ranks must make it together.
+    Both leave out partitions without rows of nonzero weight. All ranks must make it together.
     """
 
     def __init__(
         self,
         partitions: Sequence[Partition],
-        task: Task,
+        task: Task | None,
         eval_name: str | None,
         class_weight: Any,
         collective: Collective,
     ) -> None:
         self.location = describe_location(None, eval_name)
+        self._has_task = task is not None
         self._has_class_weights = isinstance(class_weight, Mapping)
         checked = [CheckedPartition(one, task, eval_name, class_weight) for one in partitions]
+        self.all_partitions = [one for one in checked if one.summary.n_given_rows]
         self.partitions = [one for one in checked if one.summary.n_rows]
 
         by_rank = collective.allgather([one.summary for one in checked])
@@ -122,47 +188,55 @@ class _ShardBuilder:
             if not any(summary.n_rows for summary in all_summaries):
                 raise ValueError("Every row's weight is zero. At least one must be positive.")
             check_rows_on_worker(sum(one.summary.n_rows for one in self.partitions))
-        with_rows = (summary for summary in all_summaries if summary.n_rows)
-        self.summaries = sorted(with_rows, key=attrgetter("partition_index"))
+        self.summaries = _with_rows(by_rank)
         self.widths = self.summaries[0].widths
         self.n_global_rows = sum(summary.n_rows for summary in self.summaries)
-        self._row_ranges = _number_rows(by_rank, collective.rank)
+        self._row_ranges = _number_rows(by_rank, collective.rank, attrgetter("n_rows"))
+        self._given_ranges = _number_rows(by_rank, collective.rank, attrgetter("n_given_rows"))
         self._check_widths_agree()
 
     def build(self, schema: Schema, classes: np.ndarray | None) -> Shard:
-        tables, targets = [], []
+        tables = []
         for partition in self.partitions:
-            values = partition.values
+            row_mask = partition.values.row_mask
             with error_context(partition.location):
                 table = read_adapter(partition.adapter, schema)
-                tables.append(
-                    table if values.row_mask is None else select_rows(table, values.row_mask)
-                )
-                if classes is None or values.labels is None:
-                    targets.append(values.target)
-                else:
-                    targets.append(class_codes(values.labels, values.labels_in_use, classes)[None])
+                tables.append(table if row_mask is None else select_rows(table, row_mask))
+        return Shard(schema, tuple(tables), self._join_values(classes))
 
-        all_values = [partition.values for partition in self.partitions]
-        weight = base_margin = qid = None
+    def _join_values(self, classes: np.ndarray | None) -> MetaInfo:
+        read = [partition.values for partition in self.partitions]
+
+        def join(name: str, empty: np.ndarray) -> Array:
+            return concatenate_rows([getattr(values, name) for values in read], empty)
+
+        weight = base_margin = None
         if self._has_class_weights or "sample_weight" in self.widths:
-            weight = concatenate_rows([values.weight for values in all_values], np.empty(0))
+            weight = join("weight", np.empty(0))
         if width := self.widths.get("base_margin"):
-            margins = [values.base_margin for values in all_values]
-            base_margin = concatenate_rows(margins, np.empty((width, 0)))
-        if "qid" in self.widths:
-            qid = concatenate_rows([values.qid for values in all_values], np.empty(0, np.int64))
-        target = concatenate_rows(targets, np.empty((self.widths["y"], 0)))
-        info = MetaInfo(
-            target, weight, base_margin, qid, classes, self._row_ranges, self.n_global_rows
+            base_margin = join("base_margin", np.empty((width, 0)))
+        qid, groups, folds = (
+            join(name, np.empty(0, np.int64)) if name in self.widths else None
+            for name in ("qid", "groups", "folds")
         )
-        if width and width != info.n_outputs:
-            with error_context(self.location):
-                raise ValueError(
-                    f"base_margin has {width} column(s), but the model has {info.n_outputs} "
-                    "output(s)."
-                )
-        return Shard(schema, tuple(tables), info)
+        info = MetaInfo(
+            np.empty((0, sum(values.n_rows for values in read))),
+            weight,
+            base_margin,
+            qid,
+            classes,
+            self._row_ranges,
+            self.n_global_rows,
+            groups,
+            folds,
+            tuple(map(GivenRows, self._given_ranges, (values.row_mask for values in read))),
+        )
+        if not self._has_task:
+            return info
+        summaries = [partition.summary for partition in self.partitions]
+        target = _join_targets(summaries, read, classes, self.widths["y"])
+        with error_context(self.location):
+            return _check_margin_width(replace(info, target=target))
 
     def _check_widths_agree(self) -> None:
         first = self.summaries[0]
@@ -176,20 +250,73 @@ class _ShardBuilder:
                     )
 
 
-def _number_rows(by_rank: Sequence[Sequence[PartitionSummary]], rank: int) -> tuple[range, ...]:
-    """The global row numbers of each partition of one rank that has rows.
+def _with_rows(by_rank: Sequence[Sequence[PartitionSummary]]) -> list[PartitionSummary]:
+    """All ranks' partitions that have rows of nonzero weight, in the user's order."""
+    with_rows = (summary for of_rank in by_rank for summary in of_rank if summary.n_rows)
+    return sorted(with_rows, key=attrgetter("partition_index"))
 
-    Rows are numbered in the order of the partitions. If rank 0 has the partitions 0 and 2, rank 1
-    has partition 1, and each has 10 rows, then rank 0 gets range(0, 10) and range(20, 30).
+
+def _find_classes(
+    summaries: Sequence[PartitionSummary],
+    task: Task,
+    earlier: Sequence[object] | None,
+    notices: list[Notice],
+) -> np.ndarray | None:
+    """The classes of all ranks' partitions, unless a model that is being continued has its own."""
+    if task != "classification" and earlier is None:
+        return None
+    labels = [(summary.location, summary.labels) for summary in summaries]
+    classes = agree_classes(labels) if earlier is None else as_classes(earlier)
+    are_stringified = any(summary.are_labels_stringified for summary in summaries)
+    n_rows = sum(summary.n_rows for summary in summaries)
+    notices += check_classes(classes, n_rows, are_stringified)
+    return classes
+
+
+def _join_targets(
+    summaries: Sequence[PartitionSummary],
+    read: Sequence[RowValues],
+    classes: np.ndarray | None,
+    width: int,
+) -> Array:
+    """`MetaInfo.target`, from the summary and the values of each of this rank's partitions."""
+    targets = []
+    for summary, values in zip(summaries, read, strict=True):
+        if classes is None or values.labels is None:
+            targets.append(values.target)
+        else:
+            with error_context(summary.location):
+                targets.append(class_codes(values.labels, values.labels_in_use, classes)[None])
+    return concatenate_rows(targets, np.empty((width, 0)))
+
+
+def _check_margin_width(info: MetaInfo) -> MetaInfo:
+    if info.base_margin is not None and (width := len(info.base_margin)) != info.n_outputs:
+        raise ValueError(
+            f"base_margin has {width} column(s), but the model has {info.n_outputs} output(s)."
+        )
+    return info
+
+
+def _number_rows(
+    by_rank: Sequence[Sequence[PartitionSummary]],
+    rank: int,
+    count: Callable[[PartitionSummary], int],
+) -> tuple[range, ...]:
+    """The global row numbers of each partition of one rank that has rows of nonzero weight.
+
+    Rows are numbered in the order of the partitions, of which `count` gives the lengths. If rank 0
+    has the partitions 0 and 2, rank 1 has partition 1, and each has 10 rows, then rank 0 gets
+    range(0, 10) and range(20, 30).
     """
     in_order = sorted(
-        (summary.partition_index, holder, position, summary.n_rows)
+        (summary.partition_index, holder, position, count(summary))
         for holder, summaries in enumerate(by_rank)
         for position, summary in enumerate(summaries)
     )
     ranges, start = {}, 0
     for _, holder, position, n_rows in in_order:
-        if holder == rank and n_rows:
+        if holder == rank and by_rank[rank][position].n_rows:
             ranges[position] = range(start, start + n_rows)
         start += n_rows
     return tuple(ranges[position] for position in sorted(ranges))

@@ -4,6 +4,8 @@ base.py         `GBM`: the way from `fit` to `training.train`, and the fitted st
 tasks.py        the regressor, the classifier and the ranker
 parameters.py   the parameters that all of them take, with their documentation
 declaration.py  `@estimator`, which makes `__init__` and the docstring from those declarations
+dataset.py      `Dataset`: rows that are binned once, for many fits
+handle.py       what is behind a `Dataset`, and its form for rows in this process
 eval_set.py     `EvalSet`, and the checks of `fit`'s arguments that need no rows
 warm_start.py   continues an earlier fit
 prediction.py   the prediction methods, as functions that can be sent to a worker

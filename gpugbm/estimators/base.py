@@ -2,9 +2,10 @@
 
 `fit` checks its arguments and makes two things: a `Job`, which tells the ranks what to do, and a
 `Monitor`, which stays in this process and receives the trees. `_train` hands both to
-`training.train`.
+`training.train`. A `Dataset`'s handle does so in its place, where the bins lie.
 
-The Dask estimators override only where the work runs: `_train`, `_map_rows` and `_score_rows`.
+The Dask estimators override only where the work runs: `_execution`, `_train`, `_map_rows` and
+`_score_rows`.
 """
 
 from dataclasses import fields
@@ -16,18 +17,19 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from gpugbm.backend import check_request, select_device
+from gpugbm.backend import check_request
 from gpugbm.booster import Booster, model_of
 from gpugbm.callbacks.checkpoints import Checkpoints
 from gpugbm.callbacks.event import check_callbacks
 from gpugbm.callbacks.monitor import Monitor
 from gpugbm.callbacks.progress_bar import wants_bar
 from gpugbm.checks import check_flag
-from gpugbm.collective import SingleRank
 from gpugbm.data.partition import Partition
 from gpugbm.estimators import prediction, scoring
+from gpugbm.estimators.dataset import find_handle, refuse_dataset
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.eval_set import check_fit_arguments, check_required_arguments, name_eval_sets
+from gpugbm.estimators.handle import Execution, train_locally
 from gpugbm.estimators.hints import (
     explain_unknown,
     explains_keywords,
@@ -42,8 +44,7 @@ from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_contributions, tree_range
 from gpugbm.objectives import Objective, resolve_objective
 from gpugbm.params import Params, Task
-from gpugbm.report import Report, join_summaries
-from gpugbm.training.train import train
+from gpugbm.report import Report
 
 IterationRange = tuple[int, int] | None
 
@@ -81,7 +82,7 @@ class GBM(Parameters, BaseEstimator):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         base_margin: Any = None,
@@ -91,8 +92,9 @@ class GBM(Parameters, BaseEstimator):
 
         Parameters
         ----------
-        X : array, sparse matrix or frame of shape (n_rows, n_features)
-            On the host or on a GPU. NaN and null are missing values.
+        X : array, sparse matrix or frame of shape (n_rows, n_features), or Dataset
+            On the host or on a GPU. NaN and null are missing values. A `Dataset` brings its own
+            `y`, weights and margins.
         y : array-like of shape (n_rows,)
             Targets or labels. A regressor also takes (n_rows, n_targets).
         sample_weight : array-like of shape (n_rows,), optional
@@ -114,15 +116,23 @@ class GBM(Parameters, BaseEstimator):
         params = self._make_params()
         check_request(self.device, self.n_jobs)
         eval_data = name_eval_sets(eval_set)
+        handle = find_handle(data)
+        if handle:
+            params, data = handle.reconcile(params), handle.outline
         notices = check_fit_arguments(params, data, eval_data)
         objective = _check_objective_and_metrics(params)
 
         job = self._make_job(params, tuple(eval_data))
         if warm_start := self._find_warm_start():
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
+            if handle:
+                handle.check_can_continue(warm_start.model)
         with self._make_monitor(job, objective, warm_start) as monitor:
             monitor.notify(notices)
-            report = self._train(job, data, list(eval_data.values()), monitor)
+            if handle:
+                report, _ = handle.train(job, list(eval_data.values()), monitor, self._execution)
+            else:
+                report = self._train(job, data, list(eval_data.values()), monitor)
 
         progress = monitor.progress
         assert progress is not None
@@ -136,11 +146,11 @@ class GBM(Parameters, BaseEstimator):
         self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
     ) -> Report:
         """Run the job in this process, as a cluster of one rank. The monitor receives the trees."""
-        collective = SingleRank()
-        eval_partitions = [[partition] for partition in eval_data]
-        with select_device(self.device, self.n_jobs) as device:
-            summary = train(job, [data], eval_partitions, device, collective, monitor)
-        return join_summaries({"local": summary}, collective.transport)
+        return train_locally(job, [data], eval_data, monitor, self._execution)[0]
+
+    @property
+    def _execution(self) -> Execution:
+        return Execution(self.device, self.n_jobs)
 
     def _make_params(self) -> Params:
         """The parameters that decide the model, checked, with "auto" and the seed resolved."""
@@ -260,6 +270,7 @@ class GBM(Parameters, BaseEstimator):
         return function(X, base_margin=base_margin, device=self.device, n_jobs=self.n_jobs)
 
     def _score(self, data: Partition) -> float:
+        refuse_dataset(data.X, "score")
         check_required_arguments(self._task, "score", data)
         return self._score_rows(data)
 

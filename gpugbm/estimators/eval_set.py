@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from gpugbm.data.partition import Partition
+from gpugbm.estimators.dataset import Dataset, refuse_dataset
 from gpugbm.notices import Notice
 from gpugbm.params import Params, Task
 from gpugbm.training.fit_checks import stops_on_training_data
@@ -34,13 +35,15 @@ def name_eval_sets(eval_set: Any) -> dict[str, Partition]:
     """Turn `fit`'s `eval_set` argument into a partition for each name, in the user's order."""
     if eval_set is None:
         return {}
-    if isinstance(eval_set, EvalSet):
+    if isinstance(eval_set, EvalSet | Dataset):
         eval_set = [eval_set]
     if not isinstance(eval_set, list | tuple) or not all(map(_is_eval_set, eval_set)):
         raise TypeError("eval_set must be a list of (X, y) pairs or of EvalSet: eval_set=[(X, y)]")
     partitions = {}
     for position, entry in enumerate(eval_set):
+        refuse_dataset(entry, "an eval set")
         given = entry if isinstance(entry, EvalSet) else EvalSet(*entry)
+        refuse_dataset(given.X, "an eval set")
         name = f"validation_{position}" if given.name is None else given.name
         if not isinstance(name, str):
             raise TypeError(f"an eval set's name must be a string, not {name!r}")
@@ -104,4 +107,5 @@ def check_required_arguments(
 
 
 def _is_eval_set(entry: Any) -> bool:
-    return isinstance(entry, EvalSet) or (isinstance(entry, list | tuple) and len(entry) == 2)
+    is_pair = isinstance(entry, list | tuple) and len(entry) == 2
+    return is_pair or isinstance(entry, EvalSet | Dataset)

@@ -38,7 +38,9 @@ class GBMRegressor(RegressorMixin, GBM):
     _task = "regression"
     objective: Any = Params.objective
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, base_margin: Any = None) -> float:
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, base_margin: Any = None
+    ) -> float:
         """Measure the coefficient of determination, R², of the predictions.
 
         Parameters
@@ -159,7 +161,9 @@ class GBMClassifier(ClassifierMixin, GBM):
         function = partial(predict, self._model, raw=True, iteration_range=iteration_range)
         return self._map_rows(function, X, base_margin, self._raw_result)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, base_margin: Any = None) -> float:
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, base_margin: Any = None
+    ) -> float:
         """Measure the share of rows whose label is predicted correctly.
 
         Parameters
@@ -191,7 +195,7 @@ class GBMRanker(GBM):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         qid: Any = None,
@@ -202,8 +206,9 @@ class GBMRanker(GBM):
 
         Parameters
         ----------
-        X : array, sparse matrix or frame of shape (n_rows, n_features)
-            On the host or on a GPU. NaN and null are missing values.
+        X : array, sparse matrix or frame of shape (n_rows, n_features), or Dataset
+            On the host or on a GPU. NaN and null are missing values. A `Dataset` brings its own
+            `y`, weights, queries and margins.
         y : array-like of shape (n_rows,)
             Relevance, from 0 to 31. A row's gain is ``2 ** y - 1``.
         sample_weight : array-like of shape (n_rows,), optional
@@ -222,7 +227,13 @@ class GBMRanker(GBM):
         return self._fit(Partition(X, y, sample_weight, base_margin, qid), eval_set)
 
     def score(
-        self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, base_margin: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        qid: Any = None,
+        base_margin: Any = None,
     ) -> float:
         """Measure the mean NDCG of the queries, as ``eval_metric="ndcg"`` does.
 

@@ -30,9 +30,8 @@ def digest_data(
 ) -> str:
     """It covers all that decides the trees and the metrics, but not how bins are stored."""
     info, layout = dataset.info, dataset.layout
-    hashes = _hash_meta_info(info, device)
-    mix_bins(hashes, layout, dataset.bins, device)
-    totals = np.array([int(hashes.sum()), *(one.row_hash for one in eval_datasets)], np.int64)
+    row_hash = hash_binned_rows(dataset, device) if dataset.row_hash is None else dataset.row_hash
+    totals = np.array([row_hash, *(one.row_hash for one in eval_datasets)], np.int64)
     digest = hashlib.sha256(collective.allreduce(totals).tobytes())
     *_, places = layout.list_bins()
     digest.update(layout.edges[places].tobytes())
@@ -42,6 +41,13 @@ def digest_data(
     if directions := reordered_directions(params.monotone_constraints, dataset.schema):
         digest.update(str(directions).encode())
     return digest.hexdigest()
+
+
+def hash_binned_rows(dataset: BinnedDataset, device: Device) -> int:
+    """One rank's term for the training rows."""
+    hashes = _hash_meta_info(dataset.info, device)
+    mix_bins(hashes, dataset.layout, dataset.bins, device)
+    return int(hashes.sum())
 
 
 def hash_eval_rows(info: MetaInfo, tables: Sequence[Table], device: Device) -> int:

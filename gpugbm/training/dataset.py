@@ -31,6 +31,7 @@ class BinnedDataset:
     # A model from other data may have thresholds inside these bins, so a fit that continues one
     # needs the raw features too. Otherwise this is None, and nothing refers to the user's data.
     raw_tables: tuple[Table, ...] | None = None
+    row_hash: int | None = None  # this rank's term in the data's digest, if that is known already
 
     def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
         """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""

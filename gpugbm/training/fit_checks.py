@@ -7,16 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.bin_layout import BinLayout
+from gpugbm.data.binned_matrix import bin_rows
 from gpugbm.data.error_messages import describe_location, error_context
 from gpugbm.data.exact_sums import largest_magnitude
 from gpugbm.data.meta_info import MetaInfo
-from gpugbm.data.row_hashes import mix_values, sum_feature_hashes
+from gpugbm.data.row_hashes import mix_bins, mix_values, sum_feature_hashes
 from gpugbm.data.shard import Shard
 from gpugbm.metrics import resolve_metrics
 from gpugbm.notices import Notice
-from gpugbm.objectives import Objective
+from gpugbm.objectives import Objective, resolve_objective
 from gpugbm.params import Params
+from gpugbm.training.dataset import BinnedDataset
 from gpugbm_kernels.device import Device
+from gpugbm_kernels.layout import BinnedMatrix
 
 _LEAST_GRADIENT = 1e-25  # Gradients are float32, whose range ends 13 decades below this.
 # Two data sets count as differently balanced once some two classes' odds differ by this factor.
@@ -43,8 +47,7 @@ def check_targets(
 
 def check_early_stopping(
     params: Params,
-    objective: Objective,
-    shard: Shard,
+    training: Shard | BinnedDataset,
     eval_shards: Mapping[str, Shard],
     device: Device,
     collective: Collective,
@@ -55,6 +58,7 @@ def check_early_stopping(
     """
     if params.early_stopping_rounds is None or not eval_shards:
         return
+    objective = resolve_objective(params, training.info.n_classes)
     *_, (name, deciding) = eval_shards.items()
     *_, (metric, spec) = resolve_metrics(params, objective).items()
     if not objective.has_own_metric and params.eval_metric is None:
@@ -63,9 +67,11 @@ def check_early_stopping(
             "and may stop far from the best round of your loss. Pass that loss as "
             f"eval_metric=Metric(function), or eval_metric={metric!r} if you mean it."
         )
-    if _have_same_rows(shard, deciding, device, collective):
+    if _have_same_rows(training, deciding, device, collective):
         yield stops_on_training_data(name)
-    elif spec.needs_calibration and _is_rebalanced(shard.info, deciding.info, device, collective):
+    elif spec.needs_calibration and _is_rebalanced(
+        training.info, deciding.info, device, collective
+    ):
         yield Notice(
             f"The training weights change the classes' shares, but those of the eval set {name!r} "
             f"do not, so its {metric} keeps falling as the model overfits, and early stopping "
@@ -81,20 +87,36 @@ def stops_on_training_data(name: str) -> Notice:
     )
 
 
-def _have_same_rows(one: Shard, other: Shard, device: Device, collective: Collective) -> bool:
-    """Whether two data sets hold the same targets and features over all ranks, in any order."""
+def _have_same_rows(
+    training: Shard | BinnedDataset, other: Shard, device: Device, collective: Collective
+) -> bool:
+    """Whether two data sets hold the same targets and features over all ranks, in any order.
 
-    def total(shard: Shard, with_features: bool) -> int:
-        hashes = device.xp.zeros(shard.info.n_rows, np.int64)
-        mix_values(hashes, shard.info.target, device)
-        if with_features:
-            return collective.allreduce(sum_feature_hashes(hashes, shard.tables, device)).item()
+    If only the bins are left of the training rows, the other rows are binned alike to compare them.
+    """
+
+    def total(rows: Shard | BinnedDataset, with_features: bool) -> int:
+        hashes = device.xp.zeros(rows.info.n_rows, np.int64)
+        mix_values(hashes, rows.info.target, device)
+        if with_features and isinstance(training, BinnedDataset):
+            mix_bins(hashes, training.layout, _bins_of(rows, training.layout, device), device)
+        elif with_features and isinstance(rows, Shard):
+            return collective.allreduce(sum_feature_hashes(hashes, rows.tables, device)).item()
         return collective.allreduce(np.array([int(hashes.sum())], np.int64)).item()
 
     # The features take longest, so they are read only if all else agrees.
-    return one.info.n_global_rows == other.info.n_global_rows and all(
-        total(one, with_features) == total(other, with_features) for with_features in (False, True)
+    return training.info.n_global_rows == other.info.n_global_rows and all(
+        total(training, with_features) == total(other, with_features)
+        for with_features in (False, True)
     )
+
+
+def _bins_of(rows: Shard | BinnedDataset, layout: BinLayout, device: Device) -> BinnedMatrix:
+    """Bins that are fit only to be hashed: the layout may have no bin for a missing value."""
+    if isinstance(rows, BinnedDataset):
+        return rows.bins
+    bins = bin_rows(rows.tables, layout, device)
+    return bins._replace(entries=device.xp.minimum(bins.entries, layout.n_bins - 1))
 
 
 def _is_rebalanced(

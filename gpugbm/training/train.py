@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gpugbm.collective import Collective
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, Observer, RankSummary
+from gpugbm.training.binned_shard import BinnedShard
 from gpugbm.training.boost import boost
 from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.prepare import prepare
@@ -13,19 +14,19 @@ from gpugbm_kernels.device import Device
 
 def train(
     job: Job,
-    partitions: Sequence[Partition],
+    data: Sequence[Partition] | BinnedShard,
     eval_partitions: Sequence[Sequence[Partition]],
     device: Device,
     collective: Collective,
     observer: Observer | None,
 ) -> RankSummary:
-    """Train on this rank's partitions, in step with the other ranks.
+    """Train on this rank's partitions or its part of a `Dataset`, in step with the other ranks.
 
     `eval_partitions` has a list for each of `job.eval_names`. Only rank 0 is given the observer,
     which is the client's side of the fit and receives the trees.
     """
     proxy = ObserverProxy(observer, collective)
-    dataset, eval_datasets = prepare(job, partitions, eval_partitions, device, collective, proxy)
+    dataset, eval_datasets = prepare(job, data, eval_partitions, device, collective, proxy)
     boost(job, dataset, eval_datasets, device, collective, proxy)
     return RankSummary(
         device.name, dataset.info.n_rows, proxy.seconds, collective.calls, collective.bytes

@@ -1,0 +1,173 @@
+"""What is behind a `Dataset`: the way to its bins, wherever they lie, and the checks against them.
+
+`LocalHandle` holds the bins in this process. `gpugbm.dask.handle` has the one for a cluster.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from gpugbm.backend import select_device
+from gpugbm.callbacks.monitor import Monitor
+from gpugbm.cluster.recovery import Policy
+from gpugbm.collective import SingleRank
+from gpugbm.data.array_like import is_dask_collection
+from gpugbm.data.classes import refuse_zero_class_weight
+from gpugbm.data.column_keys import chosen_columns
+from gpugbm.data.error_messages import column_label, listed
+from gpugbm.data.partition import Partition
+from gpugbm.job import Job, RankSummary
+from gpugbm.model.model import Model
+from gpugbm.model.tree import thresholds_by_feature
+from gpugbm.params import Params
+from gpugbm.report import Report, join_summaries
+from gpugbm.training.binned_shard import BinnedShard, BinnedSummary
+from gpugbm.training.train import train
+
+Fetchable = Literal["y", "groups"]
+CLOSED = "This Dataset is closed. Fit inside its `with` block, or before close()."
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The parameters of an estimator that say how its work runs, and do not decide the model."""
+
+    device: str = "auto"
+    n_jobs: int | None = None
+    is_distributed: bool = False  # whether it is a Dask estimator; only those set the rest
+    client: Any = None
+    timeout: float = 60.0
+    on_worker_loss: Policy = "resume"
+
+
+class Handle(ABC):
+    """Of `params`, only `max_bin` and `categorical_features` count."""
+
+    summary: BinnedSummary
+
+    def __init__(self, data: Partition, params: Params) -> None:
+        self.arguments = frozenset(data.arguments)  # the per-row ones that were given, by name
+        self.params = Params(
+            max_bin=params.max_bin, categorical_features=deepcopy(params.categorical_features)
+        )
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows that were given, with those of weight zero."""
+        return self.summary.n_given_rows
+
+    @property
+    def outline(self) -> Partition:
+        """A stand-in for the data, in checks that ask only whether an argument is None."""
+        given: dict[str, Any] = dict.fromkeys(self.arguments, ...)
+        return Partition(self, **given)
+
+    @abstractmethod
+    def fetch(self, name: Fetchable) -> np.ndarray:
+        """An argument that was given, whole and in row order, with the rows of weight zero."""
+
+    @abstractmethod
+    def train(
+        self, job: Job, eval_data: Sequence[Partition], monitor: Monitor, execution: Execution
+    ) -> tuple[Report, list[RankSummary]]:
+        """Run the job where the bins lie. The summaries are those of the attempt that finished."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the bins."""
+
+    def reconcile(self, params: Params) -> Params:
+        """The parameters of the same fit on the raw data. Raises if one contradicts the bins."""
+        if params.max_bin != self.params.max_bin:
+            raise ValueError(
+                f"max_bin is {params.max_bin}, but the Dataset was binned with "
+                f"max_bin={self.params.max_bin}. Give both the same."
+            )
+        if params.task == "ranking" and "qid" not in self.arguments:
+            raise ValueError("A ranker needs each row's query: pass Dataset(X, y, qid=...)")
+        refuse_zero_class_weight(params.class_weight)
+        schema = self.summary.schema
+        chosen = chosen_columns(params.categorical_features, schema, [])
+        if chosen is None:
+            return replace(params, categorical_features=self.params.categorical_features)
+        # Text is always categorical, and a column without values never is.
+        differing = sorted(chosen ^ schema.categories.keys())
+        if differing := [at for at in differing if schema.kind(at) not in ("text", "empty")]:
+            labels = [schema.names[at] for at in differing] if schema.names else differing
+            raise ValueError(
+                f"categorical_features differs from the Dataset's in the columns {listed(labels)}. "
+                "Leave it at 'auto' to use the Dataset's."
+            )
+        return params
+
+    def check_can_continue(self, model: Model) -> None:
+        """Raise unless the model's trees can be applied to the bins, which a warm start needs."""
+        schema, layout = self.summary.schema, self.summary.layout
+        remedy = "Fit on the raw data, or continue a model that was trained on this Dataset."
+        if model.schema != schema:
+            raise ValueError(
+                "warm_start cannot continue this model on the Dataset, as their columns or "
+                f"categories differ. {remedy}"
+            )
+        for feature, thresholds in thresholds_by_feature(model.trees).items():
+            if not thresholds <= set(layout.edges_of(feature).tolist()):
+                raise ValueError(
+                    "warm_start cannot continue this model on the Dataset, as it splits "
+                    f"{column_label(schema.names, feature)} inside one of the bins. {remedy}"
+                )
+
+
+class LocalHandle(Handle):
+    """Bins in this process, on either device."""
+
+    def __init__(self, data: Partition, params: Params, execution: Execution) -> None:
+        super().__init__(data, params)
+        with select_device(execution.device, execution.n_jobs) as device:
+            shard = BinnedShard([data], self.params, device, SingleRank())
+        self._shard: BinnedShard | None = shard
+        self.summary = shard.summary
+
+    def fetch(self, name: Fetchable) -> np.ndarray:
+        return join_in_order(self._open_shard.targets.fetch(name))
+
+    def train(
+        self, job: Job, eval_data: Sequence[Partition], monitor: Monitor, execution: Execution
+    ) -> tuple[Report, list[RankSummary]]:
+        if any(is_dask_collection(one) for data in eval_data for one in vars(data).values()):
+            raise TypeError(
+                "This Dataset lies in this process, so the fit runs here, but an eval set is a "
+                "Dask collection. Compute that, or make the Dataset from Dask collections."
+            )
+        return train_locally(job, self._open_shard, eval_data, monitor, execution)
+
+    def close(self) -> None:
+        self._shard = None
+
+    @property
+    def _open_shard(self) -> BinnedShard:
+        if self._shard is None:
+            raise ValueError(CLOSED)
+        return self._shard
+
+
+def train_locally(
+    job: Job,
+    data: Sequence[Partition] | BinnedShard,
+    eval_data: Sequence[Partition],
+    monitor: Monitor,
+    execution: Execution,
+) -> tuple[Report, list[RankSummary]]:
+    """Run the job in this process, as a cluster of one rank. The monitor receives the trees."""
+    collective = SingleRank()
+    eval_partitions = [[partition] for partition in eval_data]
+    with select_device(execution.device, execution.n_jobs) as device:
+        summary = train(job, data, eval_partitions, device, collective, monitor)
+    return join_summaries({"local": summary}, collective.transport), [summary]
+
+
+def join_in_order(by_partition: Mapping[int, np.ndarray]) -> np.ndarray:
+    return np.concatenate([by_partition[index] for index in sorted(by_partition)])
