@@ -74,7 +74,7 @@ def test_a_docstring_names_each_argument(name):
         assert arguments <= set(", ".join(listed).split(", ")), function
 
 
-@pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "Metric"])
+@pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "Dataset", "Metric"])
 def test_a_docstrings_examples_are_true(name):
     runner = doctest.DocTestRunner()
     examples = doctest.DocTestParser().get_doctest(getattr(gpugbm, name).__doc__, {}, name, None, 0)
