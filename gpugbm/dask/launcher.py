@@ -1,12 +1,15 @@
 """Runs one attempt at a fit: it gives each worker its partitions, and joins the ranks' results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+
+from distributed import Future
 
 from gpugbm.cluster.placement import explain_imbalance, place_partitions
 from gpugbm.cluster.recovery import WorkersLost
 from gpugbm.dask.alignment import PartitionPlan
+from gpugbm.dask.messages import Result
 from gpugbm.dask.persisted_data import PersistedData
 from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import Supervisor
@@ -30,19 +33,26 @@ class DaskLauncher:
         self._assignments: dict[str, list[list[PartitionPlan]]] = {}
 
     def run_attempt(self, job: Job, observer: Observer) -> Report:
+        function = partial(train_rank, job, self._device, self._n_jobs)
+        return join_results(*self.load_and_run(function, observer))
+
+    def load_and_run(
+        self, function: Callable[..., Result], observer: Observer | None = None
+    ) -> tuple[dict[str, Result], list[str]]:
+        """Run a rank on each worker that gets rows. Returns their results by address, and notes.
+
+        `function` takes the worker's plans for each set, and then a `RankFunction`'s arguments.
+        """
         try:
             snapshot = self._data.load()
             notes = self._assign_partitions(snapshot)
-            results = self._train(job, snapshot, observer)
+            self._data.watched |= self._assignments.keys()
+            functions = {at: partial(function, sets) for at, sets in self._assignments.items()}
+            blocks = {at: blocks_of(sets, self._data) for at, sets in self._assignments.items()}
+            return self._supervisor.run_ranks(functions, blocks, snapshot.storing, observer), notes
         except WorkersLost as lost:
             losses = [replace(loss, rows=self._n_rows_on(loss.worker)) for loss in lost.losses]
             raise WorkersLost(losses) from None
-        warned = dict.fromkeys(text for result in results.values() for text in result.warnings)
-        for text in warned:
-            warn(text)
-        summaries = {address: result.summary for address, result in results.items()}
-        transport = next(iter(results.values())).transport
-        return join_summaries(summaries, transport, [*notes, *warned])
 
     def drop_rows_of(self, worker: str) -> None:
         self._data.drop(worker, {plan.index for plan in self._training_plans(worker)})
@@ -64,17 +74,14 @@ class DaskLauncher:
     def _assign_partitions(self, snapshot: ClusterSnapshot) -> list[str]:
         """Give every partition to a worker, and return notes for the report."""
         sets = self._data.plans
-
-        def place(plans: Sequence[PartitionPlan], workers: Sequence[str]) -> list[str]:
-            holders = [snapshot.holders[plan.keys[0]] for plan in plans]
-            return place_partitions([plan.n_rows for plan in plans], holders, workers)
-
         workers, notes = self._choose_workers(snapshot)
-        training_placement = place(sets[0], workers)
+        training_placement = assign_plans(sets[0], snapshot, workers)
         training_workers = sorted(set(training_placement))  # eval sets go only to these
         self._assignments = {address: [[] for _ in sets] for address in training_workers}
         for number, plans in enumerate(sets):
-            placement = place(plans, training_workers) if number else training_placement
+            placement = (
+                assign_plans(plans, snapshot, training_workers) if number else training_placement
+            )
             for plan, address in zip(plans, placement, strict=True):
                 self._assignments[address][number].append(plan)
         sizes = [plan.n_rows for plan in sets[0]]
@@ -101,13 +108,25 @@ class DaskLauncher:
             notes.append(f"no rows were moved from the GPUs to the {n_without} workers without one")
         return with_gpu, notes
 
-    def _train(
-        self, job: Job, snapshot: ClusterSnapshot, observer: Observer
-    ) -> dict[str, RankResult]:
-        functions, blocks = {}, {}
-        for address, sets in self._assignments.items():
-            functions[address] = partial(train_rank, job, self._device, self._n_jobs, sets)
-            keys = {key for plans in sets for plan in plans for key in plan.keys}
-            blocks[address] = [self._data.blocks[key] for key in keys]
-        self._data.watched |= self._assignments.keys()
-        return self._supervisor.run_ranks(functions, blocks, snapshot.storing, observer)
+
+def assign_plans(
+    plans: Sequence[PartitionPlan], snapshot: ClusterSnapshot, workers: Sequence[str]
+) -> list[str]:
+    """One of these workers for each of a set's partitions."""
+    holders = [snapshot.holders[plan.keys[0]] for plan in plans]
+    return place_partitions([plan.n_rows for plan in plans], holders, workers)
+
+
+def blocks_of(sets: Sequence[Sequence[PartitionPlan]], data: PersistedData) -> list[Future]:
+    keys = {key for plans in sets for plan in plans for key in plan.keys}
+    return [data.blocks[key] for key in keys]
+
+
+def join_results(results: Mapping[str, RankResult], notes: Sequence[str]) -> Report:
+    """The report of an attempt. It also repeats the ranks' warnings."""
+    warned = dict.fromkeys(text for result in results.values() for text in result.warnings)
+    for text in warned:
+        warn(text)
+    summaries = {address: result.summary for address, result in results.items()}
+    transport = next(iter(results.values())).transport
+    return join_summaries(summaries, transport, [*notes, *warned])

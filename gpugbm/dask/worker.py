@@ -20,12 +20,15 @@ from gpugbm.backend import select_device
 from gpugbm.cluster.cancellation import POLL_SECONDS, AttemptCancelled
 from gpugbm.cluster.gpus import releasing_gpu_memory, rmm_allocator
 from gpugbm.cluster.sockets import PeerUnreachable
+from gpugbm.collective import Collective
 from gpugbm.dask.alignment import PartitionPlan
 from gpugbm.dask.channel import Channel, RemoteObserver
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.messages import Disconnected, Done, Failed, RankInfo, Result
+from gpugbm.data.partition import Partition
 from gpugbm.job import Job, RankSummary
 from gpugbm.notices import redirecting_warnings
+from gpugbm.training.binned_shard import BinnedShard
 from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Device
@@ -112,15 +115,45 @@ def train_rank(
 
     `plans` lists this rank's partitions of the training set, and then those of each eval set.
     """
+    with open_rank(channel, device_request, n_jobs) as rank:
+        partitions, *eval_partitions = assemble_sets(plans, blocks)
+        return rank.train(job, partitions, eval_partitions)
+
+
+def assemble_sets(
+    plans: Sequence[Sequence[PartitionPlan]], blocks: Blocks
+) -> list[list[Partition]]:
+    return [[plan.assemble(blocks) for plan in plans_of_set] for plans_of_set in plans]
+
+
+@dataclass(frozen=True)
+class OpenRank:
+    """A rank whose device is entered, and which is connected to the others."""
+
+    channel: Channel
+    device: Device
+    collective: Collective
+    warnings: list[str]  # for the client to repeat
+
+    def train(
+        self,
+        job: Job,
+        data: Sequence[Partition] | BinnedShard,
+        eval_partitions: Sequence[Sequence[Partition]],
+    ) -> RankResult:
+        observer = None
+        if self.collective.rank == 0:
+            observer = RemoteObserver(self.channel, has_callbacks=job.has_callbacks)
+        summary = train(job, data, eval_partitions, self.device, self.collective, observer)
+        return RankResult(summary, self.collective.transport, self.warnings)
+
+
+@contextmanager
+def open_rank(channel: Channel, device_request: str, n_jobs: int | None) -> Iterator[OpenRank]:
+    """All ranks of the attempt must call this."""
     device, warned = choose_device(channel.worker, device_request, n_jobs)
-    is_first = channel.info.rank == 0
-    observer = RemoteObserver(channel, has_callbacks=job.has_callbacks) if is_first else None
     opening = open_collective(channel, device, may_fall_back=device_request == "auto")
     with rmm_allocator(), device, opening as (collective, fallback_warning):
-        partitions, *eval_partitions = (
-            [plan.assemble(blocks) for plan in plans_of_set] for plans_of_set in plans
-        )
-        summary = train(job, partitions, eval_partitions, device, collective, observer)
-    if fallback_warning:
-        warned.append(fallback_warning)
-    return RankResult(summary, collective.transport, warned)
+        if fallback_warning:
+            warned.append(fallback_warning)
+        yield OpenRank(channel, device, collective, warned)
