@@ -30,24 +30,30 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Literal, Protocol, get_args
+from typing import Literal, Protocol, TypeVar, get_args, runtime_checkable
 
 from gpugbm.booster import Booster
 from gpugbm.callbacks.monitor import Monitor
 from gpugbm.checks import check_choice
 from gpugbm.errors import WorkerLostError
 from gpugbm.job import CallbackResult, Job, Observer, Progress, RoundResult
-from gpugbm.notices import Notice
+from gpugbm.notices import Notice, warn
 from gpugbm.report import Recovery, Report
 
 logger = logging.getLogger("gpugbm")
 
 Action = Literal["resume", "raise", "drop"]
+Result = TypeVar("Result")
 ACTIONS = get_args(Action)
 MAX_RECOVERIES_WITHOUT_PROGRESS = 3
 DATA_CHANGED = (
     "the data came back different when it was computed again; make its graph deterministic, or "
     "write it to storage and read it from there"
+)
+_SAID_RAISE = "on_worker_loss said 'raise'"
+_CANNOT_DROP = (
+    "on_worker_loss cannot be 'drop' with a Dataset, cross-validation or validation_fraction, as "
+    "they need all of their rows; use 'resume' or 'raise'"
 )
 
 
@@ -98,19 +104,65 @@ class Launcher(Protocol):
     def run_attempt(self, job: Job, observer: Observer) -> Report:
         """Train on the workers that there are now. May raise any of the three exceptions above."""
 
+    def recompute_data(self) -> None:
+        """Compute all of the data anew for the next attempt, not only what was lost."""
+
+
+@runtime_checkable
+class DroppingLauncher(Launcher, Protocol):
+    """One that can go on without some rows. That of a `Dataset` cannot."""
+
     def drop_rows_of(self, worker: str) -> None:
         """From now on, do without the rows that were lost with this worker."""
 
     def n_dropped_rows(self, worker: str) -> int:
         """How many training rows `drop_rows_of` has given up on account of this worker."""
 
-    def recompute_data(self) -> None:
-        """Compute all of the data anew for the next attempt, not only what was lost."""
-
 
 def train_with_recovery(launcher: Launcher, job: Job, monitor: Monitor, policy: Policy) -> Report:
     """Run attempts until one finishes. Returns its report, with the recoveries on the way added."""
     return _RecoveryLoop(launcher, monitor, policy).run(job)
+
+
+def refuse_drop(policy: Policy) -> None:
+    """Raise before work that needs all of its rows. A callable is judged when it has answered."""
+    if policy == "drop":
+        raise ValueError(_CANNOT_DROP)
+
+
+def repeat_after_losses(attempt: Callable[[], Result], policy: Policy) -> Result:
+    """Recovery for a `Dataset`'s own work, such as binning, which has no rounds to go on from."""
+    losses: Sequence[WorkerLoss] = ()
+    n_recoveries = 0
+    while True:
+        try:
+            return attempt()
+        except WorkersLost as lost:
+            losses = lost.losses
+        except ConnectionsLost as lost:
+            raise ConnectionError(str(lost)) from None
+        except Unrecoverable as error:
+            if not losses:
+                raise
+            raise _dataset_error(losses[-1], str(error)) from error.__cause__
+        if n_recoveries == MAX_RECOVERIES_WITHOUT_PROGRESS:
+            raise _dataset_error(losses[-1], f"{n_recoveries} recoveries in a row have failed")
+        n_recoveries += 1
+        for loss in losses:
+            if (action := _decide(policy, loss)) != "resume":
+                raise _dataset_error(loss, _SAID_RAISE if action == "raise" else _CANNOT_DROP)
+            warn(f"The Dataset is binned again: it lost {loss.worker} ({loss.cause})")
+
+
+def _dataset_error(loss: WorkerLoss, reason: str) -> WorkerLostError:
+    text = f"Lost {loss.worker} ({loss.cause}), and the Dataset cannot be binned: {reason}"
+    return WorkerLostError(text, loss.worker, None)
+
+
+def _decide(policy: Policy, loss: WorkerLoss) -> str:
+    logger.warning("Lost %s at round %d: %s", loss.worker, loss.round, loss.cause)
+    action = policy(loss) if callable(policy) else policy
+    return check_choice("the answer of on_worker_loss", action, ACTIONS)
 
 
 class _RecoveryLoop:
@@ -165,13 +217,13 @@ class _RecoveryLoop:
         """Apply the policy, and return the job for the next attempt."""
         actions = []
         for loss in losses:
-            logger.warning("Lost %s at round %d: %s", loss.worker, loss.round, loss.cause)
             self._pending_losses.append((loss, monotonic()))
-            actions.append(self._policy(loss) if callable(self._policy) else self._policy)
-            check_choice("the answer of on_worker_loss", actions[-1], ACTIONS)
+            actions.append(_decide(self._policy, loss))
             if actions[-1] == "raise":
-                raise self._error(loss, "on_worker_loss said 'raise'")
+                raise self._error(loss, _SAID_RAISE)
             if actions[-1] == "drop":
+                if job.folds is not None or not isinstance(self._launcher, DroppingLauncher):
+                    raise self._error(loss, _CANNOT_DROP)
                 self._launcher.drop_rows_of(loss.worker)
         if self._is_out_of_tries:
             reason = f"{self._n_without_progress} recoveries in a row completed no round"
@@ -198,7 +250,9 @@ class _RecoveryLoop:
         self._digest = digest
         progress = self._monitor.begin(initial, digest)
         for loss, seen_at in self._pending_losses:
-            seconds, n_dropped = monotonic() - seen_at, self._launcher.n_dropped_rows(loss.worker)
+            seconds, n_dropped = monotonic() - seen_at, 0
+            if isinstance(self._launcher, DroppingLauncher):
+                n_dropped = self._launcher.n_dropped_rows(loss.worker)
             recovery = Recovery(loss.worker, loss.cause, loss.round, seconds, n_dropped)
             self._recoveries.append(recovery)
             warnings.warn(f"The fit goes on: it {recovery}", stacklevel=2)

@@ -5,6 +5,7 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
 
     client      estimators         the public classes; a fit's attempts loop in `cluster.recovery`
                 launcher           one attempt: gives each worker its partitions, joins the results
+                handle             a `Dataset`: has it binned, and runs attempts on its bins
                 persisted_data     keeps the fit's blocks in the cluster's memory
                 alignment          pairs the rows of y and the weights with those of X
                 row_order          refuses rows that are in another order than X's
@@ -15,6 +16,7 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
     scheduler   scheduler_plugin   queues fits, and relays messages between client and ranks
                 snapshot           tells the client who is alive, and where the blocks are
     worker      worker             the task that is one rank
+                held_shards        keeps a `Dataset`'s bins between fits
                 channel            the rank's line to the client, which carries `messages`
                 connections        opens the rank's connections to the other ranks
 

@@ -14,10 +14,10 @@ from distributed import Client
 
 from gpugbm.callbacks.monitor import Monitor
 from gpugbm.checks import check_choice, check_number
-from gpugbm.cluster.recovery import ACTIONS, Policy, train_with_recovery
+from gpugbm.cluster.recovery import ACTIONS, Policy, refuse_drop, train_with_recovery
 from gpugbm.dask import scoring
 from gpugbm.dask.alignment import check_has_columns, is_frame
-from gpugbm.dask.launcher import DaskLauncher
+from gpugbm.dask.launcher import DaskLauncher, name_sets
 from gpugbm.dask.persisted_data import PersistedData
 from gpugbm.dask.prediction import ForwardingWarnings, compare_indexes, map_rows
 from gpugbm.dask.row_order import warn_if_sorted_apart
@@ -83,9 +83,9 @@ class DaskGBM(GBM):
         self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
     ) -> Report:
         timeout = self._execution.timeout
-        # Each set goes by the prefix with which errors and warnings about it start.
-        prefixes = ["", *(f"eval set {name!r}: " for name in job.eval_names)]
-        sets = dict(zip(prefixes, [data, *eval_data], strict=True))
+        if job.folds is not None:
+            refuse_drop(self.on_worker_loss)
+        sets = {"": data} | name_sets(job, eval_data)
         with borrow_client(self.client) as client:
             supervisor = Supervisor(client, timeout)
             persisted = PersistedData(supervisor, sets)

@@ -14,13 +14,14 @@ from gpugbm.dask.persisted_data import PersistedData
 from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import RankResult, train_rank
+from gpugbm.data.partition import Partition
 from gpugbm.job import Job, Observer
 from gpugbm.notices import warn
 from gpugbm.report import Report, join_summaries
 
 
 class DaskLauncher:
-    """Implements `cluster.recovery.Launcher`. Each worker with training partitions runs a rank."""
+    """A `cluster.recovery.DroppingLauncher`. Each worker with training partitions runs a rank."""
 
     def __init__(
         self, supervisor: Supervisor, data: PersistedData, device: str, n_jobs: int | None
@@ -37,18 +38,25 @@ class DaskLauncher:
         return join_results(*self.load_and_run(function, observer))
 
     def load_and_run(
-        self, function: Callable[..., Result], observer: Observer | None = None
+        self,
+        function: Callable[..., Result],
+        observer: Observer | None = None,
+        more_blocks: Callable[[str], list[Future]] = lambda address: [],
     ) -> tuple[dict[str, Result], list[str]]:
         """Run a rank on each worker that gets rows. Returns their results by address, and notes.
 
         `function` takes the worker's plans for each set, and then a `RankFunction`'s arguments.
+        `more_blocks` gives a worker's address the futures that its rank needs besides the data.
         """
         try:
             snapshot = self._data.load()
             notes = self._assign_partitions(snapshot)
             self._data.watched |= self._assignments.keys()
             functions = {at: partial(function, sets) for at, sets in self._assignments.items()}
-            blocks = {at: blocks_of(sets, self._data) for at, sets in self._assignments.items()}
+            blocks = {
+                at: blocks_of(sets, self._data) + more_blocks(at)
+                for at, sets in self._assignments.items()
+            }
             return self._supervisor.run_ranks(functions, blocks, snapshot.storing, observer), notes
         except WorkersLost as lost:
             losses = [replace(loss, rows=self._n_rows_on(loss.worker)) for loss in lost.losses]
@@ -107,6 +115,11 @@ class DaskLauncher:
         if n_without := len(usable) - len(with_gpu):
             notes.append(f"no rows were moved from the GPUs to the {n_without} workers without one")
         return with_gpu, notes
+
+
+def name_sets(job: Job, eval_data: Sequence[Partition]) -> dict[str, Partition]:
+    """Each eval set, by the prefix with which errors and warnings about it start."""
+    return dict(zip((f"eval set {name!r}: " for name in job.eval_names), eval_data, strict=True))
 
 
 def assign_plans(

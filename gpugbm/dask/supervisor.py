@@ -174,15 +174,21 @@ class Supervisor:
         unpickled = Task(None, pickle.loads, cloudpickle.dumps(function))
         return self.client.submit(operator.call, unpickled, *arguments, pure=False, **options)
 
+    def submit_to(
+        self, address: str, key: Key, function: Callable[..., Any], *arguments: Any
+    ) -> Future:
+        """Submit a rank, or a task that one waits for, to run on just this worker."""
+        options = {"key": key, "workers": [address], "priority": _RANK_PRIORITY}
+        return self.submit(function, *arguments, **options)
+
     def _start_rank(
         self, info: RankInfo, function: RankFunction[object], blocks: Sequence[Future]
     ) -> Future:
-        return self.submit(
+        return self.submit_to(
+            info.addresses[info.rank],
+            ("gpugbm-" + info.fit_id, info.attempt, info.rank),
             partial(run_rank, info, function, [block.key for block in blocks]),
             list(blocks),
-            key=("gpugbm-" + info.fit_id, info.attempt, info.rank),
-            workers=[info.addresses[info.rank]],
-            priority=_RANK_PRIORITY,
         )
 
     def receive(self, n_received: int) -> list[Message]:

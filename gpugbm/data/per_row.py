@@ -78,6 +78,8 @@ def read_row_values(
         read.n_rows = len(read.weight)
 
     if task is None:
+        if not y.columns:
+            raise ValueError("y has no columns.")
         copied = arguments.keys() & {"y", "groups"}
         read.copies = {name: copy_columns(arguments[name].given) for name in copied}
     else:
@@ -100,6 +102,18 @@ def read_target(y: Any, row_mask: np.ndarray | None, task: Task) -> RowValues:
     read = RowValues(n_rows, row_mask=row_mask)
     _add_target(read, argument, task, _read_labels(argument) if task == "classification" else None)
     return read
+
+
+def identify_values(y: Any, row_mask: np.ndarray | None) -> np.ndarray:
+    """Numbers that change if the kept rows of y do, whatever it holds: int64 [column, row]."""
+    by_column = []
+    for column in _Argument("y", y, None).columns:
+        if column.kind == "text":
+            numbers = _as_ids(column.factorize(ALL))
+        else:
+            numbers = as_floats(column.numbers(ALL))
+        by_column.append(apply_mask(to_host(numbers), row_mask).view(np.int64))
+    return np.stack(by_column)
 
 
 def read_column(name: Literal["groups", "folds"], values: Any) -> np.ndarray:
@@ -239,11 +253,14 @@ def _read_folds(values: _Argument, row_mask: np.ndarray | None) -> np.ndarray:
 
 
 def _read_ids(values: _Argument, row_mask: np.ndarray | None) -> Array:
+    return _as_ids(values.refuse_missing(values.require_one_column().factorize(), row_mask))
+
+
+def _as_ids(factorized: Factorized) -> Array:
     """Query or group ids as int64 [row]: whole numbers as they are, and others as 64-bit hashes.
 
     So all ranks give a query the same number without having to exchange their ids.
     """
-    factorized = values.refuse_missing(values.require_one_column().factorize(), row_mask)
     if factorized.levels.dtype.kind in "biu":
         return factorized.map_levels(factorized.levels.astype(np.int64), 0, np.int64)
     numbers = [_query_number(canonical(level)) for level in factorized.levels.tolist()]

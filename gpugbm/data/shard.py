@@ -22,7 +22,7 @@ from gpugbm.data.error_messages import describe_location, error_context
 from gpugbm.data.infer_schema import extend_schema, infer_schema
 from gpugbm.data.meta_info import GivenRows, MetaInfo
 from gpugbm.data.partition import PER_ROW, CheckedPartition, Partition, PartitionSummary
-from gpugbm.data.per_row import RowValues, read_target
+from gpugbm.data.per_row import RowValues, identify_values, read_target
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Mismatch, Table
 from gpugbm.data.tables.read import read_adapter
@@ -129,6 +129,11 @@ class GivenTargets:
     def fetch(self, name: str) -> dict[int, np.ndarray]:
         """Each partition's y or groups as a host array, by the partition's index."""
         return {index: to_host(to_pandas(copies[name])) for index, copies in self._copies.items()}
+
+    def identify(self) -> np.ndarray:
+        """A stand-in for the targets that needs no task, to be hashed: int64 [column, row]."""
+        found = [identify_values(y, row_mask) for _, y, row_mask in self._partitions]
+        return concatenate_rows(found, np.empty((self._width, 0), np.int64))
 
     def _read_for(self, task: Task) -> Iterator[RowValues]:
         for summary, y, row_mask in self._partitions:

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpugbm.backend import select_device
 from gpugbm.callbacks.monitor import Monitor
-from gpugbm.cluster.recovery import Policy
+from gpugbm.cluster.recovery import Policy, refuse_drop
 from gpugbm.collective import SingleRank
 from gpugbm.data.array_like import is_dask_collection
 from gpugbm.data.classes import refuse_zero_class_weight
@@ -137,6 +137,7 @@ class LocalHandle(Handle):
     def train(
         self, job: Job, eval_data: Sequence[Partition], monitor: Monitor, execution: Execution
     ) -> tuple[Report, list[RankSummary]]:
+        refuse_drop(execution.on_worker_loss)
         if any(is_dask_collection(one) for data in eval_data for one in vars(data).values()):
             raise TypeError(
                 "This Dataset lies in this process, so the fit runs here, but an eval set is a "

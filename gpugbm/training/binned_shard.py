@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from gpugbm.backend import wait_for_all_streams
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout, lay_out_bins
@@ -17,7 +19,7 @@ from gpugbm.data.schema import Schema
 from gpugbm.data.shard import gather_mismatches, read_shard_without_task
 from gpugbm.notices import Notice
 from gpugbm.params import Params
-from gpugbm.training.data_digest import hash_binned_rows
+from gpugbm.training.data_digest import digest_data, hash_binned_rows
 from gpugbm.training.dataset import BinnedDataset
 from gpugbm.training.memory import check_memory, tree_bytes
 from gpugbm_kernels.device import Device, is_on_gpu
@@ -65,6 +67,14 @@ class BinnedShard:
         self.summary = BinnedSummary(schema, self.layout, n_given_rows)
         self._row_hashes: dict[str, int] = {}
         wait_for_all_streams(device)  # A fit may run on another thread, and so on another stream.
+
+    def digest(self, device: Device, collective: Collective) -> str:
+        """Of all that fits read from all ranks' shards, to compare two binnings of the data."""
+        info = self.info
+        columns = (self.targets.identify(), info.positions(), info.groups, info.folds)
+        info = replace(info, target=np.vstack([one for one in columns if one is not None]))
+        dataset = BinnedDataset(self.schema, info, self.layout, self._bins, self.mismatches)
+        return digest_data(Params(), dataset, [], device, collective)
 
     def is_on(self, device: Device) -> bool:
         return is_on_gpu(self._bins.by_row) == (device.kind == "cuda")
