@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpugbm.estimators.dataset import Dataset as Dataset
     from gpugbm.estimators.eval_set import EvalSet as EvalSet
     from gpugbm.metrics import Metric as Metric
+    from gpugbm.model_selection.cross_validation import cv as cv
     from gpugbm.objectives import Huber as Huber
     from gpugbm.objectives import Quantile as Quantile
     from gpugbm.objectives import Tweedie as Tweedie
@@ -47,6 +48,7 @@ _MODULE_OF = {
     "Tweedie": "objectives",
     "WorkerLostError": "errors",
     "check_cluster": "dask.check",
+    "cv": "model_selection.cross_validation",
     "plot_importances": "plots",
     "plot_learning_curves": "plots",
     "plot_tree": "plots",

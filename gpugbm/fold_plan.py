@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from gpugbm.params import Params
+
 # What a row does in a fold. A splitter may leave rows unused, as a forecast does with later ones.
 UNUSED, TRAINING, HELD_OUT = 0, 1, 2
 NEVER_HELD_OUT = -1  # as a row's fold number
@@ -69,3 +71,11 @@ class FoldPlan:
     @property
     def is_cross_validation(self) -> bool:
         return not isinstance(self.rule, HoldOutFraction)
+
+
+def plan_validation(params: Params) -> FoldPlan | None:
+    """The plan of an ordinary fit, which holds rows out only if it has a `validation_fraction`."""
+    if params.validation_fraction is None:
+        return None
+    rule = HoldOutFraction(params.validation_fraction, params.random_state)
+    return FoldPlan(rule, params.class_weight)

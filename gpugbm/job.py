@@ -6,10 +6,13 @@ this way the client builds up the model. In a local fit, both sides are the same
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
 
 from gpugbm.data.schema import Schema
 from gpugbm.fold_plan import FoldPlan
+from gpugbm.model import fold_models
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
@@ -40,6 +43,10 @@ class Job:
         """Whether it starts from trees that may have been grown on other data."""
         return self.schema is not None
 
+    @property
+    def is_cross_validation(self) -> bool:
+        return self.folds is not None and self.folds.is_cross_validation
+
     def continuing(self, model: Model) -> Self:
         """The same job, bound to the columns and classes of a model that it is to continue."""
         classes = None if model.classes is None else tuple(model.classes)
@@ -49,7 +56,7 @@ class Job:
 @dataclass(frozen=True)
 class RoundResult:
     index: int
-    trees: tuple[Tree, ...]  # one for each output
+    trees: tuple[Tree, ...]  # one for each output of each fold
     metrics: MetricValues
     best_iteration: int | None  # of the rounds so far; None without early stopping
 
@@ -69,15 +76,29 @@ class Progress:
     Checkpoints store the first four fields under these names, with the model as "booster".
     """
 
-    model: Model
+    model: Model  # with several folds, their stacked model; see `model/fold_models.py`
     learning_rate: float
     history: History = field(default_factory=dict)
     stopped: bool = False  # by a callback
     # Set only just after a checkpoint was read. The ranks must check that the user's functions
     # still give the saved rounds from this one on; see `training/checkpoint_check.py`.
     first_unchecked: int | None = None
+    n_folds: int = 1
+    # Once the folds' mean has been asked for, it is kept up to date, as callbacks ask every round.
+    _mean: Model | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def averaged_model(self) -> Model:
+        """The model so far as users see it: with several folds, their mean."""
+        if self.n_folds > 1 and self._mean is None:
+            self._mean = fold_models.average(self.model, self.n_folds)
+        return self._mean or self.model
 
     def add(self, round_: RoundResult) -> None:
+        if self._mean is not None:
+            self._mean = fold_models.extend_average(
+                self._mean, round_.trees, round_.best_iteration, self.n_folds
+            )
         self.model = self.model.with_more_trees(round_.trees, round_.best_iteration)
         self.first_unchecked = None
         for name, values in round_.metrics.items():
@@ -106,12 +127,20 @@ class Observer(Protocol):
         """A round is done. The ranks heed the answer only if the job has callbacks."""
 
 
+class HeldOutScores(NamedTuple):
+    """The raw scores that one fold gives its held-out rows on one rank, at the best round."""
+
+    positions: np.ndarray  # int64 [row]: where the rows are among all that the user gave
+    scores: np.ndarray  # float64 [output, row]
+
+
 @dataclass(frozen=True)
 class RankSummary:
-    """What one rank did, for the report."""
+    """What one rank did: figures for the report, and any out-of-fold predictions."""
 
     device: str
     rows: int
     seconds: dict[str, float]  # by phase
     collective_calls: int
     collective_bytes: int
+    held_out: Sequence[HeldOutScores] = ()  # for each fold, if the job's plan wants predictions

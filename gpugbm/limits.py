@@ -20,10 +20,18 @@ MAX_CATEGORIES = 2**14 - 1
 # them.
 MAX_LEAVES = 2**20
 
+# Each fold keeps a raw score for every row, and grows a tree in every round. A column with more
+# distinct fold numbers than this nearly always holds the ids of groups.
+MAX_FOLDS = 2**8
+
 
 def check_limit(count: int, limit: int, what: str, remedy: str) -> None:
     if count > limit:
         raise ValueError(f"{count:,} {what} are more than the limit of {limit:,}. {remedy}")
+
+
+def check_fold_count(n_folds: int) -> None:
+    check_limit(n_folds, MAX_FOLDS, "folds", "To keep groups together, pass their ids as groups.")
 
 
 def check_rows_on_worker(n_rows: int) -> None:

@@ -6,6 +6,7 @@ Those that only say how to run a fit, such as `device` and `verbose`, stay on th
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any, Literal
 
 from gpugbm.checks import check_choice, check_integer, check_number
@@ -50,6 +51,8 @@ class Params:
     class_weight: Any = None
     eval_metric: Any = None
     early_stopping_rounds: int | None = None
+    early_stopping_min_delta: float = 0.0
+    validation_fraction: float | None = None
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -79,6 +82,12 @@ def _check_class_weight(name: str, value: Any) -> Any:
     raise ValueError(f"{name} must be None, 'balanced' or a dict of label: weight, not {value!r}")
 
 
+def _check_proper_fraction(name: str, value: Any) -> float:
+    if isinstance(value, Real) and not 0 < float(value) < 1:
+        raise ValueError(f"{name} must be above 0 and below 1, not {value}")
+    return _fraction(name, value)
+
+
 _count = partial(check_integer, least=1)
 _positive = partial(check_number, positive=True)
 _not_negative = partial(check_number, positive=False)
@@ -104,4 +113,6 @@ _CHECKS: dict[str, Check] = {
     "random_state": partial(check_integer, least=0, most=2**63 - 1),
     "class_weight": _check_class_weight,
     "early_stopping_rounds": _optional(_count),
+    "early_stopping_min_delta": _not_negative,
+    "validation_fraction": _optional(_check_proper_fraction),
 }

@@ -42,7 +42,7 @@ class Feature:
 
     @property
     def depends_on_row_order(self):
-        return "subsample" in self.params or self.task == "ranking"
+        return self.task == "ranking" or bool({"subsample", "validation_fraction"} & {*self.params})
 
     def all_params(self):
         return {
@@ -114,6 +114,14 @@ FEATURES = {
     "tweedie": Feature("amount", {"objective": Tweedie(1.3)}),
     "ranking": Feature("relevance", weights=False),
     "row sampling": Feature("binary", {"subsample": 0.8, "random_state": 5}),
+    "held-out rows": Feature(
+        "classes",
+        {"validation_fraction": 0.2, "early_stopping_rounds": 2, "class_weight": "balanced"},
+    ),
+    "held-out queries": Feature(
+        "relevance",
+        {"validation_fraction": 0.3, "early_stopping_rounds": 5, "early_stopping_min_delta": 0.001},
+    ),
     "column sampling": Feature(
         params={"colsample_bytree": 0.9, "colsample_bylevel": 0.9, "colsample_bynode": 0.6}
     ),

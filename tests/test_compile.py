@@ -30,7 +30,7 @@ def example_arguments():
     lines, block, pairs, table = array("f8", 2), array("f4", 2), array("f4", 3), array("i8", 2)
     features, columns = array(layout.FEATURE), array(layout.COLUMN)
     bins = layout.BinnedMatrix(array("u1", 3), array("u1", 2), columns, i8, array("u4"))
-    rows = layout.RowBuffers(pairs, lines, array("u4", 2), array("i4", 3), i4, i8)
+    rows = layout.RowBuffers(pairs, lines, array("u4", 2), array("i4", 3), i4, i8, array("u1", 2))
     buffers = layout.TreeBuffers(
         settings=array(layout.SETTINGS),
         state=array(layout.STATE),

@@ -8,6 +8,7 @@ from gpugbm import Booster
 from gpugbm.backend import select_device
 from gpugbm.callbacks.monitor import Monitor
 from gpugbm.data.partition import Partition
+from gpugbm.fold_plan import plan_validation
 from gpugbm.job import Job
 from gpugbm.params import Params
 from gpugbm.training.train import train
@@ -57,9 +58,10 @@ def deal(data, sizes, n_ranks):
     return [parts[rank::n_ranks] for rank in range(n_ranks)]
 
 
-def fit_on_ranks(parts_by_rank, devices="cpu", n_jobs=1, **params):
-    """The booster. `devices` is one kind for all ranks, or a list."""
-    job = Job(Params(**params))
+def train_on_ranks(parts_by_rank, devices="cpu", n_jobs=1, plan=None, **params):
+    """The progress at the end. `devices` is one kind for all ranks, or a list."""
+    checked = Params(**params)
+    job = Job(checked, folds=plan or plan_validation(checked))
     kinds = [devices] * len(parts_by_rank) if isinstance(devices, str) else devices
     monitor = Monitor(job.params.n_estimators)
 
@@ -70,7 +72,11 @@ def fit_on_ranks(parts_by_rank, devices="cpu", n_jobs=1, **params):
 
     with monitor:
         on_ranks(len(parts_by_rank), run)
-    return Booster(monitor.progress.model)
+    return monitor.progress
+
+
+def fit_on_ranks(parts_by_rank, devices="cpu", n_jobs=1, **params):
+    return Booster(train_on_ranks(parts_by_rank, devices, n_jobs, **params).model)
 
 
 def fit(data, device="cpu", n_jobs=1, **params):

@@ -22,7 +22,7 @@ from gpugbm import storage
 from gpugbm.callbacks.event import Callback
 from gpugbm.callbacks.value_digest import digest_of
 from gpugbm.job import Progress
-from gpugbm.model import checkpoint_file, model_file
+from gpugbm.model import checkpoint_file, fold_models, model_file
 from gpugbm.params import Params
 
 # After a save, the next waits at least this long, and at least this many times as long as the save
@@ -129,13 +129,19 @@ def _non_default(params: Params) -> dict[str, object]:
 def encode(progress: Progress) -> bytes:
     """The content of a checkpoint's file."""
     document = {name: getattr(progress, name) for name in ("learning_rate", "history", "stopped")}
-    return checkpoint_file.pack({"booster": model_file.to_document(progress.model), **document})
+    if progress.n_folds > 1:
+        models = fold_models.unstack(progress.model, progress.n_folds)
+        document["folds"] = [model_file.to_document(model) for model in models]
+    booster = model_file.to_document(progress.averaged_model)
+    return checkpoint_file.pack({"booster": booster, **document})
 
 
 def decode(content: bytes) -> Progress:
     """Undo `encode`, or raise ValueError."""
     document = checkpoint_file.unpack(content)
     try:
-        return Progress(model_file.from_document(document.pop("booster")), **document)
+        booster = document.pop("booster")
+        models = [model_file.from_document(one) for one in document.pop("folds", [booster])]
+        return Progress(fold_models.stack(models), n_folds=len(models), **document)
     except (LookupError, TypeError) as error:
         raise ValueError(f"It is damaged: {error!r}.") from error

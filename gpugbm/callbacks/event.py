@@ -20,7 +20,7 @@ class CallbackEvent:
     metrics : dict
         That round's metric values, as ``metrics[eval_set_name][metric_name]``.
     booster : Booster
-        The model so far, this round included.
+        The model so far, this round included. Under `cv`, it is the mean of the folds' models.
     learning_rate : float
         The current rate. Assign to it to set the rate of the rounds that follow.
     """
@@ -49,9 +49,10 @@ def run_callbacks(
 
     `progress` must already include the round.
     """
-    event = CallbackEvent(
-        result.index, result.metrics, Booster(progress.model), progress.learning_rate
-    )
+    if not callbacks:
+        return CallbackResult()
+    booster = Booster(progress.averaged_model)
+    event = CallbackEvent(result.index, result.metrics, booster, progress.learning_rate)
     stop_requests = [callback(event) for callback in callbacks]
     rate = check_number("a callback's learning_rate", event.learning_rate, positive=True)
     return CallbackResult(any(stop_requests), None if rate == progress.learning_rate else rate)

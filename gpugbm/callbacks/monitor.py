@@ -30,6 +30,9 @@ _NO_INTERCEPT = Notice(
     "its predictions can be far too high or low overall. Delete the file to train with one."
 )
 
+# Takes the arguments of `Monitor.begin`, and returns the progress that a fit is to continue.
+Start = Callable[[Progress, str | None], Progress]
+
 
 class Monitor:
     """Implements `job.Observer`. Calls may come from any thread, but only one at a time.
@@ -37,8 +40,7 @@ class Monitor:
     Use it in a `with` block around the fit. However that ends, any checkpoint is brought up to
     date.
 
-    `n_rounds` is the total to display. `warm_start` takes the arguments of `begin`, and returns the
-    progress of the fit that is being continued. `fits_intercept` is the objective's attribute.
+    `n_rounds` is the total to display. `fits_intercept` is the objective's attribute.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Monitor:
         callbacks: Sequence[Callback] = (),
         bar: bool = False,
         checkpoints: Checkpoints | None = None,
-        warm_start: Callable[[Progress, str | None], Progress] | None = None,
+        warm_start: Start | None = None,
         fits_intercept: bool = True,
     ) -> None:
         self.progress: Progress | None = None  # None until the data is binned
@@ -119,7 +121,8 @@ class Monitor:
         """Add a round to the model, show it, run the callbacks, and save a checkpoint if due."""
         assert self.progress is not None and self._display is not None
         self.progress.add(result)
-        self._display.show(result)
+        shown = [*result.metrics.items()][-1 if self.progress.n_folds > 1 else 0 :]
+        self._display.show(replace(result, metrics=dict(shown)))  # of several folds, only the mean
         answer = run_callbacks(self._callbacks, result, self.progress)
         self.progress.apply(answer)
         if self._checkpoints:

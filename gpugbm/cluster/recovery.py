@@ -280,5 +280,5 @@ class _RecoveryLoop:
             f"Lost {loss.worker} at round {loss.round} ({loss.cause}), "
             f"and the fit cannot go on: {reason}",
             loss.worker,
-            None if progress is None else Booster(progress.model),
+            None if progress is None else Booster(progress.averaged_model),
         )

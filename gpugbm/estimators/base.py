@@ -8,7 +8,7 @@ The Dask estimators override only where the work runs: `_execution`, `_train`, `
 `_score_rows`.
 """
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -21,7 +21,7 @@ from gpugbm.backend import check_request
 from gpugbm.booster import Booster, model_of
 from gpugbm.callbacks.checkpoints import Checkpoints
 from gpugbm.callbacks.event import check_callbacks
-from gpugbm.callbacks.monitor import Monitor
+from gpugbm.callbacks.monitor import Monitor, Start
 from gpugbm.callbacks.progress_bar import wants_bar
 from gpugbm.checks import check_flag
 from gpugbm.data.partition import Partition
@@ -29,7 +29,7 @@ from gpugbm.estimators import prediction, scoring
 from gpugbm.estimators.dataset import find_handle, refuse_dataset
 from gpugbm.estimators.declaration import estimator
 from gpugbm.estimators.eval_set import check_fit_arguments, check_required_arguments, name_eval_sets
-from gpugbm.estimators.handle import Execution, train_locally
+from gpugbm.estimators.handle import Execution, Handle, train_locally
 from gpugbm.estimators.hints import (
     explain_unknown,
     explains_keywords,
@@ -38,7 +38,8 @@ from gpugbm.estimators.hints import (
 from gpugbm.estimators.parameters import Parameters
 from gpugbm.estimators.prediction import RowResult
 from gpugbm.estimators.warm_start import Ending, WarmStart
-from gpugbm.job import History, Job
+from gpugbm.fold_plan import FoldPlan, plan_validation
+from gpugbm.job import History, Job, Progress, RankSummary
 from gpugbm.metrics import resolve_metrics
 from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_contributions, tree_range
@@ -70,6 +71,8 @@ class GBM(Parameters, BaseEstimator):
         ``evals_result_[eval_set_name][metric_name]`` lists the metric's value in each round.
     best_iteration_ : int or None
         The round that early stopping chose, counted from 0; None without early stopping.
+    best_score_ : float or None
+        The value that the metric which early stopping follows had in that round.
     """
 
     _task: ClassVar[Task]
@@ -113,21 +116,20 @@ class GBM(Parameters, BaseEstimator):
 
     def _fit(self, data: Partition, eval_set: Any) -> Self:
         # Check all that needs no rows, before any are read or sent to a cluster.
-        params = self._make_params()
-        check_request(self.device, self.n_jobs)
+        params = self._check_params()
         eval_data = name_eval_sets(eval_set)
         handle = find_handle(data)
         if handle:
             params, data = handle.reconcile(params), handle.outline
-        notices = check_fit_arguments(params, data, eval_data)
-        objective = _check_objective_and_metrics(params)
+        job = self._make_job(params, tuple(eval_data), plan_validation(params))
+        notices = check_fit_arguments(params, data, eval_data, has_callbacks=job.has_callbacks)
 
-        job = self._make_job(params, tuple(eval_data))
         if warm_start := self._find_warm_start():
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
             if handle:
                 handle.check_can_continue(warm_start.model)
-        with self._make_monitor(job, objective, warm_start) as monitor:
+        start = warm_start and partial(warm_start.progress, job, _objective_of(params))
+        with self._make_monitor(job, start, warm_start and warm_start.identity) as monitor:
             monitor.notify(notices)
             if handle:
                 report, _ = handle.train(job, list(eval_data.values()), monitor, self._execution)
@@ -142,6 +144,25 @@ class GBM(Parameters, BaseEstimator):
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
 
+    def _fit_folds(
+        self, handle: Handle, plan: FoldPlan, earlier: Progress | None
+    ) -> tuple[Progress, list[RankSummary]]:
+        """Cross-validate, and become the folds' mean at their best round.
+
+        `earlier` holds the first rounds, if they have been grown already. They are not part of a
+        checkpoint's name, since the result is the same without them.
+        """
+        params = replace(handle.reconcile(self._check_params()), validation_fraction=None)
+        job = self._make_job(params, (), plan)
+        with self._make_monitor(job, earlier and (lambda *_: earlier), None) as monitor:
+            report, summaries = handle.train(job, [], monitor, self._execution)
+        assert monitor.progress is not None
+        mean = monitor.progress.averaged_model
+        self.report_ = monitor.annotate(report)
+        self.booster_ = Booster(mean.with_trees(mean.used_trees, None))
+        self.evals_result_ = {}  # The folds' rounds are not this model's.
+        return monitor.progress, summaries
+
     def _train(
         self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
     ) -> Report:
@@ -152,6 +173,15 @@ class GBM(Parameters, BaseEstimator):
     def _execution(self) -> Execution:
         return Execution(self.device, self.n_jobs)
 
+    def _check_params(self) -> Params:
+        """Check every parameter that needs no rows, and return those that decide the model."""
+        params = self._make_params()
+        check_request(self.device, self.n_jobs)
+        refuse_other_libraries_values("objective", params.objective)
+        refuse_other_libraries_values("eval_metric", params.eval_metric)
+        resolve_metrics(params, _objective_of(params))
+        return params
+
     def _make_params(self) -> Params:
         """The parameters that decide the model, checked, with "auto" and the seed resolved."""
         given = self.get_params(deep=False)
@@ -161,16 +191,18 @@ class GBM(Parameters, BaseEstimator):
         values["random_state"] = _seed_of(self.random_state)
         return Params(task=self._task, **values)
 
-    def _make_job(self, params: Params, eval_names: tuple[str, ...]) -> Job:
+    def _make_job(self, params: Params, eval_names: tuple[str, ...], folds: FoldPlan | None) -> Job:
         has_checkpoints = self.checkpoint_dir is not None
+        is_continuable = folds is None or not folds.is_cross_validation
         return Job(
             params,
             eval_names,
             # The data's digest names a checkpoint. It also tells a later warm start whether this
             # fit's metric values can be compared with its own.
-            wants_digest=has_checkpoints or params.early_stopping_rounds is not None,
+            wants_digest=has_checkpoints or (is_continuable and bool(params.early_stopping_rounds)),
             has_checkpoints=has_checkpoints,
             has_callbacks=bool(check_callbacks(self.callbacks)),
+            folds=folds,
         )
 
     def _find_warm_start(self) -> WarmStart | None:
@@ -180,21 +212,20 @@ class GBM(Parameters, BaseEstimator):
         # A booster that the user loaded and assigned comes without the other two.
         return WarmStart(self._model, state.get("evals_result_", {}), state.get("_ending"))
 
-    def _make_monitor(
-        self, job: Job, objective: Objective, warm_start: WarmStart | None
-    ) -> Monitor:
+    def _make_monitor(self, job: Job, start: Start | None, identity: object) -> Monitor:
+        """`start` gives the trees to go on from, and `identity` is what a checkpoint knows of them."""
         callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
         checkpoints = None
         if self.checkpoint_dir is not None:
-            context = (job.eval_names, warm_start.identity if warm_start else None)
+            context = (job.eval_names, identity)
             checkpoints = Checkpoints(self.checkpoint_dir, job.params, callbacks, context)
         return Monitor(
             job.params.n_estimators,
             callbacks=callbacks,
             bar=bar,
             checkpoints=checkpoints,
-            warm_start=partial(warm_start.progress, job, objective) if warm_start else None,
-            fits_intercept=objective.fits_intercept,
+            warm_start=start,
+            fits_intercept=_objective_of(job.params).fits_intercept,
         )
 
     @explains_keywords
@@ -309,6 +340,15 @@ class GBM(Parameters, BaseEstimator):
         return self._booster.best_iteration
 
     @property
+    def best_score_(self) -> float | None:
+        best, history = self.best_iteration_, vars(self).get("evals_result_")
+        if best is None or not history:  # A booster that was loaded and assigned has no history.
+            return None
+        *_, by_metric = history.values()
+        *_, values = by_metric.values()
+        return values[best]
+
+    @property
     def _booster(self) -> Booster:
         if "booster_" not in vars(self):  # scikit-learn's check is slower than predicting a row
             check_is_fitted(self, "booster_")
@@ -334,14 +374,10 @@ class GBM(Parameters, BaseEstimator):
         return tags
 
 
-def _check_objective_and_metrics(params: Params) -> Objective:
-    """Raise if either is unknown, and return the objective as far as it is known without rows."""
-    refuse_other_libraries_values("objective", params.objective)
-    refuse_other_libraries_values("eval_metric", params.eval_metric)
+def _objective_of(params: Params) -> Objective:
+    """The objective, as far as it is known without rows."""
     # The ranks count the classes. Any number of them has the same metrics, so two will do here.
-    objective = resolve_objective(params, 2 if params.task == "classification" else None)
-    resolve_metrics(params, objective)
-    return objective
+    return resolve_objective(params, 2 if params.task == "classification" else None)
 
 
 def _seed_of(random_state: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpugbm.data.partition import Partition
 from gpugbm.estimators.dataset import Dataset, refuse_dataset
+from gpugbm.fold_plan import HELD_OUT_NAME
 from gpugbm.notices import Notice
 from gpugbm.params import Params, Task
 from gpugbm.training.fit_checks import stops_on_training_data
@@ -56,17 +57,34 @@ def name_eval_sets(eval_set: Any) -> dict[str, Partition]:
 
 
 def check_fit_arguments(
-    params: Params, data: Partition, eval_data: dict[str, Partition]
+    params: Params, data: Partition, eval_data: dict[str, Partition], *, has_callbacks: bool
 ) -> list[Notice]:
     """Raise if the parameters need an argument that is missing. This reads no rows.
 
     Returns the warnings about arguments that would have no effect, or a misleading one.
     """
-    notices = []
-    if not eval_data and params.early_stopping_rounds is not None:
-        raise ValueError("early_stopping_rounds needs an eval set: fit(X, y, eval_set=[(X2, y2)])")
-    if not eval_data and params.eval_metric is not None:
+    notices, holds_out = [], params.validation_fraction is not None
+    if not (eval_data or holds_out) and params.early_stopping_rounds is not None:
+        raise ValueError(
+            "early_stopping_rounds needs an eval set: fit(X, y, eval_set=[(X2, y2)]), or set "
+            "validation_fraction to hold out some of the training rows"
+        )
+    if not (eval_data or holds_out) and params.eval_metric is not None:
         notices.append(Notice("eval_metric has no effect, as fit was given no eval_set"))
+    if holds_out and HELD_OUT_NAME in eval_data:
+        raise ValueError(
+            f"validation_fraction needs the eval set name {HELD_OUT_NAME!r} for itself"
+        )
+    if params.early_stopping_rounds is None and params.early_stopping_min_delta:
+        notices.append(
+            Notice("early_stopping_min_delta has no effect without early_stopping_rounds")
+        )
+    if params.early_stopping_rounds is None and holds_out and not has_callbacks:
+        text = (
+            "validation_fraction holds rows out of training, but nothing stops on them. Set "
+            "early_stopping_rounds too."
+        )
+        notices.append(Notice(text))
     check_required_arguments(params.task, "fit", data)
     for name, partition in eval_data.items():
         check_required_arguments(
@@ -82,7 +100,7 @@ def check_fit_arguments(
                 f"The eval set {name!r} has a base_margin, but fit has none, so its scores mislead"
             )
             notices.append(Notice(text))
-    if params.early_stopping_rounds is not None:
+    if params.early_stopping_rounds is not None and not holds_out:
         # The ranks also check whether the last eval set is the training data, by comparing rows.
         # They never see training rows of weight zero, though, and would miss that case.
         *_, (name, last) = eval_data.items()

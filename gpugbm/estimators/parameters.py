@@ -49,8 +49,8 @@ class Parameters:
     colsample_bynode : float, default=1.0
         The fraction of a level's columns that each node draws.
     random_state : int, default=0
-        The seed for drawing rows and columns. None means 0. Given a NumPy generator, each fit draws
-        its seed from it.
+        The seed for drawing rows, columns and folds. None means 0. Given a NumPy generator, each
+        fit draws its seed from it.
     categorical_features : "auto", list or None, default="auto"
         Which columns are categorical. Columns of text always are. "auto" adds those of a
         categorical dtype, a list of names, positions or booleans adds exactly those that it marks,
@@ -66,6 +66,11 @@ class Parameters:
     early_stopping_rounds : int or None, default=None
         Stop once the last metric on the last eval set has not improved for this many rounds.
         Predictions then use the best round.
+    early_stopping_min_delta : float, default=0.0
+        A round counts as an improvement only if it beats the best by more than this.
+    validation_fraction : float or None, default=None
+        The fraction of each class's rows, or of a ranker's queries, to hold out of training. They
+        become the last eval set, named "held_out", which early stopping follows.
     callbacks : list of callables or None, default=None
         Each is called after each round, in the process that called `fit`, with an object that has
         `round`, `metrics`, `booster` and `learning_rate`. It may assign to `learning_rate`, and
@@ -105,6 +110,8 @@ class Parameters:
     interaction_constraints: Any = Params.interaction_constraints
     eval_metric: Any = Params.eval_metric
     early_stopping_rounds: int | None = Params.early_stopping_rounds
+    early_stopping_min_delta: float = Params.early_stopping_min_delta
+    validation_fraction: float | None = Params.validation_fraction
     callbacks: Any = None
     verbose: bool | Literal["auto"] = "auto"
     device: str = "auto"

@@ -45,11 +45,12 @@ def contribution_names(model: Model) -> Iterator[str]:
 
 
 def predict_proba(model: Model, X: Any, **options: Any) -> Array:
-    """Probabilities as float64 [row, class]. Two classes have one output, but two columns here."""
-    probability = prediction.predict(model, X, **options)
-    if model.n_outputs > 1:
-        return probability
-    return np.stack([1 - probability, probability], axis=1)
+    return as_probabilities(prediction.predict(model, X, **options))
+
+
+def as_probabilities(predicted: Array) -> Array:
+    """A classifier's predictions as [row, class]. Two classes have one output, but two columns."""
+    return predicted if predicted.ndim > 1 else np.stack([1 - predicted, predicted], axis=1)
 
 
 def predict_label(model: Model, X: Any, *, as_codes: bool = False, **options: Any) -> Array:

@@ -8,6 +8,7 @@ metric values that early stopping has seen, must carry over too.
 import math
 from dataclasses import dataclass, replace
 
+from gpugbm.fold_plan import HELD_OUT_NAME
 from gpugbm.job import History, Job, Progress
 from gpugbm.metrics import resolve_metrics
 from gpugbm.model.model import Model
@@ -102,13 +103,13 @@ class WarmStart:
                     metric: kept.get(name, {}).get(metric, unknown)[:n_rounds]
                     for metric in resolve_metrics(params, objective)
                 }
-                for name in job.eval_names
+                for name in (*job.eval_names, *([HELD_OUT_NAME] if job.folds else []))
             }
 
         # The earlier fit may have grown rounds after its best one. They are kept only if the new
         # fit would not have stopped there either: its patience has not run out, and it asks for
         # more rounds. Otherwise it goes on from the rounds that predictions used.
-        stopping, n_rounds = EarlyStopping(params, objective), self.model.n_rounds
+        stopping, n_rounds = EarlyStopping(job, objective), self.model.n_rounds
         whole = self.model.with_more_trees((), stopping.best_round(history_of(n_rounds)))
         has_patience_left = whole.best_iteration is not None and not is_out_of_patience(
             whole, params

@@ -143,6 +143,11 @@ class Model:
         """A model that has these trees in place of its own."""
         return Model(schema or self.schema, *self._fixed_fields, trees, best_iteration)
 
+    def with_base_score(self, base_score: Any) -> "Model":
+        """A model without trees that starts from these raw scores, however many they are."""
+        settings = self.objective, self.objective_setting, self.link
+        return Model(self.schema, *settings, base_score, self.classes)
+
     def with_more_trees(self, trees: Iterable[Tree], best_iteration: int | None) -> "Model":
         """A model with these trees after its own, made in a time that does not grow with those."""
         model = self.with_trees(trees, best_iteration)

@@ -44,6 +44,9 @@ class Objective:
     leaf_quantile: float | None = None
     fits_intercept: ClassVar[bool] = True  # False if `base_score` and `intercepts` are always zero
     has_own_metric: ClassVar[bool] = True  # False if `default_metric` only stands in for the loss
+    # Whether a row's gradients are computed without a look at other rows. They can then be computed
+    # for held-out rows too and be discarded, which is cheaper than picking out the training rows.
+    is_pointwise: ClassVar[bool] = True
 
     def __init__(self, given: Any = None) -> None:
         """`given` is an instance of `setting_type`, or None for that class's default."""
@@ -110,7 +113,10 @@ class Objective:
     def gradient_function(
         self, info: MetaInfo, device: Device, collective: Collective
     ) -> ComputeGradients:
-        """What computes each round's gradients. Override it if they need more than one score."""
+        """What computes each round's gradients. Override it if they need more than one score.
+
+        If that makes it read other rows, also set `is_pointwise` to False.
+        """
         weight = info.weight_or_empty(device)
         return partial(
             device.compute_gradients, self.derivatives, self.setting, info.target, weight

@@ -22,6 +22,7 @@ class CustomObjective(Objective):
     name = "custom"
     fits_intercept = False
     has_own_metric = False
+    is_pointwise = False
 
     def __init__(
         self, function: Callable[[Array, Array], tuple[Array, Array]], default: Objective

@@ -18,6 +18,7 @@ class HuberLoss(Objective):
     name = "huber"
     xgboost_objective = "reg:squarederror"
     setting_type = Huber
+    is_pointwise = False
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         factors = super().gradient_factors(info, collective)

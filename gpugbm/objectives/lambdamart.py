@@ -17,6 +17,7 @@ class LambdaMartLoss(Objective):
     task = "ranking"
     xgboost_objective = "rank:ndcg"
     fits_intercept = False
+    is_pointwise = False
 
     def check_target(self, target: Array) -> None:
         if target.size and not 0 <= float(target.min()) <= float(target.max()) <= 31:

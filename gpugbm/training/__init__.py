@@ -9,6 +9,10 @@ memory.py            refuses a fit that cannot fit in memory
 dataset.py           what passes between the stages
 
 boost.py             the second stage: the training loop
+folds.py             the rows that each fold trains on and holds out
+splitting.py         makes the folds that a job's plan asks for, and checks them
+dealing.py           deals rows or groups out to folds at random
+out_of_fold.py       the held-out rows' predictions
 round_grower.py      one round: the gradients, then a tree for each output
 tree_grower.py       one tree: queues the kernels and the allreduces
 workspace.py         allocates the arrays that a tree is grown in
@@ -16,7 +20,7 @@ capacity.py          decides how many nodes and histograms those hold
 constraints.py       monotone and interaction constraints, as arrays
 count_weights.py     whether sample weights are counts, which categorical splits need to know
 quantile_leaves.py   refits the leaves for quantile losses
-evaluation.py        the eval sets' metrics, and early stopping
+evaluation.py        the metrics of eval sets and held-out rows, and early stopping
 data_digest.py       hashes the data, so that a resumed fit can recognise it
 checkpoint_check.py  checks that a checkpoint came from the same custom functions
 diagnosis.py         warns if a finished fit has learned nothing

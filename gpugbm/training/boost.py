@@ -1,7 +1,8 @@
 """The second stage of a fit, and the one training loop: from a binned dataset to trees.
 
 It knows nothing of frames or of Dask. Every rank runs it on its own rows, and since the ranks sum
-their histograms, all of them grow the same trees.
+their histograms, all of them grow the same trees. A cross-validation is the same loop, in which a
+round has the trees of every fold.
 """
 
 from collections.abc import Sequence
@@ -12,17 +13,20 @@ import numpy as np
 
 from gpugbm.backend import user_code
 from gpugbm.collective import Collective
-from gpugbm.job import Job, Progress, RoundResult
+from gpugbm.job import HeldOutScores, Job, Progress, RoundResult
 from gpugbm.model.model import Model
+from gpugbm.notices import Notice
 from gpugbm.objectives import Objective, resolve_objective
 from gpugbm.params import Params
 from gpugbm.training.checkpoint_check import CheckpointCheck
-from gpugbm.training.data_digest import digest_data
+from gpugbm.training.data_digest import digest_data, digest_folds
 from gpugbm.training.dataset import BinnedDataset, EvalDataset, raw_scores
 from gpugbm.training.diagnosis import diagnose, explain_mismatches
 from gpugbm.training.evaluation import EarlyStopping, Evaluation, is_out_of_patience
 from gpugbm.training.observer_proxy import ObserverProxy
+from gpugbm.training.out_of_fold import score_held_out_rows
 from gpugbm.training.round_grower import RoundGrower
+from gpugbm.training.splitting import make_folds
 from gpugbm_kernels.device import Device
 
 
@@ -33,19 +37,24 @@ def boost(
     device: Device,
     collective: Collective,
     observer: ObserverProxy,
-) -> None:
-    """Grow rounds until the job is done, and report each one."""
+) -> list[HeldOutScores]:
+    """Grow rounds until the job is done, and report each. Returns any predictions that it wants."""
     objective = resolve_objective(job.params, dataset.info.n_classes)
     max_delta_step = job.params.max_delta_step or objective.max_delta_step
     params = replace(job.params, max_delta_step=max_delta_step)
     job = replace(job, params=params)
 
     with observer.phase("start"):
+        if job.folds:
+            notices: list[Notice] = []
+            folds = make_folds(job.folds, params, dataset.info, device, collective, notices)
+            dataset = replace(dataset, folds=folds)
+            observer.notify(notices)
         progress = _find_start(job, objective, dataset, eval_datasets, device, collective, observer)
         evaluation = Evaluation(
-            eval_datasets, params, objective, progress.model, device, collective
+            job, objective, dataset, eval_datasets, progress.model, device, collective
         )
-        stopping = EarlyStopping(params, objective)
+        stopping = EarlyStopping(job, objective)
         scores = raw_scores(progress.model, dataset, device)
         grower = RoundGrower(params, objective, dataset, scores, device, collective)
 
@@ -55,9 +64,9 @@ def boost(
             with observer.phase("trees"):
                 trees = grower.grow(index, progress.learning_rate)
             result = RoundResult(index, trees, {}, None)
-            if eval_datasets:
+            if eval_datasets or job.folds:
                 with observer.phase("evaluate"):
-                    metrics = evaluation.add_trees(trees)
+                    metrics = evaluation.add_trees(trees, scores)
                     result = RoundResult(
                         index, trees, metrics, stopping.best_with(metrics, progress)
                     )
@@ -65,10 +74,13 @@ def boost(
             with user_code(device):  # In a local fit, the observer runs the user's callbacks.
                 answer = observer.observe(result, has_callbacks=job.has_callbacks)
             progress.apply(answer)
-    del grower  # The diagnosis may grow a round of its own, and needs the memory.
+    del grower, evaluation  # The diagnosis may grow a round of its own, and needs the memory.
 
     observer.notify(diagnose(job, objective, dataset, progress, scores, device, collective))
     observer.notify(explain_mismatches(progress.model, dataset, eval_datasets))
+    if job.folds and job.folds.wants_predictions:
+        return list(score_held_out_rows(progress.model, dataset, scores, device, collective))
+    return []
 
 
 def _find_start(
@@ -84,11 +96,12 @@ def _find_start(
 
     Those come from a warm start, from a checkpoint, or from an attempt that lost a worker.
     """
-    info = dataset.info
+    info, folds = dataset.info, dataset.folds_or_all_rows(device)
     if info.base_margin is None:
-        base_score = objective.base_score(info, device, collective)
-    else:
-        base_score = np.zeros(info.n_outputs)  # The first round's leaves hold the intercepts.
+        infos = folds.training_infos(device, collective)
+        base_score = np.hstack([objective.base_score(one, device, collective) for one in infos])
+    else:  # The first round's leaves hold the intercepts.
+        base_score = np.zeros(len(folds) * info.n_outputs)
     model = Model(
         dataset.schema,
         objective.name,
@@ -100,7 +113,9 @@ def _find_start(
     digest = None
     if job.wants_digest:
         digest = digest_data(job.params, dataset, eval_datasets, device, collective)
-    progress = observer.begin(Progress(model, job.params.learning_rate), digest)
+        if job.folds:
+            digest = digest_folds(digest, job.folds, folds, device, collective)
+    progress = observer.begin(Progress(model, job.params.learning_rate, n_folds=len(folds)), digest)
 
     # A checkpoint may have been made with other functions of the user's. If so, ask again.
     check = CheckpointCheck(job, objective, dataset, eval_datasets, device, collective)

@@ -69,18 +69,17 @@ class CheckpointCheck:
 
     def _has_same_metrics(self, progress: Progress, rounds: list[int]) -> bool:
         model, n_added = progress.model, 0
+        dataset, device, empty = self.dataset, self.device, model.with_trees((), None)
         evaluation = Evaluation(
-            self.eval_datasets,
-            self.job.params,
-            self.objective,
-            model.with_trees((), None),
-            self.device,
-            self.collective,
+            self.job, self.objective, dataset, self.eval_datasets, empty, device, self.collective
         )
+        scores = raw_scores(empty, dataset, device)
         for index in rounds:
             stop = (index + 1) * model.n_outputs
-            found, n_added = evaluation.add_trees(model.trees[n_added:stop]), stop
-            for name, values in found.items():
+            trees, n_added = model.trees[n_added:stop], stop
+            if dataset.folds:
+                dataset.add_scores(trees, scores, device)
+            for name, values in evaluation.add_trees(trees, scores).items():
                 saved = [progress.history[name][metric][index] for metric in values]
                 if not np.array_equal(list(values.values()), saved, equal_nan=True):
                     return False

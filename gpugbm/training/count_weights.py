@@ -30,8 +30,8 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.row_hashes import mix_bins, mix_values
 from gpugbm.params import Params
 from gpugbm.training.dataset import BinnedDataset
+from gpugbm.training.folds import spread
 from gpugbm_kernels.device import Array, Device, to_host
-from gpugbm_kernels.layout import BinnedMatrix
 
 # The sample of cells is limited in its cells, in its rows, and in the rows of any one cell.
 _MOST_CELLS, _MOST_ROWS, _MOST_CELL_ROWS = 1 << 12, 1 << 16, 1 << 11
@@ -68,19 +68,31 @@ class _Cells(NamedTuple):
 
 
 def find_repeats(
-    params: Params, dataset: BinnedDataset, device: Device, collective: Collective
+    params: Params,
+    dataset: BinnedDataset,
+    info: MetaInfo,
+    rows: Array | None,
+    device: Device,
+    collective: Collective,
 ) -> Repeats | None:
-    """None if each row is one observation, or if no categorical column needs to know."""
-    info, layout, bins = dataset.info, dataset.layout, dataset.bins
+    """None if each row is one observation, or if no categorical column needs to know.
+
+    It looks only at the training `rows`, which `info` describes. None stands for all rows.
+    """
     if info.weight is None or info.qid is not None or not dataset.schema.categories:
         return None
     counts = _weights_as_counts(info, params.class_weight is not None, device, collective)
     if counts is None:
         return None
-    cells = _sample_cells(info, layout, bins, device, collective)
-    if _is_grouped_by_target(cells):
-        return Repeats(counts, 1.0)
-    return _repeats_if_means(cells, counts, info, layout, device, collective)
+    hashes = device.xp.zeros(dataset.info.n_rows, np.int64)
+    mix_bins(hashes, dataset.layout, dataset.bins, device)
+    cells = _sample_cells(info, hashes if rows is None else hashes[rows], device, collective)
+    repeats: Repeats | None = Repeats(counts, 1.0)
+    if not _is_grouped_by_target(cells):
+        repeats = _repeats_if_means(cells, counts, info, dataset.layout, device, collective)
+    if repeats is None:
+        return None
+    return repeats._replace(counts=spread(counts, rows, len(hashes), 1, device))
 
 
 def _weights_as_counts(
@@ -118,13 +130,9 @@ def _find_unit(weights: Array, device: Device, collective: Collective) -> float:
     return lightest[0] / count if lightest else 1.0
 
 
-def _sample_cells(
-    info: MetaInfo, layout: BinLayout, bins: BinnedMatrix, device: Device, collective: Collective
-) -> _Cells:
+def _sample_cells(info: MetaInfo, hashes: Array, device: Device, collective: Collective) -> _Cells:
     """Take the cells with the lowest hashes, since no order or placement of rows changes those."""
     xp = device.xp
-    hashes = xp.zeros(info.n_rows, np.int64)
-    mix_bins(hashes, layout, bins, device)
     lowest = _lowest_distinct(hashes, _MOST_CELLS, device, collective)
     rows = xp.flatnonzero(hashes <= lowest[-1])
     cells = xp.searchsorted(device.asarray(lowest), hashes[rows])

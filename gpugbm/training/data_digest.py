@@ -7,17 +7,20 @@ Checkpoints are named after the digest, so a change here would orphan the stored
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.columns.base import as_scalars
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.row_hashes import mix_bins, mix_values, sum_feature_hashes
 from gpugbm.data.tables.base import Table
+from gpugbm.fold_plan import HELD_OUT, FoldPlan
 from gpugbm.params import Params
 from gpugbm.training.constraints import reordered_directions
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
+from gpugbm.training.folds import Folds
 from gpugbm_kernels.device import Array, Device
 
 
@@ -48,6 +51,23 @@ def hash_binned_rows(dataset: BinnedDataset, device: Device) -> int:
     hashes = _hash_meta_info(dataset.info, device)
     mix_bins(hashes, dataset.layout, dataset.bins, device)
     return int(hashes.sum())
+
+
+def digest_folds(
+    data_digest: str, plan: FoldPlan, folds: Folds, device: Device, collective: Collective
+) -> str:
+    """Extend the data's digest with what each row does in each fold, and how those are judged."""
+    hashes = folds.infos[0].row_numbers(device.xp)
+    for is_training, held_out in zip(folds.is_training, folds.held_out, strict=True):
+        roles = is_training.astype(np.int64)
+        roles[held_out] = HELD_OUT
+        mix_values(hashes, roles, device)
+    total = collective.allreduce(np.array([int(hashes.sum())], np.int64)).item()
+    weights = plan.class_weight
+    if isinstance(weights, Mapping):
+        weights = [weights.get(label, 1.0) for label in as_scalars(folds.infos[0].classes)]
+    text = ascii((data_digest, total, plan.is_cross_validation, weights))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def hash_eval_rows(info: MetaInfo, tables: Sequence[Table], device: Device) -> int:

@@ -10,9 +10,11 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Mismatch, Table
 from gpugbm.data.tables.binned import BinnedTable
+from gpugbm.data.tables.subset import select_rows
 from gpugbm.model import blocks
 from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree, thresholds_by_feature
+from gpugbm.training.folds import Folds
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import BinnedMatrix
 
@@ -32,14 +34,26 @@ class BinnedDataset:
     # needs the raw features too. Otherwise this is None, and nothing refers to the user's data.
     raw_tables: tuple[Table, ...] | None = None
     row_hash: int | None = None  # this rank's term in the data's digest, if that is known already
+    folds: Folds | None = None  # `boost` adds these if its job holds rows out
+
+    def folds_or_all_rows(self, device: Device) -> Folds:
+        return self.folds or Folds.of_all_rows(self.info, device)
 
     def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
         """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
         if self.raw_tables is not None:
             blocks.add_scores(trees, self.raw_tables, scores, device)
-        elif trees:
+        else:
+            self.add_scores_of(None, trees, scores, device)
+
+    def add_scores_of(
+        self, row_mask: np.ndarray | None, trees: Sequence[Tree], scores: Array, device: Device
+    ) -> None:
+        """As `add_scores`, for trees grown on these bins and the rows that a host array marks."""
+        if trees:
             features = self._split_features(trees)
-            table = BinnedTable(self.layout, self.bins, features, device)
+            table: Table = BinnedTable(self.layout, self.bins, features, device)
+            table = table if row_mask is None else select_rows(table, row_mask)
             blocks.add_scores(
                 [_renumbered(tree, features) for tree in trees], [table], scores, device
             )
@@ -70,11 +84,19 @@ class EvalDataset:
 
 def raw_scores(model: Model, dataset: BinnedDataset | EvalDataset, device: Device) -> Array:
     """The rows' raw scores under all of a model's trees: float64 [output, row]."""
-    info = dataset.info
-    scores = device.xp.empty((model.n_outputs, info.n_rows))
-    start = model.base_score[:, None] if info.base_margin is None else info.base_margin
-    scores[...] = device.asarray(start)
+    scores = initial_scores(model, dataset.info, device)
     dataset.add_scores(model.trees, scores, device)
+    return scores
+
+
+def initial_scores(model: Model, info: MetaInfo, device: Device) -> Array:
+    """The raw scores before the first tree. In a stacked model, each fold starts at the margin."""
+    scores = device.xp.empty((model.n_outputs, info.n_rows))
+    if info.base_margin is None:
+        scores[...] = device.asarray(model.base_score[:, None])
+    else:
+        by_fold = model.n_outputs // info.n_outputs, info.n_outputs, info.n_rows
+        scores.reshape(by_fold)[...] = device.asarray(info.base_margin)
     return scores
 
 

@@ -10,6 +10,7 @@ from gpugbm.data.bin_layout import BinLayout
 from gpugbm.data.error_messages import describe_location, listed
 from gpugbm.data.exact_sums import exact_sum
 from gpugbm.job import Job, Progress
+from gpugbm.model import fold_models
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
@@ -53,10 +54,14 @@ def diagnose(
 ) -> Iterator[Notice]:
     """Say why the fit learned nothing or little, if so. `scores` are the rows' final raw scores.
 
-    Every rank has the same trees, and so makes the same collective calls as it iterates.
+    Every rank has the same trees, and so makes the same collective calls as it iterates. Of
+    several folds, the first stands for all.
     """
-    params, model, info = job.params, progress.model, dataset.info
-    width = model.n_outputs
+    params, model = job.params, fold_models.unstack(progress.model, progress.n_folds)[0]
+    info, width = dataset.info, model.n_outputs
+    if dataset.folds:
+        info = dataset.folds.training_info(0, device, collective)
+        dataset, scores = replace(dataset, folds=dataset.folds.first()), scores[:width]
     trees = model.trees[job.n_earlier_rounds * width :]
     if not trees:
         return

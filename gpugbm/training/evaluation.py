@@ -1,77 +1,119 @@
-"""Computes the eval sets' metrics round by round, and finds the best round."""
+"""Computes the metrics of eval sets and held-out rows round by round, and finds the best round."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import TypeVar
 
-import numpy as np
-
 from gpugbm.collective import Collective
-from gpugbm.job import History, MetricValues, Progress
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.fold_plan import HELD_OUT_NAME, fold_name
+from gpugbm.job import History, Job, MetricValues, Progress
 from gpugbm.metrics import EvalData, resolve_metrics
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
-from gpugbm.training.dataset import EvalDataset, raw_scores
-from gpugbm_kernels.device import Device
+from gpugbm.training.dataset import BinnedDataset, EvalDataset, raw_scores
+from gpugbm.training.splitting import held_out_info
+from gpugbm_kernels.device import Array, Device
 
 Value = TypeVar("Value")
 
 
 class Evaluation:
-    """Keeps the raw scores of this rank's eval rows, starting from those under `model`."""
+    """Keeps the raw scores of this rank's eval rows, starting from those under `model`.
+
+    Held-out rows need none kept, as they get theirs along with the training rows.
+    """
 
     def __init__(
         self,
-        datasets: Sequence[EvalDataset],
-        params: Params,
+        job: Job,
         objective: Objective,
+        dataset: BinnedDataset,
+        eval_datasets: Sequence[EvalDataset],
         model: Model,
         device: Device,
         collective: Collective,
     ) -> None:
-        self._datasets, self._link, self._device = datasets, objective.link, device
-        self._scores = {dataset.name: raw_scores(model, dataset, device) for dataset in datasets}
-        self._evaluators = {}  # by eval set, then by metric
-        for dataset in datasets:
-            data = EvalData(dataset.name, dataset.info, device, collective)
-            specs = resolve_metrics(params, objective).items()
-            self._evaluators[dataset.name] = {name: one.make_evaluator(data) for name, one in specs}
+        self._datasets, self._link, self._device = eval_datasets, objective.link, device
+        self._scores = {one.name: raw_scores(model, one, device) for one in eval_datasets}
+        infos: dict[str, MetaInfo] = {one.name: one.info for one in eval_datasets}
+        self._held_out: dict[str, Array] = {}  # each fold's rows, by its name
+        if job.folds and dataset.folds:
+            for fold, rows in enumerate(dataset.folds.held_out):
+                name = fold_name(fold) if job.is_cross_validation else HELD_OUT_NAME
+                self._held_out[name] = rows
+                infos[name] = held_out_info(job.folds, dataset.info, rows, device, collective)
+        self._wants_mean = job.is_cross_validation
+        self._specs = resolve_metrics(job.params, objective)
+        self._evaluators = {}  # by eval set or fold, then by metric
+        for name, info in infos.items():
+            data, specs = EvalData(name, info, device, collective), self._specs.items()
+            self._evaluators[name] = {metric: one.make_evaluator(data) for metric, one in specs}
 
-    def add_trees(self, trees: Sequence[Tree]) -> MetricValues:
-        """Add whole rounds, and compute each metric over all ranks' rows. All ranks call it."""
+    def add_trees(self, trees: Sequence[Tree], scores: Array) -> MetricValues:
+        """Add whole rounds, and compute each metric over all ranks' rows. All ranks call it.
+
+        `scores` are those of the binned rows, float64 [fold * output, row], with the rounds added.
+        """
         values = {}
         for dataset in self._datasets:
-            scores, evaluators = self._scores[dataset.name], self._evaluators[dataset.name]
-            dataset.add_scores(trees, scores, self._device)
-            predicted = self._link.inverse(scores, self._device)
-            values[dataset.name] = {name: one(predicted) for name, one in evaluators.items()}
+            dataset.add_scores(trees, self._scores[dataset.name], self._device)
+            values[dataset.name] = self._measure(dataset.name, self._scores[dataset.name])
+        width = len(scores) // max(len(self._held_out), 1)
+        for fold, (name, rows) in enumerate(self._held_out.items()):
+            values[name] = self._measure(name, scores[fold * width :][:width].take(rows, axis=1))
+        if self._wants_mean:
+            values[HELD_OUT_NAME] = {
+                metric: _mean([values[name][metric] for name in self._held_out])
+                for metric in self._specs
+            }
         return values
+
+    def _measure(self, name: str, scores: Array) -> dict[str, float]:
+        predicted = self._link.inverse(scores, self._device)
+        return {metric: evaluate(predicted) for metric, evaluate in self._evaluators[name].items()}
+
+
+def _mean(values: list[float]) -> float:
+    """Added from left to right, since the built-in `sum` rounds differently from Python 3.12 on."""
+    return reduce(operator.add, values) / len(values)
 
 
 class EarlyStopping:
-    """Follows the last metric on the last eval set. The first round with its best value wins."""
+    """Follows the last metric on the last eval set, or on the held-out rows if there are any.
 
-    def __init__(self, params: Params, objective: Objective) -> None:
-        self._is_on = params.early_stopping_rounds is not None
-        *_, (self._metric, spec) = resolve_metrics(params, objective).items()
+    A round becomes the best if it beats the best so far by more than `early_stopping_min_delta`.
+    A cross-validation has a best round even if it is never to stop early.
+    """
+
+    def __init__(self, job: Job, objective: Objective) -> None:
+        self._is_on = job.params.early_stopping_rounds is not None or job.is_cross_validation
+        self._min_delta = job.params.early_stopping_min_delta
+        *_, (self._metric, spec) = resolve_metrics(job.params, objective).items()
         self._sign = -1.0 if spec.greater_is_better else 1.0  # With it, lower is always better.
 
     def best_round(self, history: History) -> int | None:
         """None without early stopping, or while the metric has no value but NaN."""
-        if not self._is_on or not history:
-            return None
-        losses = self._sign * np.array(self._followed(history), np.float64)
-        return None if np.isnan(losses).all() else int(np.nanargmin(losses))
+        values, best = self._followed(history) if history else [], None
+        for index, value in enumerate(values):
+            if self._beats(value, None if best is None else values[best]):
+                best = index
+        return best
 
     def best_with(self, metrics: MetricValues, progress: Progress) -> int | None:
         """The best round once the next one has these values. This takes constant time."""
-        best, loss = progress.model.best_iteration, self._sign * self._followed(metrics)
-        if not self._is_on or math.isnan(loss):
-            return best
-        is_better = best is None or loss < self._sign * self._followed(progress.history)[best]
-        return progress.model.n_rounds if is_better else best
+        best = progress.model.best_iteration
+        so_far = None if best is None else self._followed(progress.history)[best]
+        return progress.model.n_rounds if self._beats(self._followed(metrics), so_far) else best
+
+    def _beats(self, value: float, best: float | None) -> bool:
+        if not self._is_on or math.isnan(value):
+            return False
+        return best is None or self._sign * value < self._sign * best - self._min_delta
 
     def _followed(self, by_set: Mapping[str, Mapping[str, Value]]) -> Value:
         return [*by_set.values()][-1][self._metric]

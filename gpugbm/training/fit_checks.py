@@ -14,10 +14,10 @@ from gpugbm.data.exact_sums import largest_magnitude
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.row_hashes import mix_bins, mix_values, sum_feature_hashes
 from gpugbm.data.shard import Shard
+from gpugbm.job import Job
 from gpugbm.metrics import resolve_metrics
 from gpugbm.notices import Notice
 from gpugbm.objectives import Objective, resolve_objective
-from gpugbm.params import Params
 from gpugbm.training.dataset import BinnedDataset
 from gpugbm_kernels.device import Device
 from gpugbm_kernels.layout import BinnedMatrix
@@ -46,7 +46,7 @@ def check_targets(
 
 
 def check_early_stopping(
-    params: Params,
+    job: Job,
     training: Shard | BinnedDataset,
     eval_shards: Mapping[str, Shard],
     device: Device,
@@ -56,10 +56,10 @@ def check_early_stopping(
 
     It makes collective calls as it is iterated, so all ranks must exhaust it.
     """
-    if params.early_stopping_rounds is None or not eval_shards:
+    params = job.params
+    if params.early_stopping_rounds is None or not (eval_shards or job.folds):
         return
     objective = resolve_objective(params, training.info.n_classes)
-    *_, (name, deciding) = eval_shards.items()
     *_, (metric, spec) = resolve_metrics(params, objective).items()
     if not objective.has_own_metric and params.eval_metric is None:
         yield Notice(
@@ -67,6 +67,9 @@ def check_early_stopping(
             "and may stop far from the best round of your loss. Pass that loss as "
             f"eval_metric=Metric(function), or eval_metric={metric!r} if you mean it."
         )
+    if job.folds:  # The held-out rows decide, and they are weighted as the training rows are.
+        return
+    *_, (name, deciding) = eval_shards.items()
     if _have_same_rows(training, deciding, device, collective):
         yield stops_on_training_data(name)
     elif spec.needs_calibration and _is_rebalanced(

@@ -19,6 +19,7 @@ from gpugbm_kernels.layout import NONE
 _REMEDIES = {
     "bins": "add workers, or drop rows or columns",
     "rows' state": "add workers, or use fewer rows or classes",
+    "folds": "add workers, or use fewer folds",
     "eval sets": "use smaller eval sets",
     "histograms": "lower max_bin or max_depth, or drop columns",
     "nodes": "set max_depth or max_leaves",
@@ -42,6 +43,14 @@ def row_state_bytes(
         "eval sets": sum(table.n_entries * table.dtype.itemsize for table in copied)
         + sum(table.n_rows * n_outputs * _OUTPUT_BYTES for table in eval_tables),
     }
+
+
+def fold_bytes(params: Params, info: MetaInfo, n_folds: int, device: Device) -> dict[str, int]:
+    """What is still to be allocated for each row once a fit has its bins and its folds."""
+    # The folds after the first have raw scores too, and the held-out rows' targets are copied.
+    n_floats = (n_folds - 1) * info.n_outputs + len(info.target)
+    n_floats += n_folds * (params.class_weight == "balanced")
+    return row_state_bytes(params, info, [], device) | {"folds": 8 * n_floats * info.n_rows}
 
 
 def tree_bytes(

@@ -64,7 +64,7 @@ def prepare(
         check_memory(needs, device)
         schema, tables, info = shard.schema, shard.tables, shard.info.on(device)
         shard = Shard(schema, tables, info)
-        observer.notify(check_early_stopping(params, shard, eval_shards, device, collective))
+        observer.notify(check_early_stopping(job, shard, eval_shards, device, collective))
 
     with observer.phase("cuts"):
         cuts = find_cuts(tables, info, schema.n_features, params.max_bin, device, collective)
@@ -115,7 +115,7 @@ def _prepare_binned(
         dataset = BinnedDataset(
             training.schema, weighted.on(device), shard.layout, bins, shard.mismatches
         )
-        observer.notify(check_early_stopping(params, dataset, eval_shards, device, collective))
+        observer.notify(check_early_stopping(job, dataset, eval_shards, device, collective))
         if job.wants_digest:
             dataset = shard.with_row_hash(dataset, class_weight, device)
         return dataset, [

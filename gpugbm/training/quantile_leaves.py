@@ -6,11 +6,12 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.exact_sums import integer_weights
+from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.quantiles import weighted_quantiles
+from gpugbm.data.schema import Schema
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm.params import Params
 from gpugbm.training.constraints import monotone_directions
-from gpugbm.training.dataset import BinnedDataset
 from gpugbm_kernels.device import Array, Device
 
 
@@ -21,14 +22,19 @@ class QuantileLeaves:
         self,
         level: float,
         params: Params,
-        dataset: BinnedDataset,
+        schema: Schema,
+        info: MetaInfo,
+        rows: Array | None,
         device: Device,
         collective: Collective,
     ) -> None:
-        self._level, self._target = level, dataset.info.target
+        """`info` covers all rows. Only `rows` train, unless that is None."""
+        self._level, self._target = level, info.target
+        self._rows = slice(None) if rows is None else rows
         self._device, self._collective = device, collective
-        self._weights = integer_weights(dataset.info.weight, collective)
-        self._directions = monotone_directions(params.monotone_constraints, dataset.schema)
+        weight = None if info.weight is None else info.weight[self._rows]
+        self._weights = integer_weights(weight, collective)
+        self._directions = monotone_directions(params.monotone_constraints, schema)
         self._max_step = params.max_delta_step or np.inf
 
     def refit(self, tree: Tree, leaves: Array, output: int, scores: Array, rate: float) -> Tree:
@@ -36,9 +42,10 @@ class QuantileLeaves:
 
         `leaves` is each row's node, as int32 [row]. All ranks must call this together.
         """
-        residuals, n_nodes = self._target[output] - scores[output], len(tree.value)
+        residuals = (self._target[output] - scores[output])[self._rows]
+        groups, n_nodes = leaves[self._rows], len(tree.value)
         values = weighted_quantiles(
-            residuals, leaves, n_nodes, self._weights, self._level, self._device, self._collective
+            residuals, groups, n_nodes, self._weights, self._level, self._device, self._collective
         )
         splits = np.flatnonzero(tree.feature != LEAF).tolist()
         # No row ends at a split, so its value is the mean of its children's, weighted by cover.

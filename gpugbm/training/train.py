@@ -27,7 +27,12 @@ def train(
     """
     proxy = ObserverProxy(observer, collective)
     dataset, eval_datasets = prepare(job, data, eval_partitions, device, collective, proxy)
-    boost(job, dataset, eval_datasets, device, collective, proxy)
+    held_out = boost(job, dataset, eval_datasets, device, collective, proxy)
     return RankSummary(
-        device.name, dataset.info.n_rows, proxy.seconds, collective.calls, collective.bytes
+        device.name,
+        dataset.info.n_rows,
+        proxy.seconds,
+        collective.calls,
+        collective.bytes,
+        held_out,
     )

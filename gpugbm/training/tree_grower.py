@@ -58,8 +58,10 @@ class TreeGrower:
         if hasattr(self, "_engine"):  # It is gone if there was no memory for larger buffers.
             self._engine.close()
 
-    def grow(self, output: int, seed: int, learning_rate: float) -> Tree:
+    def grow(self, fold: int, output: int, seed: int, learning_rate: float) -> Tree:
+        self._workspace.switch_to(fold)
         state = np.zeros(1, STATE)
+        state["fold"] = fold
         state["output"], state["seed"], state["learning_rate"] = output, seed, learning_rate
         self._engine.begin(state)
         if self._capacity.has_fixed_steps:
@@ -71,7 +73,7 @@ class TreeGrower:
             self._replay(self._more_steps)
         if self._has_filled_buffers():
             self._enlarge_buffers()
-            return self.grow(output, seed, learning_rate)  # No score has been changed yet.
+            return self.grow(fold, output, seed, learning_rate)  # No score has been changed yet.
         self._replay(self._leaves)
         n_nodes = self._fetch_state()["n_nodes"]
         self._allreduce(self._buffers.counts[:n_nodes])

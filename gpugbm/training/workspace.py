@@ -1,9 +1,13 @@
 """Allocates the arrays that trees are grown in, as `gpugbm_kernels/layout.py` defines them."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.exact_sums import bits_per_row
+from gpugbm.data.meta_info import MetaInfo
 from gpugbm.params import Params
 from gpugbm.training.capacity import Capacity, buffer_bytes, category_set_words, plan_capacity
 from gpugbm.training.constraints import interaction_groups, monotone_directions
@@ -31,11 +35,27 @@ _MOST_CATEGORICAL_CHUNKS = 64
 _FREE_WEIGHT_BITS = 6
 
 
+class RowStatistics(NamedTuple):
+    """What the fixed point and the categorical search must know of one fold's training rows."""
+
+    max_row_bits: int
+    extra_bits: int
+    repeats: Repeats | None
+
+
+def describe_rows(info: MetaInfo, repeats: Repeats | None, collective: Collective) -> RowStatistics:
+    """All ranks must call this together."""
+    extra_bits = max(0, _weight_spread_bits(info.weight, collective) - _FREE_WEIGHT_BITS)
+    return RowStatistics(bits_per_row(info.n_global_rows), extra_bits, repeats)
+
+
 class Workspace:
     """One rank's arrays. Those with an item for each row are made once, and are in `rows`.
 
     Those whose size depends on the tree are made by `allocate`, and again if a tree fills them.
     With `refit`, a tree records each row's leaf in place of changing `scores`.
+
+    The folds grow their trees in turn, so they share all arrays but `scores`.
     """
 
     def __init__(
@@ -43,7 +63,8 @@ class Workspace:
         params: Params,
         dataset: BinnedDataset,
         scores: Array,
-        repeats: Repeats | None,
+        is_training: Array,
+        statistics: Sequence[RowStatistics],
         refit: bool,
         device: Device,
         collective: Collective,
@@ -53,10 +74,10 @@ class Workspace:
         self._n_slices, self._n_chunks = device.count_slices_and_chunks(
             dataset.info.n_rows, dataset.schema.n_features
         )
-        spread = _weight_spread_bits(dataset.info.weight, collective)
-        self._extra_bits = max(0, spread - _FREE_WEIGHT_BITS)
-        self._repeats = repeats
-        xp, (n_outputs, n_rows) = device.xp, scores.shape
+        self._statistics = statistics
+        self._has_repeats = any(one.repeats for one in statistics)
+        self._fold: int | None = None  # the one that the settings and the repeats are of
+        xp, n_outputs, n_rows = device.xp, dataset.info.n_outputs, dataset.info.n_rows
         order = xp.zeros((3, n_rows + PREFETCH_ROWS), np.uint32)
         order[0, :n_rows] = xp.arange(n_rows, dtype=np.uint32)
         self.rows = RowBuffers(
@@ -65,8 +86,20 @@ class Workspace:
             order=order,
             segments=None,  # Its size depends on the number of nodes.
             leaves=xp.empty(n_rows if refit else 0, np.int32),
-            repeats=xp.empty(0, np.int64) if repeats is None else repeats.counts,
+            repeats=xp.empty(n_rows if self._has_repeats else 0, np.int64),
+            is_training=is_training,
         )
+
+    def switch_to(self, fold: int) -> None:
+        """Make the settings and the repeats those of a fold, before it grows a tree."""
+        if fold == self._fold:
+            return
+        if self._has_repeats:
+            repeats = self._statistics[fold].repeats
+            self.rows.repeats[...] = 1 if repeats is None else repeats.counts
+        settings = self._settings_by_fold[fold].view(np.uint8)  # CuPy cannot assign records.
+        self._settings.view(np.uint8)[...] = settings
+        self._fold = fold
 
     def plan(self, outgrown: Capacity | None = None) -> Capacity:
         n_rows = self._dataset.info.n_global_rows
@@ -83,14 +116,17 @@ class Workspace:
         features["monotone"] = monotone_directions(params.monotone_constraints, schema)
         categorical = np.flatnonzero(features["categorical"]).astype(np.int32)
         all_chunks = self._n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
+        settings = [self._make_settings(capacity, one) for one in self._statistics]
+        self._settings_by_fold = [device.asarray(one) for one in settings]
+        self._settings, self._fold = device.asarray(settings[0].copy()), None
         buffers = TreeBuffers(
-            settings=device.asarray(self._make_settings(capacity)),
+            settings=self._settings,
             state=xp.zeros(1, STATE),
             features=device.asarray(features),
             categorical=device.asarray(categorical),
             noise_features=device.asarray(_choose_noise_features(features)),
             interactions=device.asarray(interaction_groups(params.interaction_constraints, schema)),
-            exponents=xp.zeros((4 if self._repeats else 2, N_EXPONENTS), np.int64),
+            exponents=xp.zeros((4 if self._has_repeats else 2, N_EXPONENTS), np.int64),
             nodes=xp.zeros(capacity.n_nodes, NODE),
             counts=xp.zeros(capacity.n_nodes, np.int64),
             category_sets=xp.zeros((capacity.n_nodes, category_set_words(features)), np.uint32),
@@ -103,9 +139,9 @@ class Workspace:
         segments = xp.zeros((self._n_slices, capacity.n_nodes, 2), np.int32)
         return self.rows._replace(segments=segments), buffers
 
-    def _make_settings(self, capacity: Capacity) -> np.ndarray:
+    def _make_settings(self, capacity: Capacity, statistics: RowStatistics) -> np.ndarray:
         """A `SETTINGS` record, as an array of one."""
-        params, dataset = self._params, self._dataset
+        params, dataset, repeats = self._params, self._dataset, statistics.repeats
         features_per_tree = max(1, int(params.colsample_bytree * dataset.schema.n_features))
         features_per_level = max(1, int(params.colsample_bylevel * features_per_tree))
         values = {
@@ -118,9 +154,10 @@ class Workspace:
             "max_leaves": capacity.max_leaves,
             "best_first": capacity.best_first,
             "smaller_by_rows": self._collective.size == 1,
-            "extra_bits": self._extra_bits,
-            "max_row_bits": bits_per_row(dataset.info.n_global_rows),
-            "repeats_per_observation": self._repeats.per_observation if self._repeats else 1.0,
+            "has_idle_rows": params.subsample < 1 or dataset.folds is not None,
+            "extra_bits": statistics.extra_bits,
+            "max_row_bits": statistics.max_row_bits,
+            "repeats_per_observation": repeats.per_observation if repeats else 1.0,
             "features_per_tree": features_per_tree,
             "features_per_level": features_per_level,
             "features_per_node": max(1, int(params.colsample_bynode * features_per_level)),

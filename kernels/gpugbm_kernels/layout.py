@@ -113,6 +113,8 @@ SETTINGS = _record(
     # Whether the smaller child is the one with fewer rows. Only a lone rank knows that without an
     # allreduce, so several ranks compare hessian sums instead.
     smaller_by_rows="i8",
+    # Whether many rows have no gradient, as they are held out or `subsample` did not draw them.
+    has_idle_rows="i8",
     extra_bits="i8",  # more fixed-point precision, for sample weights that vary widely
     max_row_bits="i8",  # the most bits of one row's value for which the sum of all fits an int64
     repeats_per_observation="f8",  # how many `RowBuffers.repeats` make one observation
@@ -124,6 +126,7 @@ SETTINGS = _record(
 # What belongs to the tree that is being grown.
 STATE = _record(
     # Set by the host.
+    fold="i8",
     output="i8",
     seed="i8",
     learning_rate="f8",
@@ -165,10 +168,15 @@ class BinnedMatrix(NamedTuple):
 
 
 class RowBuffers(NamedTuple):
-    """What a rank holds for each of its rows while it trains."""
+    """What a rank holds for each of its rows while it trains.
+
+    The folds of a cross-validation take turns with these arrays, and a plain fit is a single fold.
+    A row that a fold does not train on has zero gradients. It still goes down each tree, which is
+    how it gets its raw scores.
+    """
 
     gradients: Array  # float32 [output, row, 2]: gradient and hessian, times the sample weight
-    scores: Array  # float64 [output, row]: raw scores
+    scores: Array  # float64 [fold * output, row]: raw scores, with all of fold 0's outputs first
     # Three buffers of row numbers, in which each node's rows lie together; see `partition`.
     order: Array  # uint32 [3, row + PREFETCH_ROWS]
     segments: Array  # int32 [row slice, node, 2]: where a node's rows start and stop in `order`
@@ -177,6 +185,8 @@ class RowBuffers(NamedTuple):
     leaves: Array  # int32 [row]
     # If sample weights are counts, how many identical rows each row stands for; otherwise empty.
     repeats: Array  # int64 [row]
+    # 1 for the rows that a fold trains on, which alone are counted in `TreeBuffers.counts`.
+    is_training: Array  # uint8 [fold, row], or [1, 0] if all rows train
 
 
 class TreeBuffers(NamedTuple):
@@ -193,7 +203,7 @@ class TreeBuffers(NamedTuple):
     # `RowBuffers.repeats`, [2] and [3] count them again, with each row divided into its repeats.
     exponents: Array  # int64 [2 or 4, N_EXPONENTS]
     nodes: Array  # NODE [node], in the order of their creation
-    counts: Array  # int64 [node]: how many rows end in each leaf
+    counts: Array  # int64 [node]: how many training rows end in each leaf
     category_sets: Array  # uint32 [node, word]: a bit for each category that its split sends left
     splits: Array  # int32 [split]: the nodes that this step splits
     builds: Array  # BUILD [build]: this step's batch

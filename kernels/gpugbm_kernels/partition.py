@@ -4,7 +4,7 @@
 
 A node's row numbers are one segment of one of the three buffers in `RowBuffers.order`. Partitioning
 copies them to the same range of another buffer, with the left child's first. Buffer 0 lists all
-rows for the root and is never written, and the levels below alternate between buffers 1 and 2:
+rows for the root, and the levels below alternate between buffers 1 and 2:
 
     depth 0, buffer 0    [0 1 2 3 4 5 6 7]
     depth 1, buffer 1    [1 4 5][7 6 3 2 0]
@@ -21,7 +21,7 @@ import numpy as np
 from gpugbm_kernels.binary_search import lower_bound
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import inlined, int64
-from gpugbm_kernels.layout import NONE, BinnedMatrix, TreeBuffers
+from gpugbm_kernels.layout import NONE, BinnedMatrix, RowBuffers, TreeBuffers
 
 
 class SplitRule(NamedTuple):
@@ -47,6 +47,12 @@ class SplitRule(NamedTuple):
 def order_buffer_of(node: np.record) -> int:
     """Which buffer of `RowBuffers.order` holds a node's rows."""
     return 0 if node.depth == 0 else 2 - (node.depth & 1)
+
+
+@inlined
+def scores_of(rows: RowBuffers, state: np.record) -> Array:
+    """The raw scores that the growing tree adds to: float64 [row]."""
+    return rows.scores[state.fold * len(rows.gradients) + state.output]
 
 
 @inlined

@@ -52,6 +52,8 @@ class Scratch(NamedTuple):
     packed: np.ndarray  # int64 [row]: see `cpu/fixed_point.py`
     locks: np.ndarray  # int64 [build, group + 1, 2]: one for each group, and a last one for entries
     active: ActiveFeatures
+    # As `RowBuffers.segments`, for the idle rows; see `cpu/partition.py`. Empty if there are few.
+    idle_segments: np.ndarray
     # The thread's own.
     local: LocalHistogram
     entry_sums: np.ndarray
@@ -90,7 +92,8 @@ def _do_task(
 ) -> None:
     """Run one task of a job. The task's number says what it works on, as `_count_tasks` counts."""
     stage, n_tasks, state = job[_STAGE], job[_OPENED] - 1, buffers.state[0]
-    n_rows, (packed, locks, active, local, entry_sums, sums) = rows.scores.shape[1], scratch
+    packed, locks, active, idle_segments, local, entry_sums, sums = scratch
+    n_rows, has_idle_rows = len(packed), len(idle_segments) > 0
     row_slice = slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
     if stage == Stage.COUNT_EXPONENTS:
         pairs = rows.gradients[state.output][row_slice]
@@ -103,6 +106,12 @@ def _do_task(
         fixed_point.pack_gradients(
             rows.gradients[state.output][row_slice], scales, packed[row_slice]
         )
+        if has_idle_rows:
+            start, stop = rows.segments[task, 0, 0], rows.segments[task, 0, 1]
+            order = rows.order[0][start:stop]
+            middle = start + partition.separate_idle_rows(packed[row_slice], start, order)
+            rows.segments[task, 0, 1] = idle_segments[task, 0, 0] = middle
+            idle_segments[task, 0, 1] = stop
     elif stage == Stage.START_TREE:
         growth.start_tree(buffers, rows.segments, n_rows)
     elif stage == Stage.BUILD_HISTOGRAMS:
@@ -136,12 +145,16 @@ def _do_task(
         for split_id in range(state.n_splits):
             growth.create_children(buffers, split_id)
     elif stage == Stage.PARTITION:
-        partition.partition(bins, rows, buffers, task)
+        partition.partition(bins, rows, buffers, rows.segments[task])
+        if has_idle_rows:
+            partition.partition(bins, rows, buffers, idle_segments[task])
     elif stage == Stage.PLAN_BUILDS:
         for split_id in range(state.n_splits):
             growth.plan_builds(buffers, rows.segments, split_id)
     else:
-        partition.reach_leaves(bins, rows, buffers, task)
+        partition.reach_leaves(bins, rows, buffers, rows.segments[task], False)
+        if has_idle_rows:
+            partition.reach_leaves(bins, rows, buffers, idle_segments[task], True)
 
 
 @kernel
@@ -194,11 +207,15 @@ class CpuEngine:
         packed = np.empty(rows.scores.shape[1], np.int64)
         locks = np.zeros((len(buffers.builds), len(bins.by_row) + 1, 2), np.int64)
         self._active = histogram.activate_all(bins, buffers)
+        idle_segments = np.zeros_like(
+            rows.segments[: None if buffers.settings[0]["has_idle_rows"] else 0]
+        )
         self._scratch = [
             Scratch(
                 packed,
                 locks,
                 self._active,
+                idle_segments,
                 histogram.make_local_histogram(),
                 histogram.make_entry_sums(buffers.features),
                 np.empty((BYTE_BINS, 2), np.int64),

@@ -180,8 +180,6 @@ def _add_rows(
         row_bytes, word = advance(group_bytes, int64(rows[i]) * width), words[rows[i]]
         if word == OUTLIER:
             return i
-        if word == 0:  # as for every row that `subsample` leaves out
-            continue
         if has_gaps:  # passed as a constant, so that each branch gets a loop without the test
             _add_cells(narrow, row_bytes, pointer(active_columns), n_columns, True, word)
         else:

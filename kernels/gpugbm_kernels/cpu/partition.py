@@ -2,6 +2,10 @@
 
 A task takes one row slice through all nodes. Slices have separate segments and rows, so the leaves'
 counts are all that several threads write.
+
+A row without gradients is *idle*: it adds nothing to a histogram, but needs its leaf. Skipping many
+such rows one by one would cost a mispredicted branch each, at every level. So they get segments of
+their own, which are partitioned like the others, and which no histogram reads.
 """
 
 import numpy as np
@@ -19,7 +23,22 @@ from gpugbm_kernels.partition import (
     is_numeric_byte,
     order_buffer_of,
     rule_of,
+    scores_of,
 )
+
+
+@subroutine
+def separate_idle_rows(packed: np.ndarray, first: int, order: np.ndarray) -> int:
+    """List a row slice in `order`, with its idle rows last, and return how many are not idle.
+
+    `packed` has the words of its rows, from the row `first` on. As in `_partition_segment`, each
+    row is written at both ends.
+    """
+    words, out, n_summed = pointer(packed), pointer(order), 0
+    for i in range(len(order)):
+        out[n_summed] = out[len(order) - 1 - i + n_summed] = first + i
+        n_summed += words[i] != 0
+    return n_summed
 
 
 @subroutine
@@ -51,9 +70,10 @@ def _partition_segment(
 
 
 @inlined
-def partition(bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, row_slice: int) -> None:
-    """Partition one row slice for this step's splits: writes `rows.order` and `rows.segments`."""
-    segments = rows.segments[row_slice]
+def partition(
+    bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, segments: np.ndarray
+) -> None:
+    """Partition one row slice's `segments`, int32 [node, 2], for this step's splits."""
     for split in range(buffers.state[0].n_splits):
         node_id = buffers.splits[split]
         node = buffers.nodes[node_id]
@@ -77,13 +97,16 @@ def _send_to_leaves(
     right: int,
     scores: np.ndarray,
     leaves: np.ndarray,
-) -> int:
-    """Send a segment's rows to the leaves `left` and `right`, and return how many went left.
+    is_counted: np.ndarray,
+) -> tuple[int, int]:
+    """Send a segment's rows to the leaves `left` and `right`, and return how many went to each.
 
     The two are the same if the rows' node is not split. A row's leaf is written to `leaves`, or if
-    that is empty, the leaf's value is added to `scores`: float64 [row].
+    that is empty, the leaf's value is added to `scores`: float64 [row]. Only the rows that
+    `is_counted` marks are counted, or all if it is empty.
     """
-    rows, raw_scores, n_left = pointer(order), pointer(scores), 0
+    rows, raw_scores, n_left, n_rows = pointer(order), pointer(scores), 0, 0
+    marks = pointer(is_counted)
     values = nodes[right].value, nodes[left].value
     # The common case has a loop without branches, in which the left leaf is `right - 1`.
     if left != right and is_numeric_byte(rule) and not len(leaves):
@@ -93,8 +116,9 @@ def _send_to_leaves(
             prefetch(raw_scores, int64(rows[i + PREFETCH_ROWS]))
             went_left = byte_goes_left(rule, int64(column[rows[i]]))
             raw_scores[rows[i]] += nodes[np.uint32(right - went_left)].value
-            n_left += went_left
-        return n_left
+            count = int64(marks[rows[i]]) if len(is_counted) else 1
+            n_left, n_rows = n_left + (went_left & count), n_rows + count
+        return n_left, n_rows - n_left
     for i in range(len(order)):
         row = int64(rows[i])
         went_left = left == right or goes_left(bins, rule, row)
@@ -102,17 +126,20 @@ def _send_to_leaves(
             leaves[row] = left if went_left else right
         else:
             raw_scores[row] += values[1] if went_left else values[0]
-        n_left += went_left
-    return n_left
+        count = int64(marks[row]) if len(is_counted) else 1
+        n_left, n_rows = n_left + (went_left & count), n_rows + count
+    return n_left, n_rows - n_left
 
 
 @inlined
 def reach_leaves(
-    bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, row_slice: int
+    bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, segments: np.ndarray, are_idle: bool
 ) -> None:
-    """Finish the tree for one row slice: update its scores or leaves, and `buffers.counts`."""
-    state, nodes, segments = buffers.state[0], buffers.nodes, rows.segments[row_slice]
-    scores, counts = rows.scores[state.output], pointer(buffers.counts)
+    """Finish the tree for one row slice's `segments`: update scores or leaves, and the counts."""
+    state, nodes = buffers.state[0], buffers.nodes
+    scores, counts = scores_of(rows, state), pointer(buffers.counts)
+    # A row that has a gradient is a training row, so only idle rows need to be looked up.
+    is_counted = rows.is_training[state.fold][: len(scores) * are_idle]
     for node_id in range(state.n_nodes):
         if not holds_rows(nodes, node_id):
             continue
@@ -121,8 +148,9 @@ def reach_leaves(
             left, right = nodes[node_id].left + 0, nodes[node_id].left + 1
         order_buffer = rows.order[order_buffer_of(nodes[node_id])]
         order = order_buffer[segments[node_id, 0] : segments[node_id, 1]]
-        n_left = _send_to_leaves(
-            bins, rule_of(buffers, node_id), order, nodes, left, right, scores, rows.leaves
+        rule = rule_of(buffers, node_id)
+        n_left, n_right = _send_to_leaves(
+            bins, rule, order, nodes, left, right, scores, rows.leaves, is_counted
         )
         fetch_add(counts, left, n_left)
-        fetch_add(counts, right, len(order) - n_left)
+        fetch_add(counts, right, n_right)

@@ -20,6 +20,7 @@ from gpugbm_kernels.partition import (
     is_numeric_byte,
     order_buffer_of,
     rule_of,
+    scores_of,
 )
 from gpugbm_kernels.warp import WARP_SIZE
 
@@ -93,7 +94,7 @@ def reach_leaves(
 ) -> None:
     """Finish the tree: update `rows.scores` or write `rows.leaves`, and add to `buffers.counts`."""
     state, nodes, segments = buffers.state[0], buffers.nodes, rows.segments[0]
-    scores = rows.scores[state.output]
+    scores, is_training = scores_of(rows, state), rows.is_training[state.fold]
     for tile in range(cuda.grid(1) >> 5, spans[state.n_nodes, WORK_BEFORE], cuda.gridsize(1) >> 5):
         node_id, tile_in_node = _find_tile(spans, state.n_nodes, tile)
         left = right = final_leaf_of(buffers, node_id)
@@ -102,7 +103,7 @@ def reach_leaves(
         rule, values = rule_of(buffers, node_id), (nodes[left].value, nodes[right].value)
         start = segments[node_id, 0] + tile_in_node * tile_size
         size = min(tile_size, segments[node_id, 1] - start)
-        source, n_left = rows.order[order_buffer_of(nodes[node_id])][start:], 0
+        source, n_left, n_rows = rows.order[order_buffer_of(nodes[node_id])][start:], 0, 0
         for i in range(cuda.laneid, size, WARP_SIZE):
             row = source[i]
             went_left = left == right or goes_left(bins, rule, row)
@@ -110,8 +111,9 @@ def reach_leaves(
                 rows.leaves[row] = left if went_left else right
             else:  # only this thread adds to the row, but an atomic need not wait for a load
                 cuda.atomic.add(scores, row, values[0] if went_left else values[1])
-            n_left += went_left
-        n_left = prefix_sum(n_left)[1]
+            if not len(is_training) or is_training[row]:
+                n_left, n_rows = n_left + went_left, n_rows + 1
+        n_left, n_rows = prefix_sum(n_left)[1], prefix_sum(n_rows)[1]
         if cuda.laneid == 0:
             cuda.atomic.add(buffers.counts, left, n_left)
-            cuda.atomic.add(buffers.counts, right, size - n_left)
+            cuda.atomic.add(buffers.counts, right, n_rows - n_left)

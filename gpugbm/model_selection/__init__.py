@@ -1,0 +1,5 @@
+"""Cross-validation and tuning. It runs on the client, and hands the ranks one job at a time.
+
+cross_validation.py  `cv`, and the `CrossValidator` that bins and splits once for many estimators
+fold_rules.py        turns the `folds` and `groups` arguments into a rule for the ranks
+"""

@@ -1,0 +1,146 @@
+"""Deals rows out to folds at random, and yet alike however the rows are partitioned.
+
+What is dealt are *units*: single rows, or whole groups. They are ordered by a hash of the seed and
+of the row's number or the group's id. Each class is a *stratum* that is dealt on its own, so that
+every fold gets its share of it. A stratum's only unit is never held out, since the fold that held
+it out could not learn its class.
+
+All ranks must call the public functions together. They return each row's fold number, int32 [row]
+on the device, with `NEVER_HELD_OUT` for a row that all folds train on.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugbm.collective import Collective, SingleRank
+from gpugbm.data.arrays import count_codes
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.quantiles import OrderStatistics
+from gpugbm.data.row_hashes import mix_values
+from gpugbm.fold_plan import NEVER_HELD_OUT
+from gpugbm_kernels.device import Array, Device, to_host
+
+
+class _Groups(NamedTuple):
+    """The groups of all ranks, ascending by id, on the host."""
+
+    ids: np.ndarray
+    sizes: np.ndarray  # in rows
+    strata: np.ndarray  # the rarest class that each one has
+    of_row: np.ndarray  # for each of this rank's rows, the position of its group
+
+
+def deal_folds(
+    info: MetaInfo,
+    groups: Array | None,
+    n_folds: int,
+    seed: int,
+    device: Device,
+    collective: Collective,
+) -> Array:
+    """Share the units out evenly, as cards are dealt: one stratum goes on where the last ended."""
+    if groups is None:
+        strata = _classes_of(info, device)
+        counts = collective.allreduce(count_codes(strata, info.n_classes or 1))
+        dealt = counts * (counts > 1)
+        _check_enough(int(dealt.sum()), n_folds, "row")
+        # Of the first n cards, fold f gets (n + n_folds - 1 - f) // n_folds.
+        cards = np.append(0, dealt.cumsum())[:, None] + np.arange(n_folds)[::-1]
+        keys = _hash(info.row_numbers(device.xp), seed, device)
+        return _fill_folds(keys, strata, np.diff(cards // n_folds, axis=0), device, collective)
+
+    table = _list_groups(info, groups, device, collective)
+    # Groups are dealt from the largest down, which also evens out the folds' rows.
+    order = np.lexsort((to_host(_hash(table.ids, seed, device)), -table.sizes, table.strata))
+    order = order[np.bincount(table.strata)[table.strata[order]] > 1]
+    _check_enough(len(order), n_folds, "group")
+    numbers = np.full(len(table.ids), NEVER_HELD_OUT, np.int32)
+    numbers[order] = np.arange(len(order)) % n_folds
+    return device.asarray(numbers[table.of_row])
+
+
+def deal_fraction(
+    info: MetaInfo, fraction: float, seed: int, device: Device, collective: Collective
+) -> Array:
+    """Give fold 0 a fraction of each class's rows or, for a ranker, of the queries."""
+    if info.qid is None:
+        units, strata, of_row = info.row_numbers(device.xp), _classes_of(info, device), None
+    else:
+        units, _, strata, of_row = map(
+            device.asarray, _list_groups(info, info.qid, device, collective)
+        )
+        collective = SingleRank()  # Every rank has all of the queries now.
+    counts = collective.allreduce(count_codes(strata, info.n_classes or 1))
+    # A metric needs a row, and AUC needs one of each of two classes. So those get at least one.
+    least = counts >= np.sort(counts)[-2:][0]
+    held = np.minimum(np.maximum(np.rint(fraction * counts), least), np.maximum(counts - 1, 0))
+    if not held.any():
+        unit = "row of each class" if info.qid is None else "query"
+        raise ValueError(f"validation_fraction can hold nothing out, as there is only one {unit}.")
+    sizes = held.astype(np.int64)[:, None]
+    numbers = _fill_folds(_hash(units, seed, device), strata, sizes, device, collective)
+    return numbers if of_row is None else numbers[of_row]
+
+
+def _check_enough(n_units: int, n_folds: int, unit: str) -> None:
+    if n_units < n_folds:
+        raise ValueError(
+            f"{n_folds} folds need at least as many {unit}s to hold out, but there are {n_units}."
+        )
+
+
+def _classes_of(info: MetaInfo, device: Device) -> Array:
+    """Each row's class code, as uint16. Without classes, all rows are one stratum."""
+    if info.classes is None:
+        return device.xp.zeros(info.n_rows, np.uint16)
+    return info.target[0].astype(np.uint16)
+
+
+def _hash(numbers: Array, seed: int, device: Device) -> Array:
+    """Random keys for int64 numbers. They avoid the extremes, which `OrderStatistics` reserves."""
+    hashes = device.xp.full(len(numbers), seed, np.int64)
+    # Twice, since the hash starts from `seed ^ number`, in which nearby seeds only swap rows.
+    for values in (device.xp.zeros_like(hashes), numbers):
+        mix_values(hashes, values, device)
+    return hashes >> 1
+
+
+def _fill_folds(
+    keys: Array, strata: Array, sizes: np.ndarray, device: Device, collective: Collective
+) -> Array:
+    """In each stratum, give fold 0 the units with the lowest keys, fold 1 the next, and so on.
+
+    `sizes` is int64 [stratum, fold], over all ranks. Units that are left over are never held out.
+    """
+    xp, (n_strata, n_folds) = device.xp, sizes.shape
+    starts = np.append(0, count_codes(strata, n_strata).cumsum())
+    by_stratum = keys[xp.argsort(strata, kind="stable")]
+    statistics = OrderStatistics(by_stratum, starts, None, device, collective)
+    ends = sizes.cumsum(axis=1)
+    last_keys = np.full(ends.shape, -statistics.missing)
+    last_keys[ends > 0] = statistics.select(np.nonzero(ends)[0], ends[ends > 0])
+    numbers = xp.zeros(len(keys), np.int32)
+    for of_fold in last_keys.T:
+        numbers += keys > device.asarray(of_fold.copy())[strata]
+    numbers[numbers == n_folds] = NEVER_HELD_OUT
+    return numbers
+
+
+def _list_groups(info: MetaInfo, groups: Array, device: Device, collective: Collective) -> _Groups:
+    classes = to_host(_classes_of(info, device))
+    class_sizes = collective.allreduce(count_codes(classes, info.n_classes or 1))
+    rarity = np.argsort(np.argsort(class_sizes, kind="stable"))  # 0 for the rarest class
+    mine = _join_groups(to_host(groups), np.ones(info.n_rows, np.int64), rarity[classes])
+    ids, sizes, strata = map(np.concatenate, zip(*collective.allgather(mine[:3]), strict=True))
+    table = _join_groups(ids, sizes, strata)
+    return table._replace(of_row=np.searchsorted(table.ids, mine.ids)[mine.of_row])
+
+
+def _join_groups(ids: np.ndarray, sizes: np.ndarray, strata: np.ndarray) -> _Groups:
+    """Join the parts that have the same id. `of_row` then says which group each part is in."""
+    distinct, group_of = np.unique(ids, return_inverse=True)
+    totals, least = np.zeros(len(distinct), np.int64), np.full(len(distinct), strata.max(initial=0))
+    np.add.at(totals, group_of, sizes)
+    np.minimum.at(least, group_of, strata)
+    return _Groups(distinct, totals, least, group_of)

@@ -1,0 +1,143 @@
+"""Follows a job's `FoldPlan`: makes a rank's folds, and checks that each can be trained."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gpugbm.collective import Collective
+from gpugbm.data.classes import with_class_weight
+from gpugbm.data.columns.base import as_scalars
+from gpugbm.data.error_messages import listed
+from gpugbm.data.meta_info import MetaInfo
+from gpugbm.fold_plan import (
+    HELD_OUT,
+    NEVER_HELD_OUT,
+    TRAINING,
+    DealFolds,
+    FoldPlan,
+    FoldRule,
+    HoldOutFraction,
+    ListedFolds,
+    NumberedFolds,
+)
+from gpugbm.limits import check_fold_count
+from gpugbm.notices import Notice
+from gpugbm.params import Params
+from gpugbm.training.dealing import deal_folds, deal_fraction
+from gpugbm.training.folds import Folds, select_info, spread
+from gpugbm.training.memory import check_memory, fold_bytes
+from gpugbm_kernels.device import Array, Device, to_host
+
+
+def make_folds(
+    plan: FoldPlan,
+    params: Params,
+    info: MetaInfo,
+    device: Device,
+    collective: Collective,
+    notices: list[Notice],
+) -> Folds:
+    """Divide rows whose `info` has no class weights yet. All ranks must call this together."""
+    masks, held_out = [], []
+    for is_training, is_held_out in _divide(plan.rule, info, device, collective):
+        masks.append(is_training.astype(np.uint8))
+        held_out.append(device.xp.flatnonzero(is_held_out).astype(np.int32))
+    check_memory(fold_bytes(params, info, len(masks), device), device)
+    folds = Folds((info,) * len(masks), device.xp.stack(masks), tuple(held_out))
+    _check_folds(folds, device, collective)
+    if isinstance(plan.rule, DealFolds):
+        notices += _explain_never_held_out(folds, device, collective)
+    return replace(folds, infos=_weigh_classes(folds, params, device, collective))
+
+
+def held_out_info(
+    plan: FoldPlan, info: MetaInfo, rows: Array, device: Device, collective: Collective
+) -> MetaInfo:
+    """What a fold's metrics are computed from. All ranks must call this together."""
+    selected = select_info(info, rows, device, collective)
+    return with_class_weight(selected, plan.class_weight, collective)
+
+
+def _divide(
+    rule: FoldRule, info: MetaInfo, device: Device, collective: Collective
+) -> Iterator[tuple[Array, Array]]:
+    """For each fold, which rows train and which are held out: both bool [row]."""
+
+    def own(column: np.ndarray) -> Array:
+        return device.asarray(column[info.positions()])
+
+    match rule:
+        case ListedFolds(roles):
+            return ((mine == TRAINING, mine == HELD_OUT) for mine in map(own, roles))
+        case HoldOutFraction(fraction, seed):
+            numbers, distinct = deal_fraction(info, fraction, seed, device, collective), [0]
+        case DealFolds(n_folds, seed, given):
+            groups = info.groups if given is None else own(given)
+            groups = info.qid if groups is None else groups
+            numbers = deal_folds(info, groups, n_folds, seed, device, collective)
+            distinct = list(range(n_folds))
+        case NumberedFolds(given):
+            numbers = device.asarray(info.folds) if given is None else own(given)
+            distinct = _list_fold_numbers(numbers, collective)
+    return ((numbers != number, numbers == number) for number in distinct)
+
+
+def _list_fold_numbers(numbers: Array, collective: Collective) -> list[int]:
+    mine = np.unique(to_host(numbers))
+    mine = mine[mine != NEVER_HELD_OUT]
+    check_fold_count(len(mine))  # before they are sent, as they may be as many as the rows
+    distinct = np.unique(np.concatenate(collective.allgather(mine)))
+    check_fold_count(len(distinct))
+    if not len(distinct):
+        raise ValueError(
+            f"folds holds no row out: it is {NEVER_HELD_OUT} wherever a row has weight."
+        )
+    return distinct.tolist()
+
+
+def _check_folds(folds: Folds, device: Device, collective: Collective) -> None:
+    """Raise if a fold has nothing to measure, nothing to train on, or lacks a class."""
+    classes = folds.infos[0].classes
+    for fold, training in enumerate(folds.training_infos(device, collective)):
+        [n_held_out] = collective.allreduce(np.array([len(folds.held_out[fold])]))
+        if not n_held_out or not training.n_global_rows:
+            what = "train on" if n_held_out else "hold out"
+            raise ValueError(f"Fold {fold} has no row of nonzero weight to {what}.")
+        if classes is None:
+            continue
+        if absent := as_scalars(classes[training.class_totals(device, collective) == 0]):
+            raise ValueError(
+                f"Fold {fold} has no training row of the class {listed(absent)}, so the folds' "
+                "mean could never predict it. Choose folds that all train on every class, or "
+                "merge the rare classes."
+            )
+
+
+def _explain_never_held_out(
+    folds: Folds, device: Device, collective: Collective
+) -> Iterator[Notice]:
+    info = folds.infos[0]
+    rows = device.xp.flatnonzero(folds.is_training.all(axis=0))
+    kept = select_info(info, rows, device, collective)
+    if kept.n_global_rows:
+        yield Notice(
+            f"Every fold trains on {kept.n_global_rows:,} row(s), as holding them out would leave "
+            "it without one of the classes. They have no out-of-fold prediction, and no part in "
+            "the scores."
+        )
+
+
+def _weigh_classes(
+    folds: Folds, params: Params, device: Device, collective: Collective
+) -> tuple[MetaInfo, ...]:
+    """Each fold's info with class weights. Balanced ones follow from its training rows alone."""
+    info = folds.infos[0]
+    if params.class_weight != "balanced":
+        return (with_class_weight(info, params.class_weight, collective).on(device),) * len(folds)
+    infos = []
+    for fold, training in enumerate(folds.training_infos(device, collective)):
+        weight = with_class_weight(training, params.class_weight, collective).on(device).weight
+        rows = folds.training_rows(fold, device)
+        infos.append(replace(info, weight=spread(weight, rows, info.n_rows, 0.0, device)))
+    return tuple(infos)
