@@ -128,7 +128,7 @@ class GBM(Parameters, BaseEstimator):
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
             if handle:
                 handle.check_can_continue(warm_start.model)
-        start = warm_start and partial(warm_start.progress, job, _objective_of(params))
+        start = partial(warm_start.progress, job, _objective_of(params)) if warm_start else None
         with self._make_monitor(job, start, warm_start and warm_start.identity) as monitor:
             monitor.notify(notices)
             if handle:
@@ -154,7 +154,7 @@ class GBM(Parameters, BaseEstimator):
         """
         params = replace(handle.reconcile(self._check_params()), validation_fraction=None)
         job = self._make_job(params, (), plan)
-        with self._make_monitor(job, earlier and (lambda *_: earlier), None) as monitor:
+        with self._make_monitor(job, (lambda *_: earlier) if earlier else None, None) as monitor:
             report, summaries = handle.train(job, [], monitor, self._execution)
         assert monitor.progress is not None
         mean = monitor.progress.averaged_model
@@ -213,7 +213,7 @@ class GBM(Parameters, BaseEstimator):
         return WarmStart(self._model, state.get("evals_result_", {}), state.get("_ending"))
 
     def _make_monitor(self, job: Job, start: Start | None, identity: object) -> Monitor:
-        """`start` gives the trees to go on from, and `identity` is what a checkpoint knows of them."""
+        """`start` gives the trees to go on from, and a checkpoint's name hashes `identity`."""
         callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
         checkpoints = None
         if self.checkpoint_dir is not None:

@@ -63,9 +63,9 @@ def digest_folds(
         roles[held_out] = HELD_OUT
         mix_values(hashes, roles, device)
     total = collective.allreduce(np.array([int(hashes.sum())], np.int64)).item()
-    weights = plan.class_weight
-    if isinstance(weights, Mapping):
-        weights = [weights.get(label, 1.0) for label in as_scalars(folds.infos[0].classes)]
+    weights, classes = plan.class_weight, folds.infos[0].classes
+    if isinstance(weights, Mapping) and classes is not None:
+        weights = [weights.get(label, 1.0) for label in as_scalars(classes)]
     text = ascii((data_digest, total, plan.is_cross_validation, weights))
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -67,12 +67,9 @@ def select_info(info: MetaInfo, rows: Array, device: Device, collective: Collect
     def take(values: Array | None) -> Array | None:
         return None if values is None else device.asarray(values).take(rows, axis=-1)
 
-    return MetaInfo(
-        *map(take, (info.target, info.weight, info.base_margin, info.qid)),
-        info.classes,
-        tuple(ranges[start] for start, _ in mine),
-        n_global_rows,
-    )
+    target, weight, margin, qid = map(take, (info.target, info.weight, info.base_margin, info.qid))
+    row_ranges = tuple(ranges[start] for start, _ in mine)
+    return MetaInfo(target, weight, margin, qid, info.classes, row_ranges, n_global_rows)
 
 
 def spread(values: Array, rows: Array | None, n_rows: int, filler: float, device: Device) -> Array:

@@ -50,9 +50,9 @@ def order_buffer_of(node: np.record) -> int:
 
 
 @inlined
-def scores_of(rows: RowBuffers, state: np.record) -> Array:
-    """The raw scores that the growing tree adds to: float64 [row]."""
-    return rows.scores[state.fold * len(rows.gradients) + state.output]
+def score_index(rows: RowBuffers, state: np.record) -> int:
+    """Which of `RowBuffers.scores` the growing tree adds to."""
+    return state.fold * len(rows.gradients) + state.output
 
 
 @inlined

@@ -145,16 +145,16 @@ def _do_task(
         for split_id in range(state.n_splits):
             growth.create_children(buffers, split_id)
     elif stage == Stage.PARTITION:
-        partition.partition(bins, rows, buffers, rows.segments[task])
-        if has_idle_rows:
-            partition.partition(bins, rows, buffers, idle_segments[task])
+        for are_idle in range(1 + has_idle_rows):
+            segments = idle_segments[task] if are_idle else rows.segments[task]
+            partition.partition(bins, rows, buffers, segments)
     elif stage == Stage.PLAN_BUILDS:
         for split_id in range(state.n_splits):
             growth.plan_builds(buffers, rows.segments, split_id)
     else:
-        partition.reach_leaves(bins, rows, buffers, rows.segments[task], False)
-        if has_idle_rows:
-            partition.reach_leaves(bins, rows, buffers, idle_segments[task], True)
+        for are_idle in range(1 + has_idle_rows):
+            segments = idle_segments[task] if are_idle else rows.segments[task]
+            partition.reach_leaves(bins, rows, buffers, segments, are_idle == 1)
 
 
 @kernel

@@ -23,7 +23,7 @@ from gpugbm_kernels.partition import (
     is_numeric_byte,
     order_buffer_of,
     rule_of,
-    scores_of,
+    score_index,
 )
 
 
@@ -137,7 +137,7 @@ def reach_leaves(
 ) -> None:
     """Finish the tree for one row slice's `segments`: update scores or leaves, and the counts."""
     state, nodes = buffers.state[0], buffers.nodes
-    scores, counts = scores_of(rows, state), pointer(buffers.counts)
+    scores, counts = rows.scores[score_index(rows, state)], pointer(buffers.counts)
     # A row that has a gradient is a training row, so only idle rows need to be looked up.
     is_counted = rows.is_training[state.fold][: len(scores) * are_idle]
     for node_id in range(state.n_nodes):

@@ -20,7 +20,7 @@ from gpugbm_kernels.partition import (
     is_numeric_byte,
     order_buffer_of,
     rule_of,
-    scores_of,
+    score_index,
 )
 from gpugbm_kernels.warp import WARP_SIZE
 
@@ -94,7 +94,7 @@ def reach_leaves(
 ) -> None:
     """Finish the tree: update `rows.scores` or write `rows.leaves`, and add to `buffers.counts`."""
     state, nodes, segments = buffers.state[0], buffers.nodes, rows.segments[0]
-    scores, is_training = scores_of(rows, state), rows.is_training[state.fold]
+    scores, is_training = rows.scores[score_index(rows, state)], rows.is_training[state.fold]
     for tile in range(cuda.grid(1) >> 5, spans[state.n_nodes, WORK_BEFORE], cuda.gridsize(1) >> 5):
         node_id, tile_in_node = _find_tile(spans, state.n_nodes, tile)
         left = right = final_leaf_of(buffers, node_id)
