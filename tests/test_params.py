@@ -7,7 +7,6 @@ import pytest
 
 import gpugbm
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.estimators.base import _check_objective_and_metrics
 from gpugbm.estimators.hints import RENAMED_PARAMETERS, RENAMED_VALUES, UNSUPPORTED_PARAMETERS
 from gpugbm.params import Params
 
@@ -131,7 +130,7 @@ def test_each_advised_objective_and_metric_exists():
                 model = GBMClassifier()
             else:
                 model = GBMRegressor(objective="gamma")  # it takes every regression metric
-            _check_objective_and_metrics(model.set_params(**{parameter: ours})._make_params())
+            model.set_params(**{parameter: ours})._check_params()
 
 
 def test_another_librarys_arguments_to_fit_and_predict_get_advice():

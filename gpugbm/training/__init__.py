@@ -6,12 +6,12 @@ prepare.py           the first stage: reads, checks and bins the rows, by way of
 binned_shard.py      a rank's part of a `Dataset`, which is binned once for many fits
 fit_checks.py        checks the targets and early stopping before any work
 memory.py            refuses a fit that cannot fit in memory
+splitting.py         if the job holds rows out, makes its folds and checks them
+dealing.py           deals rows or groups out to folds at random
 dataset.py           what passes between the stages
 
 boost.py             the second stage: the training loop
 folds.py             the rows that each fold trains on and holds out
-splitting.py         makes the folds that a job's plan asks for, and checks them
-dealing.py           deals rows or groups out to folds at random
 out_of_fold.py       the held-out rows' predictions
 round_grower.py      one round: the gradients, then a tree for each output
 tree_grower.py       one tree: queues the kernels and the allreduces

@@ -15,7 +15,6 @@ from gpugbm.backend import user_code
 from gpugbm.collective import Collective
 from gpugbm.job import HeldOutScores, Job, Progress, RoundResult
 from gpugbm.model.model import Model
-from gpugbm.notices import Notice
 from gpugbm.objectives import Objective, resolve_objective
 from gpugbm.params import Params
 from gpugbm.training.checkpoint_check import CheckpointCheck
@@ -26,7 +25,6 @@ from gpugbm.training.evaluation import EarlyStopping, Evaluation, is_out_of_pati
 from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.out_of_fold import score_held_out_rows
 from gpugbm.training.round_grower import RoundGrower
-from gpugbm.training.splitting import make_folds
 from gpugbm_kernels.device import Device
 
 
@@ -45,11 +43,6 @@ def boost(
     job = replace(job, params=params)
 
     with observer.phase("start"):
-        if job.folds:
-            notices: list[Notice] = []
-            folds = make_folds(job.folds, params, dataset.info, device, collective, notices)
-            dataset = replace(dataset, folds=folds)
-            observer.notify(notices)
         progress = _find_start(job, objective, dataset, eval_datasets, device, collective, observer)
         evaluation = Evaluation(
             job, objective, dataset, eval_datasets, progress.model, device, collective
@@ -79,7 +72,7 @@ def boost(
     observer.notify(diagnose(job, objective, dataset, progress, scores, device, collective))
     observer.notify(explain_mismatches(progress.model, dataset, eval_datasets))
     if job.folds and job.folds.wants_predictions:
-        return list(score_held_out_rows(progress.model, dataset, scores, device, collective))
+        return list(score_held_out_rows(progress.model, dataset, scores, device))
     return []
 
 

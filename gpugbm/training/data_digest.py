@@ -60,7 +60,7 @@ def digest_folds(
     hashes = folds.infos[0].row_numbers(device.xp)
     for is_training, held_out in zip(folds.is_training, folds.held_out, strict=True):
         roles = is_training.astype(np.int64)
-        roles[held_out] = HELD_OUT
+        roles[held_out.rows] = HELD_OUT
         mix_values(hashes, roles, device)
     total = collective.allreduce(np.array([int(hashes.sum())], np.int64)).item()
     weights, classes = plan.class_weight, folds.infos[0].classes

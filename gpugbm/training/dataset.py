@@ -34,7 +34,7 @@ class BinnedDataset:
     # needs the raw features too. Otherwise this is None, and nothing refers to the user's data.
     raw_tables: tuple[Table, ...] | None = None
     row_hash: int | None = None  # this rank's term in the data's digest, if that is known already
-    folds: Folds | None = None  # `boost` adds these if its job holds rows out
+    folds: Folds | None = None  # None unless the job holds rows out
 
     def folds_or_all_rows(self, device: Device) -> Folds:
         return self.folds or Folds.of_all_rows(self.info, device)

@@ -16,7 +16,6 @@ from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
 from gpugbm.training.dataset import BinnedDataset, EvalDataset, raw_scores
-from gpugbm.training.splitting import held_out_info
 from gpugbm_kernels.device import Array, Device
 
 Value = TypeVar("Value")
@@ -42,11 +41,9 @@ class Evaluation:
         self._scores = {one.name: raw_scores(model, one, device) for one in eval_datasets}
         infos: dict[str, MetaInfo] = {one.name: one.info for one in eval_datasets}
         self._held_out: dict[str, Array] = {}  # each fold's rows, by its name
-        if job.folds and dataset.folds:
-            for fold, rows in enumerate(dataset.folds.held_out):
-                name = fold_name(fold) if job.is_cross_validation else HELD_OUT_NAME
-                self._held_out[name] = rows
-                infos[name] = held_out_info(job.folds, dataset.info, rows, device, collective)
+        for fold, held_out in enumerate(dataset.folds.held_out if dataset.folds else ()):
+            name = fold_name(fold) if job.is_cross_validation else HELD_OUT_NAME
+            self._held_out[name], infos[name] = held_out
         self._wants_mean = job.is_cross_validation
         self._specs = resolve_metrics(job.params, objective)
         self._evaluators = {}  # by eval set or fold, then by metric

@@ -7,7 +7,7 @@ given `Folds.training_info`, which has no other rows.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,13 +16,20 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm_kernels.device import Array, Device, to_host
 
 
+class HeldOut(NamedTuple):
+    """One fold's held-out rows."""
+
+    rows: Array  # int32, ascending
+    info: MetaInfo  # of these rows alone, with the weights that their metrics use
+
+
 @dataclass(frozen=True, eq=False)
 class Folds:
     """The arrays are on the device. A fit that holds nothing out has one fold of all rows."""
 
     infos: tuple[MetaInfo, ...]  # of all rows, with the weights that each fold trains with
     is_training: Array  # uint8 [fold, row], as in `RowBuffers`
-    held_out: tuple[Array, ...] = ()  # for each fold, int32: its held-out rows, ascending
+    held_out: tuple[HeldOut, ...] = ()
 
     @classmethod
     def of_all_rows(cls, info: MetaInfo, device: Device) -> Self:

@@ -47,9 +47,8 @@ def row_state_bytes(
 
 def fold_bytes(params: Params, info: MetaInfo, n_folds: int, device: Device) -> dict[str, int]:
     """What is still to be allocated for each row once a fit has its bins and its folds."""
-    # The folds after the first have raw scores too, and the held-out rows' targets are copied.
-    n_floats = (n_folds - 1) * info.n_outputs + len(info.target)
-    n_floats += n_folds * (params.class_weight == "balanced")
+    # The folds after the first have raw scores too. Balanced class weights differ by fold.
+    n_floats = (n_folds - 1) * info.n_outputs + n_folds * (params.class_weight == "balanced")
     return row_state_bytes(params, info, [], device) | {"folds": 8 * n_floats * info.n_rows}
 
 

@@ -4,19 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpugbm.collective import Collective
 from gpugbm.job import HeldOutScores
 from gpugbm.model.fold_models import unstack
 from gpugbm.model.model import Model
 from gpugbm.training.dataset import BinnedDataset, initial_scores
-from gpugbm.training.folds import select_info
 from gpugbm_kernels.device import Array, Device, to_host
 
 
 def score_held_out_rows(
-    stacked: Model, dataset: BinnedDataset, scores: Array, device: Device, collective: Collective
+    stacked: Model, dataset: BinnedDataset, scores: Array, device: Device
 ) -> Iterator[HeldOutScores]:
-    """Each fold's raw scores for its held-out rows, at the best round. All ranks must exhaust it.
+    """Each fold's raw scores for its held-out rows, at the best round.
 
     `scores` are those after the last round. If the best is an earlier one, its trees are applied
     again, which takes less memory than keeping a copy of the scores whenever a round is the best.
@@ -25,11 +23,11 @@ def score_held_out_rows(
     assert folds is not None
     positions = info.positions()
     for fold, model in enumerate(unstack(stacked, len(folds))):
-        rows = folds.held_out[fold]
+        rows, selected = folds.held_out[fold]
         if model.n_used_rounds == model.n_rounds:
             held_out = scores[fold * width :][:width].take(rows, axis=1)
         else:
-            held_out = initial_scores(model, select_info(info, rows, device, collective), device)
+            held_out = initial_scores(model, selected, device)
             row_mask = np.zeros(info.n_rows, bool)
             row_mask[to_host(rows)] = True
             dataset.add_scores_of(row_mask, model.used_trees, held_out, device)

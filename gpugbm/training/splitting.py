@@ -25,7 +25,7 @@ from gpugbm.limits import check_fold_count
 from gpugbm.notices import Notice
 from gpugbm.params import Params
 from gpugbm.training.dealing import deal_folds, deal_fraction
-from gpugbm.training.folds import Folds, select_info, spread
+from gpugbm.training.folds import Folds, HeldOut, select_info, spread
 from gpugbm.training.memory import check_memory, fold_bytes
 from gpugbm_kernels.device import Array, Device, to_host
 
@@ -42,21 +42,18 @@ def make_folds(
     masks, held_out = [], []
     for is_training, is_held_out in _divide(plan.rule, info, device, collective):
         masks.append(is_training.astype(np.uint8))
-        held_out.append(device.xp.flatnonzero(is_held_out).astype(np.int32))
+        rows = device.xp.flatnonzero(is_held_out).astype(np.int32)
+        held_out.append(HeldOut(rows, select_info(info, rows, device, collective)))
     check_memory(fold_bytes(params, info, len(masks), device), device)
     folds = Folds((info,) * len(masks), device.xp.stack(masks), tuple(held_out))
     _check_folds(folds, device, collective)
     if isinstance(plan.rule, DealFolds):
         notices += _explain_never_held_out(folds, device, collective)
-    return replace(folds, infos=_weigh_classes(folds, params, device, collective))
-
-
-def held_out_info(
-    plan: FoldPlan, info: MetaInfo, rows: Array, device: Device, collective: Collective
-) -> MetaInfo:
-    """What a fold's metrics are computed from. All ranks must call this together."""
-    selected = select_info(info, rows, device, collective)
-    return with_class_weight(selected, plan.class_weight, collective)
+    weighted = tuple(
+        HeldOut(rows, with_class_weight(selected, plan.class_weight, collective))
+        for rows, selected in held_out
+    )
+    return Folds(_weigh_classes(folds, params, device, collective), folds.is_training, weighted)
 
 
 def _divide(
@@ -100,7 +97,7 @@ def _check_folds(folds: Folds, device: Device, collective: Collective) -> None:
     """Raise if a fold has nothing to measure, nothing to train on, or lacks a class."""
     classes = folds.infos[0].classes
     for fold, training in enumerate(folds.training_infos(device, collective)):
-        [n_held_out] = collective.allreduce(np.array([len(folds.held_out[fold])]))
+        n_held_out = folds.held_out[fold].info.n_global_rows
         if not n_held_out or not training.n_global_rows:
             what = "train on" if n_held_out else "hold out"
             raise ValueError(f"Fold {fold} has no row of nonzero weight to {what}.")

@@ -1,14 +1,17 @@
 """One rank's whole fit. A local fit is a cluster of one rank, and runs exactly this."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpugbm.collective import Collective
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, Observer, RankSummary
+from gpugbm.notices import Notice
 from gpugbm.training.binned_shard import BinnedShard
 from gpugbm.training.boost import boost
 from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.prepare import prepare
+from gpugbm.training.splitting import make_folds
 from gpugbm_kernels.device import Device
 
 
@@ -27,6 +30,12 @@ def train(
     """
     proxy = ObserverProxy(observer, collective)
     dataset, eval_datasets = prepare(job, data, eval_partitions, device, collective, proxy)
+    if job.folds:
+        with proxy.phase("split"):
+            notices: list[Notice] = []
+            folds = make_folds(job.folds, job.params, dataset.info, device, collective, notices)
+            dataset = replace(dataset, folds=folds)
+            proxy.notify(notices)
     held_out = boost(job, dataset, eval_datasets, device, collective, proxy)
     return RankSummary(
         device.name,
