@@ -33,6 +33,11 @@ STUDIES = {
         tables.frame,
         tables.frame_speedups,
     ),
+    "cv": Study(
+        "five-fold cross-validation beside the peers', and beside one fit",
+        "validation:time_cross_validation",
+        tables.cross_validation,
+    ),
     "limits": Study(
         "over 2^31 cells, and 100,000 sparse columns",
         "compare:compare_at_limits",

@@ -165,6 +165,22 @@ def frame_speedups(records: Sequence[Record]) -> str:
     return align([["times faster than", "geometric mean", "least", "most"], *rows]) if rows else ""
 
 
+def cross_validation(record: Record) -> str:
+    results = finished(record) | {"one fit of gpugbm": record["one_fit"]}
+    columns = [c for c in _COLUMNS if c[1] in ("fit_seconds", "host_bytes", "loss")]
+    rows = [["", "seconds", *(heading for heading, *_ in columns[1:])]]
+    for name, result in results.items():
+        rows.append([name, *(_cell(result.get(key), unit, form) for _, key, unit, form in columns)])
+    if speedup(record):
+        rows.append(["best peer / ours", *(_ratio(record, key) for _, key, *_ in columns)])
+    lines = [f"{title(record)} in each of {record['n_folds']} folds", align(rows)]
+    ours, one_fit, held = results.get("gpugbm", {}), record["one_fit"], record["input_bytes"]
+    if ratio := _quotient(ours, one_fit, "host_bytes"):
+        with_input = (ours["host_bytes"] + held) / (one_fit["host_bytes"] + held)
+        lines.append(f"  memory over one fit's: {with_input:.2f}, or {ratio:.2f} without the input")
+    return "\n".join(lines)
+
+
 def growth(records: Sequence[Record]) -> str:
     """How much time and memory grow from each workload's smallest size to its largest."""
     rows = [["growth", "rows", "time", "memory"]]

@@ -77,6 +77,13 @@ def test_a_parquet_file_stands_in(run, tmp_path):
     assert record["libraries"]["gpugbm"]["loss"] < 0.5
 
 
+def test_the_libraries_cross_validate_alike(run, capsys):
+    for record in run("cv", "-w", "tall", "small"):
+        losses = [result["loss"] for result in record["libraries"].values()]
+        assert losses == pytest.approx([losses[0]] * 3, rel=0.06)  # Each draws its own folds.
+    assert capsys.readouterr().out.count("one fit of gpugbm") == 2
+
+
 def test_real_frames_keep_their_categories(run, capsys):
     records = run("frames", "--rounds", "1")
     assert {record["growth"] for record in records} == {"depth 6", "31 leaves"}
