@@ -6,7 +6,8 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
     client      estimators         the public classes; a fit's attempts loop in `cluster.recovery`
                 launcher           one attempt: gives each worker its partitions, joins the results
                 handle             a `Dataset`: has it binned, and runs attempts on its bins
-                persisted_data     keeps the fit's blocks in the cluster's memory
+                persisted_data     keeps the fit's blocks on the cluster
+                read_graph         makes one task of all that computes a lazy partition
                 alignment          pairs the rows of y and the weights with those of X
                 row_order          refuses rows that are in another order than X's
                 supervisor         waits for the fit's turn, starts the ranks and answers them
@@ -17,6 +18,8 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
                 snapshot           tells the client who is alive, and where the blocks are
     worker      worker             the task that is one rank
                 held_shards        keeps a `Dataset`'s bins between fits
+                reading            the task that computes a lazy partition
+                stored_block       keeps a lazy block of X in memory, or in a scratch file
                 channel            the rank's line to the client, which carries `messages`
                 connections        opens the rank's connections to the other ranks
 

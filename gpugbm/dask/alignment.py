@@ -25,6 +25,8 @@ import numpy as np
 from dask.delayed import Delayed
 from dask.typing import Key
 
+from gpugbm.dask.stored_block import StoredBlock
+from gpugbm.data.adapters import Adapter
 from gpugbm.data.array_like import refuse_lazy
 from gpugbm.data.partition import PER_ROW, Partition
 
@@ -58,6 +60,11 @@ class PartitionPlan:
         """The blocks that the partition needs. X's block comes first."""
         return list(dict.fromkeys(span.key for spans in self.spans.values() for span in spans))
 
+    @property
+    def per_row_keys(self) -> list[Key]:
+        """The blocks of the arguments other than X."""
+        return [span.key for name, spans in self.spans.items() if name != "X" for span in spans]
+
     def assemble(self, blocks: Mapping[Key, Any]) -> Partition:
         fields = {
             name: concatenate([self._take(name, span, blocks[span.key]) for span in spans])
@@ -73,7 +80,7 @@ class PartitionPlan:
                 f"but its collection declares {span.n_block_rows:,}"
             )
         if span.stop - span.start == span.n_block_rows:
-            return block
+            return block.open() if isinstance(block, StoredBlock) else block
         return take_rows(block, span.start, span.stop)
 
 
@@ -139,6 +146,7 @@ def concatenate(blocks: list[Any]) -> Any:
 
 def relabel(values: Any, X: Any) -> Any:
     """Give per-row values the index of X's partition, so that they are paired by position."""
+    X = X.without_columns() if isinstance(X, Adapter) else X
     if values is X or not (hasattr(values, "iloc") and hasattr(X, "iloc")):
         return values
     values = values.copy(deep=False)

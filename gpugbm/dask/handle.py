@@ -25,7 +25,7 @@ from gpugbm.cluster.recovery import (
     train_with_recovery,
 )
 from gpugbm.dask.held_shards import BinsGone, bin_rank, fetch_from_held, token_key, train_on_held
-from gpugbm.dask.launcher import DaskLauncher, assign_plans, blocks_of, join_results, name_sets
+from gpugbm.dask.launcher import DaskLauncher, assign_plans, join_results, name_sets
 from gpugbm.dask.persisted_data import PersistedData
 from gpugbm.dask.row_order import warn_if_sorted_apart
 from gpugbm.dask.snapshot import ClusterSnapshot
@@ -195,7 +195,7 @@ class _HeldLauncher:
                 functions[address] = partial(
                     train_on_held, bins.name, job, execution.device, execution.n_jobs, sets
                 )
-                blocks[address] = blocks_of(sets, data)
+                blocks[address] = data.blocks_for(address, sets, snapshot)
             results = supervisor.run_ranks(functions, blocks, snapshot.storing, observer)
         self.summaries = [result.summary for result in results.values()]
         return join_results(results, bins.notes)

@@ -54,7 +54,7 @@ class DaskLauncher:
             self._data.watched |= self._assignments.keys()
             functions = {at: partial(function, sets) for at, sets in self._assignments.items()}
             blocks = {
-                at: blocks_of(sets, self._data) + more_blocks(at)
+                at: self._data.blocks_for(at, sets, snapshot) + more_blocks(at)
                 for at, sets in self._assignments.items()
             }
             return self._supervisor.run_ranks(functions, blocks, snapshot.storing, observer), notes
@@ -128,11 +128,6 @@ def assign_plans(
     """One of these workers for each of a set's partitions."""
     holders = [snapshot.holders[plan.keys[0]] for plan in plans]
     return place_partitions([plan.n_rows for plan in plans], holders, workers)
-
-
-def blocks_of(sets: Sequence[Sequence[PartitionPlan]], data: PersistedData) -> list[Future]:
-    keys = {key for plans in sets for plan in plans for key in plan.keys}
-    return [data.blocks[key] for key in keys]
 
 
 def join_results(results: Mapping[str, RankResult], notes: Sequence[str]) -> Report:

@@ -1,32 +1,41 @@
-"""Keeps a fit's training and eval sets in the cluster's memory, for all of its attempts.
+"""Keeps a fit's training and eval sets on the cluster, for all of its attempts.
 
 The client holds futures of the blocks, and learns only their lengths. When a worker is lost, Dask
-computes its blocks again, and the next `load` waits for that.
+computes its blocks again, and the next `load` waits for that. A lazy block of X is a
+`StoredBlock`, whose data may be on its worker's disk.
 """
 
+import sys
+import uuid
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Self
 
-from dask.core import flatten
 from dask.typing import Key
-from distributed import Future, futures_of
+from distributed import Future
 
 from gpugbm.cluster.recovery import DATA_CHANGED, Unrecoverable
 from gpugbm.dask.alignment import (
     PartitionPlan,
     arguments_of,
     check_totals,
-    is_frame,
-    persist_together,
     plan_partitions,
 )
+from gpugbm.dask.read_graph import compute_blocks
 from gpugbm.dask.row_order import RowSummary, check_order, indexes_to_compare, summarise_rows
 from gpugbm.dask.snapshot import ClusterSnapshot
+from gpugbm.dask.stored_block import REFERENCE_PREFIX, Origin, hold_for_rank
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm.data.partition import Partition
+from gpugbm.training.memory import megabytes
 
 _FAILED = ("error", "cancelled")  # statuses of a future
+# Of a worker's memory limit: the most that a rank's inputs may take, and its per-row arguments.
+_INPUT_SHARE, _PER_ROW_SHARE = 0.7, 0.7
+# Before it can check its memory, a rank reads each per-row argument into up to three arrays. Each
+# row then takes 44 bytes in all; see `training.memory`.
+_READ_BYTES, _STATE_BYTES = 24, 44
 
 
 class PersistedData:
@@ -51,6 +60,7 @@ class PersistedData:
         self._counted_lengths: dict[Key, int] = {}  # as tasks found them
         # The latest worker whose rows were dropped. Rows that are found to be gone count as its.
         self._dropped_worker: str | None = None
+        self._references: list[Future] = []  # from `blocks_for`, since the latest `load`
 
     def __enter__(self) -> Self:
         return self
@@ -63,6 +73,7 @@ class PersistedData:
 
         Raises `WorkersLost` if a worker that computes or holds the data is lost meanwhile.
         """
+        self._release_references()
         while not self._supervisor.check_versions(self._supervisor.check_workers(self.watched)):
             pass  # this ends, as each worker has a deadline for its answer
         if not self.blocks:
@@ -77,6 +88,44 @@ class PersistedData:
             for summary in summaries.values():
                 summary.release()
 
+    def blocks_for(
+        self, worker: str, sets: Sequence[Sequence[PartitionPlan]], snapshot: ClusterSnapshot
+    ) -> list[Future]:
+        """What to give the rank that follows these plans, given the snapshot from `load`.
+
+        If they would fill the worker's memory, the blocks of X are given by reference. Raises
+        MemoryError if the other blocks alone would.
+        """
+        plans = [plan for of_set in sets for plan in of_set]
+        keys = {key for plan in plans for key in plan.keys}
+        per_row = {key for plan in plans for key in plan.per_row_keys}
+        n_bytes = snapshot.n_bytes
+        limit = snapshot.workers[worker].memory_limit or sys.maxsize
+        given = sum(n_bytes[key] for key in per_row)
+        n_values = sum(plan.n_rows * (len(plan.spans) - 1) for plan in plans)
+        if given + _READ_BYTES * n_values > _PER_ROW_SHARE * limit:
+            n_rows = sum(plan.n_rows for plan in plans)
+            raise MemoryError(
+                f"This fit needs at least {megabytes(given + _STATE_BYTES * n_rows)} on {worker}, "
+                f"whose limit is {megabytes(limit)}, for the targets and state of {n_rows:,} rows, "
+                "and up to 2 bytes more for each of their cells. Add workers, or drop rows."
+            )
+        is_large = sum(n_bytes[key] for key in keys) > _INPUT_SHARE * limit
+        large = keys - per_row if is_large else set()
+        name = f"{REFERENCE_PREFIX}{uuid.uuid4().hex}"
+        origin = Origin(name, sum(map(len, self.plans)), ())
+        references = [
+            self._supervisor.submit(
+                partial(hold_for_rank, origin=origin, key=(name, key)),
+                self.blocks[key],
+                key=(name, key),
+                workers=[worker],
+            )
+            for key in large
+        ]
+        self._references += references
+        return [*references, *(self.blocks[key] for key in keys - large)]
+
     def drop(self, worker: str, indices: set[int]) -> None:
         """Give up these training partitions, and any others that turn out to be gone for good."""
         self._dropped_worker = worker
@@ -85,9 +134,14 @@ class PersistedData:
 
     def release(self) -> None:
         """Let go of the blocks. The next `load` computes those anew that the user does not hold."""
+        self._release_references()
         for block in self.blocks.values():
             block.release()
         self.blocks, self.plans, self._counted_lengths = {}, [], {}
+
+    def _release_references(self) -> None:
+        while self._references:
+            self._references.pop().release()
 
     def _persist(self) -> None:
         arguments = {
@@ -96,9 +150,9 @@ class PersistedData:
             for name, argument in by_name.items()
         }
         collections = [argument.collection for argument in arguments.values()]
-        persisted = persist_together(collections, self._supervisor.client.persist)
-        for (field, argument), collection in zip(arguments.items(), persisted, strict=True):
-            blocks = _futures_in_order(collection)
+        are_features = [name == "X" for _, name in arguments]
+        computed = compute_blocks(self._supervisor.client, collections, are_features)
+        for (field, argument), blocks in zip(arguments.items(), computed, strict=True):
             self.blocks |= {block.key: block for block in blocks}
             self._keys[field] = [block.key for block in blocks]
             if argument.lengths is not None:
@@ -191,10 +245,3 @@ class PersistedData:
         unrecoverable = Unrecoverable(f"computing the block {key!r} again raised {error!r}")
         unrecoverable.__cause__ = error
         return unrecoverable
-
-
-def _futures_in_order(persisted: Any) -> list[Future]:
-    futures = {future.key: future for future in futures_of(persisted)}
-    # A persisted frame's own keys are aliases. Those of its futures end in the partition's number.
-    keys = sorted(futures) if is_frame(persisted) else flatten(persisted.__dask_keys__())
-    return [futures[key] for key in keys]

@@ -20,6 +20,7 @@ class WorkerStatus:
     silent_seconds: float  # since that heartbeat
     state: str  # the name of its `distributed.Status`, such as "running" or "paused"
     has_gpu: bool
+    memory_limit: int  # in bytes; 0 if it has none
     memory_share: float  # the part of its memory limit that is in use; 0 if it has no limit
 
 
@@ -32,6 +33,7 @@ class ClusterSnapshot:
     # The workers that have left since the fit's previous snapshot, with the scheduler's reason.
     departed: dict[str, str]
     holders: dict[Key, list[str]]  # the workers that have each key, for those that are in memory
+    n_bytes: dict[Key, int]  # the size of each of those
     computing: set[str]  # the workers that run tasks which the keys wait for
     storing: set[str]  # the workers that hold the keys, or inputs of those tasks
     unrunnable: Key | None  # one of those tasks whose restrictions no worker meets
@@ -51,7 +53,7 @@ def take_snapshot(
     storing: set[str] = set()
     unrunnable = None
     # Walk from the keys towards their inputs, as far as the results that are in memory.
-    to_visit, seen = wanted, set(wanted)
+    to_visit, seen = list(wanted), set(wanted)
     while to_visit:
         task = to_visit.pop()
         if task.who_has:
@@ -68,6 +70,7 @@ def take_snapshot(
         heartbeat_seconds=heartbeat_interval(len(scheduler.workers)),
         departed=departed,
         holders={key: addresses for key, addresses in holders.items() if addresses},
+        n_bytes={task.key: task.nbytes for task in wanted if task.who_has},
         computing=computing,
         storing=storing,
         unrunnable=unrunnable,
@@ -80,5 +83,6 @@ def _status_of(worker: WorkerState) -> WorkerStatus:
         silent_seconds=time() - worker.last_seen,
         state=worker.status.name,
         has_gpu="gpu" in worker.extra or "GPU" in worker.resources,
+        memory_limit=limit or 0,
         memory_share=worker.metrics.get("memory", 0) / limit if limit else 0.0,
     )

@@ -25,6 +25,7 @@ from gpugbm.dask.alignment import PartitionPlan
 from gpugbm.dask.channel import Channel, RemoteObserver
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.messages import Disconnected, Done, Failed, RankInfo, Result
+from gpugbm.dask.stored_block import take_blocks
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, RankSummary
 from gpugbm.notices import redirecting_warnings
@@ -35,6 +36,9 @@ from gpugbm_kernels.device import Device
 
 Blocks = Mapping[Key, Any]
 RankFunction = Callable[[Channel, Blocks], Result]
+
+# Of a worker's memory limit. Its nanny kills it at 0.95, and a fit's estimate may be a little low.
+_USABLE_SHARE = 0.9
 
 # Each is held by the rank that runs on that worker. Several workers may share one process.
 _rank_locks: WeakKeyDictionary[Worker, threading.Lock] = WeakKeyDictionary()
@@ -49,17 +53,17 @@ def run_rank(
     secede()
     with suppress(AttemptCancelled), Channel(info, worker) as channel:
         with _after_previous_rank(channel), releasing_gpu_memory():
-            outcome = _outcome_of(function, channel, dict(zip(keys, blocks, strict=True)))
+            outcome = _outcome_of(function, channel, keys, blocks)
         channel.send_last(outcome)
 
 
 def _outcome_of(
-    function: RankFunction[Result], channel: Channel, blocks: Blocks
+    function: RankFunction[Result], channel: Channel, keys: Sequence[Key], blocks: Sequence[Any]
 ) -> Done[Result] | Disconnected | Failed:
     """The rank's last message. No exception gets out, as its traceback would keep memory alive."""
     rank = channel.info.rank
     try:
-        return Done(rank, function(channel, blocks))
+        return Done(rank, function(channel, take_blocks(keys, blocks, channel.worker)))
     except (AttemptCancelled, PeerUnreachable) as error:
         return Disconnected(rank, str(error))
     except BaseException as error:
@@ -90,7 +94,7 @@ def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Dev
     with redirecting_warnings(warned.append):
         device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
     if isinstance(device, CpuDevice):
-        device.memory_limit = worker.memory_manager.memory_limit
+        device.memory_limit = int(_USABLE_SHARE * (worker.memory_manager.memory_limit or 0))
     return device, [f"On {worker.address}, {text}" for text in warned]
 
 

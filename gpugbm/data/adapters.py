@@ -55,6 +55,7 @@ class Adapter(ABC):
     names: tuple[str, ...] | None = None  # None if there are no labels, or only 0, 1, 2, ...
     is_frame = False  # its columns have labels, even if these are only 0, 1, 2, ...
     on_gpu = False
+    is_stored = False  # it reads from a scratch file; see `stored.py`
     # int8 [column]: the size of the float that holds its values, 4 or 8, if `read_block` can read
     # it. Otherwise 0.
     float_sizes: np.ndarray
@@ -74,6 +75,10 @@ class Adapter(ABC):
 
     def entries(self, position: int) -> tuple[np.ndarray, np.ndarray] | None:
         """The rows and values of a column's nonzero cells, or None unless it is stored sparsely."""
+        return None
+
+    def without_columns(self) -> Any:
+        """For a stored frame, a pandas frame that has only its index. Otherwise None."""
         return None
 
 
@@ -116,8 +121,8 @@ class SparseAdapter(Adapter):
 
     table: SparseTable
 
-    def __init__(self, matrix: Any) -> None:
-        self.table = table = SparseTable(*as_compressed(matrix))
+    def __init__(self, table: SparseTable) -> None:
+        self.table, self.is_stored = table, table.is_stored
         self.n_rows, self.n_columns, self.on_gpu = table.n_rows, table.n_columns, table.on_gpu
         self.float_sizes = np.broadcast_to(np.int8(table.dtype.itemsize), self.n_columns)
 
@@ -256,11 +261,13 @@ class PolarsAdapter(Adapter):
 
 def open_adapter(X: Any) -> Adapter:
     """Return the adapter for X. Raises if its type or shape cannot be used."""
+    if isinstance(X, Adapter):
+        return X
     X = unwrap(X)
     if not isinstance(X, np.ndarray):
         if is_sparse(X):
             _check_shape(X.shape, X)
-            return SparseAdapter(X)
+            return SparseAdapter(SparseTable(*as_compressed(X)))
         if frame := _open_frame(X):
             return frame
         if is_cudf(X):  # a series, which CuPy may not be able to read

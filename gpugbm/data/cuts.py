@@ -73,6 +73,8 @@ def find_cuts(
     # A key, its weight, and the temporary arrays of `_read_sparse_keys`.
     cell_bytes = (8 if has_float64 else 4) + 8 * (weights is not None) + 32 * is_sparse
     budget = np.clip(n_cells + 32 * info.n_rows, _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES)
+    if (free := device.memory_if_short(2 * int(budget))) is not None:  # a sort may need a copy
+        budget = max(free // 2, 1)
     n_batches = -(-n_cells * cell_bytes // int(budget))
     # All ranks must use keys of one width, and take the same columns in each batch.
     has_float64, n_batches = collective.allreduce(np.array([has_float64, max(n_batches, 1)]), "max")

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.adapters import copy_columns, open_columns
+from gpugbm.data.adapters import Adapter, copy_columns, open_columns
 from gpugbm.data.arrays import EXACT_INTEGERS, apply_mask, as_floats, module_of, on_one_device
 from gpugbm.data.blocks import ALL
 from gpugbm.data.categories import canonical
@@ -279,7 +279,7 @@ def check_same_order(X: Any, name: str, values: Any) -> None:
 
     Rows are paired by position, but pandas would pair them by label, so the user could mean either.
     """
-    X, values = unwrap(X), unwrap(values)
+    X, values = X.without_columns() if isinstance(X, Adapter) else unwrap(X), unwrap(values)
     indexed = (nw.dependencies.is_pandas_like_dataframe, nw.dependencies.is_pandas_like_series)
     if not all(any(is_one(item) for is_one in indexed) for item in (X, values)):
         return

@@ -82,14 +82,14 @@ def check_memory(needs: dict[str, int], device: Device) -> None:
         (purpose for purpose in needs if 20 * needs[purpose] >= total), key=needs.__getitem__
     )
     details = "; ".join(
-        f"{_megabytes(needs[purpose])} for the {purpose} ({_REMEDIES[purpose]})"
+        f"{megabytes(needs[purpose])} for the {purpose} ({_REMEDIES[purpose]})"
         for purpose in largest[::-1]
     )
     raise MemoryError(
-        f"This fit needs at least {_megabytes(total)} on {device.name}, where {_megabytes(free)} "
+        f"This fit needs at least {megabytes(total)} on {device.name}, where {megabytes(free)} "
         f"are free: {details}."
     )
 
 
-def _megabytes(n_bytes: int) -> str:
+def megabytes(n_bytes: int) -> str:
     return f"{n_bytes / 1e6:,.0f} MB"

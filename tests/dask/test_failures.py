@@ -375,7 +375,8 @@ def test_scattered_data_cannot_be_resumed(threads):
 def test_data_that_comes_back_different_is_an_error(threads, change):
     features, target = chunked(500, X, y)
     noise = target.map_blocks(lambda block: np.random.default_rng().random(500), meta=y[:0])
-    data = (features, noise) if change == "values" else (features[noise < 0.5], target[noise < 0.5])
+    kept = noise < 0.5
+    data = (features + noise[:, None], y) if change == "values" else (features[kept], target[kept])
     with pytest.raises(WorkerLostError, match="came back different"):
         DaskGBMRegressor(**SMALL, callbacks=[RemoveWorker(threads)]).fit(*data)
 

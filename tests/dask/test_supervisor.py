@@ -32,8 +32,8 @@ class ScriptedSupervisor:
         return LOOK
 
     def check_workers(self, watched):
-        statuses = dict.fromkeys(ADDRESSES, WorkerStatus(0.0, "running", False, 0.0))
-        return ClusterSnapshot(statuses, 0.5, {}, {}, set(), set(), None)
+        statuses = dict.fromkeys(ADDRESSES, WorkerStatus(0.0, "running", False, 0, 0.0))
+        return ClusterSnapshot(statuses, 0.5, {}, {}, {}, set(), set(), None)
 
     def reply(self, query, answer, ranks=()):
         pass

@@ -11,4 +11,6 @@ that is how its values are stored:
     objects.py    Python objects, whose kind only their values can tell
     base.py       `Column`, and the classes that all libraries' columns are made of
     times.py      dates, times and durations as seconds
+
+`stored.py` writes any of these to a scratch file, and reads it back as a column.
 """

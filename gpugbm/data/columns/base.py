@@ -114,10 +114,10 @@ class ValueColumn(Column):
         self.dtype = float_dtype(dtype)
         if self.kind == "datetime":
             self.zones = frozenset([has_zone])
-        self._fetch = fetch
+        self.fetch = fetch
 
     def _values(self, rows: slice) -> Array:
-        values = self._fetch(rows)
+        values = self.fetch(rows)
         if self.kind == "number":
             return values
         if isinstance(values, np.ma.MaskedArray):

@@ -37,6 +37,7 @@ class Table(ABC):
     on_gpu: bool
     dtype: np.dtype  # float32 if that holds every possible value exactly, else float64
     is_sparse = False
+    is_stored = False  # its values are in a scratch file, and take no memory
     base: "Table | None" = None  # the table that this one was made from, if any
 
     @abstractmethod
@@ -75,7 +76,14 @@ class Table(ABC):
         return _RESIDENT_CELLS if self.on_gpu else _STREAMED_CELLS
 
     def on(self, device: Device) -> "Table":
-        """A table of the same values that is converted once and then stays on the device."""
+        """A table of the same values that is converted once and then stays on the device.
+
+        For a CPU, a stored table stays in its file, and is only read once for its mismatches.
+        """
+        if self.is_stored and device.kind == "cpu":
+            for rows in self.row_blocks(BLOCK_CELLS):
+                self.dense(rows, ALL)
+            return self
         converted = device.xp.empty((self.n_rows, self.n_columns), self.dtype)
         for rows in self.row_blocks(BLOCK_CELLS):
             converted[rows] = device.asarray(self.dense(rows, ALL))

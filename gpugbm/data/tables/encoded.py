@@ -48,6 +48,7 @@ class EncodedTable(Table):
         )
         self.dtype = FLOAT64 if needs_float64 else FLOAT32
         self.n_rows, self.n_columns, self.on_gpu = adapter.n_rows, schema.n_features, adapter.on_gpu
+        self.is_stored = adapter.is_stored
 
     def _open(self, column: int, schema: Schema) -> Column:
         """Open a column, and check its kind against the schema's.

@@ -54,6 +54,10 @@ class SparseTable(Table):
         """One whole column, dense and in the matrix's own dtype, as floats could merge long ids."""
         return self._densify(ALL, slice(position, position + 1), self._matrix.values.dtype)[:, 0]
 
+    def whole(self, by_rows: bool) -> CompressedMatrix:
+        """All entries in the matrix's own dtype, as CSR if `by_rows` and otherwise as CSC."""
+        return self._read(slice(0, self.n_rows if by_rows else self.n_columns), by_rows)
+
     def _densify(self, rows: slice, columns: slice, dtype: np.dtype) -> Array:
         rows, columns = bounded(rows, self.n_rows), bounded(columns, self.n_columns)
         # Read the block's whole rows or its whole columns, whichever have fewer cells.
@@ -128,6 +132,8 @@ def sparse_table_of_columns(
 
 
 def sparse_table_on(table: Table, device: Device) -> Table:
-    """All entries of a sparse table, as CSR on a device."""
+    """All entries of a sparse table, as CSR on a device. A stored one stays so for a CPU."""
+    if table.is_stored and device.kind == "cpu":
+        return table
     indptr, indices, values = map(device.asarray, table.csr(ALL))
     return SparseTable(CompressedMatrix(indptr, indices, values, table.n_columns), by_rows=True)

@@ -26,7 +26,7 @@ class RowSubset(Table):
         self._kept = np.flatnonzero(row_mask)  # each row's number in the whole table
         self._xp = array_module(table.on_gpu)
         self.n_rows, self.n_columns = len(self._kept), table.n_columns
-        self.on_gpu, self.dtype = table.on_gpu, table.dtype
+        self.on_gpu, self.dtype, self.is_stored = table.on_gpu, table.dtype, table.is_stored
 
     def as_given(self) -> Table:
         return select_rows(self._table.as_given(), self._row_mask)
