@@ -50,6 +50,11 @@ STUDIES = {
         tables.growth,
     ),
     "curve": Study("test loss against time", "curves:trace_losses", tables.curve),
+    "dataset": Study(
+        "the first round from raw data, and from a Dataset",
+        "first_tree:time_first_trees",
+        tables.first_tree,
+    ),
     "compile": Study(
         "the first fit with an empty cache, and in a later process",
         "startup:time_compiling",

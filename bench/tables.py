@@ -215,6 +215,15 @@ def startup(record: Record) -> str:
     return f"{record['process']}: {', '.join(times)}"
 
 
+def first_tree(record: Record) -> str:
+    raw, binned = record["raw_seconds"], record["dataset_seconds"]
+    return (
+        f"{title(record)}\nfirst round: {raw:.2f} s from raw data, {binned:.3f} s from a Dataset "
+        f"({binned / raw:.1%}; growing it took {record['tree_seconds']:.3f} s), which was made in "
+        f"{record['binning_seconds']:.2f} s; same model: {record['same_model']}"
+    )
+
+
 def drift(record: Record) -> str:
     """A table of how far each library's predictions are from those of its own local fit."""
     keys = {"loss": ".5g", "mean_move": ".2g", "largest_move": ".2g"}

@@ -109,6 +109,12 @@ def test_losses_fall_along_the_curve_to_that_of_the_whole_model(run):
         assert curve["losses"][-1] == whole[name]["loss"]
 
 
+def test_the_first_round_from_a_dataset_is_that_from_raw_data(run):
+    (record,) = run("dataset", "-w", "categories")
+    assert record["same_model"]
+    assert 0 < record["tree_seconds"] < record["dataset_seconds"]
+
+
 def test_peers_stay_off_a_cluster_that_cannot_be_private(run, monkeypatch, capsys):
     monkeypatch.setattr(processes, "can_have_private_network", lambda: False)
     local, spread = (record["libraries"] for record in run("drift", "--workers", "2"))

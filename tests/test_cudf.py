@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
+from gpugbm import Dataset, EvalSet, GBMClassifier, GBMRanker, GBMRegressor
 from gpugbm.data.blocks import ALL
 from gpugbm.data.tables.read import read_table
 from gpugbm_kernels.device import is_on_gpu, to_host
@@ -242,3 +242,11 @@ def test_under_cudf_pandas_all_is_as_with_pandas():
     script = f"from {__name__} import run_under_cudf_pandas as run; run()"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_a_dataset_keeps_its_own_copy_of_a_cudf_target(stream):
+    frame, labels = X.iloc[:, :3], pd.Series(np.where(y > np.median(y), "up", "down"), X.index)
+    model = GBMClassifier(**TINY | {"n_estimators": 1}, device="cuda")
+    with Dataset(on_gpu(frame), on_gpu(labels), max_bin=16) as data:
+        found = model.fit(data).booster_.fingerprint
+    assert found == model.set_params(device="cpu").fit(frame, labels).booster_.fingerprint

@@ -98,7 +98,7 @@ class DaskHandle(Handle):
             for prefix, collections in sets.items():
                 warn_if_sorted_apart(collections, prefix)
             with supervisor, eval_sets:
-                launcher = _HeldLauncher(self, supervisor, eval_sets, execution)
+                launcher = _HeldLauncher(self, supervisor, eval_sets, execution, job.wants_digest)
                 policy = execution.on_worker_loss
                 report = train_with_recovery(launcher, job, monitor, policy)
         return report, launcher.summaries
@@ -174,12 +174,16 @@ class _HeldLauncher:
         supervisor: Supervisor,
         eval_sets: PersistedData,
         execution: Execution,
+        wants_digest: bool,
     ) -> None:
+        self._wants_digest = wants_digest  # whether the fit does, apart from its recovery
         self._handle, self._supervisor = handle, supervisor
         self._eval_sets, self._execution = eval_sets, execution
         self.summaries: list[RankSummary] = []  # of the attempt that finished
 
     def run_attempt(self, job: Job, observer: Observer) -> Report:
+        if not job.eval_names:  # The handle checks the bins, so recovery has nothing to compare.
+            job = replace(job, wants_digest=self._wants_digest)
         supervisor, data = self._supervisor, self._eval_sets
         bins = self._handle.find_bins(supervisor)
         with self._handle.watching(bins):

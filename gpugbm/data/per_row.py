@@ -47,6 +47,7 @@ class RowValues:
     are_labels_stringified: bool = False  # see `Column.is_stringified`
     # If no task was known, y is not read. This then has a copy of it and of any groups, by name.
     copies: dict[str, Any] = field(default_factory=dict)
+    has_text: bool = False  # whether that y holds text
 
 
 def read_row_values(
@@ -80,6 +81,7 @@ def read_row_values(
     if task is None:
         if not y.columns:
             raise ValueError("y has no columns.")
+        read.has_text = y.columns[0].kind == "text"
         copied = arguments.keys() & {"y", "groups"}
         read.copies = {name: copy_columns(arguments[name].given) for name in copied}
     else:

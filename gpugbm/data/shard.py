@@ -103,6 +103,9 @@ class GivenTargets:
         # Only work that needs no other rank is cached. A fit that fails may leave the ranks with
         # different caches, and they must still make the same collective calls in the next.
         self._read: dict[Task, list[RowValues]] = {}
+        if any(one.values.has_text for one in partitions if one.summary.n_rows):
+            # Text can only be labels, and is slow to read, so the first fit need not wait for that.
+            self._read["classification"] = list(self._read_for("classification"))
 
     def add_to(
         self,

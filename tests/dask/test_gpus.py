@@ -13,7 +13,14 @@ import pytest
 from distributed import Client, Nanny, get_worker
 from scipy import sparse
 
-from gpugbm import DaskGBMClassifier, DaskGBMRanker, DaskGBMRegressor, EvalSet, check_cluster
+from gpugbm import (
+    DaskGBMClassifier,
+    DaskGBMRanker,
+    DaskGBMRegressor,
+    Dataset,
+    EvalSet,
+    check_cluster,
+)
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import choose_device
@@ -76,6 +83,20 @@ def test_two_gpus_train_over_nccl_and_predict_on_the_device(client):
     assert type(lazy._meta) is type(features._meta)
     assert np.array_equal(lazy.compute().get(), local.predict_proba(X))
     assert model.score(features, target) == pytest.approx(local.score(X, labels))
+
+
+def test_a_dataset_stays_on_the_gpus_until_it_is_closed(client):
+    def n_bytes():
+        return sum(
+            client.run(lambda: sys.modules["cupy"].get_default_memory_pool().used_bytes()).values()
+        )
+
+    model = DaskGBMClassifier(**TINY | {"n_estimators": 2}, device="cuda")
+    with Dataset(*map(on_gpu, chunked(300, X, y > 0)), max_bin=32) as data:
+        assert model.fit(data).report_.transport == "nccl"
+        held = n_bytes()
+    eventually(lambda: n_bytes() <= held - 2 * X.size)
+    assert fingerprint(model) == fingerprint(local_twin(model, X, y > 0))
 
 
 def test_long_ids_in_sparse_blocks_give_the_model_of_the_dense_array(client):
