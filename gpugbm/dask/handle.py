@@ -7,7 +7,7 @@ and bins all of the data again, on the workers that there are then, and compares
 
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -81,7 +81,7 @@ class DaskHandle(Handle):
 
         execution = self._execution
         with (
-            borrow_client(self._client) as client,
+            self._borrow_client() as client,
             Supervisor(client, execution.timeout) as supervisor,
         ):
             by_rank = repeat_after_losses(attempt, execution.on_worker_loss).values()
@@ -92,7 +92,7 @@ class DaskHandle(Handle):
     ) -> tuple[Report, list[RankSummary]]:
         refuse_drop(execution.on_worker_loss)
         sets = name_sets(job, eval_data)
-        with borrow_client(self._client) as client:
+        with self._borrow_client() as client:
             supervisor = Supervisor(client, execution.timeout)
             eval_sets = PersistedData(supervisor, sets)
             for prefix, collections in sets.items():
@@ -130,6 +130,11 @@ class DaskHandle(Handle):
                 self._release()
             losses = [replace(loss, rows=bins.n_rows.get(loss.worker, 0)) for loss in lost.losses]
             raise WorkersLost(losses) from None
+
+    def _borrow_client(self) -> AbstractContextManager[Client]:
+        if self._client.status == "closed":
+            raise ValueError("This Dataset is gone, as the Dask client that made it was closed.")
+        return borrow_client(self._client)
 
     def _release(self) -> None:
         bins, self._bins = self._bins, None

@@ -11,6 +11,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import Client
 
 from gpugbm import (
     DaskGBMClassifier,
@@ -135,6 +136,15 @@ def test_the_workers_free_the_bins(client, free):
     finally:
         gc.enable()
     assert model.predict(X).shape == y.shape
+
+
+def test_it_ends_with_its_client(client):
+    with Client(client.scheduler.address):
+        data = Dataset(*chunked(500, X, y))
+    eventually(lambda: not n_held(client))
+    with pytest.raises(ValueError, match="client that made it was closed"):
+        DaskGBMRegressor().fit(data)
+    data.close()
 
 
 def test_the_workers_free_the_bins_of_a_client_that_dies(client):
