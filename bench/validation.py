@@ -7,8 +7,7 @@ rows in every round, which cannot be turned off.
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
-
-import numpy as np
+from typing import Any
 
 import gpugbm
 from bench import libraries, memory, settings, workloads
@@ -33,7 +32,7 @@ def _cv_xgboost(workload: Workload, data: Data, options: Options) -> float:
 
     matrix = settings.for_xgboost_matrix(workload)
     del matrix["max_bin"]  # `xgboost.cv` cannot slice a QuantileDMatrix, so it gets raw rows.
-    history = xgboost.cv(
+    history: Any = xgboost.cv(
         settings.for_xgboost(workload, options.device, options.threads),
         xgboost.DMatrix(data.X, data.y, nthread=options.threads, **matrix),
         workload.n_rounds,
@@ -42,14 +41,14 @@ def _cv_xgboost(workload: Workload, data: Data, options: Options) -> float:
         as_pandas=False,
     )
     [losses] = (history[key] for key in history if key.startswith("test") and key.endswith("mean"))
-    return float(np.take(losses, -1))
+    return float(losses[-1])
 
 
 def _cv_lightgbm(workload: Workload, data: Data, options: Options) -> float:
     import lightgbm
 
     params = settings.for_lightgbm(workload, options.threads)
-    history = lightgbm.cv(
+    history: Any = lightgbm.cv(
         params,
         lightgbm.Dataset(data.X, data.y, categorical_feature=list(workload.categorical) or "auto"),
         workload.n_rounds,
@@ -58,7 +57,7 @@ def _cv_lightgbm(workload: Workload, data: Data, options: Options) -> float:
         metrics=None if workload.n_classes else "rmse",
     )
     [losses] = (history[key] for key in history if key.endswith("mean"))
-    return float(np.take(losses, -1))
+    return float(losses[-1])
 
 
 _CROSS_VALIDATIONS = {"gpugbm": _cv_gpugbm, "xgboost": _cv_xgboost, "lightgbm": _cv_lightgbm}

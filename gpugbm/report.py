@@ -55,7 +55,7 @@ class Report:
     Attributes
     ----------
     rows : int
-        Training rows of nonzero weight, over all workers.
+        Training rows of nonzero weight, over all workers. Held-out rows are among them.
     workers : tuple
         The workers that finished the fit, each with `address`, `device` and `rows`.
     transport : str

@@ -175,7 +175,7 @@ def test_a_gpu_gives_the_same_result():
     import cupy
 
     data = {"X": X, "y": y > 0, "groups": np.arange(len(y)) // 7, "sample_weight": y > -2}
-    estimator = GBMClassifier(**OVERFITS, subsample=0.7).set_params(learning_rate=2.0)
+    estimator = GBMClassifier(**OVERFITS, subsample=0.7).set_params(learning_rate=0.9)
     expected = cv(estimator, **data, folds=2)
     on_gpu = {name: cupy.asarray(values) for name, values in data.items()}
     assert_same(cv(estimator.set_params(device="cuda"), **on_gpu, folds=2), expected)
@@ -365,9 +365,6 @@ class Interrupts:
 
     def __init__(self, round_):
         self.round, self.seen = round_, []
-
-    def __deepcopy__(self, memo):
-        return self
 
     def __call__(self, event):
         self.seen.append(event.round)

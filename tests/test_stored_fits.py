@@ -35,6 +35,18 @@ def test_the_same_call_finds_its_checkpoint(tmp_path):
     assert note.startswith("resumed after 3 rounds")
 
 
+def cross_validate_with_checkpoints(folder):
+    model = GBMRegressor(n_estimators=3, max_depth=2, checkpoint_dir=folder)
+    return gpugbm.cv(model, X, y, folds=2, sample_weight=row % 4).estimator
+
+
+def test_the_same_cross_validation_finds_its_checkpoint(tmp_path):
+    shutil.copytree(SAMPLES / "version-1.fold-checkpoints", tmp_path, dirs_exist_ok=True)
+    resumed = cross_validate_with_checkpoints(tmp_path)
+    assert resumed.report_.notes[0].startswith("resumed after 3 rounds")
+    assert resumed.predict(X).tolist() == Booster.load(tmp_path).predict(X).tolist()
+
+
 @pytest.fixture(scope="module")
 def stored():
     """Fitted estimators, each with its predictions. Among them they hold every pickled class."""

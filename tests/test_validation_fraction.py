@@ -74,6 +74,12 @@ def test_a_warm_start_holds_out_the_same_rows():
     assert estimator.evals_result_ == expected.evals_result_
 
 
+def test_a_warm_start_may_lack_one_of_the_models_classes():
+    estimator = GBMClassifier(**HOLDS_OUT | {"n_estimators": 2}, warm_start=True).fit(X, LABELS)
+    estimator.set_params(n_estimators=4).fit(X[LABELS != "high"], LABELS[LABELS != "high"])
+    assert len(estimator.classes_) == 3 and estimator.booster_.n_rounds == 4
+
+
 @pytest.mark.parametrize("greater_is_better", [False, True])
 def test_a_round_must_beat_the_best_by_the_least_gain(greater_is_better):
     sign = -1 if greater_is_better else 1

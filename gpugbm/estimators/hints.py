@@ -34,6 +34,7 @@ RENAMED_PARAMETERS = {
     "class_weight": "scale_pos_weight is_unbalance",
     "eval_metric": "metric metrics feval custom_metric",
     "early_stopping_rounds": "early_stopping_round early_stopping n_iter_no_change",
+    "early_stopping_min_delta": "min_delta tol",
     "verbose": "verbosity silent verbose_eval",
     "device": "device_type gpu_id predictor",
     "n_jobs": "nthread num_threads",

@@ -1,7 +1,8 @@
 """The format of a checkpoint's file. `callbacks/checkpoints.py` decides what it holds, and when.
 
 It is two lines of JSON. The first is a header with the version and the second line's SHA-256. The
-second is a fit's progress, with the model's document under the key "booster". The format lives in
+second is a fit's progress, with the model's document under the key "booster". For a
+cross-validation that is the folds' mean, and "folds" lists their own documents. The format lives in
 this package because `Booster.load` reads it too.
 """
 

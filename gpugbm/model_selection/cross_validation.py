@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,7 +19,6 @@ from gpugbm.estimators.handle import Handle
 from gpugbm.estimators.prediction import as_probabilities
 from gpugbm.fold_plan import HELD_OUT_NAME, NEVER_HELD_OUT, FoldPlan, fold_name
 from gpugbm.job import Progress, RankSummary
-from gpugbm.model.model import Model
 from gpugbm.model_selection.fold_rules import attach_columns, choose_rule
 
 
@@ -159,7 +159,7 @@ class CrossValidator:
                 f"estimator must be one of gpugbm's, such as GBMRegressor(), not {estimator!r}. "
                 "Transform the data first, or use scikit-learn's tools for a pipeline."
             )
-        self._estimator: GBM = clone(estimator)
+        self._estimator: GBM = _clone(estimator)
         self._params = self._estimator._check_params()
         self._class_weight = self._params.class_weight if weighs_classes else None
         self._data, self._folds = attach_columns(data, folds, groups), folds
@@ -186,7 +186,7 @@ class CrossValidator:
 
     def check(self, estimator: GBM) -> None:
         """Raise if `run` would refuse the estimator's parameters. This reads no rows."""
-        params = clone(estimator)._check_params()
+        params = _clone(estimator)._check_params()
         if self._given:
             self._given.reconcile(params)
 
@@ -198,7 +198,7 @@ class CrossValidator:
         `earlier` is a run of the same estimator with fewer `n_estimators`. The result is then as if
         that had never stopped.
         """
-        handle, fitted = self._handle_for(estimator), clone(estimator)
+        handle, fitted = self._handle_for(estimator), _clone(estimator)
         plan = FoldPlan(self._rule, self._class_weight, wants_predictions)
         return Run(fitted, *fitted._fit_folds(handle, plan, earlier.progress if earlier else None))
 
@@ -206,7 +206,7 @@ class CrossValidator:
         """The bins that an estimator needs. Only the latest are kept, to bound the memory."""
         if self._given:
             return self._given
-        params = clone(estimator)._check_params()
+        params = _clone(estimator)._check_params()
         binning = digest_of((params.max_bin, params.categorical_features))
         if self._binned is None or self._binned[0] != binning:
             self._own.close()
@@ -216,11 +216,17 @@ class CrossValidator:
         return self._binned[1]
 
 
+def _clone(estimator: GBM) -> GBM:
+    """An unfitted copy that has the very same callbacks, so that a user's log gets the rounds."""
+    bare = copy(estimator).set_params(callbacks=None)
+    return clone(bare).set_params(callbacks=estimator.callbacks)
+
+
 def _join_predictions(
     summaries: Sequence[RankSummary], progress: Progress, n_rows: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The out-of-fold predictions and the fold numbers of all rows, in the user's order."""
-    model: Model = progress.model
+    model = progress.model
     scores = np.zeros((model.n_outputs // progress.n_folds, n_rows))
     counts, numbers = np.zeros(n_rows, np.int16), np.full(n_rows, NEVER_HELD_OUT, np.int16)
     for summary in summaries:

@@ -28,6 +28,7 @@ _OUTPUT_BYTES = 16  # for each output of a row: a float64 score, and a float32 g
 # A row's three items in `RowBuffers.order`, and its fixed-point gradient or its leaf.
 _ORDER_BYTES = 20
 _ROW_NUMBER_BYTES = 8  # Only row sampling needs each row's global number.
+_HELD_OUT_BYTES = 4  # a row's item in the list of the fold that holds it out
 _ENTRY_BYTES = 8  # An entry takes 4, and has a copy while the blocks' entries are concatenated.
 
 
@@ -46,10 +47,13 @@ def row_state_bytes(
 
 
 def fold_bytes(params: Params, info: MetaInfo, n_folds: int, device: Device) -> dict[str, int]:
-    """What is still to be allocated for each row once a fit has its bins and its folds."""
-    # The folds after the first have raw scores too. Balanced class weights differ by fold.
-    n_floats = (n_folds - 1) * info.n_outputs + n_folds * (params.class_weight == "balanced")
-    return row_state_bytes(params, info, [], device) | {"folds": 8 * n_floats * info.n_rows}
+    """What a fit that holds rows out has still to allocate for each row, once it has its bins."""
+    # The folds after the first have raw scores too. Balanced class weights differ by fold, and the
+    # held-out rows' targets are copied.
+    n_floats = (n_folds - 1) * info.n_outputs + len(info.target)
+    n_floats += n_folds * (params.class_weight == "balanced")
+    per_row = 8 * n_floats + n_folds + _HELD_OUT_BYTES
+    return row_state_bytes(params, info, [], device) | {"folds": per_row * info.n_rows}
 
 
 def tree_bytes(

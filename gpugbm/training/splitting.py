@@ -39,13 +39,14 @@ def make_folds(
     notices: list[Notice],
 ) -> Folds:
     """Divide rows whose `info` has no class weights yet. All ranks must call this together."""
-    masks, held_out = [], []
-    for is_training, is_held_out in _divide(plan.rule, info, device, collective):
-        masks.append(is_training.astype(np.uint8))
+    n_folds, divisions = _divide(plan.rule, info, device, collective)
+    check_memory(fold_bytes(params, info, n_folds, device), device)
+    masks, held_out = device.xp.empty((n_folds, info.n_rows), np.uint8), []
+    for fold, (is_training, is_held_out) in enumerate(divisions):
+        masks[fold] = is_training
         rows = device.xp.flatnonzero(is_held_out).astype(np.int32)
         held_out.append(HeldOut(rows, select_info(info, rows, device, collective)))
-    check_memory(fold_bytes(params, info, len(masks), device), device)
-    folds = Folds((info,) * len(masks), device.xp.stack(masks), tuple(held_out))
+    folds = Folds((info,) * n_folds, masks, tuple(held_out))
     _check_folds(folds, device, collective)
     if isinstance(plan.rule, DealFolds):
         notices += _explain_never_held_out(folds, device, collective)
@@ -58,15 +59,15 @@ def make_folds(
 
 def _divide(
     rule: FoldRule, info: MetaInfo, device: Device, collective: Collective
-) -> Iterator[tuple[Array, Array]]:
-    """For each fold, which rows train and which are held out: both bool [row]."""
+) -> tuple[int, Iterator[tuple[Array, Array]]]:
+    """The number of folds, and for each one which rows train and which are held out: bool [row]."""
 
     def own(column: np.ndarray) -> Array:
         return device.asarray(column[info.positions()])
 
     match rule:
         case ListedFolds(roles):
-            return ((mine == TRAINING, mine == HELD_OUT) for mine in map(own, roles))
+            return len(roles), ((mine == TRAINING, mine == HELD_OUT) for mine in map(own, roles))
         case HoldOutFraction(fraction, seed):
             numbers, distinct = deal_fraction(info, fraction, seed, device, collective), [0]
         case DealFolds(n_folds, seed, given):
@@ -77,7 +78,7 @@ def _divide(
         case NumberedFolds(given):
             numbers = device.asarray(info.folds) if given is None else own(given)
             distinct = _list_fold_numbers(numbers, collective)
-    return ((numbers != number, numbers == number) for number in distinct)
+    return len(distinct), ((numbers != number, numbers == number) for number in distinct)
 
 
 def _list_fold_numbers(numbers: Array, collective: Collective) -> list[int]:
@@ -95,15 +96,18 @@ def _list_fold_numbers(numbers: Array, collective: Collective) -> list[int]:
 
 def _check_folds(folds: Folds, device: Device, collective: Collective) -> None:
     """Raise if a fold has nothing to measure, nothing to train on, or lacks a class."""
-    classes = folds.infos[0].classes
+    info = folds.infos[0]
+    # A model that is being continued may have classes that none of these rows has.
+    occurs = info.classes is not None and info.class_totals(device, collective) > 0
     for fold, training in enumerate(folds.training_infos(device, collective)):
         n_held_out = folds.held_out[fold].info.n_global_rows
         if not n_held_out or not training.n_global_rows:
             what = "train on" if n_held_out else "hold out"
             raise ValueError(f"Fold {fold} has no row of nonzero weight to {what}.")
-        if classes is None:
+        if info.classes is None:
             continue
-        if absent := as_scalars(classes[training.class_totals(device, collective) == 0]):
+        is_absent = occurs & (training.class_totals(device, collective) == 0)
+        if absent := as_scalars(info.classes[is_absent]):
             raise ValueError(
                 f"Fold {fold} has no training row of the class {listed(absent)}, so the folds' "
                 "mean could never predict it. Choose folds that all train on every class, or "

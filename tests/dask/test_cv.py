@@ -39,13 +39,6 @@ FOLDS = {
 }
 
 
-class SharedSignal(SignalWorker):
-    """`cv` clones its estimator, and a client cannot be copied."""
-
-    def __deepcopy__(self, memo):
-        return self
-
-
 @pytest.mark.parametrize("name", FOLDS)
 def test_any_folds_are_those_of_the_same_call_in_memory(client, name):
     def run(estimator, frame):
@@ -82,7 +75,7 @@ def test_groups_stay_with_their_rows_in_a_graph_that_shuffles(client):
 
 def test_a_lost_worker_changes_nothing(client):
     expected = cv(GBMRegressor(**OVERFITS), X, y, 3)
-    callbacks = [SharedSignal(client, {expected.best_iteration + 1: 0})]
+    callbacks = [SignalWorker(client, {expected.best_iteration + 1: 0})]
     with pytest.warns(UserWarning, match="lost tcp://"):
         result = cv(DaskGBMRegressor(**OVERFITS, callbacks=callbacks), *chunked(500, X, y), 3)
     assert_same(result, expected)
@@ -90,7 +83,7 @@ def test_a_lost_worker_changes_nothing(client):
 
 def test_the_error_for_a_lost_worker_has_the_folds_mean(client):
     estimator = DaskGBMRegressor(
-        **SMALL, on_worker_loss="raise", callbacks=[SharedSignal(client, {1: 1})]
+        **SMALL, on_worker_loss="raise", callbacks=[SignalWorker(client, {1: 1})]
     )
     with pytest.raises(WorkerLostError) as raised:
         cv(estimator, *chunked(500, X, y), 3)
