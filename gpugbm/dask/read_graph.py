@@ -94,12 +94,14 @@ class _Graph:
         """
         inputs = {key: task.dependencies & self._tasks.keys() for key, task in self._tasks.items()}
         self._order = list(TopologicalSorter(inputs).static_order())
-        # The scheduler must see a task that has restrictions or retries, and a shuffle's barrier.
+        # The scheduler must see a task that has restrictions or retries. It must also see each one
+        # that follows a shuffle's barrier, as the shuffle sends it to the worker that has its rows.
+        barriers = {key for key, task in self._tasks.items() if task.block_fusion}
         self._claim_inputs(
             {
                 key: _SHARED
                 for key, task in self._tasks.items()
-                if key in self._annotations or task.block_fusion or self._is_held(key)
+                if key in self._annotations or task.dependencies & barriers or self._is_held(key)
             }
         )
         for keys in outputs:

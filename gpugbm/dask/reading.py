@@ -25,6 +25,7 @@ _BUSY_SHARE = 0.7  # of the memory limit, up to which tasks run at once. Dask pa
 # A task is taken to need this multiple of the results that it held at once, as a file's reader has
 # buffers of its own. Until one has ended, those results are guessed.
 _HIDDEN_FACTOR, _GUESSED_BYTES = 2, 400_000_000
+_COMPARED_COLUMNS = 8  # of a frame, to tell whether it is a view
 
 
 class _Admission:
@@ -110,11 +111,8 @@ def _compute(tasks: Mapping[Key, GraphNode], values: dict[Key, Any], wanted: set
 
 def _detached(block: Any) -> Any:
     """A column can be a view of the whole partition, which would then stay in memory with it."""
-    return block.copy() if hasattr(block, "iloc") or _base_of(block) is not None else block
-
-
-def _base_of(block: Any) -> Any:
-    return getattr(block, "base", None) if hasattr(block, "strides") else None
+    may_be_view = hasattr(block, "iloc") or getattr(block, "base", None) is not None
+    return block.copy() if may_be_view else block
 
 
 def _is_view(block: Any, whole: Any) -> bool:
@@ -126,6 +124,7 @@ def _is_view(block: Any, whole: Any) -> bool:
     if not (block.ndim == whole.ndim == 2 and block.columns.is_unique and whole.columns.is_unique):
         return False
     labels = [label for label, dtype in block.dtypes.items() if isinstance(dtype, np.dtype)]
+    labels = labels[:: len(labels) // _COMPARED_COLUMNS + 1]
     n_shared = sum(
         np.may_share_memory(block[label].to_numpy(), whole[label].to_numpy())
         for label in labels

@@ -43,8 +43,9 @@ _stores: "WeakValueDictionary[str, _Store]" = WeakValueDictionary()  # by `Origi
 
 
 def memory_limit(worker: Worker) -> int:
-    """The worker's limit in bytes, or if it has none, the machine's memory."""
-    return worker.memory_manager.memory_limit or MEMORY_LIMIT
+    """The bytes that the worker may use: its limit, unless its machine has less to give."""
+    limit = worker.memory_manager.memory_limit or MEMORY_LIMIT
+    return min(limit, process_bytes() + psutil.virtual_memory().available)
 
 
 def process_bytes() -> int:
@@ -80,9 +81,8 @@ class StoredBlock:
             return block
         if not adapter.n_rows or adapter.is_mostly_zeros():
             return block
-        stored = StoredBlock(
-            origin, (adapter.n_rows, adapter.n_columns), _count_bytes(block, adapter)
-        )
+        shape = adapter.n_rows, adapter.n_columns
+        stored = StoredBlock(origin, shape, _count_bytes(block, adapter))
         stored._content, stored.on_gpu = block, adapter.on_gpu
         stored._store.add(stored)
         return stored
@@ -283,7 +283,7 @@ class _Store:
 
     def explain(self, error: OSError, block: StoredBlock) -> OSError:
         """For a full disk, an error that says how much is needed if all blocks are like this."""
-        if error.errno not in _DISK_FULL or self._file is None or error.args[1].startswith("X "):
+        if error.errno not in _DISK_FULL or self._file is None:
             return error
         needed, file = block.n_bytes * block.origin.n_blocks, self._file
         return OSError(

@@ -208,7 +208,9 @@ def draw(number):
 
 GRAPHS = {
     "columns": lambda rows: (rows[["x"]], rows["y"]),
-    "shuffled": lambda rows: GRAPHS["columns"](rows.shuffle(on_index=True, shuffle_method="p2p")),
+    "shuffled and joined": lambda rows: GRAPHS["joined"](
+        rows.shuffle(on_index=True, shuffle_method="p2p").map_partitions(pd.DataFrame.copy)
+    ),
     "joined": lambda rows: GRAPHS["columns"](rows.repartition(npartitions=2)),
     "divided": lambda rows: GRAPHS["columns"](rows.repartition(npartitions=9)),
     "y needs all rows": lambda rows: (rows[["x"]], rows["y"] * rows["y"].max()),
