@@ -75,6 +75,11 @@ STUDIES = {
     "kill": Study(
         "one of three workers killed halfway", "cluster.recovery:kill_a_worker", tables.recovery
     ),
+    "stream": Study(
+        "3.8 GB of lazy data on two workers of 1.5 GB",
+        "cluster.streaming:exceed_memory",
+        tables.streaming,
+    ),
     "shapes": Study("a sweep of the GPU's launch shapes", "sweep:sweep_shapes", tables.shapes),
 }
 _COMPARE_ON_CLUSTER = replace(

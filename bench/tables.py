@@ -82,7 +82,7 @@ def failures(record: Record) -> list[str]:
     results = record.get("libraries", {}).items()
     lines = [f"  {name} FAILED: {result['error']}" for name, result in results if "error" in result]
     if not record.get("same_model", True):
-        lines.append("  FAILED: the fit that lost a worker gave another model")
+        lines.append("  FAILED: the fit on the cluster gave another model")
     return lines
 
 
@@ -247,6 +247,18 @@ def recovery(record: Record) -> str:
         f"  stalled {record['stall_seconds']:.2f} s: "
         f"{record['recompute_seconds']:.2f} recomputing, "
         f"{record['rebin_seconds']:.2f} rebinning, {record['beyond_seconds']:.2f} beyond these"
+    )
+
+
+def streaming(record: Record) -> str:
+    by_worker = enumerate(zip(record["peak_bytes"], record["scratch_bytes"], strict=True))
+    rows = [[str(at), *(f"{size / 1e6:,.0f}" for size in sizes)] for at, sizes in by_worker]
+    outcome = "the local model" if record["same_model"] else "another model"
+    return (
+        f"{record['raw_bytes'] / 1e6:,.0f} MB in {record['partitions']} partitions; workers of "
+        f"{record['memory_limit'] / 1e6:,.0f} MB and {record['threads']} thread(s)\n"
+        f"{align([['worker', 'peak MB', 'scratch MB'], *rows])}\n"
+        f"  {outcome} in {record['fit_seconds']:.1f} s"
     )
 
 

@@ -125,6 +125,12 @@ def test_peers_stay_off_a_cluster_that_cannot_be_private(run, monkeypatch, capsy
     assert spread["gpugbm"]["tree_bytes"] > 0
 
 
+def test_a_fit_on_lazy_data_reports_each_workers_memory(run):
+    (record,) = run("stream", "--workers", "1")
+    assert record["same_model"] and record["scratch_bytes"] == [0]
+    assert record["raw_bytes"] < record["peak_bytes"][0] < record["memory_limit"]
+
+
 def test_ratios_to_the_local_fit_pair_the_fits_of_each_turn(run):
     records = run("dask", "-l", "gpugbm", "--workers", "1", "--repeats", "2")
     local, spread = (record["libraries"]["gpugbm"] for record in records)
