@@ -15,7 +15,7 @@ import pytest
 from distributed import Client, get_worker
 from scipy import sparse
 
-from gpugbm import DaskGBMRegressor, GBMRegressor
+from gpugbm import DaskGBMRegressor, Dataset, GBMRegressor
 from gpugbm.dask import persisted_data, reading, stored_block
 from gpugbm.data.scratch import ScratchFile
 from gpugbm.data.stored import StoredAdapter
@@ -129,6 +129,14 @@ def test_each_partition_is_computed_and_written_once(tight, files, expected):
     assert fingerprint(model) == expected
     assert computed == dict.fromkeys(range(6), 1)
     assert X.nbytes <= sizes[0] < 2 * X.nbytes  # those that were moved are there twice
+
+
+def test_a_dataset_keeps_no_scratch_file_and_its_fits_read_nothing(tight, files, expected):
+    with Dataset(*lazy_rows()) as data:
+        eventually(lambda: files and are_closed(files))
+        for _ in range(2):
+            assert fingerprint(DaskGBMRegressor(**SMALL).fit(data)) == expected
+    assert computed == dict.fromkeys(range(6), 1)
 
 
 @pytest.mark.parametrize("holder", ["lazy", "persisted", "columns of a persisted frame"])
