@@ -15,7 +15,7 @@ from typing import Self
 
 from gpugbm.callbacks.checkpoints import Checkpoints
 from gpugbm.callbacks.event import Callback, run_callbacks
-from gpugbm.callbacks.progress_bar import Bar, Display, Log, logger
+from gpugbm.callbacks.progress_bar import Display, Log, OpenDisplay, logger
 from gpugbm.job import CallbackResult, Progress, RoundResult
 from gpugbm.notices import Notice, warn
 from gpugbm.report import Report
@@ -48,7 +48,7 @@ class Monitor:
         n_rounds: int = 0,
         *,
         callbacks: Sequence[Callback] = (),
-        bar: bool = False,
+        open_display: OpenDisplay = Log,
         checkpoints: Checkpoints | None = None,
         warm_start: Start | None = None,
         fits_intercept: bool = True,
@@ -59,7 +59,7 @@ class Monitor:
         self._shown_notices: list[str] = []
         self._n_rounds = n_rounds
         self._callbacks = callbacks
-        self._bar = bar
+        self._open_display = open_display
         self._checkpoints = checkpoints
         self._warm_start = warm_start
         self._fits_intercept = fits_intercept
@@ -153,7 +153,7 @@ class Monitor:
                 self.notify([_NO_INTERCEPT])
         if self._display:
             self._display.close()
-        self._display = (Bar if self._bar else Log)(progress.model.n_rounds, self._n_rounds)
+        self._display = self._open_display(progress.model.n_rounds, self._n_rounds)
         return _copy(progress)
 
     def _save(self) -> None:

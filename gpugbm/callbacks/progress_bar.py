@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -21,6 +22,9 @@ class Display(Protocol):
     def close(self) -> None: ...
 
 
+OpenDisplay = Callable[[int, int], Display]
+
+
 def wants_bar(verbose: Any) -> bool:
     """Check the `verbose` parameter. "auto" means a bar on a terminal or in a notebook."""
     if isinstance(verbose, str) and verbose == "auto":
@@ -35,21 +39,23 @@ def _in_notebook() -> bool:
     return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", bool)(), "kernel")
 
 
+def open_tqdm(**options: Any) -> Any:
+    # In a notebook without widgets, `tqdm.auto` warns, so it is imported only with them.
+    # Silencing it instead would change the warning filters, which all threads share.
+    if _in_notebook() and find_spec("ipywidgets"):
+        from tqdm.auto import tqdm
+    else:
+        from tqdm import tqdm
+
+    class TqdmWithoutThread(tqdm):
+        monitor_interval = 0  # tqdm's monitoring thread would outlive the fit.
+
+    return TqdmWithoutThread(desc="gpugbm", **options)
+
+
 class Bar:
     def __init__(self, done: int, total: int) -> None:
-        # In a notebook without widgets, `tqdm.auto` warns, so it is imported only with them.
-        # Silencing it instead would change the warning filters, which all threads share.
-        if _in_notebook() and find_spec("ipywidgets"):
-            from tqdm.auto import tqdm
-        else:
-            from tqdm import tqdm
-
-        class TqdmWithoutThread(tqdm):
-            monitor_interval = 0  # tqdm's monitoring thread would outlive the fit.
-
-        self._bar = TqdmWithoutThread(
-            desc="gpugbm", unit="round", initial=done, total=total, miniters=1
-        )
+        self._bar = open_tqdm(unit="round", initial=done, total=total, miniters=1)
 
     def show(self, result: RoundResult) -> None:
         self._bar.set_postfix_str(_format(result.metrics), refresh=False)

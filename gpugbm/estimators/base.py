@@ -22,7 +22,7 @@ from gpugbm.booster import Booster, model_of
 from gpugbm.callbacks.checkpoints import Checkpoints
 from gpugbm.callbacks.event import check_callbacks
 from gpugbm.callbacks.monitor import Monitor, Start
-from gpugbm.callbacks.progress_bar import wants_bar
+from gpugbm.callbacks.progress_bar import Bar, Log, OpenDisplay, wants_bar
 from gpugbm.checks import check_flag
 from gpugbm.data.partition import Partition
 from gpugbm.estimators import prediction, scoring
@@ -128,7 +128,7 @@ class GBM(Parameters, BaseEstimator):
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
             if handle:
                 handle.check_can_continue(warm_start.model)
-        start = partial(warm_start.progress, job, _objective_of(params)) if warm_start else None
+        start = partial(warm_start.progress, job, objective_of(params)) if warm_start else None
         with self._make_monitor(job, start, warm_start and warm_start.identity) as monitor:
             monitor.notify(notices)
             if handle:
@@ -145,7 +145,11 @@ class GBM(Parameters, BaseEstimator):
         return self
 
     def _fit_folds(
-        self, handle: Handle, plan: FoldPlan, earlier: Progress | None
+        self,
+        handle: Handle,
+        plan: FoldPlan,
+        earlier: Progress | None,
+        open_display: OpenDisplay | None,
     ) -> tuple[Progress, list[RankSummary]]:
         """Cross-validate, and become the folds' mean at their best round.
 
@@ -154,7 +158,8 @@ class GBM(Parameters, BaseEstimator):
         """
         params = replace(handle.reconcile(self._check_params()), validation_fraction=None)
         job = self._make_job(params, (), plan)
-        with self._make_monitor(job, (lambda *_: earlier) if earlier else None, None) as monitor:
+        start = (lambda *_: earlier) if earlier else None
+        with self._make_monitor(job, start, None, open_display) as monitor:
             report, summaries = handle.train(job, [], monitor, self._execution)
         assert monitor.progress is not None
         mean = monitor.progress.averaged_model
@@ -179,7 +184,7 @@ class GBM(Parameters, BaseEstimator):
         check_request(self.device, self.n_jobs)
         refuse_other_libraries_values("objective", params.objective)
         refuse_other_libraries_values("eval_metric", params.eval_metric)
-        resolve_metrics(params, _objective_of(params))
+        resolve_metrics(params, objective_of(params))
         return params
 
     def _make_params(self) -> Params:
@@ -212,7 +217,13 @@ class GBM(Parameters, BaseEstimator):
         # A booster that the user loaded and assigned comes without the other two.
         return WarmStart(self._model, state.get("evals_result_", {}), state.get("_ending"))
 
-    def _make_monitor(self, job: Job, start: Start | None, identity: object) -> Monitor:
+    def _make_monitor(
+        self,
+        job: Job,
+        start: Start | None,
+        identity: object,
+        open_display: OpenDisplay | None = None,
+    ) -> Monitor:
         """`start` gives the trees to go on from, and a checkpoint's name hashes `identity`."""
         callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
         checkpoints = None
@@ -222,10 +233,10 @@ class GBM(Parameters, BaseEstimator):
         return Monitor(
             job.params.n_estimators,
             callbacks=callbacks,
-            bar=bar,
+            open_display=open_display or (Bar if bar else Log),
             checkpoints=checkpoints,
             warm_start=start,
-            fits_intercept=_objective_of(job.params).fits_intercept,
+            fits_intercept=objective_of(job.params).fits_intercept,
         )
 
     @explains_keywords
@@ -374,7 +385,7 @@ class GBM(Parameters, BaseEstimator):
         return tags
 
 
-def _objective_of(params: Params) -> Objective:
+def objective_of(params: Params) -> Objective:
     """The objective, as far as it is known without rows."""
     # The ranks count the classes. Any number of them has the same metrics, so two will do here.
     return resolve_objective(params, 2 if params.task == "classification" else None)

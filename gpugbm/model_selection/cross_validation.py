@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.base import clone
 
 from gpugbm.backend import select_device
+from gpugbm.callbacks.progress_bar import OpenDisplay
 from gpugbm.callbacks.value_digest import digest_of
 from gpugbm.data.partition import Partition
 from gpugbm.estimators import GBM
@@ -154,12 +155,8 @@ class CrossValidator:
         *,
         weighs_classes: bool = True,
     ) -> None:
-        if not isinstance(estimator, GBM):
-            raise TypeError(
-                f"estimator must be one of gpugbm's, such as GBMRegressor(), not {estimator!r}. "
-                "Transform the data first, or use scikit-learn's tools for a pipeline."
-            )
-        self._estimator: GBM = _clone(estimator)
+        refuse_other_estimators(estimator)
+        self._estimator: GBM = clone_with_callbacks(estimator)
         self._params = self._estimator._check_params()
         self._class_weight = self._params.class_weight if weighs_classes else None
         self._data, self._folds = attach_columns(data, folds, groups), folds
@@ -186,27 +183,33 @@ class CrossValidator:
 
     def check(self, estimator: GBM) -> None:
         """Raise if `run` would refuse the estimator's parameters. This reads no rows."""
-        params = _clone(estimator)._check_params()
+        params = clone_with_callbacks(estimator)._check_params()
         if self._given:
             self._given.reconcile(params)
 
     def run(
-        self, estimator: GBM, earlier: Run | None = None, *, wants_predictions: bool = False
+        self,
+        estimator: GBM,
+        earlier: Run | None = None,
+        *,
+        wants_predictions: bool = False,
+        open_display: OpenDisplay | None = None,
     ) -> Run:
         """Cross-validate a clone of the estimator.
 
         `earlier` is a run of the same estimator with fewer `n_estimators`. The result is then as if
-        that had never stopped.
+        that had never stopped. `open_display` replaces the one that `verbose` chooses.
         """
-        handle, fitted = self._handle_for(estimator), _clone(estimator)
+        handle, fitted = self._handle_for(estimator), clone_with_callbacks(estimator)
         plan = FoldPlan(self._rule, self._class_weight, wants_predictions)
-        return Run(fitted, *fitted._fit_folds(handle, plan, earlier.progress if earlier else None))
+        start = earlier.progress if earlier else None
+        return Run(fitted, *fitted._fit_folds(handle, plan, start, open_display))
 
     def _handle_for(self, estimator: GBM) -> Handle:
         """The bins that an estimator needs. Only the latest are kept, to bound the memory."""
         if self._given:
             return self._given
-        params = _clone(estimator)._check_params()
+        params = clone_with_callbacks(estimator)._check_params()
         binning = digest_of((params.max_bin, params.categorical_features))
         if self._binned is None or self._binned[0] != binning:
             self._own.close()
@@ -216,10 +219,18 @@ class CrossValidator:
         return self._binned[1]
 
 
-def _clone(estimator: GBM) -> GBM:
+def clone_with_callbacks(estimator: GBM) -> GBM:
     """An unfitted copy that has the very same callbacks, so that a user's log gets the rounds."""
     bare = copy(estimator).set_params(callbacks=None)
     return clone(bare).set_params(callbacks=estimator.callbacks)
+
+
+def refuse_other_estimators(estimator: Any) -> None:
+    if not isinstance(estimator, GBM):
+        raise TypeError(
+            f"estimator must be one of gpugbm's, such as GBMRegressor(), not {estimator!r}. "
+            "Transform the data first, or use scikit-learn's tools for a pipeline."
+        )
 
 
 def _join_predictions(
