@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gpugbm.estimators.eval_set import EvalSet as EvalSet
     from gpugbm.metrics import Metric as Metric
     from gpugbm.model_selection.cross_validation import cv as cv
+    from gpugbm.model_selection.search import GBMSearchCV as GBMSearchCV
     from gpugbm.objectives import Huber as Huber
     from gpugbm.objectives import Quantile as Quantile
     from gpugbm.objectives import Tweedie as Tweedie
@@ -42,6 +43,7 @@ _MODULE_OF = {
     "GBMClassifier": "estimators",
     "GBMRanker": "estimators",
     "GBMRegressor": "estimators",
+    "GBMSearchCV": "model_selection.search",
     "Huber": "objectives",
     "Metric": "metrics",
     "Quantile": "objectives",

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
 # A block that cannot run here says what it needs on the line before: <!-- needs: a GPU -->
 EXAMPLE = re.compile(r"^(<!-- needs: .+ -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
-ESTIMATORS = [name for name in gpugbm.__all__ if "GBM" in name]
+ESTIMATORS = [name for name in gpugbm.__all__ if "GBM" in name and name != "GBMSearchCV"]
 
 
 def read(page):
@@ -74,7 +74,9 @@ def test_a_docstring_names_each_argument(name):
         assert arguments <= set(", ".join(listed).split(", ")), function
 
 
-@pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "Dataset", "Metric"])
+@pytest.mark.parametrize(
+    "name", ["GBMRegressor", "GBMClassifier", "GBMSearchCV", "Dataset", "Metric"]
+)
 def test_a_docstrings_examples_are_true(name):
     runner = doctest.DocTestRunner()
     examples = doctest.DocTestParser().get_doctest(getattr(gpugbm, name).__doc__, {}, name, None, 0)
