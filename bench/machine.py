@@ -11,7 +11,7 @@ import joblib
 
 import gpugbm
 
-_PACKAGES = ("numpy", "numba", "xgboost", "lightgbm", "dask", "distributed", "cupy")
+_PACKAGES = ("numpy", "numba", "xgboost", "lightgbm", "catboost", "dask", "distributed", "cupy")
 
 
 def describe(device: str) -> dict[str, Any]:
