@@ -103,6 +103,9 @@ def read_target(y: Any, row_mask: np.ndarray | None, task: Task) -> RowValues:
     n_rows = argument.n_rows if row_mask is None else int(row_mask.sum())
     read = RowValues(n_rows, row_mask=row_mask)
     _add_target(read, argument, task, _read_labels(argument) if task == "classification" else None)
+    if read.labels is not None:  # A Dataset keeps the codes, so they get the narrowest dtype.
+        codes, levels = read.labels
+        read.labels = Factorized(codes.astype(np.min_scalar_type(len(levels))), levels)
     return read
 
 
