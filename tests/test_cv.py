@@ -92,7 +92,7 @@ def test_a_fold_is_a_fit_on_its_training_rows(name):
         if "class_weight" in feature.params:
             weight = test["sample_weight"]
             test["sample_weight"] = weight / np.bincount(test["y"], weight)[test["y"]]
-        twin = ESTIMATORS[feature.task](**feature.all_params(), device="cpu")
+        twin = ESTIMATORS[feature.task](**feature.all_params(), device="cpu", random_state=fold)
         twin.fit(**train, eval_set=[EvalSet(**test)])
         assert booster.fingerprint == twin.booster_.fingerprint
         assert booster.trees_to_dataframe().equals(twin.booster_.trees_to_dataframe())
@@ -290,11 +290,39 @@ def test_groups_stay_whole_and_spread_the_rare_class(seed):
     assert np.ptp(np.bincount(folds)) < 40  # twice the largest group
 
 
+def test_groups_of_any_sizes_give_even_folds_that_follow_the_seed():
+    def folds_of(sizes, seed):
+        groups = np.repeat(np.arange(len(sizes)), sizes)
+        return cv(GBMRegressor(n_estimators=1, random_state=seed), X, y, 3, groups).folds
+
+    sizes = np.bincount(folds_of([300, 100, 60, 40, 30, 20, 20, 10, 10, 10], 0))
+    assert sorted(sizes) == [150, 150, 300]
+    assert (folds_of(np.arange(33, 48), 0) != folds_of(np.arange(33, 48), 1)).any()
+
+
+@pytest.mark.parametrize("name", ["groups", "folds"])
+def test_a_column_beside_a_dataset_must_have_its_order(name):
+    frame = pd.DataFrame(X, index=np.random.default_rng(0).permutation(len(y)))
+    column = pd.Series(np.arange(len(y)) % 7, frame.index)
+    with Dataset(frame, y) as dataset:
+        cv(GBMRegressor(n_estimators=1), dataset, **{name: column})
+        with pytest.raises(ValueError, match=f"index of {name} has the labels of X's index in"):
+            cv(GBMRegressor(n_estimators=1), dataset, **{name: column.sort_index()})
+
+
+@pytest.mark.parametrize("how", [{"folds": KFold(2)}, {"groups": np.arange(len(y)) // 9}])
+def test_folds_that_divide_a_query_warn(how):
+    with pytest.warns(UserWarning, match="some rows of a query"):
+        cv(GBMRanker(n_estimators=1), X, y > 0, qid=np.arange(len(y)) % 41, **how)
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_rankers_queries_stay_whole():
     qid = np.arange(len(y)) % 41
     result = cv(GBMRanker(**SMALL), X, np.digitize(y, [0, 1]), qid=qid)
     assert pd.Series(result.folds).groupby(qid).nunique().max() == 1
     assert result.best_iteration == result.scores["ndcg"].mean(axis=1).argmax()
+    assert_same(cv(GBMRanker(**SMALL), X, np.digitize(y, [0, 1]), result.folds, qid=qid), result)
 
 
 def test_the_only_row_of_a_class_always_trains():
@@ -446,6 +474,9 @@ REFUSED = {
     "groups is missing or NaN": {"groups": np.where(EVERY, EVERY, np.nan)},
     "lists a row twice": {"folds": [(EVERY, EVERY[:5])]},
     "must list positions": {"folds": [(EVERY[5:], [600])]},
+    "Put it in a list": {"folds": (EVERY[5:], EVERY[:5])},
+    "folds holds -2": {"folds": pd.DataFrame({"split": EVERY % 3 - 2})},
+    "use fewer folds": {"estimator": GBMClassifier(eval_metric="auc"), "y": EVERY < 4},
     "has no split": {"folds": iter([])},
     "requires y": {"y": None},
     "only a ranker can use": {"qid": EVERY},

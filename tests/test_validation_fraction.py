@@ -66,6 +66,18 @@ def test_the_held_out_rows_decide_beside_other_eval_sets():
     assert estimator.booster_.fingerprint == expected.booster_.fingerprint
 
 
+@pytest.mark.parametrize(
+    "earlier",
+    [SMALL, HOLDS_OUT | {"random_state": np.random.RandomState(0)}],
+    ids=["none", "others"],
+)
+def test_a_warm_start_warns_if_it_holds_out_rows_that_were_trained_on(earlier):
+    estimator = GBMRegressor(**earlier, warm_start=True).fit(X, y)
+    with pytest.warns(UserWarning, match="trained on rows that are held out now"):
+        estimator.set_params(**HOLDS_OUT).fit(X, y)
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_warm_start_holds_out_the_same_rows():
     expected = GBMRegressor(**HOLDS_OUT).fit(X, y)
     estimator = GBMRegressor(**HOLDS_OUT | {"n_estimators": 3}, warm_start=True).fit(X, y)
@@ -109,6 +121,12 @@ def test_a_warm_start_keeps_the_least_gain():
 def test_there_is_no_best_score_without_early_stopping():
     assert GBMRegressor(**SMALL).fit(X, y, eval_set=[(X, y)]).best_score_ is None
     assert not hasattr(GBMRegressor(), "best_score_")
+
+
+def test_an_assigned_booster_has_no_best_score():
+    estimator = GBMRegressor(**HOLDS_OUT).fit(X, y)
+    estimator.booster_ = GBMRegressor(**HOLDS_OUT | {"learning_rate": 0.05}).fit(X, y).booster_
+    assert estimator.best_score_ is None
 
 
 @pytest.mark.parametrize(

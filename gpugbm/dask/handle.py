@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
+import dask
 import numpy as np
 from distributed import Client, Future
 
@@ -30,12 +32,15 @@ from gpugbm.dask.persisted_data import PersistedData
 from gpugbm.dask.row_order import warn_if_sorted_apart
 from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import Supervisor, borrow_client
+from gpugbm.data.cudf_interop import to_pandas
 from gpugbm.data.partition import Partition
+from gpugbm.data.per_row import check_same_order, identify_values
 from gpugbm.estimators.handle import CLOSED, Execution, Fetchable, Handle, join_in_order
 from gpugbm.job import Job, Observer, RankSummary
 from gpugbm.notices import warn
 from gpugbm.params import Params
 from gpugbm.report import Report
+from gpugbm_kernels.device import to_host
 
 _LEFT = "it left the cluster with its part of the Dataset"
 _RESTARTED = "it no longer has its part of the Dataset, so it was probably restarted"
@@ -86,6 +91,24 @@ class DaskHandle(Handle):
         ):
             by_rank = repeat_after_losses(attempt, execution.on_worker_loss).values()
         return join_in_order({index: part for held in by_rank for index, part in held.items()})
+
+    def align(self, name: str, column: Any) -> Any:
+        """It computes y along with the column. If y has another order now, then so has that."""
+        if self._data is None:
+            raise ValueError(CLOSED)
+        with self._borrow_client() as client:
+            y, column = dask.compute(self._data.y, column, traverse=False, scheduler=client)
+        check_same_order(y, name, column)
+        now, binned = (
+            identify_values(one, None) for one in (to_host(to_pandas(y)), self.fetch("y"))
+        )
+        if not np.array_equal(now, binned):
+            raise ValueError(
+                f"{name} cannot be paired with the Dataset's rows, as its y comes out different, "
+                "or in another order, each time that it is computed. Persist the data first, or "
+                "pass it in place of the Dataset."
+            )
+        return column
 
     def train(
         self, job: Job, eval_data: Sequence[Partition], monitor: Monitor, execution: Execution

@@ -18,7 +18,6 @@ import pickle
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from graphlib import TopologicalSorter
 from typing import Any
 
 from dask._expr import HLGExpr
@@ -26,6 +25,7 @@ from dask._task_spec import convert_legacy_graph
 from dask.base import collections_to_expr
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.order import order
 from dask.task_spec import Alias, DataNode, GraphNode, List, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future
@@ -34,6 +34,9 @@ from gpugbm.dask.alignment import persist_together
 from gpugbm.dask.reading import Role, read_partition
 
 _SHARED = -1  # in place of a group's number: the task stays Dask's own
+# A group's tasks run one after another, where Dask cannot spill their results. So a task that joins
+# more sources than this, as in a repartition or an aggregation, leaves its inputs to Dask.
+_MOST_SOURCES = 4
 
 
 def compute_blocks(
@@ -92,24 +95,35 @@ class _Graph:
 
         A group depends only on those of earlier collections, so the groups form no cycle.
         """
-        inputs = {key: task.dependencies & self._tasks.keys() for key, task in self._tasks.items()}
-        self._order = list(TopologicalSorter(inputs).static_order())
+        # Dask's order is depth first, so a group frees each result before it reads the next source.
+        self._order = sorted(self._tasks, key=order(dict(self._tasks)).__getitem__)
         # The scheduler must see a task that has restrictions or retries. It must also see each one
         # that follows a shuffle's barrier, as the shuffle sends it to the worker that has its rows.
         barriers = {key for key, task in self._tasks.items() if task.block_fusion}
-        self._claim_inputs(
-            {
-                key: _SHARED
-                for key, task in self._tasks.items()
-                if key in self._annotations or task.dependencies & barriers or self._is_held(key)
-            }
-        )
+        shared = self._find_joined_inputs() | {
+            key
+            for key, task in self._tasks.items()
+            if key in self._annotations or task.dependencies & barriers or self._is_held(key)
+        }
+        self._claim_inputs(dict.fromkeys(shared, _SHARED))
         for keys in outputs:
             free = [key for key in keys if key in self._roles and key not in self._group_of]
             if free:
                 first = len(self._group_of)  # above the number of any group so far
                 self._claim_inputs({key: first + at for at, key in enumerate(free)})
                 self._claim_inputs(self._find_followers(first))
+
+    def _find_joined_inputs(self) -> set[Key]:
+        """The inputs of the tasks at which too many sources meet. Such a task is a new source."""
+        sources: dict[Key, set[Key]] = {}  # the lazy tasks without inputs that each one comes from
+        joined: set[Key] = set()
+        for key in self._order:
+            inputs = [one for one in self._tasks[key].dependencies if not self._is_held(one)]
+            sources[key] = set().union(*(sources[one] for one in inputs)) or {key}
+            if len(sources[key]) > _MOST_SOURCES:
+                joined.update(inputs)
+                sources[key] = {key}
+        return joined
 
     def _claim_inputs(self, claims: dict[Key, int]) -> None:
         """Put these tasks in their groups, with each free task that only one group needs."""

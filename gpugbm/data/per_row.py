@@ -279,6 +279,12 @@ def _query_number(query: Category) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+def without_columns(X: Any) -> Any:
+    """All that `check_same_order` needs of X: a frame with only its index, or None."""
+    X = unwrap(X)
+    return X.iloc[:, :0].copy() if nw.dependencies.is_pandas_like_dataframe(X) else None
+
+
 def check_same_order(X: Any, name: str, values: Any) -> None:
     """Raise if a frame or series has X's index in another order.
 

@@ -357,7 +357,7 @@ class GBM(Parameters, BaseEstimator):
             return None
         *_, by_metric = history.values()
         *_, values = by_metric.values()
-        return values[best]
+        return values[best] if len(values) == self._model.n_rounds else None  # or another's
 
     @property
     def _booster(self) -> Booster:

@@ -20,6 +20,7 @@ from gpugbm.data.classes import refuse_zero_class_weight
 from gpugbm.data.column_keys import chosen_columns
 from gpugbm.data.error_messages import column_label, listed
 from gpugbm.data.partition import Partition
+from gpugbm.data.per_row import check_same_order, without_columns
 from gpugbm.job import Job, RankSummary
 from gpugbm.model.model import Model
 from gpugbm.model.tree import thresholds_by_feature
@@ -69,6 +70,13 @@ class Handle(ABC):
     @abstractmethod
     def fetch(self, name: Fetchable) -> np.ndarray:
         """An argument that was given, whole and in row order, with the rows of weight zero."""
+
+    @abstractmethod
+    def align(self, name: str, column: Any) -> Any:
+        """A per-row argument that comes after the binning, in memory.
+
+        Raises if its rows seem to be in another order than those that were binned.
+        """
 
     @abstractmethod
     def train(
@@ -130,6 +138,12 @@ class LocalHandle(Handle):
             shard = BinnedShard([data], self.params, device, SingleRank())
         self._shard: BinnedShard | None = shard
         self.summary = shard.summary
+        self._row_labels = without_columns(data.X)
+
+    def align(self, name: str, column: Any) -> Any:
+        column = column.compute() if is_dask_collection(column) else column
+        check_same_order(self._row_labels, name, column)
+        return column
 
     def fetch(self, name: Fetchable) -> np.ndarray:
         return join_in_order(self._open_shard.targets.fetch(name))

@@ -14,7 +14,10 @@ from gpugbm.metrics import resolve_metrics
 from gpugbm.model.model import Model
 from gpugbm.notices import warn
 from gpugbm.objectives import Objective
+from gpugbm.training.data_digest import differ_only_in_folds
 from gpugbm.training.evaluation import EarlyStopping, is_out_of_patience
+
+_LEAK = "its trees were trained on rows that are held out now, whose metrics will look too good"
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,12 @@ class WarmStart:
                 f"This warm start adds no trees: n_estimators is the total, and the model already "
                 f"has {self.model.n_used_rounds} rounds. Raise n_estimators."
             )
+        if job.folds and HELD_OUT_NAME not in self.history:
+            warn(
+                "This warm start continues a model that is not known to have held rows out. If it "
+                f"has seen this data, {_LEAK}. Set validation_fraction from the first fit on, or "
+                "pass new rows as eval_set."
+            )
         schema = self.model.schema
         if schema.inputs and schema.inputs.has_margin != has_margin:
             now, before = ("a", "without") if has_margin else ("no", "with")
@@ -93,6 +102,18 @@ class WarmStart:
 
         # Early stopping must not compare values that were measured on different data.
         same_data = ending is not None and digest is not None and ending.digest == digest
+        held_out_twice = job.folds is not None and HELD_OUT_NAME in self.history
+        earlier_digest = ending and ending.digest
+        if (
+            held_out_twice
+            and earlier_digest
+            and digest
+            and differ_only_in_folds(earlier_digest, digest)
+        ):
+            warn(
+                f"This warm start holds out other rows of the same data than before, so {_LEAK}. "
+                "Keep validation_fraction and class_weight, and give random_state one integer."
+            )
         kept = self.history if same_data or params.early_stopping_rounds is None else {}
 
         def history_of(n_rounds: int) -> History:

@@ -28,6 +28,10 @@ from gpugbm_kernels.device import Array, to_host
 AreaFunction = Callable[[Array, Array], float]
 
 
+class OneClassError(ValueError):
+    """The curve needs rows of two classes."""
+
+
 def make_evaluator(area: AreaFunction, data: EvalData) -> Evaluator:
     """An evaluator of the area. With over two classes, it is the mean of each one-vs-rest area.
 
@@ -37,7 +41,7 @@ def make_evaluator(area: AreaFunction, data: EvalData) -> Evaluator:
     xp, ((labels,), weight) = data.device.xp, data.gather_truth()
     present = np.unique(to_host(labels)).astype(int).tolist()
     if len(present) < 2:
-        raise ValueError(
+        raise OneClassError(
             f"The eval set {data.name!r} has one class only; AUC and average precision need two."
         )
 

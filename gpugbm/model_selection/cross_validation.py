@@ -32,7 +32,8 @@ class CVResult:
     scores : dict
         For each metric, its values on the held-out rows, as an array of shape (n_rounds, n_folds).
     best_iteration : int
-        The round, counted from 0, at which the folds' mean of the last metric is best.
+        The round, counted from 0, at which the folds' mean of the last metric is best. As in
+        early stopping, a later round must be better by more than `early_stopping_min_delta`.
     best_score : float
         That mean.
     predictions : ndarray
@@ -40,7 +41,7 @@ class CVResult:
         `predict`'s result, or for a classifier of `predict_proba`'s. A row that no fold held out,
         such as one of weight zero, has NaN. One that several did gets their mean raw score.
     folds : ndarray of shape (n_rows,)
-        The last fold that held each row out, or -1 if none did.
+        The last fold that held each row out, counted from 0, or -1 if none did.
     estimator : estimator
         A fitted copy of the one that was given. Its model is the mean of the folds' raw scores at
         the best round, and has one round for each round of each fold.

@@ -41,6 +41,9 @@ def attach_columns(data: Partition, folds: Any, groups: Any) -> Partition:
             "folds must be a number, each row's fold number, a scikit-learn splitter such as "
             f"TimeSeriesSplit(), or a list of (train, test) positions, not {folds!r}"
         )
+    is_pair = isinstance(folds, tuple) and len(folds) == 2 and isinstance(folds[0], Sized)
+    if is_pair and not _is_list_of_splits(folds):
+        raise TypeError("folds is one (train, test) pair. Put it in a list: [(train, test)].")
     if groups is not None and not _is_splitter(folds):
         raise ValueError("groups has no use, as folds already says which rows are held out.")
     is_column = not _is_splitter(folds) and not _is_list_of_splits(folds)
@@ -53,7 +56,7 @@ def choose_rule(data: Partition, folds: Any, seed: int, handle: Handle) -> FoldR
     def beside_dataset(name: Literal["groups", "folds"]) -> np.ndarray | None:
         if not isinstance(data.X, Dataset) or (given := getattr(data, name)) is None:
             return None
-        column = read_column(name, _in_memory(given))
+        column = read_column(name, handle.align(name, given))
         if len(column) != handle.n_rows:
             raise ValueError(
                 f"The Dataset has {handle.n_rows:,} rows, but {name} has {len(column):,}."
@@ -75,7 +78,7 @@ def choose_rule(data: Partition, folds: Any, seed: int, handle: Handle) -> FoldR
 
 
 def _is_splitter(folds: Any) -> bool:
-    return hasattr(folds, "split")
+    return callable(getattr(folds, "split", None))  # A frame may have a column of that name.
 
 
 def _is_list_of_splits(folds: Any) -> bool:
@@ -84,15 +87,13 @@ def _is_list_of_splits(folds: Any) -> bool:
     return isinstance(folds, Iterator)
 
 
-def _in_memory(column: Any) -> Any:
-    return column.compute() if is_dask_collection(column) else column
-
-
 def _call_splitter(splitter: Any, data: Partition, handle: Handle) -> Iterable[Any]:
     """Call it once, on the client, so that even an unseeded one gives all fits the same folds."""
     X, groups = data.X, data.groups
     if groups is not None:
-        groups = _in_memory(groups) if isinstance(X, Dataset) else handle.fetch("groups")
+        groups = (
+            handle.align("groups", groups) if isinstance(X, Dataset) else handle.fetch("groups")
+        )
     if isinstance(X, Dataset) or is_dask_collection(X):
         X = np.empty((handle.n_rows, 0))  # scikit-learn's splitters only count its rows
     return splitter.split(X, handle.fetch("y"), groups)

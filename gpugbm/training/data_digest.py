@@ -56,7 +56,10 @@ def hash_binned_rows(dataset: BinnedDataset, device: Device) -> int:
 def digest_folds(
     data_digest: str, plan: FoldPlan, folds: Folds, device: Device, collective: Collective
 ) -> str:
-    """Extend the data's digest with what each row does in each fold, and how those are judged."""
+    """Extend the data's digest with what each row does in each fold, and how those are judged.
+
+    The data's own digest stays in front, where `differ_only_in_folds` finds it.
+    """
     hashes = folds.infos[0].row_numbers(device.xp)
     for is_training, held_out in zip(folds.is_training, folds.held_out, strict=True):
         roles = is_training.astype(np.int64)
@@ -66,8 +69,12 @@ def digest_folds(
     weights, classes = plan.class_weight, folds.infos[0].classes
     if isinstance(weights, Mapping) and classes is not None:
         weights = [weights.get(label, 1.0) for label in as_scalars(classes)]
-    text = ascii((data_digest, total, plan.is_cross_validation, weights))
-    return hashlib.sha256(text.encode()).hexdigest()
+    text = ascii((total, plan.is_cross_validation, weights))
+    return f"{data_digest}/{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def differ_only_in_folds(digest: str, other: str) -> bool:
+    return digest != other and digest.partition("/")[0] == other.partition("/")[0]
 
 
 def hash_eval_rows(info: MetaInfo, tables: Sequence[Table], device: Device) -> int:

@@ -9,6 +9,8 @@ All ranks must call the public functions together. They return each row's fold n
 on the device, with `NEVER_HELD_OUT` for a row that all folds train on.
 """
 
+import heapq
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -39,24 +41,27 @@ def deal_folds(
     device: Device,
     collective: Collective,
 ) -> Array:
-    """Share the units out evenly, as cards are dealt: one stratum goes on where the last ended."""
+    """Share out each stratum evenly, and all rows too. A row's group is never divided."""
     if groups is None:
         strata = _classes_of(info, device)
         counts = collective.allreduce(count_codes(strata, info.n_classes or 1))
         dealt = counts * (counts > 1)
         _check_enough(int(dealt.sum()), n_folds, "row")
-        # Of the first n cards, fold f gets (n + n_folds - 1 - f) // n_folds.
+        # As with cards, one stratum goes on where the last ended. Of the first n cards,
+        # fold f gets (n + n_folds - 1 - f) // n_folds.
         cards = np.append(0, dealt.cumsum())[:, None] + np.arange(n_folds)[::-1]
         keys = _hash(info.row_numbers(device.xp), seed, device)
         return _fill_folds(keys, strata, np.diff(cards // n_folds, axis=0), device, collective)
 
     table = _list_groups(info, groups, device, collective)
-    # Groups are dealt from the largest down, which also evens out the folds' rows.
-    order = np.lexsort((to_host(_hash(table.ids, seed, device)), -table.sizes, table.strata))
+    # Large groups come first, so that small ones can even out the folds. Within a factor of two in
+    # size, the seed decides.
+    magnitudes = np.frexp(table.sizes)[1]
+    order = np.lexsort((to_host(_hash(table.ids, seed, device)), -magnitudes, table.strata))
     order = order[np.bincount(table.strata)[table.strata[order]] > 1]
     _check_enough(len(order), n_folds, "group")
     numbers = np.full(len(table.ids), NEVER_HELD_OUT, np.int32)
-    numbers[order] = np.arange(len(order)) % n_folds
+    numbers[order] = list(_to_lightest_folds(table.sizes[order], table.strata[order], n_folds))
     return device.asarray(numbers[table.of_row])
 
 
@@ -81,6 +86,17 @@ def deal_fraction(
     sizes = held.astype(np.int64)[:, None]
     numbers = _fill_folds(_hash(units, seed, device), strata, sizes, device, collective)
     return numbers if of_row is None else numbers[of_row]
+
+
+def _to_lightest_folds(sizes: np.ndarray, strata: np.ndarray, n_folds: int) -> Iterator[int]:
+    """Give each group in turn to the fold with the fewest rows of its stratum, and then in all."""
+    loads, current = [(0, 0, fold) for fold in range(n_folds)], None  # a heap
+    for size, stratum in zip(sizes.tolist(), strata.tolist(), strict=True):
+        if stratum != current:
+            loads, current = sorted((0, total, fold) for _, total, fold in loads), stratum
+        of_stratum, total, fold = loads[0]
+        heapq.heapreplace(loads, (of_stratum + size, total + size, fold))
+        yield fold
 
 
 def _check_enough(n_units: int, n_folds: int, unit: str) -> None:

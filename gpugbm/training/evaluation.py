@@ -11,6 +11,7 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.fold_plan import HELD_OUT_NAME, fold_name
 from gpugbm.job import History, Job, MetricValues, Progress
 from gpugbm.metrics import EvalData, resolve_metrics
+from gpugbm.metrics.auc import OneClassError
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
@@ -49,7 +50,15 @@ class Evaluation:
         self._evaluators = {}  # by eval set or fold, then by metric
         for name, info in infos.items():
             data, specs = EvalData(name, info, device, collective), self._specs.items()
-            self._evaluators[name] = {metric: one.make_evaluator(data) for metric, one in specs}
+            try:
+                self._evaluators[name] = {metric: one.make_evaluator(data) for metric, one in specs}
+            except OneClassError:
+                if name not in self._held_out:
+                    raise
+                raise ValueError(
+                    f"The held-out rows {name!r} have one class only, but AUC and average "
+                    "precision need two. A class is too rare: use fewer folds, or log_loss."
+                ) from None
 
     def add_trees(self, trees: Sequence[Tree], scores: Array) -> MetricValues:
         """Add whole rounds, and compute each metric over all ranks' rows. All ranks call it.

@@ -101,11 +101,11 @@ class RoundGrower:
         for fold, compute_gradients in enumerate(self._gradient_functions):
             compute_gradients(self._scores_of(fold), gradients)
             if self._row_numbers is not None:
-                seed, share = self._seed(index, "rows"), self._params.subsample
+                seed, share = self._seed(fold, index, "rows"), self._params.subsample
                 self._device.sample_rows(gradients, self._row_numbers, seed, share)
             for output in range(len(gradients)):
                 trees.append(
-                    self._grow_tree(fold, output, self._seed(index, output), learning_rate)
+                    self._grow_tree(fold, output, self._seed(fold, index, output), learning_rate)
                 )
         return tuple(trees)
 
@@ -149,7 +149,11 @@ class RoundGrower:
             )
         return tree
 
-    def _seed(self, index: int, purpose: int | str) -> int:
-        """A seed that depends on no earlier draw, so that a resumed fit gets the same one."""
-        name = f"{self._params.random_state} {index} {purpose}"
+    def _seed(self, fold: int, index: int, purpose: int | str) -> int:
+        """A seed that depends on no earlier draw, so that a resumed fit gets the same one.
+
+        Fold k draws as a fit with `random_state + k` would. The more the folds' trees differ, the
+        better their mean.
+        """
+        name = f"{self._params.random_state + fold} {index} {purpose}"
         return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])

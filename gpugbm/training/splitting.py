@@ -50,6 +50,12 @@ def make_folds(
     _check_folds(folds, device, collective)
     if isinstance(plan.rule, DealFolds):
         notices += _explain_never_held_out(folds, device, collective)
+    # Rows that are dealt without groups are dealt by query.
+    is_by_query = isinstance(plan.rule, HoldOutFraction) or (
+        isinstance(plan.rule, DealFolds) and plan.rule.groups is None and info.groups is None
+    )
+    if info.qid is not None and not is_by_query:
+        notices += _explain_divided_queries(folds, device, collective)
     weighted = tuple(
         HeldOut(rows, with_class_weight(selected, plan.class_weight, collective))
         for rows, selected in held_out
@@ -127,6 +133,22 @@ def _explain_never_held_out(
             "it without one of the classes. They have no out-of-fold prediction, and no part in "
             "the scores."
         )
+
+
+def _explain_divided_queries(
+    folds: Folds, device: Device, collective: Collective
+) -> Iterator[Notice]:
+    def all_queries(info: MetaInfo) -> np.ndarray:
+        return np.concatenate(collective.allgather(np.unique(to_host(info.qid))))
+
+    for fold, training in enumerate(folds.training_infos(device, collective)):
+        if np.isin(all_queries(folds.held_out[fold].info), all_queries(training)).any():
+            yield Notice(
+                f"Fold {fold} trains on some rows of a query and holds out others, so its scores "
+                "are of parts of queries that it has seen. To keep queries whole, give folds a "
+                "number and no groups, or pass groups=qid to a splitter such as GroupKFold."
+            )
+            return
 
 
 def _weigh_classes(

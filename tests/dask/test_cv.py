@@ -71,6 +71,8 @@ def test_groups_stay_with_their_rows_in_a_graph_that_shuffles(client):
     result = cv(estimator, shuffled[["id"]], target, 2, shuffled["id"])
     # The id gives the target away, so any row of a held-out group in training would show.
     assert result.scores["rmse"].min() > 0.9 * np.std(np.arange(53))
+    with Dataset(shuffled[["id"]], target) as dataset, pytest.raises(ValueError, match="be paired"):
+        cv(estimator.set_params(categorical_features="auto"), dataset, groups=shuffled["id"])
 
 
 def test_a_lost_worker_changes_nothing(client):

@@ -237,6 +237,17 @@ def test_a_random_source_is_computed_once_whatever_follows_it(tight):
         assert model.predict(pd.DataFrame({"x": [0, 1]})) == pytest.approx([0, 1], abs=1e-4), name
 
 
+def read_in_own_task(number):
+    computed[get_worker().get_current_task()] += 1
+    return read(number)
+
+
+def test_the_many_sources_of_one_partition_are_left_to_dask(tight, expected):
+    joined = [collection.rechunk(-1, method="tasks") for collection in lazy_rows(read_in_own_task)]
+    assert fingerprint(DaskGBMRegressor(**SMALL).fit(*joined)) == expected
+    assert list(computed.values()) == [1] * 12  # six partitions, and six tasks
+
+
 def test_y_does_not_keep_its_partition_alive(tight):
     def check(event):
         results = [value for w in tight.cluster.workers.values() for value in w.data.values()]
