@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpugbm.params import Params
+from gpugbm.pruning import Pruner
 
 # What a row does in a fold. A splitter may leave rows unused, as a forecast does with later ones.
 UNUSED, TRAINING, HELD_OUT = 0, 1, 2
@@ -67,6 +68,7 @@ class FoldPlan:
     # search over that parameter, whose candidates must all be judged alike.
     class_weight: Any = None
     wants_predictions: bool = False
+    pruner: Pruner | None = None  # for a candidate of a search
 
     @property
     def is_cross_validation(self) -> bool:

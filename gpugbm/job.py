@@ -23,6 +23,13 @@ MetricValues = dict[str, dict[str, float]]  # of one round
 History = dict[str, dict[str, list[float]]]  # of every round so far
 
 
+def deciding_values(history: History) -> list[float]:
+    """The values of the last metric on the last eval set, which early stopping follows."""
+    *_, by_metric = history.values()
+    *_, values = by_metric.values()
+    return values
+
+
 @dataclass(frozen=True)
 class Job:
     """Everything but the data that a rank needs for a fit. All ranks get the same one."""

@@ -23,7 +23,6 @@ from gpugbm import Booster, Dataset, EvalSet, GBMClassifier, GBMRanker, GBMRegre
 from gpugbm.data.partition import Partition
 from gpugbm.fold_plan import DealFolds, FoldPlan, NumberedFolds
 from gpugbm.model.fold_models import unstack
-from gpugbm.model_selection.cross_validation import CrossValidator
 from gpugbm.objectives.registry import OBJECTIVES
 from tests.matrix import FEATURES, N_ROWS, lopsided
 from tests.training import deal, train_on_ranks
@@ -376,16 +375,6 @@ def test_class_weights_apply_to_the_held_out_rows():
     weight = compute_sample_weight({"high": 5.0, "low": 1.0, "middle": 1.0}, truth)
     expected = log_loss(truth, predicted, sample_weight=weight)
     assert result.scores["log_loss"][result.best_iteration, 0] == pytest.approx(expected)
-
-
-def test_a_run_goes_on_from_an_earlier_one():
-    estimator = GBMClassifier(**OVERFITS, subsample=0.8)
-    with CrossValidator(estimator, Partition(X, LABELS), 3, None) as validator:
-        whole = validator.run(estimator)
-        part = validator.run(GBMClassifier(**estimator.get_params() | {"n_estimators": 2}))
-        resumed = validator.run(estimator, part)
-    assert len(part.mean_scores) == 2 and resumed.progress.history == whole.progress.history
-    assert fingerprint(resumed) == fingerprint(whole)
 
 
 class Interrupts:

@@ -36,7 +36,7 @@ from gpugbm import (
 )
 from gpugbm.estimators.handle import LocalHandle
 from gpugbm.model_selection.candidates import list_candidates
-from gpugbm.model_selection.race import has_converged, is_hopeless
+from gpugbm.pruning import has_converged, is_hopeless
 from tests.test_cv import LABELS, X, y
 from tests.test_estimators import EXEMPT
 
@@ -211,7 +211,7 @@ def test_all_candidates_get_the_same_folds_and_held_out_weights():
     assert results["rank_test_score"].tolist() == [3, 3, 1, 1]
 
 
-def test_a_generator_as_the_seed_gives_every_stage_the_same_one():
+def test_a_generator_as_the_seed_gives_every_candidate_the_same_one():
     estimator = GBMRegressor(**LONG, random_state=np.random.default_rng(0))
     search = GBMSearchCV(estimator, {"max_depth": [2]}, 2).fit(X, y)
     twin = cv(clone(estimator).set_params(**search.best_params_), X, y, 2)

@@ -54,7 +54,7 @@ def stored():
 
 
 def test_pickled_estimators_predict_and_report_the_same(stored):
-    names = {name for name in gpugbm.__all__ if "GBM" in name}
+    names = {name for name in gpugbm.__all__ if "GBM" in name} - {"GBMSearchCV"}
     assert {type(model).__name__ for model, _ in stored} == names
     for model, predictions in stored:
         assert model.predict(X).tolist() == predictions
@@ -62,6 +62,15 @@ def test_pickled_estimators_predict_and_report_the_same(stored):
         assert "120" in repr(model.report_)
     assert stored[0][0].eval_metric.function is max_error
     assert "lost" in repr(stored[-1][0].report_)
+
+
+def test_a_pickled_search_and_cross_validation_open_whole():
+    search, result, predictions = pickle.loads((SAMPLES / "version-1.tuning.pickle").read_bytes())
+    assert search.predict(X).tolist() == result.estimator.predict(X).tolist() == predictions
+    assert search.best_params_ == {"max_depth": 2, "n_estimators": 3}
+    assert pd.DataFrame(search.cv_results_).param_max_depth.tolist() == [1, 2]
+    assert result.scores["rmse"].shape == (3, 2) and result.best_score == -search.best_score_
+    assert clone(search).get_params().keys() == type(search)(GBMRegressor()).get_params().keys()
 
 
 def test_a_pickled_estimator_goes_on_by_a_warm_start(stored):

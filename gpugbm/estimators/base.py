@@ -39,7 +39,7 @@ from gpugbm.estimators.parameters import Parameters
 from gpugbm.estimators.prediction import RowResult
 from gpugbm.estimators.warm_start import Ending, WarmStart
 from gpugbm.fold_plan import FoldPlan, plan_validation
-from gpugbm.job import History, Job, Progress, RankSummary
+from gpugbm.job import History, Job, Progress, RankSummary, deciding_values
 from gpugbm.metrics import resolve_metrics
 from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_contributions, tree_range
@@ -148,18 +148,14 @@ class GBM(Parameters, BaseEstimator):
         self,
         handle: Handle,
         plan: FoldPlan,
-        earlier: Progress | None,
         open_display: OpenDisplay | None,
     ) -> tuple[Progress, list[RankSummary]]:
-        """Cross-validate, and become the folds' mean at their best round.
-
-        `earlier` holds the first rounds, if they have been grown already. They are not part of a
-        checkpoint's name, since the result is the same without them.
-        """
+        """Cross-validate, and become the folds' mean at their best round."""
         params = replace(handle.reconcile(self._check_params()), validation_fraction=None)
         job = self._make_job(params, (), plan)
-        start = (lambda *_: earlier) if earlier else None
-        with self._make_monitor(job, start, None, open_display) as monitor:
+        with self._make_monitor(
+            job, None, plan.pruner and tuple(plan.pruner), open_display
+        ) as monitor:
             report, summaries = handle.train(job, [], monitor, self._execution)
         assert monitor.progress is not None
         mean = monitor.progress.averaged_model
@@ -355,8 +351,7 @@ class GBM(Parameters, BaseEstimator):
         best, history = self.best_iteration_, vars(self).get("evals_result_")
         if best is None or not history:  # A booster that was loaded and assigned has no history.
             return None
-        *_, by_metric = history.values()
-        *_, values = by_metric.values()
+        values = deciding_values(history)
         return values[best] if len(values) == self._model.n_rounds else None  # or another's
 
     @property

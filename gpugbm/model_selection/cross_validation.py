@@ -19,8 +19,9 @@ from gpugbm.estimators.eval_set import check_required_arguments
 from gpugbm.estimators.handle import Handle
 from gpugbm.estimators.prediction import as_probabilities
 from gpugbm.fold_plan import HELD_OUT_NAME, NEVER_HELD_OUT, FoldPlan, fold_name
-from gpugbm.job import Progress, RankSummary
+from gpugbm.job import Progress, RankSummary, deciding_values
 from gpugbm.model_selection.fold_rules import attach_columns, choose_rule
+from gpugbm.pruning import Pruner
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +129,7 @@ class Run:
     @property
     def mean_scores(self) -> list[float]:
         """The folds' mean of the deciding metric, in each round."""
-        return [*self.progress.history[HELD_OUT_NAME].values()][-1]
+        return deciding_values(self.progress.history)
 
     @property
     def best_iteration(self) -> int:
@@ -191,20 +192,18 @@ class CrossValidator:
     def run(
         self,
         estimator: GBM,
-        earlier: Run | None = None,
         *,
+        pruner: Pruner | None = None,
         wants_predictions: bool = False,
         open_display: OpenDisplay | None = None,
     ) -> Run:
         """Cross-validate a clone of the estimator.
 
-        `earlier` is a run of the same estimator with fewer `n_estimators`. The result is then as if
-        that had never stopped. `open_display` replaces the one that `verbose` chooses.
+        `open_display` replaces the one that `verbose` chooses.
         """
         handle, fitted = self._handle_for(estimator), clone_with_callbacks(estimator)
-        plan = FoldPlan(self._rule, self._class_weight, wants_predictions)
-        start = earlier.progress if earlier else None
-        return Run(fitted, *fitted._fit_folds(handle, plan, start, open_display))
+        plan = FoldPlan(self._rule, self._class_weight, wants_predictions, pruner)
+        return Run(fitted, *fitted._fit_folds(handle, plan, open_display))
 
     def _handle_for(self, estimator: GBM) -> Handle:
         """The bins that an estimator needs. Only the latest are kept, to bound the memory."""

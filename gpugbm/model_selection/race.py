@@ -1,14 +1,7 @@
-"""Cross-validates the candidates of a search in turn, each for only as many rounds as it earns.
-
-A candidate grows in stages, each of which adds half as many rounds again. Its *gain* is how much
-its best score improved in the last third of its rounds, which is the latest stage. It has converged
-once that is negligible. It is dropped once twice its gain would still leave it behind where the
-*leader*, the best candidate so far, stood after the same stage. Only scores decide, so a search is
-the same wherever it runs.
-"""
+"""Cross-validates the candidates of a search in turn. `gpugbm/pruning.py` says for how long."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from time import perf_counter
@@ -20,16 +13,9 @@ from gpugbm.callbacks.progress_bar import Log, OpenDisplay, logger, open_tqdm
 from gpugbm.estimators import GBM
 from gpugbm.job import RoundResult
 from gpugbm.model_selection.candidates import Candidate, naming_candidate
-from gpugbm.model_selection.cross_validation import CrossValidator, Run, clone_with_callbacks
+from gpugbm.model_selection.cross_validation import CrossValidator
 from gpugbm.notices import redirecting_warnings, warn
-from gpugbm.params import Params
-
-# The first stage, in rounds times the learning rate, so that a slow learner is judged no sooner.
-_FIRST_STAGE = 9.0
-_MIN_FIRST_ROUNDS = 20  # Fewer are too noisy to judge by, however high the rate.
-_STAGE_GROWTH = 1.5
-_NEGLIGIBLE_GAIN = 1e-3  # as a fraction both of the score and of its range over the rounds
-_GAINS_TO_COME = 2.0  # The later stages add up to this if each gains two thirds of the one before.
+from gpugbm.pruning import make_pruner
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,23 +79,13 @@ def _try(
     params, started = candidate.params, perf_counter()
     *_, spec = candidate.metrics.values()
     sign = 1.0 if spec.greater_is_better else -1.0
-    run: Run | None = None
-    stage_scores, is_dropped = [], False
-    for stage, n_rounds in enumerate(_stage_ends(params)):
-        estimator = clone_with_callbacks(candidate.estimator).set_params(n_estimators=n_rounds)
-        warned: list[str] = []
-        with redirecting_warnings(warned.append):
-            run = validator.run(estimator, run, open_display=open_display)
-        scores = sign * np.array(run.mean_scores)
-        stage_scores.append(sign * run.best_score)
-        # Fewer rounds than were asked for mean that the user's early stopping or callback ended it.
-        if len(scores) < n_rounds or n_rounds == params.n_estimators:
-            break
-        if params.early_stopping_rounds is None and has_converged(scores):
-            break
-        if is_dropped := is_hopeless(scores, to_match[min(stage, len(to_match) - 1)]):
-            break
-    assert run is not None
+    pruner = make_pruner(params, sign, to_match)
+    warned: list[str] = []
+    with redirecting_warnings(warned.append):
+        run = validator.run(candidate.estimator, pruner=pruner, open_display=open_display)
+    so_far = np.fmax.accumulate(sign * np.array(run.mean_scores)).tolist()
+    stage_scores = [so_far[end - 1] for end in pruner.stage_ends if end < len(so_far)]
+    stage_scores.append(sign * run.best_score)
     best = run.best_iteration
     *_, by_fold = run.scores.values()
     outcome = Outcome(
@@ -119,39 +95,10 @@ def _try(
         metrics={metric: float(values[best].mean()) for metric, values in run.scores.items()},
         best_iteration=best,
         n_rounds=len(by_fold),
-        is_dropped=is_dropped,
+        is_dropped=pruner.verdict(run.mean_scores) == "dropped",
         seconds=perf_counter() - started,
     )
     return Trial(outcome, run.estimator, stage_scores, warned)
-
-
-def _stage_ends(params: Params) -> Iterator[int]:
-    n_rounds = max(_MIN_FIRST_ROUNDS, _FIRST_STAGE / params.learning_rate)
-    while n_rounds < params.n_estimators:
-        yield round(n_rounds)
-        n_rounds *= _STAGE_GROWTH
-    yield params.n_estimators
-
-
-def has_converged(scores: np.ndarray) -> bool:
-    """`scores` has a value for each round, and greater is better.
-
-    The range guards a metric that lies far from zero, such as an AUC. It also keeps one going that
-    has not moved yet, such as the accuracy on a rare class.
-    """
-    best, gain = _best_and_gain(scores)
-    return gain < _NEGLIGIBLE_GAIN * min(abs(best), best - float(np.fmin.reduce(scores)))
-
-
-def is_hopeless(scores: np.ndarray, to_match: float) -> bool:
-    best, gain = _best_and_gain(scores)
-    return best + _GAINS_TO_COME * gain < to_match
-
-
-def _best_and_gain(scores: np.ndarray) -> tuple[float, float]:
-    """A round whose score is NaN is passed over. Without any other, both results are NaN."""
-    so_far = np.fmax.accumulate(scores).tolist()
-    return so_far[-1], so_far[-1] - so_far[round(len(scores) / _STAGE_GROWTH) - 1]
 
 
 class _SearchDisplay:
@@ -176,7 +123,7 @@ class _SearchDisplay:
 
 
 class _RoundsOnBar:
-    """The `Display` of one stage. It leaves the search's bar open."""
+    """The `Display` of one candidate. It leaves the search's bar open."""
 
     def __init__(self, bar: Any) -> None:
         self._bar = bar

@@ -13,10 +13,9 @@ import numpy as np
 
 from gpugbm.backend import user_code
 from gpugbm.collective import Collective
-from gpugbm.job import HeldOutScores, Job, Progress, RoundResult
+from gpugbm.job import HeldOutScores, Job, Progress, RoundResult, deciding_values
 from gpugbm.model.model import Model
 from gpugbm.objectives import Objective, resolve_objective
-from gpugbm.params import Params
 from gpugbm.training.checkpoint_check import CheckpointCheck
 from gpugbm.training.data_digest import digest_data, digest_folds
 from gpugbm.training.dataset import BinnedDataset, EvalDataset, raw_scores
@@ -52,7 +51,7 @@ def boost(
         grower = RoundGrower(params, objective, dataset, scores, device, collective)
 
     with closing(grower):
-        while not _is_done(progress, params):
+        while not _is_done(progress, job):
             index = progress.model.n_rounds
             with observer.phase("trees"):
                 trees = grower.grow(index, progress.learning_rate)
@@ -117,8 +116,10 @@ def _find_start(
     return progress
 
 
-def _is_done(progress: Progress, params: Params) -> bool:
-    model = progress.model
+def _is_done(progress: Progress, job: Job) -> bool:
+    model, params, pruner = progress.model, job.params, job.folds and job.folds.pruner
+    if pruner and progress.history and pruner.verdict(deciding_values(progress.history)):
+        return True
     return (
         progress.stopped
         or is_out_of_patience(model, params)

@@ -227,9 +227,12 @@ def _read_categories(
     split_features: np.ndarray, indices: np.ndarray, bit_sets: np.ndarray, features: np.ndarray
 ) -> dict[int, np.ndarray]:
     """The codes that go left at each categorical split: the bit set 0b1101 gives 0, 2 and 3."""
-    of_node, categories = features[split_features], {}
-    for node in np.flatnonzero((split_features != LEAF) & (of_node["categorical"] != 0)).tolist():
-        words, n_categories = bit_sets[indices[node]].view(np.uint8), of_node["n_bins"][node]
-        bits = np.unpackbits(words, count=n_categories, bitorder="little")
-        categories[node] = np.flatnonzero(bits).astype(np.int32)
-    return categories
+    of_node = features[split_features]
+    nodes = np.flatnonzero((split_features != LEAF) & (of_node["categorical"] != 0))
+    # All splits are unpacked at once, as a call for each would take as long as growing the tree.
+    bits = np.unpackbits(bit_sets[indices[nodes]].view(np.uint8), axis=1, bitorder="little")
+    splits, codes = np.nonzero(bits.view(bool))
+    is_category = codes < of_node["n_bins"][nodes][splits]  # The next bit is for missing values.
+    codes = codes[is_category].astype(np.int32)
+    starts = np.searchsorted(splits[is_category], np.arange(len(nodes) + 1)).tolist()
+    return {node: codes[starts[at] : starts[at + 1]] for at, node in enumerate(nodes.tolist())}
