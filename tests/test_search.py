@@ -348,9 +348,7 @@ def test_one_bar_shows_the_whole_search(capsys, caplog):
 # As a scikit-learn estimator.
 
 TINY = SMALL | {"n_estimators": 5, "learning_rate": 0.5}
-UNMET = dict.fromkeys(EXEMPT, "A repeated row is held out by several folds.") | {
-    "check_fit2d_1sample": "One row is refused, but in the words of folds and rows."
-}
+UNMET = dict.fromkeys(EXEMPT, "A repeated row is held out by several folds.")
 
 
 @parametrize_with_checks(

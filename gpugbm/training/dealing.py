@@ -46,7 +46,7 @@ def deal_folds(
         strata = _classes_of(info, device)
         counts = collective.allreduce(count_codes(strata, info.n_classes or 1))
         dealt = counts * (counts > 1)
-        _check_enough(int(dealt.sum()), n_folds, "row")
+        _check_enough(int(dealt.sum()), n_folds, "row", info)
         # As with cards, one stratum goes on where the last ended. Of the first n cards,
         # fold f gets (n + n_folds - 1 - f) // n_folds.
         cards = np.append(0, dealt.cumsum())[:, None] + np.arange(n_folds)[::-1]
@@ -59,7 +59,7 @@ def deal_folds(
     magnitudes = np.frexp(table.sizes)[1]
     order = np.lexsort((to_host(_hash(table.ids, seed, device)), -magnitudes, table.strata))
     order = order[np.bincount(table.strata)[table.strata[order]] > 1]
-    _check_enough(len(order), n_folds, "group")
+    _check_enough(len(order), n_folds, "group", info)
     numbers = np.full(len(table.ids), NEVER_HELD_OUT, np.int32)
     numbers[order] = list(_to_lightest_folds(table.sizes[order], table.strata[order], n_folds))
     return device.asarray(numbers[table.of_row])
@@ -99,10 +99,11 @@ def _to_lightest_folds(sizes: np.ndarray, strata: np.ndarray, n_folds: int) -> I
         yield fold
 
 
-def _check_enough(n_units: int, n_folds: int, unit: str) -> None:
+def _check_enough(n_units: int, n_folds: int, unit: str, info: MetaInfo) -> None:
     if n_units < n_folds:
         raise ValueError(
-            f"{n_folds} folds need at least as many {unit}s to hold out, but there are {n_units}."
+            f"{n_folds} folds need at least as many {unit}s to hold out, but there are {n_units} "
+            f"(n_samples={info.n_global_rows})."
         )
 
 
