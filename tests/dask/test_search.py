@@ -25,7 +25,7 @@ def search_flights(n_rows, folder, folds=5, **options):
 
 def test_the_flights_are_searched_in_one_call_as_they_are_locally(client, tmp_path):
     on_cluster, local, X_test = search_flights(20_000, tmp_path, 2, learning_rate=0.45, n_jobs=1)
-    assert local.cv_results_["n_rounds"].max() > 20  # so a candidate was resumed
+    assert local.cv_results_["n_rounds"].max() > 20  # so a candidate passed its first stage
     assert len(on_cluster.best_estimator_.report_.workers) == 3
     assert fingerprint(on_cluster.best_estimator_) == fingerprint(local.best_estimator_)
     tables = (pd.DataFrame(search.cv_results_) for search in (on_cluster, local))
