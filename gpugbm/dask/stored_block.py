@@ -146,9 +146,10 @@ def _count_bytes(block: Any, adapter: Adapter) -> int:
     """Unlike `sizeof`, this counts what a matrix takes once it is stored."""
     if (table := adapter.table) is None:
         return sizeof(block)
+    itemsize = getattr(block, "dtype", table.dtype).itemsize  # A list of rows has no dtype.
     if table.is_sparse:  # a value and an index, by rows and by columns
-        return 2 * table.n_entries * (block.dtype.itemsize + 4)
-    return table.n_entries * block.dtype.itemsize
+        return 2 * table.n_entries * (itemsize + 4)
+    return table.n_entries * itemsize
 
 
 def _receive(
