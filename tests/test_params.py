@@ -75,7 +75,7 @@ def test_the_estimators_defaults_are_those_of_the_trainer():
     assert {field.name for field in fields(Params)} - {*GBMClassifier().get_params()} == {"task"}
 
 
-@pytest.mark.parametrize("name", [name for name in gpugbm.__all__ if "GBM" in name])
+@pytest.mark.parametrize("name", [name for name in gpugbm.__all__ if re.search("GBM[RC]", name)])
 def test_each_parameter_is_keyword_only_and_documented_with_its_default(name):
     estimator = getattr(gpugbm, name)
     section = estimator.__doc__.partition("Parameters\n---")[2].partition("\nAttributes")[0]
