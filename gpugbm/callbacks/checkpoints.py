@@ -67,7 +67,7 @@ class Checkpoints:
         for is_steered in (True, False):
             path = self._path(data_digest, is_steered)
             try:
-                content = self._files.cat_file(path)
+                content = storage.read(self._files, path)
             except FileNotFoundError:
                 continue
             try:

@@ -10,6 +10,8 @@ import hashlib
 import json
 from typing import Any
 
+from gpugbm.storage import SET_ASIDE
+
 FORMAT, VERSION = "gpugbm checkpoint", 1
 SUFFIX = ".checkpoint"
 
@@ -42,7 +44,8 @@ def unpack(content: bytes) -> dict[str, Any]:
 
 def only_one_in(files: Any, folder: str) -> str:
     """The path of the only checkpoint in a folder. `files` is an fsspec file system."""
-    paths = sorted(path for path in files.ls(folder, detail=False) if path.endswith(SUFFIX))
+    listed = {path.removesuffix(SET_ASIDE) for path in files.ls(folder, detail=False)}
+    paths = sorted(path for path in listed if path.endswith(SUFFIX))
     if len(paths) != 1:
         advice = f"Name one of them, such as {paths[0]}." if paths else "Name a model's file."
         raise IsADirectoryError(

@@ -52,7 +52,7 @@ def read(location: storage.Location) -> Model:
     files, path = storage.locate(location)
     if files.isdir(path):
         path = checkpoint_file.only_one_in(files, path)
-    content = files.cat_file(path)
+    content = storage.read(files, path)
     try:
         if checkpoint_file.is_checkpoint(content):
             return from_document(checkpoint_file.unpack(content).get("booster"))
