@@ -13,6 +13,7 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.tables.base import Table
 from gpugbm.params import Params
 from gpugbm.training.capacity import buffer_bytes, plan_capacity
+from gpugbm_kernels.cpu.host_memory import free_memory
 from gpugbm_kernels.device import Device
 from gpugbm_kernels.layout import NONE
 
@@ -89,9 +90,12 @@ def check_memory(needs: dict[str, int], device: Device) -> None:
         f"{megabytes(needs[purpose])} for the {purpose} ({_REMEDIES[purpose]})"
         for purpose in largest[::-1]
     )
+    host = free_memory()
+    is_limited = device.kind == "cpu" and host.limit and host.n_bytes < total
     raise MemoryError(
         f"This fit needs at least {megabytes(total)} on {device.name}, where {megabytes(free)} "
         f"are free: {details}."
+        + (f" Or raise this process's memory limit, set by {host.limit}." if is_limited else "")
     )
 
 

@@ -7,6 +7,7 @@ pool as its first argument, and the device is that pool.
 from types import ModuleType
 
 import numpy as np
+import psutil
 
 from gpugbm_kernels.cpu import (
     binning,
@@ -19,6 +20,7 @@ from gpugbm_kernels.cpu import (
     ranking,
     shap,
 )
+from gpugbm_kernels.cpu.host_memory import cap_threads, free_memory
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.device import to_host
 
@@ -30,14 +32,13 @@ class CpuDevice(Threads):
     xp: ModuleType = np
 
     def __init__(self, n_threads: int) -> None:
+        n_threads = cap_threads(n_threads)
         super().__init__(n_threads)
         self.name = f"cpu ({n_threads} thread{'s' * (n_threads > 1)})"
         self.memory_limit: int | None = None  # bytes past which this process would be killed
 
     def memory_if_short(self, n_bytes: int) -> int | None:
-        import psutil
-
-        free = psutil.virtual_memory().available
+        free = free_memory().n_bytes
         if self.memory_limit:
             free = min(free, max(0, self.memory_limit - psutil.Process().memory_info().rss))
         return None if n_bytes <= free else free
