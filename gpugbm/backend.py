@@ -15,6 +15,7 @@ import joblib
 
 from gpugbm.checks import check_choice, check_integer
 from gpugbm.notices import warn
+from gpugbm_kernels.caching import explain_cupy_cache
 from gpugbm_kernels.cpu import CpuDevice
 from gpugbm_kernels.device import Device
 
@@ -95,11 +96,7 @@ def find_gpu_problem() -> GpuProblem | None:
         return GpuProblem(f"no NVIDIA driver is installed ({_DRIVER} was not found)", has_gpu=False)
     n_devices = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(n_devices))
-    if status not in (
-        0,  # The driver's error codes that only mean that there is no GPU.
-        _ERROR_STUB_LIBRARY,
-        _ERROR_NO_DEVICE,
-    ):
+    if status not in (0, _ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE):
         return GpuProblem(f"the NVIDIA driver failed to start (CUDA error {status})", has_gpu=True)
     if n_devices.value == 0:
         return GpuProblem(
@@ -111,6 +108,8 @@ def find_gpu_problem() -> GpuProblem | None:
             return GpuProblem(f"this machine's GPU is too old: {reason}", has_gpu=True)
         requirements.try_compilers()
     except Exception as error:  # Each of NVIDIA's libraries has its own exception classes.
+        if reason := explain_cupy_cache(error):
+            return GpuProblem(reason, has_gpu=True)
         cause = str(error).partition("\n")[0]  # The rest may list every file that was tried.
         version = ctypes.c_int()
         driver.cuDriverGetVersion(ctypes.byref(version))

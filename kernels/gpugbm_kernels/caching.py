@@ -1,19 +1,30 @@
-"""Numba's disk cache, made safe against edited sources and against workers that share it.
+"""Numba's disk cache, made safe against edited sources, workers that share it, and bad disks.
 
-The `kernel` decorators of `cpu/jit.py` and `cuda/jit.py` compile every kernel through `cached`.
+The `kernel` decorators of `cpu/jit.py` and `cuda/jit.py` compile every kernel through `cached`. The
+cache only saves time, so no fault in it is an error. A damaged entry is compiled and saved again,
+and a kernel that cannot be saved still runs.
 """
 
 import hashlib
 import inspect
+import os
+import pickle
+import threading
+import traceback
 import uuid
+import warnings
+import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+from numba import config
 
 from gpugbm_kernels.interrupts import deferring_interrupts
 
 _DEVICE_FOLDERS = {"cpu", "cuda"}
+_warning = threading.Lock()  # It is taken for good by the process's one warning.
 
 
 @cache
@@ -26,18 +37,99 @@ def _digest(root: Path, folder: str) -> str:
 
 def cached(jit: Callable[..., Any], function: Callable[..., Any], folder: str) -> Any:
     """Apply a decorator of Numba's with caching on. `folder` is the device's: "cpu" or "cuda"."""
+    if config.DISABLE_JIT:
+        raise RuntimeError(
+            "gpugbm cannot run with NUMBA_DISABLE_JIT set, since its kernels use instructions that "
+            "exist only in compiled code. Unset that environment variable (or `disable_jit` in "
+            ".numba_config.yaml), and start Python again."
+        )
     # Numba checks only the kernel's own file, and would miss an edit to a function that it calls.
     # Cache files are named after the function, so a digest in its name makes any edit a miss.
     function.__qualname__ = f"v{_digest(Path(__file__).parent, folder)}.{function.__qualname__}"
-    compiled = jit(cache=True)(function)
-    # Numba numbers a kernel's files without a lock. Two workers that save code for different types
-    # or processors at once would take the same number, and one would later load the other's.
-    files = compiled._cache._cache_file
-    numbered = files._data_name
-    files._data_name = lambda _: numbered(uuid.uuid4().int >> 64)
+    compiled = jit(function)
+    try:
+        compiled.enable_caching()
+    except RuntimeError:  # Numba found no folder that it can write to.
+        folders = [config.CACHE_DIR, str(Path(inspect.getfile(function)).with_name("__pycache__"))]
+        _warn_once(f"{', '.join(filter(None, folders))} or the user's cache folder", "not writable")
+    else:
+        entries = compiled._cache
+        entries._cache_file = _CheckedFiles(entries._cache_file)
+        entries.save_overload = partial(_save_or_warn, entries.save_overload, entries.cache_path)
     # `compile` calls LLVM both to compile and to load from the cache, and either can lose a Ctrl-C.
     compiled.compile = deferring_interrupts()(compiled.compile)
     return compiled
+
+
+class _CheckedFiles:
+    """Wraps Numba's `IndexDataCacheFile`: a kernel's index, and a data file for each signature.
+
+    Numba does not flush these to disk, so a crash can leave one empty, cut short or with a hole.
+    LLVM would run machine code that has a hole, so the data gets a checksum.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self._files = files
+        self.flush = files.flush  # It empties the index.
+        # Numba numbers a kernel's files without a lock. Two workers that save code for different
+        # types or processors at once would take the same number, and one would load the other's.
+        numbered = files._data_name
+        files._data_name = lambda _: numbered(uuid.uuid4().int >> 64)
+
+    def load(self, key: object) -> Any:
+        """Return the entry, or None if it is missing or damaged."""
+        try:
+            checksum, content = self._files.load(key) or (None, b"")
+            return pickle.loads(content) if checksum == zlib.crc32(content) else None
+        except Exception:  # A damaged pickle can raise almost anything.
+            return None
+
+    def save(self, key: object, entry: object) -> None:
+        content = self._files._dump(entry)
+        try:
+            self._files._load_index()
+        except Exception:
+            self.flush()
+        self._files.save(key, (zlib.crc32(content), content))
+
+
+def _save_or_warn(save: Callable[..., None], folder: str, *arguments: object) -> None:
+    try:
+        save(*arguments)
+    except OSError as error:
+        _warn_once(folder, error.strerror or str(error))
+
+
+def _warn_once(folder: str, reason: str) -> None:
+    if _warning.acquire(blocking=False):
+        warnings.warn(
+            f"gpugbm cannot save its compiled kernels in {folder} ({reason}), so each process will "
+            "compile them again. Set NUMBA_CACHE_DIR to a writable folder that has free space.",
+            stacklevel=2,
+        )
+
+
+def explain_cupy_cache(error: BaseException | None) -> str | None:
+    """The cause and the remedy, if the error comes from the files of CuPy's compiler.
+
+    CuPy replaces its damaged entries, but raises a bare OSError if it cannot write. Its cache
+    serves the whole process, so it is not ours to turn off.
+    """
+    if not isinstance(error, OSError) or error.errno is None:
+        return None
+    modules = {
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    }
+    if "cupy.cuda._compiler_cache" in modules:
+        variable, default = "CUPY_CACHE_DIR", "~/.cupy/kernel_cache"
+    elif "cupy.cuda.compiler" in modules:  # It writes each source to a temporary file.
+        variable, default = "TMPDIR", "the temporary folder"
+    else:
+        return None
+    return (
+        f"CuPy cannot keep its kernels in {os.environ.get(variable, default)} ({error.strerror}); "
+        f"set {variable} to a writable folder that has free space"
+    )
 
 
 def name_after(function: Callable[..., Any], callee: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,10 +6,11 @@ Every allocation goes through CuPy, and every launch goes to CuPy's current stre
 import threading
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 import cupy as cp
 
+from gpugbm_kernels.caching import explain_cupy_cache
 from gpugbm_kernels.cuda import (
     binning,
     elementwise,
@@ -69,13 +70,15 @@ class CudaDevice:
         self._stream.__enter__()
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, *error: Any) -> None:
         self._stream.__exit__(*error)
         self.callers_stream.use()
         # Order the caller's later work after ours, but not after an error: the stream may then be
         # stuck in an allreduce whose other ranks are gone.
         if self._stream != self.callers_stream and error[0] is None:
             self.callers_stream.wait_event(self._stream.record())
+        if explanation := explain_cupy_cache(error[1]):
+            error[1].add_note(explanation)
 
     def memory_if_short(self, n_bytes: int) -> int | None:
         """Ask the driver, and if it reports too little, try to allocate.
