@@ -172,6 +172,7 @@ def serve(store, monkeypatch):
     """Give a new server for one of the three functions above, and the URL of its folder."""
     names = ("requests", "requests.adapters", "smbclient", "smbprotocol", "smbprotocol.exceptions")
     server, modules = Server(), {name: MagicMock() for name in names}
+    modules["typing_extensions"] = SimpleNamespace(override=lambda method: method)  # for DBFS
     with monkeypatch.context() as patch:
         for name, module in modules.items():
             patch.setitem(sys.modules, name, module)
