@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from html import escape
+from typing import Any
 
 from gpugbm.job import RankSummary
 
@@ -69,6 +70,9 @@ class Report:
         How often the workers exchanged data, and how many bytes each one contributed.
     notes : tuple of str
         Whatever else shaped the run, such as a checkpoint that it resumed from.
+    events : tuple of dict
+        On a cluster, the fit's phases and waits, and what became of workers and connections. Each
+        has the keys "seconds", "round", "kind", "worker" and "message".
     """
 
     rows: int
@@ -79,6 +83,7 @@ class Report:
     collective_calls: int
     collective_bytes: int
     notes: tuple[str, ...]
+    events: tuple[Mapping[str, Any], ...] = ()
 
     def __repr__(self) -> str:
         phases = ", ".join(f"{phase} {spent:.2f}" for phase, spent in self.seconds.items())
@@ -93,6 +98,11 @@ class Report:
                 f"transport: {transport}",
                 f"seconds: {phases}",
                 *(f"recovery: {recovery}" for recovery in self.recoveries),
+                *(
+                    f"{event['kind']} at round {event['round']}: {event['message']}"
+                    for event in self.events
+                    if event["kind"] in ("join", "drain", "exclusion")
+                ),
                 *(f"note: {note}" for note in self.notes),
             ]
         )

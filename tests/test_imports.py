@@ -143,7 +143,10 @@ def test_the_cluster_layer_reaches_nothing_of_dask(reached):
 
 def test_the_scheduler_loads_only_the_plugin_and_its_snapshots(reached):
     ours = {name for name in reached["gpugbm.dask.scheduler_plugin"] if name.startswith("gpugbm")}
-    assert ours == {"gpugbm.dask.snapshot"}
+    assert ours == {
+        *(f"gpugbm.dask.{name}" for name in ("fit_queue", "scheduler_requests", "snapshot")),
+        "gpugbm.cluster.events",
+    }
     assert not IMPORTS["gpugbm.dask"]
 
 

@@ -1,6 +1,8 @@
 """Decides which worker trains on which partition."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 # A worker keeps up to this multiple of the mean number of rows. It is low because moving a
 # partition costs one transfer, while an overloaded worker slows down every tree.
@@ -8,12 +10,16 @@ _TOLERATED_OVERLOAD = 1.2
 
 
 def place_partitions(
-    sizes: Sequence[int], holders: Sequence[Sequence[str]], workers: Sequence[str]
+    sizes: Sequence[int],
+    holders: Sequence[Sequence[str]],
+    workers: Sequence[str],
+    *,
+    evenly: bool = False,
 ) -> list[str]:
     """Return a worker for each partition: one that holds it, unless that leaves the work uneven.
 
     `sizes` has each partition's number of rows, and `holders` the workers that have it in memory.
-    Only `workers` may be chosen.
+    Only `workers` may be chosen. With `evenly`, no overload is tolerated that a move would lessen.
     """
     assigned: dict[str, list[int]] = {worker: [] for worker in workers}
     loads = dict.fromkeys(workers, 0)
@@ -29,7 +35,7 @@ def place_partitions(
 
     # Move partitions from the heaviest worker to the lightest, while one is overloaded or one is
     # idle. This ends, because each move lowers the sum of the squared loads.
-    tolerated = _TOLERATED_OVERLOAD * sum(sizes) / len(workers)
+    tolerated = (1 if evenly else _TOLERATED_OVERLOAD) * sum(sizes) / len(workers)
     while True:
         heaviest, lightest = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
         gap = loads[heaviest] - loads[lightest]
@@ -43,6 +49,28 @@ def place_partitions(
 
     placed = {partition: worker for worker in assigned for partition in assigned[worker]}
     return [placed[partition] for partition in range(len(sizes))]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Each partition's number of rows, and its worker."""
+
+    sizes: Sequence[int]
+    workers: Sequence[str]
+
+    @property
+    def n_rows(self) -> Counter[str]:
+        """By worker."""
+        n_rows: Counter[str] = Counter()
+        for size, worker in zip(self.sizes, self.workers, strict=True):
+            n_rows[worker] += size
+        return n_rows
+
+    def share_saved_by(self, newcomers: Sequence[str]) -> float:
+        """By what share the fullest worker's rows would shrink, if these workers took some."""
+        holders, workers = [[one] for one in self.workers], [*self.n_rows, *newcomers]
+        moved = Placement(self.sizes, place_partitions(self.sizes, holders, workers, evenly=True))
+        return 1 - max(moved.n_rows.values()) / max(self.n_rows.values())
 
 
 def explain_imbalance(sizes: Sequence[int], placed: Sequence[str], n_workers: int) -> str | None:

@@ -22,11 +22,10 @@ loop over them. It reaches the cluster only through a `Launcher`. On Dask, a los
    next round.
 
 A connection that breaks between live workers (`ConnectionsLost`) also leads to a new attempt. The
-loop gives up if several recoveries in a row complete no round.
+loop gives up if several such failures in a row complete no round. An attempt may also end with no
+failure at all (`Interrupted`), as when workers join or are retired.
 """
 
-import logging
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -35,17 +34,17 @@ from typing import Literal, Protocol, TypeVar, get_args, runtime_checkable
 from gpugbm.booster import Booster
 from gpugbm.callbacks.monitor import Monitor
 from gpugbm.checks import check_choice
+from gpugbm.cluster.events import EventLog
 from gpugbm.errors import WorkerLostError
 from gpugbm.job import CallbackResult, Job, Observer, Progress, RoundResult
 from gpugbm.notices import Notice, warn
 from gpugbm.report import Recovery, Report
 
-logger = logging.getLogger("gpugbm")
-
 Action = Literal["resume", "raise", "drop"]
 Result = TypeVar("Result")
 ACTIONS = get_args(Action)
 MAX_RECOVERIES_WITHOUT_PROGRESS = 3
+_MAX_INTERRUPTIONS = 200  # enough for a large cluster to be retired one worker at a time
 DATA_CHANGED = (
     "the data came back different when it was computed again; make its graph deterministic, or "
     "write it to storage and read it from there"
@@ -82,27 +81,60 @@ class WorkerLoss:
 Policy = Action | Callable[[WorkerLoss], Action]  # the type of `on_worker_loss`
 
 
-class WorkersLost(Exception):
-    """Ends an attempt, because workers that it needs have left the cluster or are frozen."""
+class WorkersLeft(Exception):
+    """Ends an attempt. The launcher fills in the losses' rows."""
 
-    def __init__(self, losses: Sequence[WorkerLoss]) -> None:
+    def __init__(self, losses: Sequence[WorkerLoss] = ()) -> None:
         super().__init__("; ".join(f"lost {loss.worker} ({loss.cause})" for loss in losses))
         self.losses = losses
 
 
+class WorkersLost(WorkersLeft):
+    """Workers that the attempt needs have died or are frozen."""
+
+
+class Interrupted(WorkersLeft):
+    """Nothing has failed: the workers have changed in good order, or the client was out of touch.
+
+    With `has_lost_results`, some blocks may have to be computed again.
+    """
+
+    def __init__(
+        self, losses: Sequence[WorkerLoss] = (), *, has_lost_results: bool = False
+    ) -> None:
+        super().__init__(losses)
+        self.has_lost_results = has_lost_results
+
+
 class ConnectionsLost(ConnectionError):
-    """Ends an attempt whose workers are all alive, but cannot all be reached."""
+    """Ends an attempt whose workers are all alive, but cannot all reach each other.
+
+    `unreachable` has the pairs of addresses that have tried in vain to open a new connection. With
+    `holds_up_data`, it is blocks that could not pass between them.
+    """
+
+    def __init__(
+        self, text: str, unreachable: Sequence[tuple[str, str]] = (), *, holds_up_data: bool = False
+    ) -> None:
+        super().__init__(text)
+        self.unreachable, self.holds_up_data = unreachable, holds_up_data
 
 
 class Unrecoverable(RuntimeError):
     """The fit lacks data or workers, and waiting will not bring them."""
 
 
+class DataGone(Unrecoverable):
+    """A block has no copy left, and Dask cannot compute it again."""
+
+
 class Launcher(Protocol):
     """What recovery needs of a cluster that holds the fit's data."""
 
+    events: EventLog
+
     def run_attempt(self, job: Job, observer: Observer) -> Report:
-        """Train on the workers that there are now. May raise any of the three exceptions above."""
+        """Train on the workers that there are now. May raise any of the exceptions above."""
 
     def recompute_data(self) -> None:
         """Compute all of the data anew for the next attempt, not only what was lost."""
@@ -121,7 +153,13 @@ class DroppingLauncher(Launcher, Protocol):
 
 def train_with_recovery(launcher: Launcher, job: Job, monitor: Monitor, policy: Policy) -> Report:
     """Run attempts until one finishes. Returns its report, with the recoveries on the way added."""
-    return _RecoveryLoop(launcher, monitor, policy).run(job)
+    try:
+        return _RecoveryLoop(launcher, monitor, policy).run(job)
+    except Exception as error:
+        launcher.events.record("phase", f"failed with {type(error).__name__}")
+        if isinstance(error, ConnectionError | TimeoutError):
+            vars(error)["booster"] = _booster_of(monitor)
+        raise
 
 
 def refuse_drop(policy: Policy) -> None:
@@ -130,28 +168,34 @@ def refuse_drop(policy: Policy) -> None:
         raise ValueError(_CANNOT_DROP)
 
 
-def repeat_after_losses(attempt: Callable[[], Result], policy: Policy) -> Result:
+def repeat_after_losses(attempt: Callable[[], Result], policy: Policy, events: EventLog) -> Result:
     """Recovery for a `Dataset`'s own work, such as binning, which has no rounds to go on from."""
     losses: Sequence[WorkerLoss] = ()
-    n_recoveries = 0
+    tries = _Tries()
     while True:
         try:
             return attempt()
-        except WorkersLost as lost:
-            losses = lost.losses
+        except Interrupted as interruption:
+            losses = interruption.losses or losses
+            tries.count_interruption()
         except ConnectionsLost as lost:
-            raise ConnectionError(str(lost)) from None
+            if lost.unreachable or policy == "raise" or not tries.allow_failure():
+                raise _connection_error(lost) from None
+            events.record("reconnection", f"connecting anew: {lost}")
         except Unrecoverable as error:
             if not losses:
-                raise
+                raise RuntimeError(str(error)) from error.__cause__
             raise _dataset_error(losses[-1], str(error)) from error.__cause__
-        if n_recoveries == MAX_RECOVERIES_WITHOUT_PROGRESS:
-            raise _dataset_error(losses[-1], f"{n_recoveries} recoveries in a row have failed")
-        n_recoveries += 1
-        for loss in losses:
-            if (action := _decide(policy, loss)) != "resume":
-                raise _dataset_error(loss, _SAID_RAISE if action == "raise" else _CANNOT_DROP)
-            warn(f"The Dataset is binned again: it lost {loss.worker} ({loss.cause})")
+        except WorkersLost as lost:
+            losses = lost.losses
+            if not tries.allow_failure():
+                reason = f"{MAX_RECOVERIES_WITHOUT_PROGRESS} recoveries in a row have failed"
+                raise _dataset_error(losses[-1], reason) from None
+            for loss in losses:
+                if (action := _decide(policy, loss, events)) != "resume":
+                    reason = _SAID_RAISE if action == "raise" else _CANNOT_DROP
+                    raise _dataset_error(loss, reason) from None
+                warn(f"The Dataset is binned again: it lost {loss.worker} ({loss.cause})")
 
 
 def _dataset_error(loss: WorkerLoss, reason: str) -> WorkerLostError:
@@ -159,10 +203,37 @@ def _dataset_error(loss: WorkerLoss, reason: str) -> WorkerLostError:
     return WorkerLostError(text, loss.worker, None)
 
 
-def _decide(policy: Policy, loss: WorkerLoss) -> str:
-    logger.warning("Lost %s at round %d: %s", loss.worker, loss.round, loss.cause)
+def _connection_error(lost: ConnectionsLost) -> ConnectionError:
+    return ConnectionError(
+        f"{lost}. The workers must be able to reach each other at these addresses; check any "
+        "firewall and contact_address, and try gpugbm.check_cluster"
+    )
+
+
+def _decide(policy: Policy, loss: WorkerLoss, events: EventLog) -> str:
+    events.record("loss", f"lost {loss.worker}: {loss.cause}", loss.worker)
     action = policy(loss) if callable(policy) else policy
     return check_choice("the answer of on_worker_loss", action, ACTIONS)
+
+
+class _Tries:
+    """Counts the attempts in a row that have completed no round."""
+
+    def __init__(self) -> None:
+        self._n_failures = self._n_interruptions = 0
+
+    def allow_failure(self) -> bool:
+        """Count a failure, and say whether another attempt may follow it."""
+        self._n_failures += 1
+        return self._n_failures <= MAX_RECOVERIES_WITHOUT_PROGRESS
+
+    def count_interruption(self) -> None:
+        self._n_interruptions += 1
+        if self._n_interruptions > _MAX_INTERRUPTIONS:
+            raise TimeoutError(
+                f"{_MAX_INTERRUPTIONS} times in a row, workers have left or the client has lost "
+                "its connection before a round was complete; give the workers a longer lifetime"
+            )
 
 
 class _RecoveryLoop:
@@ -174,67 +245,89 @@ class _RecoveryLoop:
 
     def __init__(self, launcher: Launcher, monitor: Monitor, policy: Policy) -> None:
         self._launcher = launcher
+        self._events = launcher.events
         self._monitor = monitor
         self._policy = policy
         self._digest: str | None = None  # of the rows that the fit has to go on with
         # The losses from which no attempt has resumed yet, and the time at which each was seen.
         self._pending_losses: list[tuple[WorkerLoss, float]] = []
+        self._pending_drains: list[WorkerLoss] = []  # likewise, the workers that left in good order
         self._recoveries: list[Recovery] = []
         self._notes: list[str] = []
-        self._n_without_progress = 0  # recoveries since the last round that was completed
+        self._tries = _Tries()
 
     def run(self, job: Job) -> Report:
-        job = replace(job, wants_digest=job.wants_digest or self._policy != "raise")
+        job = replace(job, wants_digest=True)
         while True:
             try:
                 report = self._launcher.run_attempt(job, self)
-            except WorkersLost as lost:
-                losses = [replace(loss, round=self._n_rounds) for loss in lost.losses]
+            except Interrupted as interruption:
+                self._handle_interruption(interruption)
+                continue
             except ConnectionsLost as lost:
                 self._handle_lost_connections(lost)
                 continue
+            except WorkersLost as lost:
+                losses = lost.losses
             except Unrecoverable as error:
-                if not self._pending_losses:
-                    raise
-                loss, _ = self._pending_losses[-1]
-                raise self._error(loss, str(error)) from error.__cause__
+                if not (isinstance(error, DataGone) and self._pending_drains):
+                    raise self._explain(error) from error.__cause__
+                # A worker that is shut down hands nothing over, so this was a loss after all.
+                losses, self._pending_drains = self._pending_drains, []
             else:
-                notes = (*self._notes, *report.notes)
-                return replace(report, recoveries=tuple(self._recoveries), notes=notes)
+                self._events.record("phase", "finished")
+                return replace(
+                    report,
+                    recoveries=tuple(self._recoveries),
+                    notes=(*self._notes, *report.notes),
+                    events=tuple(self._events.events),
+                )
+            losses = [replace(loss, round=self._n_rounds) for loss in losses]
             job = self._handle_lost_workers(job, losses)
+
+    def _handle_interruption(self, interruption: Interrupted) -> None:
+        self._tries.count_interruption()
+        self._pending_drains += interruption.losses
+        if interruption.has_lost_results:
+            self._keep_rows_paired()
 
     def _handle_lost_connections(self, lost: ConnectionsLost) -> None:
         """Raise, unless it is worth connecting again."""
-        # Connections that have never carried the fit through its binning are likely to be blocked.
-        have_never_worked = self._monitor.progress is None
-        if have_never_worked or self._is_out_of_tries or self._policy == "raise":
-            raise ConnectionError(str(lost)) from None
-        self._n_without_progress += 1
+        # Workers that could not connect even for the binning are likely to be blocked for good.
+        is_blocked = bool(lost.unreachable) and self._monitor.progress is None
+        if is_blocked or self._policy == "raise" or not self._tries.allow_failure():
+            raise _connection_error(lost) from None
+        if lost.holds_up_data:
+            self._launcher.recompute_data()
         self._notes.append(f"connected anew at round {self._n_rounds}: {lost}")
-        warnings.warn(f"The fit goes on: it {self._notes[-1]}", stacklevel=2)
+        self._events.record("reconnection", f"connecting anew: {lost}")
+        warn(f"The fit goes on: it {self._notes[-1]}")
+
+    def _keep_rows_paired(self) -> None:
+        """Call when blocks have been lost."""
+        if self._monitor.progress is None:
+            # There is no digest yet, so nothing would reveal a recomputed partition of X whose
+            # rows no longer match those of a surviving partition of y.
+            self._launcher.recompute_data()
 
     def _handle_lost_workers(self, job: Job, losses: list[WorkerLoss]) -> Job:
         """Apply the policy, and return the job for the next attempt."""
         actions = []
         for loss in losses:
             self._pending_losses.append((loss, monotonic()))
-            actions.append(_decide(self._policy, loss))
+            actions.append(_decide(self._policy, loss, self._events))
             if actions[-1] == "raise":
                 raise self._error(loss, _SAID_RAISE)
             if actions[-1] == "drop":
                 if job.folds is not None or not isinstance(self._launcher, DroppingLauncher):
                     raise self._error(loss, _CANNOT_DROP)
                 self._launcher.drop_rows_of(loss.worker)
-        if self._is_out_of_tries:
-            reason = f"{self._n_without_progress} recoveries in a row completed no round"
+        if not self._tries.allow_failure():
+            reason = f"{MAX_RECOVERIES_WITHOUT_PROGRESS} recoveries in a row completed no round"
             raise self._error(losses[-1], reason)
-        self._n_without_progress += 1
 
         if "drop" not in actions:
-            if self._monitor.progress is None:
-                # There is no digest yet, so nothing would reveal a recomputed partition of X whose
-                # rows no longer match those of a surviving partition of y.
-                self._launcher.recompute_data()
+            self._keep_rows_paired()
             return job
         self._digest = None
         # The model keeps its categories and classes, even those that only the dropped rows had.
@@ -249,13 +342,16 @@ class _RecoveryLoop:
             raise Unrecoverable(DATA_CHANGED)
         self._digest = digest
         progress = self._monitor.begin(initial, digest)
+        self._events.n_rounds = self._n_rounds
+        self._events.record("phase", "growing trees")
+        self._pending_drains.clear()
         for loss, seen_at in self._pending_losses:
             seconds, n_dropped = monotonic() - seen_at, 0
             if isinstance(self._launcher, DroppingLauncher):
                 n_dropped = self._launcher.n_dropped_rows(loss.worker)
             recovery = Recovery(loss.worker, loss.cause, loss.round, seconds, n_dropped)
             self._recoveries.append(recovery)
-            warnings.warn(f"The fit goes on: it {recovery}", stacklevel=2)
+            warn(f"The fit goes on: it {recovery}")
         self._pending_losses.clear()
         return progress
 
@@ -263,22 +359,29 @@ class _RecoveryLoop:
         return self._monitor.reject()
 
     def observe(self, round_: RoundResult) -> CallbackResult:
-        self._n_without_progress = 0
+        self._tries = _Tries()
+        self._events.n_rounds = round_.index + 1
         return self._monitor.observe(round_)
-
-    @property
-    def _is_out_of_tries(self) -> bool:
-        return self._n_without_progress == MAX_RECOVERIES_WITHOUT_PROGRESS
 
     @property
     def _n_rounds(self) -> int:
         return 0 if self._monitor.progress is None else self._monitor.progress.model.n_rounds
 
+    def _explain(self, error: Unrecoverable) -> RuntimeError:
+        """The error for the user. It names the latest worker to have left, if that led to it."""
+        losses = [*self._pending_drains, *(loss for loss, _ in self._pending_losses)]
+        if not losses:
+            return RuntimeError(str(error))
+        return self._error(replace(losses[-1], round=self._n_rounds), str(error))
+
     def _error(self, loss: WorkerLoss, reason: str) -> WorkerLostError:
-        progress = self._monitor.progress
         return WorkerLostError(
             f"Lost {loss.worker} at round {loss.round} ({loss.cause}), "
             f"and the fit cannot go on: {reason}",
             loss.worker,
-            None if progress is None else Booster(progress.averaged_model),
+            _booster_of(self._monitor),
         )
+
+
+def _booster_of(monitor: Monitor) -> Booster | None:
+    return None if monitor.progress is None else Booster(monitor.progress.averaged_model)

@@ -18,6 +18,8 @@ _WORD_BYTES = 8
 class PeerUnreachable(ConnectionError):
     """This rank cannot reach another. The message completes "The worker had to stop, as ..."."""
 
+    address: str | None = None  # of the other's worker, if it has taken no connection for a timeout
+
 
 class Connection(Protocol):
     def exchange(self, packet: np.ndarray | None, *, receive: bool) -> np.ndarray:

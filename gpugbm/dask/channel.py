@@ -31,7 +31,14 @@ from gpugbm.dask.messages import (
     Stalled,
     Unstalled,
 )
-from gpugbm.dask.scheduler_plugin import CLIENT, FetchMessages, PostMessages, Request, send_request
+from gpugbm.dask.scheduler_requests import (
+    CLIENT,
+    FetchMessages,
+    PostMessages,
+    Request,
+    scheduler_timeout,
+    send_request,
+)
 from gpugbm.job import CallbackResult, Progress, RoundResult
 from gpugbm.notices import Notice
 
@@ -56,6 +63,7 @@ class Channel:
         self._outgoing: SimpleQueue[bytes] = SimpleQueue()
         self._flushing = asyncio.Lock()  # keeps the messages in order
         self._flushed_at = 0.0
+        self._n_posts = 0
         self._is_open = True
 
     def __enter__(self) -> Self:
@@ -101,8 +109,9 @@ class Channel:
                 return pickle.loads(self._incoming.get(timeout=POLL_SECONDS))
 
     async def _request(self, request: Request[Answer]) -> Answer | None:
+        timeout = scheduler_timeout(self.info.timeout)
         try:
-            return await send_request(self.worker.scheduler, self.info.fit_id, request)
+            return await send_request(self.worker.scheduler, self.info.fit_id, request, timeout)
         except BaseException:  # a message may be lost, so the rank must not go on
             self.token.cancel()
             raise
@@ -111,7 +120,9 @@ class Channel:
         async with self._flushing:
             messages = [(CLIENT, self._outgoing.get()) for _ in range(self._outgoing.qsize())]
             if messages and not self.token.is_cancelled:
-                await self._request(PostMessages(self.info.attempt, messages))
+                self._n_posts += 1
+                info = self.info
+                await self._request(PostMessages(info.attempt, info.rank, self._n_posts, messages))
 
     async def _listen(self) -> None:
         """Fetch the client's answers. Between fetches, report a stall and send what has waited."""

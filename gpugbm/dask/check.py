@@ -7,6 +7,7 @@ import platform
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from time import perf_counter
 
@@ -17,7 +18,7 @@ from distributed import Client
 import gpugbm
 from gpugbm.checks import check_number
 from gpugbm.cluster.gpus import identify_gpu, rmm_allocator
-from gpugbm.cluster.recovery import WorkersLost
+from gpugbm.cluster.recovery import WorkersLeft
 from gpugbm.dask.channel import Channel
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.supervisor import Supervisor, borrow_client
@@ -47,6 +48,7 @@ class ClusterCheck:
     workers: tuple[WorkerCheck, ...]
     trial: str
     problems: tuple[str, ...]
+    fits: tuple[str, ...] = ()  # what each fit that runs or waits is doing
 
     def __str__(self) -> str:
         lines = []
@@ -57,6 +59,7 @@ class ClusterCheck:
             )
             lines.append(f"    {versions}")
         problems = [f"problem: {problem}" for problem in self.problems] or ["no problems found"]
+        lines += self.fits
         return "\n".join([*lines, f"trial allreduce: {self.trial}", *problems])
 
     def __repr__(self) -> str:
@@ -66,7 +69,8 @@ class ClusterCheck:
 def check_cluster(client: Client | None = None, *, timeout: float = 30.0) -> ClusterCheck:
     """Print each worker's device, free memory and versions, and try an allreduce between them.
 
-    Like a fit, this waits for the fits that are running or queued.
+    It does not wait for fits, and lists what they are doing. Beside a fit, the trial stays off the
+    GPUs.
 
     Parameters
     ----------
@@ -82,11 +86,15 @@ def check_cluster(client: Client | None = None, *, timeout: float = 30.0) -> Clu
         differ, shared GPUs and a failed trial; there are none if all is well.
     """
     timeout = check_number("timeout", timeout, positive=True)
-    with borrow_client(client) as client, Supervisor(client, timeout, evicts=False) as supervisor:
-        workers, problems = _describe_workers(supervisor)
-        trial, trial_problems = _try_allreduce(supervisor, [worker.address for worker in workers])
+    with borrow_client(client) as client:
+        supervisor = Supervisor(client, timeout, exclusive=False, wait_timeout=timeout)
+        with supervisor:
+            workers, problems = _describe_workers(supervisor)
+            addresses = [worker.address for worker in workers]
+            trial, trial_problems = _try_allreduce(supervisor, addresses)
+    fits = tuple(f"fit {key[:8]}: {activity}" for key, activity in supervisor.ahead.items())
     problems += [*_compare(workers), *trial_problems]
-    found = ClusterCheck(tuple(workers), trial, tuple(dict.fromkeys(problems)))
+    found = ClusterCheck(tuple(workers), trial, tuple(dict.fromkeys(problems)), fits)
     print(found)
     return found
 
@@ -109,10 +117,14 @@ def _describe_workers(supervisor: Supervisor) -> tuple[list[WorkerCheck], list[s
         try:
             described = supervisor.run_ranks(dict.fromkeys(addresses, _describe))
             return list(described.values()), problems
-        except WorkersLost as lost:
-            for loss in lost.losses:
-                addresses.remove(loss.worker)
-                problems.append(f"{loss.worker} did not answer: {loss.cause}")
+        except WorkersLeft as left:
+            causes = {loss.worker: loss.cause for loss in left.losses}
+        except TimeoutError:
+            if not (busy := supervisor.members.snapshot.busy):
+                raise
+            causes = dict.fromkeys(sorted(busy), "all of its threads run other tasks")
+        addresses = [address for address in addresses if address not in causes]
+        problems += [f"{address} did not answer: {cause}" for address, cause in causes.items()]
     return [], [*problems, "there is no worker to train on"]
 
 
@@ -120,8 +132,10 @@ def _try_allreduce(supervisor: Supervisor, addresses: list[str]) -> tuple[str, l
     """Return a line on how the trial went, and its problems."""
     if len(addresses) < 2:
         return "not needed, with fewer than two workers", []
+    # Two NCCL communicators that work on one GPU at once can block each other.
+    trial = partial(_trial, "cpu" if supervisor.ahead else "auto")
     try:
-        results = supervisor.run_ranks(dict.fromkeys(addresses, _trial))
+        results = supervisor.run_ranks(dict.fromkeys(addresses, trial))
     except Exception as error:
         return "failed", [f"the trial allreduce failed: {error}"]
     transport, seconds, warning = results[addresses[0]]
@@ -177,9 +191,9 @@ def _describe(channel: Channel, blocks: Blocks) -> WorkerCheck:
     return WorkerCheck(worker.address, device.name, gpu, free, _package_versions(), warnings)
 
 
-def _trial(channel: Channel, blocks: Blocks) -> tuple[str, float, str | None]:
+def _trial(device_request: str, channel: Channel, blocks: Blocks) -> tuple[str, float, str | None]:
     """One rank of the trial. Returns its transport, its seconds and any warning of a fallback."""
-    device, _ = choose_device(channel.worker, "auto", None)
+    device, _ = choose_device(channel.worker, device_request, None)
     with rmm_allocator(), device, open_collective(channel, device, may_fall_back=True) as opened:
         collective, warning = opened
         for _ in range(2):  # the first one compiles, and waits for the last rank

@@ -90,14 +90,16 @@ class _Connector:
         self._channel = channel
         self._info = channel.info
         self._handler = f"gpugbm-{self._info.fit_id}-{self._info.attempt}"
+        self._key = self._handler, self._info.rank
         self._connections: dict[int, Future[Connection]] = {peer: Future() for peer in peers}
 
     def __enter__(self) -> Self:
-        self._channel.worker.handlers[self._handler] = self._accept
+        _connectors[self._key] = self
+        self._channel.worker.handlers[self._handler] = _accept
         return self
 
     def __exit__(self, *error: object) -> None:
-        del self._channel.worker.handlers[self._handler]
+        del self._channel.worker.handlers[self._handler], _connectors[self._key]
         for connection in self._connections.values():
             if not connection.cancel():
                 connection.result().close()
@@ -128,20 +130,26 @@ class _Connector:
 
     async def _open(self, peer: int) -> None:
         address, worker = self._info.addresses[peer], self._channel.worker
-        comm = None
+        greeting = {"op": self._handler, "key": (self._handler, peer), "peer": self._info.rank}
+        comm, timeout = None, self._info.timeout
         try:
-            comm = await connect(address, self._info.timeout, **worker.connection_args)
-            await comm.write({"op": self._handler, "peer": self._info.rank, "reply": False})
-            await comm.read()
+            # Dask tries to connect for as long as it is given, but sets its handshake no limit.
+            async with asyncio.timeout(timeout) as deadline:
+                comm = await connect(address, 2 * timeout, **worker.connection_args)
+                await comm.write(greeting | {"reply": False})
+                await comm.read()
         except BaseException as error:
             if comm:
                 comm.abort()
-            if isinstance(error, OSError):
-                raise PeerUnreachable(f"it could not connect to {address} ({error})") from error
-            raise
+            if not isinstance(error, OSError):
+                raise
+            cause = f"within {timeout:g} s" if deadline.expired() else f"({error})"
+            unreachable = PeerUnreachable(f"it could not connect to {address} {cause}")
+            unreachable.address = address if deadline.expired() else None
+            raise unreachable from error
         self._register(comm, peer)
 
-    async def _accept(self, comm: Comm, peer: int) -> None:
+    async def accept(self, comm: Comm, peer: int) -> None:
         await comm.write("accepted")
         connection = self._register(comm, peer)
         if isinstance(connection, _CommConnection):
@@ -161,6 +169,17 @@ class _Connector:
         except InvalidStateError:  # the rank has ended meanwhile
             connection.close()
         return connection
+
+
+# By handler and rank. A handler cannot be a connector's method, since Dask keeps those in a cache.
+_connectors: dict[tuple[str, int], _Connector] = {}
+
+
+async def _accept(comm: Comm, key: tuple[str, int], peer: int) -> None:
+    if connector := _connectors.get(key):
+        await connector.accept(comm, peer)
+    else:
+        comm.abort()
 
 
 def _take_socket(comm: TCP) -> socket.socket:

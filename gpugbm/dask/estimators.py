@@ -4,8 +4,10 @@ Each is its local estimator with three steps replaced: training goes through `cl
 the `launcher`, predictions go to `prediction`, and `score` goes to `scoring`.
 """
 
+from collections.abc import Collection
 from copy import copy
 from functools import partial
+from numbers import Integral
 from typing import Any, ClassVar
 
 import dask
@@ -50,6 +52,9 @@ class DaskGBM(GBM):
         "resume" computes the lost partitions again and ends with the same model, "raise" raises
         `WorkerLostError`, and "drop" goes on without the lost worker's rows. A callable is given an
         event with `worker`, `cause`, `rows` and `round`, and returns one of the three.
+    workers : list of str or None, default=None
+        The names or addresses of the workers that a fit may use; None is all. Fits on separate
+        workers run at the same time.
     """
 
     _local: ClassVar[type[GBM]]
@@ -57,6 +62,7 @@ class DaskGBM(GBM):
     client: Client | None = None
     timeout: float = Execution.timeout
     on_worker_loss: Policy = Execution.on_worker_loss
+    workers: Collection[str | int] | str | None = None
 
     def to_local(self) -> Any:
         """Make the same estimator for data in memory.
@@ -66,8 +72,9 @@ class DaskGBM(GBM):
         GBMRegressor, GBMClassifier or GBMRanker
             Fitted if this one is. Its pickle loads where Dask is not installed.
         """
-        state = copy(vars(self))
-        del state["client"], state["timeout"], state["on_worker_loss"]
+        state = dict(vars(self))
+        for name in ("client", "timeout", "on_worker_loss", "workers"):
+            state.pop(name, None)  # A pickle of release 0.1.0 has no `workers`.
         local: Any = self._local()
         vars(local).update(state)
         return local
@@ -77,17 +84,20 @@ class DaskGBM(GBM):
         timeout = check_number("timeout", self.timeout, positive=True)
         if not callable(self.on_worker_loss):
             check_choice("on_worker_loss", self.on_worker_loss, ACTIONS)
-        return Execution(self.device, self.n_jobs, True, self.client, timeout, self.on_worker_loss)
+        workers = _check_workers(self.workers)
+        return Execution(
+            self.device, self.n_jobs, True, self.client, timeout, self.on_worker_loss, workers
+        )
 
     def _train(
         self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
     ) -> Report:
-        timeout = self._execution.timeout
+        execution = self._execution
         if job.folds is not None:
             refuse_drop(self.on_worker_loss)
         sets = {"": data} | name_sets(job, eval_data)
         with borrow_client(self.client) as client:
-            supervisor = Supervisor(client, timeout)
+            supervisor = Supervisor(client, execution.timeout, execution.workers)
             persisted = PersistedData(supervisor, sets)
             for prefix, collections in sets.items():
                 warn_if_sorted_apart(collections, prefix)
@@ -145,6 +155,20 @@ class DaskGBM(GBM):
     def __sklearn_clone__(self) -> Any:
         """A client is a connection, so clones share it."""
         return GBM.__sklearn_clone__(copy(self)).set_params(client=self.client)
+
+
+def _check_workers(workers: Any) -> frozenset[str] | None:
+    """Names as text. A local cluster names its workers 0, 1, 2 and so on."""
+    if workers is None:
+        return None
+    given = [workers] if isinstance(workers, str) else workers
+    if not isinstance(given, Collection) or not all(
+        isinstance(one, str | Integral) and not isinstance(one, bool) for one in given
+    ):
+        raise TypeError(f"workers must be a list of names or addresses, or None, not {workers!r}")
+    if not len(given):
+        raise ValueError("workers is empty. Name some workers, or pass None to use them all.")
+    return frozenset(map(str, given))
 
 
 def _template_of(X: Any, n_features: int) -> Any:

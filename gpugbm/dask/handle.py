@@ -1,15 +1,17 @@
 """The client's side of a `Dataset` on a cluster. `held_shards` is the workers' side.
 
 Binning takes a turn in the scheduler's queue, as a fit does, and so does each later use. Between
-turns, the cluster has only the bins. If a worker that holds some is lost, the next attempt reads
-and bins all of the data again, on the workers that there are then, and compares the digests.
+turns, the cluster has only the bins. When a fit has to run on other workers than hold them, it
+reads and bins all of the data again, and compares the digests. Fits that are confined to separate
+workers each have a binning of their own.
 """
 
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import dask
@@ -17,21 +19,32 @@ import numpy as np
 from distributed import Client, Future
 
 from gpugbm.callbacks.monitor import Monitor
+from gpugbm.cluster.placement import Placement
 from gpugbm.cluster.recovery import (
     DATA_CHANGED,
+    ConnectionsLost,
     Unrecoverable,
     WorkerLoss,
+    WorkersLeft,
     WorkersLost,
     refuse_drop,
     repeat_after_losses,
     train_with_recovery,
 )
-from gpugbm.dask.held_shards import BinsGone, bin_rank, fetch_from_held, token_key, train_on_held
-from gpugbm.dask.launcher import DaskLauncher, assign_plans, join_results, name_sets
+from gpugbm.cluster.scaling import Pace
+from gpugbm.dask.held_shards import BinsGone, bin_rank, fetch_from_held, hold_bins, train_on_held
+from gpugbm.dask.launcher import (
+    DaskLauncher,
+    assign_plans,
+    describe_workers,
+    join_results,
+    name_sets,
+)
 from gpugbm.dask.persisted_data import PersistedData
+from gpugbm.dask.resizing import Resizer
 from gpugbm.dask.row_order import warn_if_sorted_apart
-from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import Supervisor, borrow_client
+from gpugbm.dask.worker import RankFunction, RankResult
 from gpugbm.data.cudf_interop import to_pandas
 from gpugbm.data.partition import Partition
 from gpugbm.data.per_row import check_same_order, identify_values
@@ -42,17 +55,17 @@ from gpugbm.params import Params
 from gpugbm.report import Report
 from gpugbm_kernels.device import to_host
 
-_LEFT = "it left the cluster with its part of the Dataset"
 _RESTARTED = "it no longer has its part of the Dataset, so it was probably restarted"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Bins:
     """One binning of the data. The workers free it once its tokens are released."""
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     tokens: dict[str, Future] = field(default_factory=dict)  # by address, in the order of the ranks
-    n_rows: dict[str, int] = field(default_factory=dict)  # by address
+    placement: Placement = field(default_factory=lambda: Placement((), ()))
+    binning_seconds: float = 0.0
     notes: list[str] = field(default_factory=list)  # on the placement, for each fit's report
 
     def release(self) -> None:
@@ -68,29 +81,33 @@ class DaskHandle(Handle):
         refuse_drop(execution.on_worker_loss)
         self._data: Partition | None = data
         self._execution = execution
-        self._bins: _Bins | None = None
+        self._binnings: list[_Bins] = []  # on separate workers
+        self.may_grow = True
+        self.training_seconds = 0.0  # that its fits have spent on trees
         self._digest: str | None = None
         with borrow_client(execution.client) as client:
             self._client: Client = client
             warn_if_sorted_apart(data)
-            with Supervisor(client, execution.timeout) as supervisor:
-                repeat_after_losses(partial(self.find_bins, supervisor), execution.on_worker_loss)
+            with Supervisor(client, execution.timeout, execution.workers) as supervisor:
+                attempt = partial(self.find_bins, supervisor)
+                repeat_after_losses(attempt, execution.on_worker_loss, supervisor.events)
 
     def fetch(self, name: Fetchable) -> np.ndarray:
         def attempt() -> dict[str, dict[int, np.ndarray]]:
             bins = self.find_bins(supervisor)
             with self.watching(bins):
-                _check_present(bins, supervisor.check_workers(bins.tokens))
                 function = partial(fetch_from_held, bins.name, name)
                 return supervisor.run_ranks(dict.fromkeys(bins.tokens, function))
 
         execution = self._execution
         with (
             self._borrow_client() as client,
-            Supervisor(client, execution.timeout) as supervisor,
+            Supervisor(client, execution.timeout, execution.workers) as supervisor,
         ):
-            by_rank = repeat_after_losses(attempt, execution.on_worker_loss).values()
-        return join_in_order({index: part for held in by_rank for index, part in held.items()})
+            by_rank = repeat_after_losses(attempt, execution.on_worker_loss, supervisor.events)
+        return join_in_order(
+            {index: part for held in by_rank.values() for index, part in held.items()}
+        )
 
     def align(self, name: str, column: Any) -> Any:
         """It computes y along with the column. If y has another order now, then so has that."""
@@ -116,7 +133,7 @@ class DaskHandle(Handle):
         refuse_drop(execution.on_worker_loss)
         sets = name_sets(job, eval_data)
         with self._borrow_client() as client:
-            supervisor = Supervisor(client, execution.timeout)
+            supervisor = Supervisor(client, execution.timeout, execution.workers)
             eval_sets = PersistedData(supervisor, sets)
             for prefix, collections in sets.items():
                 warn_if_sorted_apart(collections, prefix)
@@ -124,19 +141,42 @@ class DaskHandle(Handle):
                 launcher = _HeldLauncher(self, supervisor, eval_sets, execution, job.wants_digest)
                 policy = execution.on_worker_loss
                 report = train_with_recovery(launcher, job, monitor, policy)
+        self.training_seconds += report.seconds.get("trees", 0.0)
         return report, launcher.summaries
 
     def close(self) -> None:
         self._data = None
-        self._release()
+        for bins in list(self._binnings):
+            self._release(bins)
 
     def find_bins(self, supervisor: Supervisor) -> _Bins:
-        """The bins that the workers hold, made now if there are none. It needs the fit's turn."""
-        bins = self._bins = self._bins or self._bin(supervisor)
-        if self._data is None:  # Another thread has closed the Dataset meanwhile.
-            self._release()
-            raise ValueError(CLOSED)
-        return bins
+        """Bins on workers that the fit may use, made now if there are none. It needs its turn."""
+        members = supervisor.members
+        snapshot = supervisor.check_workers(())
+        for bins in sorted(self._binnings, key=lambda bins: -len(bins.tokens)):
+            present = bins.tokens.keys() & snapshot.workers.keys()
+            if present <= snapshot.allowed and not any(map(members.is_excluded, present)):
+                supervisor.link.keep("bins", bins.tokens, on_gone=partial(self._release, bins))
+                with self.watching(bins):
+                    supervisor.enlist(bins.tokens)
+                    supervisor.check_workers(bins.tokens)
+                    supervisor.drain(bins.tokens)
+                if bins.tokens.keys() <= members.snapshot.workers.keys():
+                    return bins
+        self._release_on(snapshot.allowed)  # first, as the new bins may need that memory
+        return self._bin(supervisor)
+
+    def grow(self, supervisor: Supervisor) -> None:
+        """Bin on all the workers that there are now. The old bins stay until that has worked."""
+        try:
+            bins = self._bin(supervisor)
+        except (WorkersLeft, ConnectionsLost):
+            raise
+        except (RuntimeError, OSError, MemoryError) as error:
+            self.may_grow = False
+            warn(f"The Dataset stays on its workers, as it could not be binned on more: {error}")
+        else:
+            self._release_on(supervisor.members.snapshot.allowed, but=bins)
 
     @contextmanager
     def watching(self, bins: _Bins) -> Iterator[None]:
@@ -148,48 +188,59 @@ class DaskHandle(Handle):
                 if self._data is None:
                     raise ValueError(CLOSED) from None
                 raise WorkersLost([WorkerLoss(gone.args[0], _RESTARTED)]) from None
-        except WorkersLost as lost:
-            if any(loss.worker in bins.tokens for loss in lost.losses):
-                self._release()
-            losses = [replace(loss, rows=bins.n_rows.get(loss.worker, 0)) for loss in lost.losses]
-            raise WorkersLost(losses) from None
+        except WorkersLeft as left:
+            if any(loss.worker in bins.tokens for loss in left.losses):
+                self._release(bins)
+            n_rows = bins.placement.n_rows
+            left.losses = [replace(loss, rows=n_rows[loss.worker]) for loss in left.losses]
+            raise
 
     def _borrow_client(self) -> AbstractContextManager[Client]:
         if self._client.status == "closed":
             raise ValueError("This Dataset is gone, as the Dask client that made it was closed.")
         return borrow_client(self._client)
 
-    def _release(self) -> None:
-        bins, self._bins = self._bins, None
-        if bins:
-            bins.release()
+    def _release(self, bins: _Bins) -> None:
+        with suppress(ValueError):  # Another thread may have done so.
+            self._binnings.remove(bins)
+        bins.release()
+
+    def _release_on(self, addresses: set[str], but: _Bins | None = None) -> None:
+        for bins in list(self._binnings):
+            if bins is not but and not addresses.isdisjoint(bins.tokens):
+                self._release(bins)
 
     def _bin(self, supervisor: Supervisor) -> _Bins:
         """One attempt. It computes all blocks anew, so that X and y come from one reading."""
         if self._data is None:
             raise ValueError(CLOSED)
         bins, device, n_jobs = _Bins(), self._execution.device, self._execution.n_jobs
+        started = monotonic()
 
-        def make_token(address: str) -> list[Future]:
-            bins.tokens[address] = supervisor.submit_to(address, token_key(bins.name, address), str)
-            return [bins.tokens[address]]
+        def make_token(address: str) -> None:
+            function = partial(hold_bins, bins.name, address)
+            bins.tokens[address] = supervisor.submit_to(address, "bins", function)
 
         try:
             with PersistedData(supervisor, {"": self._data}) as data:
                 launcher = DaskLauncher(supervisor, data, device, n_jobs)
                 function = partial(bin_rank, bins.name, self.params, device, n_jobs)
-                results, bins.notes = launcher.load_and_run(function, more_blocks=make_token)
+                results, bins.notes = launcher.load_and_run(function, make_token)
             first, *_ = results.values()
             if self._digest not in (None, first.digest):
                 raise Unrecoverable(DATA_CHANGED)
             for text in dict.fromkeys(text for one in results.values() for text in one.warnings):
                 warn(text)
+            bins.placement, bins.binning_seconds = launcher.placement, monotonic() - started
+            supervisor.link.keep("bins", bins.tokens, on_gone=partial(self._release, bins))
+            self._binnings.append(bins)
+            if self._data is None:  # Another thread has closed the Dataset meanwhile.
+                raise ValueError(CLOSED)
         except BaseException:
-            bins.release()
+            self._release(bins)
             raise
         assert first.summary is not None
         self.summary, self._digest = first.summary, first.digest
-        bins.n_rows = {address: result.n_given_rows for address, result in results.items()}
         return bins
 
 
@@ -204,39 +255,55 @@ class _HeldLauncher:
         execution: Execution,
         wants_digest: bool,
     ) -> None:
+        self.events = supervisor.events
         self._wants_digest = wants_digest  # whether the fit does, apart from its recovery
         self._handle, self._supervisor = handle, supervisor
         self._eval_sets, self._execution = eval_sets, execution
+        self._resizer = Resizer(supervisor, execution.device, execution.n_jobs)
         self.summaries: list[RankSummary] = []  # of the attempt that finished
 
     def run_attempt(self, job: Job, observer: Observer) -> Report:
         if not job.eval_names:  # The handle checks the bins, so recovery has nothing to compare.
             job = replace(job, wants_digest=self._wants_digest)
-        supervisor, data = self._supervisor, self._eval_sets
-        bins = self._handle.find_bins(supervisor)
-        with self._handle.watching(bins):
-            snapshot = data.load() if job.eval_names else supervisor.check_workers(bins.tokens)
-            _check_present(bins, snapshot)
-            placed = [assign_plans(plans, snapshot, list(bins.tokens)) for plans in data.plans]
-            execution, functions, blocks = self._execution, {}, {}
-            for address in bins.tokens:
-                sets = [
-                    [plan for plan, worker in zip(plans, workers, strict=True) if worker == address]
-                    for plans, workers in zip(data.plans, placed, strict=True)
-                ]
-                functions[address] = partial(
-                    train_on_held, bins.name, job, execution.device, execution.n_jobs, sets
-                )
-                blocks[address] = data.blocks_for(address, sets, snapshot)
-            results = supervisor.run_ranks(functions, blocks, snapshot.storing, observer)
+        handle, supervisor, resizer = self._handle, self._supervisor, self._resizer
+        if resizer.is_growing:
+            resizer.is_growing = False
+            handle.grow(supervisor)
+        resizer.may_grow = handle.may_grow
+        bins = handle.find_bins(supervisor)
+        with supervisor.members.excluding_culprits(), handle.watching(bins):
+            supervisor.enlist(bins.tokens)
+            functions, blocks = self._plan_ranks(job, bins)
+            self.events.record("phase", f"using the Dataset on {describe_workers(bins.tokens)}")
+            # A Dataset is as likely as not to be halfway through its use.
+            pace = Pace(job, bins.binning_seconds, later_seconds=handle.training_seconds)
+            resizer.begin(job, pace, bins.placement)
+            results = supervisor.run_ranks(functions, blocks, observer, resizer.after_round)
         self.summaries = [result.summary for result in results.values()]
         return join_results(results, bins.notes)
 
+    def _plan_ranks(
+        self, job: Job, bins: _Bins
+    ) -> tuple[dict[str, RankFunction[RankResult]], dict[str, list[Future]]]:
+        """Each rank's function, and its blocks of the eval sets."""
+        data, execution = self._eval_sets, self._execution
+        data.watched |= bins.tokens.keys()
+        snapshot = data.load() if job.eval_names else self._supervisor.members.snapshot
+        if not bins.tokens.keys() <= snapshot.workers.keys():
+            self._supervisor.check_workers(bins.tokens)
+        placed = [assign_plans(plans, snapshot, list(bins.tokens)) for plans in data.plans]
+        functions: dict[str, RankFunction[RankResult]] = {}
+        blocks = {}
+        for address in bins.tokens:
+            sets = [
+                [plan for plan, worker in zip(plans, workers, strict=True) if worker == address]
+                for plans, workers in zip(data.plans, placed, strict=True)
+            ]
+            functions[address] = partial(
+                train_on_held, bins.name, job, execution.device, execution.n_jobs, sets
+            )
+            blocks[address] = data.blocks_for(address, sets, snapshot)
+        return functions, blocks
+
     def recompute_data(self) -> None:
         self._eval_sets.release()
-
-
-def _check_present(bins: _Bins, snapshot: ClusterSnapshot) -> None:
-    """A snapshot lists only those departures that happened during this turn."""
-    if absent := [address for address in bins.tokens if address not in snapshot.workers]:
-        raise WorkersLost([WorkerLoss(address, _LEFT) for address in absent])

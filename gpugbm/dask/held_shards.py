@@ -2,18 +2,16 @@
 
 The bins are no Dask result, since Dask would spill or move them, and would compute a lost one again
 without the other ranks. The client holds a *token* for each worker instead: the future of a task
-that does nothing. The worker keeps its bins for as long as Dask keeps that token there. So they are
-freed whenever a result would be, as when the client lets go of it or dies.
+that runs until Dask cancels it, and then frees the bins. So they are freed whenever a result would
+be, as when the client lets go of it or dies. Adaptive scaling spares a worker with such a task.
 """
 
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from dask.typing import Key
-from distributed import Status, Worker
+from distributed import Status, get_worker, secede
 
 from gpugbm.cluster.gpus import releasing_gpu_memory
 from gpugbm.dask.alignment import PartitionPlan
@@ -24,8 +22,11 @@ from gpugbm.params import Params
 from gpugbm.training.binned_shard import BinnedShard, BinnedSummary
 
 _WATCH_SECONDS = 0.1  # between two looks at a token
+_ENDED = (Status.closing, Status.closed, Status.failed)
 
-_shards: dict[Key, BinnedShard] = {}  # by token; several workers may share one process
+# By the binning's name and the address, as several workers may share one process. A token makes the
+# list, and a rank adds the shard.
+_shards: dict[tuple[str, str], list[BinnedShard]] = {}
 
 
 class BinsGone(Exception):
@@ -36,13 +37,20 @@ class BinsGone(Exception):
 class BinResult:
     summary: BinnedSummary | None  # only rank 0 sends it, as all have the same
     digest: str
-    n_given_rows: int  # this rank's
     warnings: list[str]
 
 
-def token_key(name: str, address: str) -> Key:
-    """`name` stands for one binning of one Dataset."""
-    return f"gpugbm-bins-{name}", address
+def hold_bins(name: str, address: str) -> None:
+    """The token's task. `name` stands for one binning of one Dataset."""
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    held = _shards[name, address] = []
+    secede()
+    while task.state in ("executing", "long-running") and worker.status not in _ENDED:
+        time.sleep(_WATCH_SECONDS)
+    with releasing_gpu_memory():
+        del _shards[name, address]
+        held.clear()
 
 
 def bin_rank(
@@ -54,18 +62,17 @@ def bin_rank(
     channel: Channel,
     blocks: Blocks,
 ) -> BinResult:
-    """Bin this rank's partitions, and keep them. The worker's token must be among the blocks."""
+    """Bin this rank's partitions, and keep them. The worker's token must have been submitted."""
     with open_rank(channel, device_request, n_jobs) as rank:
         [partitions] = assemble_sets(plans, blocks)
         shard = BinnedShard(partitions, params, rank.device, rank.collective)
         digest = shard.digest(rank.device, rank.collective)
-    key = token_key(name, _address_of(channel))
-    _shards[key] = shard
-    threading.Thread(
-        target=_free_with_token, args=(channel.worker, key), name="gpugbm-bins", daemon=True
-    ).start()
+    while (held := _shards.get((name, _address_of(channel)))) is None:  # it may have yet to start
+        channel.token.raise_if_cancelled()
+        time.sleep(_WATCH_SECONDS)
+    held.append(shard)
     summary = shard.summary if channel.info.rank == 0 else None
-    return BinResult(summary, digest, shard.targets.n_rows, rank.warnings)
+    return BinResult(summary, digest, rank.warnings)
 
 
 def train_on_held(
@@ -90,18 +97,11 @@ def fetch_from_held(
 
 def _shard_of(name: str, channel: Channel) -> BinnedShard:
     address = _address_of(channel)
-    if (shard := _shards.get(token_key(name, address))) is None:
+    if not (held := _shards.get((name, address))):
         raise BinsGone(address)
-    return shard
+    return held[0]
 
 
 def _address_of(channel: Channel) -> str:
     """As the scheduler knows it. A worker may listen at another."""
     return channel.info.addresses[channel.info.rank]
-
-
-def _free_with_token(worker: Worker, key: Key) -> None:
-    while key in worker.state.tasks and worker.status != Status.closed:
-        time.sleep(_WATCH_SECONDS)
-    with releasing_gpu_memory():
-        del _shards[key]

@@ -1,19 +1,22 @@
 """Runs one attempt at a fit: it gives each worker its partitions, and joins the ranks' results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from distributed import Future
 
-from gpugbm.cluster.placement import explain_imbalance, place_partitions
-from gpugbm.cluster.recovery import WorkersLost
+from gpugbm.cluster.placement import Placement, explain_imbalance, place_partitions
+from gpugbm.cluster.recovery import Interrupted, WorkersLeft
+from gpugbm.cluster.scaling import Pace
 from gpugbm.dask.alignment import PartitionPlan
 from gpugbm.dask.messages import Result
 from gpugbm.dask.persisted_data import PersistedData
+from gpugbm.dask.resizing import Resizer, keep_to_gpus
 from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import Supervisor
-from gpugbm.dask.worker import RankResult, train_rank
+from gpugbm.dask.worker import RankFunction, RankResult, train_rank
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, Observer
 from gpugbm.notices import warn
@@ -26,41 +29,69 @@ class DaskLauncher:
     def __init__(
         self, supervisor: Supervisor, data: PersistedData, device: str, n_jobs: int | None
     ) -> None:
+        self.events = supervisor.events
         self._supervisor = supervisor
         self._data = data
         self._device = device
         self._n_jobs = n_jobs
         # Each worker's partitions in the latest attempt: the training set's, then each eval set's.
         self._assignments: dict[str, list[list[PartitionPlan]]] = {}
+        self._resizer = Resizer(supervisor, device, n_jobs)
 
     def run_attempt(self, job: Job, observer: Observer) -> Report:
         function = partial(train_rank, job, self._device, self._n_jobs)
-        return join_results(*self.load_and_run(function, observer))
+        with self._attempting():
+            functions, blocks, notes = self._load(function)
+            self._resizer.begin(job, Pace(job), self.placement)
+            after_round = self._resizer.after_round
+            return join_results(
+                self._supervisor.run_ranks(functions, blocks, observer, after_round), notes
+            )
 
     def load_and_run(
-        self,
-        function: Callable[..., Result],
-        observer: Observer | None = None,
-        more_blocks: Callable[[str], list[Future]] = lambda address: [],
+        self, function: Callable[..., Result], before: Callable[[str], object]
     ) -> tuple[dict[str, Result], list[str]]:
-        """Run a rank on each worker that gets rows. Returns their results by address, and notes.
+        """Run ranks that do not train. Returns their results by address, and notes.
 
         `function` takes the worker's plans for each set, and then a `RankFunction`'s arguments.
-        `more_blocks` gives a worker's address the futures that its rank needs besides the data.
+        `before` is first called with each rank's address.
         """
+        with self._attempting():
+            functions, blocks, notes = self._load(function)
+            for address in functions:
+                before(address)
+            return self._supervisor.run_ranks(functions, blocks), notes
+
+    @property
+    def placement(self) -> Placement:
+        """Of the training set, in the latest attempt."""
+        placed = [
+            (plan.n_rows, at) for at in self._assignments for plan in self._training_plans(at)
+        ]
+        return Placement([size for size, _ in placed], [address for _, address in placed])
+
+    @contextmanager
+    def _attempting(self) -> Iterator[None]:
         try:
-            snapshot = self._data.load()
-            notes = self._assign_partitions(snapshot)
-            self._data.watched |= self._assignments.keys()
-            functions = {at: partial(function, sets) for at, sets in self._assignments.items()}
-            blocks = {
-                at: self._data.blocks_for(at, sets, snapshot) + more_blocks(at)
-                for at, sets in self._assignments.items()
-            }
-            return self._supervisor.run_ranks(functions, blocks, snapshot.storing, observer), notes
-        except WorkersLost as lost:
-            losses = [replace(loss, rows=self._n_rows_on(loss.worker)) for loss in lost.losses]
-            raise WorkersLost(losses) from None
+            with self._supervisor.members.excluding_culprits():
+                yield
+        except WorkersLeft as left:
+            n_rows = self.placement.n_rows
+            left.losses = [replace(loss, rows=n_rows[loss.worker]) for loss in left.losses]
+            raise
+
+    def _load(
+        self, function: Callable[..., Result]
+    ) -> tuple[dict[str, RankFunction[Result]], dict[str, list[Future]], list[str]]:
+        """For each worker that gets rows, its rank's function and blocks; and notes."""
+        snapshot = self._data.load()
+        notes = self._assign_partitions(snapshot)
+        self._supervisor.enlist(self._assignments)
+        self._data.watched |= self._assignments.keys()
+        assigned = self._assignments.items()
+        blocks = {at: self._data.blocks_for(at, sets, snapshot) for at, sets in assigned}
+        self.events.record("phase", f"binning on {describe_workers(self._assignments)}")
+        return {at: partial(function, sets) for at, sets in assigned}, blocks, notes
 
     def drop_rows_of(self, worker: str) -> None:
         self._data.drop(worker, {plan.index for plan in self._training_plans(worker)})
@@ -76,14 +107,13 @@ class DaskLauncher:
     def _training_plans(self, worker: str) -> list[PartitionPlan]:
         return self._assignments[worker][0] if worker in self._assignments else []
 
-    def _n_rows_on(self, worker: str) -> int:
-        return sum(plan.n_rows for plan in self._training_plans(worker))
-
     def _assign_partitions(self, snapshot: ClusterSnapshot) -> list[str]:
         """Give every partition to a worker, and return notes for the report."""
         sets = self._data.plans
         workers, notes = self._choose_workers(snapshot)
-        training_placement = assign_plans(sets[0], snapshot, workers)
+        training_placement = assign_plans(
+            sets[0], snapshot, workers, evenly=self._supervisor.has_trained
+        )
         training_workers = sorted(set(training_placement))  # eval sets go only to these
         self._assignments = {address: [[] for _ in sets] for address in training_workers}
         for number, plans in enumerate(sets):
@@ -98,23 +128,19 @@ class DaskLauncher:
 
     def _choose_workers(self, snapshot: ClusterSnapshot) -> tuple[list[str], list[str]]:
         """The workers that may be given partitions, and notes on why the others may not."""
-        statuses = snapshot.workers
-        usable = self._supervisor.versions.matching(snapshot.running)
-        if not usable:
-            raise ConnectionError(f"the scheduler cannot reach {', '.join(snapshot.running)}")
-        # A worker that is running but not usable has not said which version it has.
-        states = {at: statuses[at].state for at in statuses}
-        states |= dict.fromkeys(snapshot.running, "silent")
-        notes = [f"{at} was left out, as it was {states[at]}" for at in statuses.keys() - usable]
+        members = self._supervisor.members
+        usable, notes = members.usable(), members.explain_unusable()
+        if not usable:  # The last one has gone since the data was loaded.
+            raise Interrupted
         holders = {at for plan in self._data.plans[0] for at in snapshot.holders[plan.keys[0]]}
-        with_gpu = [address for address in usable if statuses[address].has_gpu]
-        if self._device == "cpu" or not holders <= set(with_gpu):
-            return usable, notes
-        # All rows are on workers with GPUs, and stay among them. Each level of a tree waits for the
-        # slowest rank, and a single rank on a CPU would rule out NCCL.
-        if n_without := len(usable) - len(with_gpu):
+        chosen = keep_to_gpus(usable, holders, snapshot, self._device)
+        if n_without := len(usable) - len(chosen):
             notes.append(f"no rows were moved from the GPUs to the {n_without} workers without one")
-        return with_gpu, notes
+        return chosen, notes
+
+
+def describe_workers(addresses: Collection[str]) -> str:
+    return f"{len(addresses)} workers" if len(addresses) > 1 else next(iter(addresses))
 
 
 def name_sets(job: Job, eval_data: Sequence[Partition]) -> dict[str, Partition]:
@@ -123,11 +149,15 @@ def name_sets(job: Job, eval_data: Sequence[Partition]) -> dict[str, Partition]:
 
 
 def assign_plans(
-    plans: Sequence[PartitionPlan], snapshot: ClusterSnapshot, workers: Sequence[str]
+    plans: Sequence[PartitionPlan],
+    snapshot: ClusterSnapshot,
+    workers: Sequence[str],
+    *,
+    evenly: bool = False,
 ) -> list[str]:
     """One of these workers for each of a set's partitions."""
     holders = [snapshot.holders[plan.keys[0]] for plan in plans]
-    return place_partitions([plan.n_rows for plan in plans], holders, workers)
+    return place_partitions([plan.n_rows for plan in plans], holders, workers, evenly=evenly)
 
 
 def join_results(results: Mapping[str, RankResult], notes: Sequence[str]) -> Report:

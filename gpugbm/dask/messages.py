@@ -1,6 +1,6 @@
 """What the ranks and the client tell each other during an attempt.
 
-A rank sends these through its `channel`, the scheduler relays them unread, and the `supervisor`
+A rank sends these through its `channel`, the scheduler relays them unread, and `attempt`
 handles them. The client never speaks first: all that it sends are answers to a `Query`.
 """
 
@@ -24,6 +24,7 @@ class RankInfo:
     addresses: tuple[str, ...]  # of all ranks' workers, in the order of the ranks
     rank: int
     timeout: float  # the estimator's, in seconds
+    is_exclusive: bool  # If not, another fit's rank may be running on the same worker.
 
 
 @dataclass(frozen=True)
@@ -115,3 +116,4 @@ class Disconnected(Message):
     """A connection to another rank broke, most likely because that rank failed or died."""
 
     reason: str
+    unreachable: str | None = None  # the worker that it could not connect to for a whole timeout

@@ -15,7 +15,7 @@ from typing import Self
 from dask.typing import Key
 from distributed import Future
 
-from gpugbm.cluster.recovery import DATA_CHANGED, Unrecoverable
+from gpugbm.cluster.recovery import DATA_CHANGED, DataGone, Interrupted, Unrecoverable
 from gpugbm.dask.alignment import (
     PartitionPlan,
     arguments_of,
@@ -30,6 +30,7 @@ from gpugbm.dask.supervisor import Supervisor
 from gpugbm.data.partition import Partition
 from gpugbm.training.memory import megabytes
 
+_STEP = "compute the data"
 _FAILED = ("error", "cancelled")  # statuses of a future
 # Of a worker's memory limit: the most that a rank's inputs may take, and its per-row arguments.
 _INPUT_SHARE, _PER_ROW_SHARE = 0.7, 0.7
@@ -60,6 +61,8 @@ class PersistedData:
         self._counted_lengths: dict[Key, int] = {}  # as tasks found them
         # The latest worker whose rows were dropped. Rows that are found to be gone count as its.
         self._dropped_worker: str | None = None
+        self._confined_to: list[str] | None = None  # the workers that may compute the blocks
+        self._name = uuid.uuid4().hex
         self._references: list[Future] = []  # from `blocks_for`, since the latest `load`
 
     def __enter__(self) -> Self:
@@ -74,15 +77,15 @@ class PersistedData:
         Raises `WorkersLost` if a worker that computes or holds the data is lost meanwhile.
         """
         self._release_references()
-        while not self._supervisor.check_versions(self._supervisor.check_workers(self.watched)):
-            pass  # this ends, as each worker has a deadline for its answer
+        self._supervisor.await_workers(self.watched)
+        self._supervisor.events.record("phase", "loading the data")
         if not self.blocks:
             self._persist()
         summaries = self._start_summaries()
         try:
             while True:
                 snapshot = self._poll(summaries)
-                if snapshot and self._gather_and_plan(summaries):
+                if snapshot and self._gather_and_plan(summaries, snapshot):
                     return snapshot
         finally:
             for summary in summaries.values():
@@ -115,7 +118,7 @@ class PersistedData:
         name = f"{REFERENCE_PREFIX}{uuid.uuid4().hex}"
         origin = Origin(name, sum(map(len, self.plans)), ())
         references = [
-            self._supervisor.submit(
+            self._supervisor.link.submit(
                 partial(hold_for_rank, origin=origin, key=(name, key)),
                 self.blocks[key],
                 key=(name, key),
@@ -137,7 +140,8 @@ class PersistedData:
         self._release_references()
         for block in self.blocks.values():
             block.release()
-        self.blocks, self.plans, self._counted_lengths = {}, [], {}
+        self.blocks.clear()
+        self.plans, self._counted_lengths = [], {}
 
     def _release_references(self) -> None:
         while self._references:
@@ -151,12 +155,15 @@ class PersistedData:
         }
         collections = [argument.collection for argument in arguments.values()]
         are_features = [name == "X" for _, name in arguments]
-        computed = compute_blocks(self._supervisor.client, collections, are_features)
+        self._confined_to = self._supervisor.members.for_data()
+        client = self._supervisor.client
+        computed = compute_blocks(client, collections, are_features, self._confined_to)
         for (field, argument), blocks in zip(arguments.items(), computed, strict=True):
             self.blocks |= {block.key: block for block in blocks}
             self._keys[field] = [block.key for block in blocks]
             if argument.lengths is not None:
                 self._declared_lengths |= zip(self._keys[field], argument.lengths, strict=True)
+        self._supervisor.link.keep(self._name, self.blocks, on_gone=self.release)
 
     def _start_summaries(self) -> dict[Key, Future]:
         """Start a task for each block whose length is unknown, or whose index is to be compared.
@@ -166,7 +173,7 @@ class PersistedData:
         fields = [(prefix, name) for prefix, names in self._compared.items() for name in names]
         indexed = set() if self.plans else {key for field in fields for key in self._keys[field]}
         return {
-            key: self._supervisor.submit(summarise_rows, block, key in indexed)
+            key: self._supervisor.link.submit(summarise_rows, block, key in indexed)
             for key, block in self.blocks.items()
             if key in indexed or key not in self._declared_lengths
         }
@@ -179,7 +186,11 @@ class PersistedData:
         failed = {key: future for key, future in futures if future.status in _FAILED}
         snapshot = self._supervisor.check_workers(self.watched, wanted, wait=not failed)
         self.watched = snapshot.computing | snapshot.storing
-        self._supervisor.detector.check_can_start(snapshot, snapshot.computing)
+        if snapshot.unrunnable and self._has_outlived_its_workers(snapshot):
+            self.release()
+            raise Interrupted
+        self._supervisor.check_tasks(snapshot, _STEP)
+        self._supervisor.detector.check_progress(_STEP, snapshot.computing, snapshot.n_unfinished)
         # A worker that has just joined with another version may be why a task failed.
         if not self._supervisor.check_versions(snapshot):
             return None
@@ -190,19 +201,22 @@ class PersistedData:
         is_loaded = all(key in snapshot.holders for key in wanted)
         return snapshot if snapshot.running and is_loaded else None
 
+    def _has_outlived_its_workers(self, snapshot: ClusterSnapshot) -> bool:
+        """Whether the blocks are confined to workers that others have all replaced."""
+        if self._confined_to is None or self.dropped_rows or not snapshot.running:
+            return False
+        return set(self._confined_to).isdisjoint(snapshot.running)
+
     def _still_needed(self, summaries: Mapping[Key, Future]) -> dict[Key, Future]:
         """The summaries of the blocks that have not been dropped."""
         return {key: summaries[key] for key in self.blocks if key in summaries}
 
-    def _gather_and_plan(self, summaries: Mapping[Key, Future]) -> bool:
+    def _gather_and_plan(self, summaries: Mapping[Key, Future], snapshot: ClusterSnapshot) -> bool:
         """Learn the blocks' lengths and make the plans. False if a worker failed to answer."""
-        client, timeout = self._supervisor.client, self._supervisor.timeout
-        gathered: dict[Key, RowSummary] = {}
-        if wanted := self._still_needed(summaries):
-            try:
-                gathered = client.sync(client.gather, wanted, callback_timeout=timeout)
-            except TimeoutError:
-                return False
+        wanted = self._still_needed(summaries)
+        gathered = self._supervisor.gather(wanted, snapshot, _STEP) if wanted else {}
+        if gathered is None:
+            return False
         for key, summary in gathered.items():
             if self._counted_lengths.setdefault(key, summary.n_rows) != summary.n_rows:
                 raise Unrecoverable(DATA_CHANGED)
@@ -235,7 +249,7 @@ class PersistedData:
     def _error_for(self, key: Key, failed: Future) -> BaseException:
         """What to raise for the block `key`. `failed` is the block itself, or its summary."""
         if failed.status == "cancelled":
-            return Unrecoverable(
+            return DataGone(
                 f"the block {key!r} is gone and cannot be computed again, as it was "
                 "scattered or cancelled; load the data through tasks, or replicate it"
             )

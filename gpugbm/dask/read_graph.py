@@ -40,11 +40,15 @@ _MOST_SOURCES = 4
 
 
 def compute_blocks(
-    client: Client, collections: Sequence[Any], are_features: Sequence[bool]
+    client: Client,
+    collections: Sequence[Any],
+    are_features: Sequence[bool],
+    workers: Sequence[str] | None = None,
 ) -> list[list[Future]]:
     """Start to compute the collections together. Returns each one's blocks, in order.
 
-    A lazy block of features becomes a `StoredBlock`.
+    A lazy block of features becomes a `StoredBlock`. `workers` confines the tasks that have no
+    restriction of their own.
     """
     graph = _Graph()
     keys = persist_together(collections, graph.add)
@@ -52,7 +56,8 @@ def compute_blocks(
     keys = [graph.name_outputs(own, role) for own, role in zip(keys, roles, strict=True)]
     # Features come first, so that the groups are X's partitions, and y joins them where it can.
     graph.form_groups(keys[at] for at in sorted(range(len(keys)), key=lambda at: roles[at]))
-    return [list(futures) for futures in client.get(graph.fuse(keys), keys, sync=False)]
+    computed = client.get(graph.fuse(keys), keys, workers=workers, sync=False)
+    return [list(futures) for futures in computed]
 
 
 class _Graph:

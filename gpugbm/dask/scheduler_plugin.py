@@ -1,179 +1,76 @@
-"""The scheduler's part of a fit, and the requests by which the client and the ranks use it.
+"""The scheduler's part of a fit: it answers the requests of `scheduler_requests`.
 
-The plugin lets one fit run at a time, relays messages between its client and its ranks, and tells
-the client which workers are alive. This is the scheduler's work because the client may have no
-route to the workers, and because the scheduler is the first to hear of a death, the client's
-included. The plugin is installed for the first fit in the queue, and removes itself after the last.
-
-Messages pass through as bytes, so the scheduler imports nothing that they contain.
+The plugin keeps fits off each other's workers, relays messages between a client and its ranks,
+tells the client which workers are alive, and tells adaptive scaling what the fits need. This is the
+scheduler's work because the client may have no route to the workers, and because the scheduler is
+the first to hear of a death, the client's included. The plugin is installed for the first fit in
+the queue, and removes itself after the last.
 """
 
 import asyncio
 import pickle
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from time import monotonic
+from types import MethodType
+from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.metrics import time
+from distributed.scheduler import WorkerState
 
-from gpugbm.dask.snapshot import ClusterSnapshot, take_snapshot
+from gpugbm.dask import scheduler_requests as requests
+from gpugbm.dask.fit_queue import QueuedFit, fits_ahead, wait_for_event
+from gpugbm.dask.scheduler_requests import CLIENT, PLUGIN_NAME, Request, Ticket, Turn
+from gpugbm.dask.snapshot import (
+    EVICTION_REASON,
+    ClusterSnapshot,
+    allowed_workers,
+    explain_departure,
+    take_snapshot,
+    worker_names,
+)
 
-Answer = TypeVar("Answer")
-
-CLIENT = -1  # as a recipient of messages; any other recipient is a rank
-_NAME = "gpugbm"  # of the plugin and of its handler
-# A client whose machine is cut off closes no connection. It loses its turn after this long.
+# A client whose machine is cut off closes no connection. After this long, it loses its turn to a
+# fit that waits.
 _CLIENT_SILENCE_SECONDS = 120.0
-_EVICTION_REASON = "gpugbm-worker-silent"
+# A client that has lost its connection notices at its next heartbeat, and opens another. For this
+# long, its fit's data is kept.
+_RECONNECTION_SECONDS = 15.0
 _KILL_SECONDS = 1.0
 # Looking this often finds a computed key sooner than Dask's batched reports would tell the client.
 _KEY_POLL_SECONDS = 0.002
 
 
-@dataclass(frozen=True)
-class Turn:
-    has_come: bool  # whether the fit is first in the queue, and so may run
+def enqueue_fit(ticket: Ticket, dask_scheduler: Scheduler) -> Turn | None:
+    """Add a fit to the queue, installing the plugin if need be. For `Client.run_on_scheduler`.
 
-
-@dataclass(frozen=True)
-class Payloads:
-    messages: list[bytes]  # pickled, in the order in which they were posted
-
-
-@dataclass(frozen=True)
-class NextAttempt:
-    number: int
-
-
-class Request(Generic[Answer]):
-    """What a client or a rank asks of the plugin, by `send_request`, about one fit."""
-
-    def pickle_answer(self, answer: Answer) -> bytes:
-        """As `pickle.dumps`, but lets mypy check that the answer is of this request's type."""
-        return pickle.dumps(answer)
-
-
-@dataclass(frozen=True)
-class AwaitTurn(Request[Turn]):
-    """Answered as soon as it is the fit's turn, or after the wait."""
-
-    wait_seconds: float
-
-
-@dataclass(frozen=True)
-class PostMessages(Request[None]):
-    """Queue messages for their recipients, unless the attempt is over."""
-
-    attempt: int
-    messages: Sequence[tuple[int, bytes]]  # each recipient, and its pickled message
-
-
-@dataclass(frozen=True)
-class FetchMessages(Request[Payloads | None]):
-    """Answered as soon as there are messages, or after the wait. None means the attempt is over."""
-
-    attempt: int
-    recipient: int
-    n_received: int  # the messages that the recipient has had already in this attempt
-    wait_seconds: float
-
-
-@dataclass(frozen=True)
-class EndAttempt(Request[NextAttempt]):
-    """Discard the current attempt's messages. Its ranks cancel themselves when they next fetch."""
-
-
-@dataclass(frozen=True)
-class GetSnapshot(Request[ClusterSnapshot]):
-    """Answered as soon as the keys are in memory and some worker is running, or after the wait."""
-
-    keys: Sequence[Key]
-    wait_seconds: float
-
-
-@dataclass(frozen=True)
-class EvictWorker(Request[None]):
-    """Remove a frozen worker, and have its nanny replace it, as Dask would do after minutes."""
-
-    address: str
-
-
-@dataclass(frozen=True)
-class EndFit(Request[None]):
-    """End any attempt and leave the queue, so that the next fit has its turn."""
-
-
-def enqueue_fit(fit_id: str, client_id: str, dask_scheduler: Scheduler) -> Turn:
-    """Add a fit to the queue, installing the plugin if need be. For `Client.run_on_scheduler`."""
-    plugin = dask_scheduler.plugins.get(_NAME) or FitQueuePlugin(dask_scheduler)
+    Returns None if the client has yet to connect again.
+    """
+    if ticket.client_id not in dask_scheduler.clients:
+        return None
+    plugin = dask_scheduler.plugins.get(PLUGIN_NAME) or FitQueuePlugin(dask_scheduler)
     assert isinstance(plugin, FitQueuePlugin)
-    fit = plugin.fits[fit_id] = _QueuedFit(client_id)
-    if len(plugin.fits) == 1:
-        fit.turn.set()
-    return Turn(fit.turn.is_set())
+    return plugin.check_turn(plugin.fits.setdefault(ticket.fit_id, QueuedFit(ticket)))
 
 
-async def send_request(scheduler: Any, fit_id: str, request: Request[Answer]) -> Answer | None:
-    """Return the plugin's answer, or None if the fit is no longer in its queue.
-
-    This runs on the event loop of a client or a worker, and takes that one's `scheduler` attribute.
-    """
-    handler = getattr(scheduler, _NAME)
-    answer = await handler(fit_id=fit_id, pickled=pickle.dumps(request))
-    return pickle.loads(answer) if answer else None
+# The scheduler's handlers are not the plugin's methods, as Dask would keep each plugin in a cache.
 
 
-class _MessageQueue:
-    """One recipient's messages. Each stays until a later fetch counts it as received.
-
-    A fetch whose answer was lost can therefore be repeated.
-    """
-
-    def __init__(self) -> None:
-        self.messages: list[bytes] = []
-        self.n_discarded = 0
-        self.changed = asyncio.Event()  # ends the wait of a fetch
-
-    async def fetch(self, n_received: int, wait_seconds: float) -> list[bytes]:
-        del self.messages[: n_received - self.n_discarded]
-        self.n_discarded = n_received
-        if not self.messages:
-            await _wait(self.changed, wait_seconds)
-        self.changed.clear()
-        return list(self.messages)
+async def _handle_request(scheduler: Scheduler, fit_id: str, pickled: bytes) -> bytes | None:
+    plugin = scheduler.plugins.get(PLUGIN_NAME)
+    if not isinstance(plugin, FitQueuePlugin) or fit_id not in plugin.fits:
+        return None
+    return await plugin.answer(plugin.fits[fit_id], pickle.loads(pickled))
 
 
-@dataclass(eq=False)
-class _QueuedFit:
-    client_id: str
-    turn: asyncio.Event = field(default_factory=asyncio.Event)
-    attempt: int = 0  # the current one; the ranks of any other are told that it is over
-    queues: dict[int, _MessageQueue] = field(default_factory=lambda: defaultdict(_MessageQueue))
-    departed: dict[str, str] = field(default_factory=dict)  # for the next snapshot
-
-    def post(self, request: PostMessages) -> None:
-        if request.attempt == self.attempt:
-            for recipient, message in request.messages:
-                self.queues[recipient].messages.append(message)
-                self.queues[recipient].changed.set()
-
-    async def fetch(self, request: FetchMessages) -> Payloads | None:
-        if request.attempt != self.attempt:
-            return None
-        queue = self.queues[request.recipient]
-        messages = await queue.fetch(request.n_received, request.wait_seconds)
-        return Payloads(messages) if request.attempt == self.attempt else None
-
-    def end_attempt(self) -> NextAttempt:
-        self.attempt += 1
-        for queue in self.queues.values():
-            queue.changed.set()
-        self.queues.clear()
-        return NextAttempt(self.attempt)
+def _adaptive_target(scheduler: Scheduler, target_duration: float | None = None) -> int:
+    """Dask counts the work of tasks that wait. It would count none for a rank."""
+    plugin = scheduler.plugins[PLUGIN_NAME]
+    assert isinstance(plugin, FitQueuePlugin)
+    wanted = [fit.n_wanted for fit in plugin.fits.values()]
+    return max(plugin.dask_target(target_duration=target_duration), *wanted)
 
 
 class FitQueuePlugin(SchedulerPlugin):
@@ -181,53 +78,98 @@ class FitQueuePlugin(SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.fits: dict[str, _QueuedFit] = {}  # by id, in the order of their turns
-        scheduler.add_plugin(self, name=_NAME)
-        scheduler.handlers[_NAME] = self._handle
+        self.fits: dict[str, QueuedFit] = {}  # by id, in the order in which they came
+        self.dask_target = scheduler.handlers["adaptive_target"]
+        scheduler.add_plugin(self, name=PLUGIN_NAME)
+        scheduler.handlers[PLUGIN_NAME] = MethodType(_handle_request, scheduler)
+        scheduler.handlers["adaptive_target"] = MethodType(_adaptive_target, scheduler)
 
-    async def _handle(self, fit_id: str, pickled: bytes) -> bytes | None:
-        fit = self.fits.get(fit_id)
-        if fit is None:
-            return None
-        request: Request[Any] = pickle.loads(pickled)
+    async def answer(self, fit: QueuedFit, request: Request[Any]) -> bytes | None:
         match request:
-            case AwaitTurn():
-                return request.pickle_answer(await self._await_turn(fit, request.wait_seconds))
-            case FetchMessages():
+            case requests.FetchMessages(recipient=party) | requests.PostMessages(sender=party) if (
+                party != CLIENT
+            ):
+                if _is_abandoned(fit):
+                    self._end_fits([fit])
+                    return None
+            case _:
+                fit.asked_at = monotonic()
+        match request:
+            case requests.AwaitTurn():
+                await wait_for_event(fit.turn, request.wait_seconds)
+                return request.pickle_answer(self.check_turn(fit)) if self._has(fit) else None
+            case requests.FetchMessages():
                 return request.pickle_answer(await fit.fetch(request))
-            case GetSnapshot():
+            case requests.GetSnapshot():
                 return request.pickle_answer(await self._snapshot(fit, request))
-            case EndAttempt():
-                return request.pickle_answer(fit.end_attempt())
-            case PostMessages():
+            case requests.ExplainDepartures():
+                found = {at: explain_departure(self.scheduler, at) for at in request.addresses}
+                return request.pickle_answer(found)
+            case requests.ReclaimKeys():
+                return request.pickle_answer(self._reclaim(fit, request.keys))
+            case requests.PostMessages():
                 fit.post(request)
-            case EvictWorker():
+            case requests.EndAttempt():
+                fit.end_attempt(request.attempt)
+            case requests.LogEvent():
+                self._log(fit, request)
+            case requests.ReserveWorkers():
+                fit.reserved, fit.n_wanted = request.addresses, request.n_wanted
+            case requests.KeepKeys():
+                fit.keys = request.keys
+            case requests.EvictWorker():
                 await self._evict(request.address)
-            case EndFit():
+            case requests.EndFit():
                 self._end_fits([fit])
             case _:
                 raise TypeError(f"unknown request {request!r}")
         return None
 
-    async def _await_turn(self, fit: _QueuedFit, wait_seconds: float) -> Turn:
-        """A fit that waits also checks that the client of the running fit is still there."""
-        await _wait(fit.turn, wait_seconds)
-        first = next(iter(self.fits.values()), fit)
-        client = self.scheduler.clients.get(first.client_id)
-        if first is not fit and (not client or time() - client.last_seen > _CLIENT_SILENCE_SECONDS):
-            self._end_fits([first])
-        return Turn(fit.turn.is_set())
+    def check_turn(self, fit: QueuedFit) -> Turn:
+        """A fit that waits also checks that the clients of those ahead are still there."""
+        if fit.turn.is_set():
+            return Turn({})
+        if fit.ticket.is_exclusive:
+            self._end_fits([one for one in self._ahead_of(fit) if self._is_client_gone(one)])
+        return Turn({one.ticket.fit_id: one.activity for one in self._ahead_of(fit)})
 
-    async def _snapshot(self, fit: _QueuedFit, request: GetSnapshot) -> ClusterSnapshot:
-        tasks = self.scheduler.tasks
-        awaited, deadline = list(request.keys), time() + request.wait_seconds
-        while (awaited or not self.scheduler.running) and time() < deadline:
+    def _has(self, fit: QueuedFit) -> bool:
+        return self.fits.get(fit.ticket.fit_id) is fit
+
+    def _ahead_of(self, fit: QueuedFit) -> list[QueuedFit]:
+        return fits_ahead(fit, list(self.fits.values()), worker_names(self.scheduler))
+
+    def _is_client_gone(self, fit: QueuedFit) -> bool:
+        client = self.scheduler.clients.get(fit.ticket.client_id)
+        is_silent = not client or time() - client.last_seen > _CLIENT_SILENCE_SECONDS
+        return is_silent or _is_abandoned(fit)
+
+    async def _snapshot(self, fit: QueuedFit, request: requests.GetSnapshot) -> ClusterSnapshot:
+        scheduler, tasks = self.scheduler, self.scheduler.tasks
+
+        def has_worker() -> bool:
+            allowed = allowed_workers(fit.ticket.workers, worker_names(scheduler))
+            return any(worker.address in allowed for worker in scheduler.running)
+
+        awaited, deadline = list(request.keys), monotonic() + request.wait_seconds
+        while monotonic() < deadline and (awaited or not has_worker()):
             if awaited and awaited[-1] in tasks and tasks[awaited[-1]].who_has:
                 awaited.pop()
             else:
                 await asyncio.sleep(_KEY_POLL_SECONDS)
-        departed, fit.departed = fit.departed, {}
-        return take_snapshot(self.scheduler, request.keys, departed)
+        return take_snapshot(scheduler, request.keys, fit.ticket.workers)
+
+    def _log(self, fit: QueuedFit, request: requests.LogEvent) -> None:
+        if request.number >= fit.n_events:
+            fit.n_events, fit.activity = request.number + 1, request.event["message"]
+            self.scheduler.log_event(PLUGIN_NAME, {"fit": fit.ticket.fit_id, **request.event})
+
+    def _reclaim(self, fit: QueuedFit, keys: Sequence[Key]) -> bool:
+        has_all = all(key in self.scheduler.tasks for key in keys)
+        if has_all:
+            self.scheduler.client_desires_keys(keys, fit.ticket.client_id)
+        _release_kept(self.scheduler, _keeper_of(fit))
+        return has_all
 
     async def _evict(self, address: str) -> None:
         worker = self.scheduler.workers.get(address)
@@ -235,38 +177,65 @@ class FitQueuePlugin(SchedulerPlugin):
             return
         # A worker that is told to close would, if it woke, take its nanny along.
         await self.scheduler.remove_worker(
-            address, close=not worker.nanny, stimulus_id=_EVICTION_REASON
+            address, close=not worker.nanny, stimulus_id=EVICTION_REASON
         )
         if worker.nanny:
             with suppress(Exception):  # the whole machine may be frozen
                 async with asyncio.timeout(2 * _KILL_SECONDS):
                     nanny = self.scheduler.rpc(worker.nanny)
-                    await nanny.kill(reason=_EVICTION_REASON, timeout=_KILL_SECONDS)
+                    await nanny.kill(reason=EVICTION_REASON, timeout=_KILL_SECONDS)
 
-    def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        self._end_fits([fit for fit in self.fits.values() if fit.client_id == client])
-
-    def remove_worker(
-        self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **more: Any
-    ) -> None:
-        for fit in self.fits.values():
-            if fit.turn.is_set():
-                fit.departed[worker] = stimulus_id
-                # A client whose fetch returns no messages asks for a snapshot at once.
-                fit.queues[CLIENT].changed.set()
-
-    def _end_fits(self, fits: list[_QueuedFit]) -> None:
+    def _end_fits(self, fits: list[QueuedFit]) -> None:
         for fit in fits:
             fit.end_attempt()
-        self.fits = {fit_id: fit for fit_id, fit in self.fits.items() if fit not in fits}
-        if self.fits:
-            next(iter(self.fits.values())).turn.set()
-        elif self.scheduler.plugins.get(_NAME) is self:
-            self.scheduler.remove_plugin(_NAME)
-            del self.scheduler.handlers[_NAME]
+            del self.fits[fit.ticket.fit_id]
+        for fit in self.fits.values():
+            if not self._ahead_of(fit):
+                fit.turn.set()
+        if not self.fits and self.scheduler.plugins.get(PLUGIN_NAME) is self:
+            self.scheduler.remove_plugin(PLUGIN_NAME)
+            del self.scheduler.handlers[PLUGIN_NAME]
+            self.scheduler.handlers["adaptive_target"] = self.dask_target
+
+    # Dask calls the rest.
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        """Dask releases a client's results right after this event, and before `remove_client`."""
+        if not isinstance(msg, dict) or msg.get("action") != "remove-client":
+            return
+        for fit in self.fits.values():
+            keys = [key for key in fit.keys if key in self.scheduler.tasks]
+            if fit.ticket.client_id == topic and keys:
+                self.scheduler.client_desires_keys(keys, _keeper_of(fit))
+                asyncio.get_running_loop().call_later(
+                    _RECONNECTION_SECONDS, _release_kept, self.scheduler, _keeper_of(fit)
+                )
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        self._end_fits([fit for fit in self.fits.values() if fit.ticket.client_id == client])
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **more: Any) -> None:
+        for fit in self.fits.values():
+            # A client whose fetch returns no messages asks for a snapshot at once.
+            fit.queues[CLIENT].changed.set()
+
+    def valid_workers_downscaling(
+        self, scheduler: Scheduler, workers: list[WorkerState]
+    ) -> list[WorkerState]:
+        reserved = {address for fit in self.fits.values() for address in fit.reserved}
+        return [worker for worker in workers if worker.address not in reserved]
 
 
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
+def _is_abandoned(fit: QueuedFit) -> bool:
+    """Whether its client has stopped supervising it, as one does that is stuck in a callback."""
+    return monotonic() - fit.asked_at > fit.ticket.wait_timeout
+
+
+def _keeper_of(fit: QueuedFit) -> str:
+    """The name of a client that exists only to hold the fit's results."""
+    return f"{PLUGIN_NAME}-{fit.ticket.fit_id}"
+
+
+def _release_kept(scheduler: Scheduler, keeper: str) -> None:
+    if keeper in scheduler.clients:
+        scheduler.remove_client(keeper)

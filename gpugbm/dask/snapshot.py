@@ -1,16 +1,19 @@
 """The cluster at one moment, as the scheduler describes it to the client.
 
-The scheduler runs `take_snapshot`. The client reads the result to find lost workers
+The scheduler runs the functions here. The client reads their results to find lost workers
 (`failure_detector`), and to learn where the fit's blocks are (`persisted_data`).
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.metrics import time
-from distributed.scheduler import WorkerState, heartbeat_interval
+from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
+
+EVICTION_REASON = "gpugbm-worker-silent"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,21 @@ class WorkerStatus:
     has_gpu: bool
     memory_limit: int  # in bytes; 0 if it has none
     memory_share: float  # the part of its memory limit that is in use; 0 if it has no limit
+    name: str = ""
+    process_id: str = ""  # differs from that of an earlier worker at the same address
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it is being retired or shut down, and so starts no more tasks."""
+        return self.state.startswith("clos")
+
+
+@dataclass(frozen=True)
+class Departure:
+    """How a worker has left the cluster."""
+
+    is_orderly: bool  # whether it was retired or shut down
+    has_lost_results: bool  # whether it had the only copy of any
 
 
 @dataclass(frozen=True)
@@ -29,51 +47,73 @@ class ClusterSnapshot:
     """The workers, by address, and the state of the keys that the client asked about."""
 
     workers: dict[str, WorkerStatus]
+    allowed: set[str]  # those that the fit's `workers` parameter lets it use
     heartbeat_seconds: float  # between two heartbeats of a healthy worker
-    # The workers that have left since the fit's previous snapshot, with the scheduler's reason.
-    departed: dict[str, str]
-    holders: dict[Key, list[str]]  # the workers that have each key, for those that are in memory
-    n_bytes: dict[Key, int]  # the size of each of those
-    computing: set[str]  # the workers that run tasks which the keys wait for
-    storing: set[str]  # the workers that hold the keys, or inputs of those tasks
-    unrunnable: Key | None  # one of those tasks whose restrictions no worker meets
+    holders: dict[Key, list[str]] = field(default_factory=dict)  # of each key that is in memory
+    n_bytes: dict[Key, int] = field(default_factory=dict)  # the size of each of those
+    # The rest is about the unfinished tasks that the keys wait for, their own included.
+    n_unfinished: int = 0
+    computing: set[str] = field(default_factory=set)  # the workers that they are assigned to
+    busy: set[str] = field(default_factory=set)  # those of them whose threads all run other tasks
+    storing: set[str] = field(default_factory=set)  # the workers that hold the keys, or inputs
+    # For each worker that lacks an input, the workers that it has to fetch from.
+    fetching: dict[str, set[str]] = field(default_factory=dict)
+    unrunnable: Key | None = None  # a task whose restrictions no worker meets
 
     @property
     def running(self) -> list[str]:
-        """The addresses of the workers that are neither paused nor closing, in order."""
-        return sorted(at for at, status in self.workers.items() if status.state == "running")
+        """The addresses of the allowed workers that are neither paused nor leaving, in order."""
+        return sorted(at for at in self.allowed if self.workers[at].state == "running")
+
+    def is_alive(self, address: str) -> bool:
+        """Whether the worker's heartbeats are on time."""
+        status = self.workers.get(address)
+        return status is not None and status.silent_seconds < 2 * self.heartbeat_seconds
+
+
+def worker_names(scheduler: Scheduler) -> dict[str, str]:
+    return {address: str(worker.name) for address, worker in scheduler.workers.items()}
+
+
+def spellings(address: str, name: str) -> set[str]:
+    """What may stand for a worker in the parameter `workers`."""
+    return {name, address, address.partition("://")[2]}
+
+
+def allowed_workers(given: Collection[str] | None, names: Mapping[str, str]) -> set[str]:
+    """The addresses that the parameter `workers` allows. `names` is from `worker_names`."""
+    return {at for at in names if given is None or not spellings(at, names[at]).isdisjoint(given)}
 
 
 def take_snapshot(
-    scheduler: Scheduler, keys: Sequence[Key], departed: dict[str, str]
+    scheduler: Scheduler, keys: Sequence[Key], workers: Collection[str] | None
 ) -> ClusterSnapshot:
     wanted = [scheduler.tasks[key] for key in keys if key in scheduler.tasks]
-    holders = {task.key: sorted(w.address for w in task.who_has or ()) for task in wanted}
-    computing: set[str] = set()
+    unfinished: set[TaskState] = set()
     storing: set[str] = set()
-    unrunnable = None
     # Walk from the keys towards their inputs, as far as the results that are in memory.
     to_visit, seen = list(wanted), set(wanted)
     while to_visit:
         task = to_visit.pop()
         if task.who_has:
             storing.update(worker.address for worker in task.who_has)
-            continue
-        if task.processing_on:
-            computing.add(task.processing_on.address)
-        if task.state == "no-worker":
-            unrunnable = task.key
-        to_visit += task.dependencies - seen
-        seen |= task.dependencies
+        else:
+            unfinished.add(task)
+            to_visit += task.dependencies - seen
+            seen |= task.dependencies
+    computing = {task.processing_on for task in unfinished if task.processing_on}
     return ClusterSnapshot(
         workers={address: _status_of(worker) for address, worker in scheduler.workers.items()},
+        allowed=allowed_workers(workers, worker_names(scheduler)),
         heartbeat_seconds=heartbeat_interval(len(scheduler.workers)),
-        departed=departed,
-        holders={key: addresses for key, addresses in holders.items() if addresses},
+        holders={t.key: sorted(w.address for w in t.who_has) for t in wanted if t.who_has},
         n_bytes={task.key: task.nbytes for task in wanted if task.who_has},
-        computing=computing,
+        n_unfinished=len(unfinished),
+        computing={worker.address for worker in computing},
+        busy={worker.address for worker in computing if _is_busy(worker, seen)},
         storing=storing,
-        unrunnable=unrunnable,
+        fetching=_find_transfers(unfinished),
+        unrunnable=next((task.key for task in unfinished if task.state == "no-worker"), None),
     )
 
 
@@ -85,4 +125,36 @@ def _status_of(worker: WorkerState) -> WorkerStatus:
         has_gpu="gpu" in worker.extra or "GPU" in worker.resources,
         memory_limit=limit or 0,
         memory_share=worker.metrics.get("memory", 0) / limit if limit else 0.0,
+        name=str(worker.name),
+        process_id=worker.server_id,
     )
+
+
+def _is_busy(worker: WorkerState, ours: set[TaskState]) -> bool:
+    return len(worker.executing.keys() - worker.long_running - ours) >= worker.nthreads
+
+
+def _find_transfers(tasks: Collection[TaskState]) -> dict[str, set[str]]:
+    fetching: dict[str, set[str]] = defaultdict(set)
+    for task in tasks:
+        if worker := task.processing_on:
+            for needed in task.dependencies:
+                if needed.who_has and worker not in needed.who_has:
+                    fetching[worker.address].update(holder.address for holder in needed.who_has)
+    return dict(fetching)
+
+
+def explain_departure(scheduler: Scheduler, address: str) -> Departure:
+    """Read the worker's latest departure from Dask's event log, which keeps it for an hour."""
+    departure, is_leaving = Departure(is_orderly=False, has_lost_results=True), False
+    for _, event in scheduler.get_events(address):
+        match event:
+            case {"action": "worker-status-change", "status": str(status)}:
+                is_leaving = status.startswith("clos")
+            case {"action": "remove-worker"}:
+                departure = Departure(
+                    is_leaving and event["stimulus_id"] != EVICTION_REASON,
+                    bool(event["lost-computed-tasks"] or event["lost-scattered-tasks"]),
+                )
+                is_leaving = False
+    return departure

@@ -1,45 +1,59 @@
 """The client's side of a fit: it waits for the fit's turn, starts the ranks, and watches them.
 
-`Supervisor` lasts for the whole fit, and makes all of its requests to the scheduler's plugin.
-`_Attempt` handles the messages of one set of ranks, and decides how their attempt has ended. What
-follows an attempt that lost a worker is up to `cluster.recovery`.
+`Supervisor` lasts for the whole fit, and `attempt.Attempt` for one set of ranks. What follows an
+attempt that did not finish is up to `cluster.recovery`.
 """
 
-import operator
+import itertools
 import pickle
 import uuid
-from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from time import monotonic, sleep
-from typing import Any, Generic, Self
+from time import sleep
+from typing import Any, Self
 
 import cloudpickle
-from dask.task_spec import Task
+import dask
 from dask.typing import Key
+from dask.utils import parse_timedelta
 from distributed import Client, Future, get_client, get_worker, worker_client
 
-from gpugbm.cluster.recovery import ConnectionsLost, Unrecoverable, WorkerLoss, WorkersLost
-from gpugbm.dask import messages, scheduler_plugin
+from gpugbm.checks import check_number
+from gpugbm.cluster.events import EventLog
+from gpugbm.cluster.recovery import (
+    ConnectionsLost,
+    Interrupted,
+    Unrecoverable,
+    WorkerLoss,
+    WorkersLost,
+)
+from gpugbm.cluster.waits import DEFAULT_WAIT_TIMEOUT, SETTING, Waits
+from gpugbm.dask import scheduler_requests as requests
+from gpugbm.dask.attempt import AfterRound, Attempt
 from gpugbm.dask.failure_detector import FailureDetector
+from gpugbm.dask.membership import Membership
 from gpugbm.dask.messages import Answer, Message, Query, RankInfo, Result
-from gpugbm.dask.scheduler_plugin import CLIENT, Request, enqueue_fit, send_request
-from gpugbm.dask.snapshot import ClusterSnapshot
-from gpugbm.dask.versions import WorkerVersions, check_scheduler_version
+from gpugbm.dask.scheduler_link import FitDropped, SchedulerLink
+from gpugbm.dask.scheduler_requests import CLIENT, Request, Ticket
+from gpugbm.dask.snapshot import ClusterSnapshot, Departure, spellings
+from gpugbm.dask.versions import WorkerVersions
 from gpugbm.dask.worker import RankFunction, run_rank
 from gpugbm.job import Observer
+from gpugbm.notices import warn
 
 _SNAPSHOT_SECONDS = 0.25  # between two looks at the cluster
 _TURN_SECONDS = 1.0  # how long the scheduler holds one request for the fit's turn
-_MIN_SCHEDULER_TIMEOUT = 60.0  # a large graph keeps even a healthy scheduler busy
-_CLEANUP_TIMEOUT = 5.0  # for the requests that end an attempt or the fit
 # A machine's workers are lost nearly at once. After this pause, they count as one loss.
 _SETTLE_SECONDS = 0.1
-# A rank's first report of a stall may arrive after the stall has ended. Only a second one shows
-# that the rank is still waiting.
-_MIN_STALL_REPORTS = 2
 _RANK_PRIORITY = 1000  # high, because while one rank waits for a thread, all others wait too
+_MAX_GATHERS = 3
+_RETIRED = "it was retired or shut down"
+_SHUTTING_DOWN = Departure(is_orderly=True, has_lost_results=True)
+
+# The ids of the fits that this thread is running, as it is in a callback of theirs.
+_enclosing_fits: ContextVar[tuple[str, ...]] = ContextVar("enclosing_fits", default=())
 
 
 @contextmanager
@@ -71,286 +85,296 @@ def borrow_client(given: Client | None) -> Iterator[Client]:
 
 
 class Supervisor:
-    """Entering waits for the fit's turn. Until it is left, no other fit runs on the cluster.
+    """Entering waits for the fit's turn. Until it is left, no other fit runs on its `workers`.
 
-    With `evicts`, a worker that is found to be frozen is also removed from the cluster.
+    One that is not `exclusive` runs at once beside the fits in `ahead`. Only an exclusive
+    one removes a frozen worker from the cluster. `wait_timeout` overrides Dask's setting.
     """
 
-    def __init__(self, client: Client, timeout: float, *, evicts: bool = True) -> None:
+    def __init__(
+        self,
+        client: Client,
+        timeout: float,
+        workers: frozenset[str] | None = None,
+        *,
+        exclusive: bool = True,
+        wait_timeout: float | None = None,
+    ) -> None:
+        setting = parse_timedelta(dask.config.get(SETTING, DEFAULT_WAIT_TIMEOUT))
+        setting = check_number(SETTING, setting, positive=True)
         self.client = client
         self.timeout = timeout
-        self.detector = FailureDetector(timeout)
+        self._ticket = Ticket(uuid.uuid4().hex, client.id, workers, exclusive, setting)
+        self.link = link = SchedulerLink(client, self._ticket, timeout)
+        self.events = EventLog(lambda *event: link.try_to_tell(requests.LogEvent(*event)))
+        self.waits = Waits(self.events, timeout, wait_timeout or setting)
+        self.detector = FailureDetector(timeout, self.waits, workers)
         self.versions = WorkerVersions(client, timeout)
-        self._evicts = evicts
-        self._fit_id = uuid.uuid4().hex
+        self.members = Membership(self.versions, self.events, timeout)
+        self.ahead: dict[str, str] = {}  # as in `Turn`
+        self.has_trained = False  # whether an attempt has completed a round
         self._attempt_number = 0
+        self._numbers = itertools.count()  # for requests and keys
+        self._reservation = requests.ReserveWorkers(frozenset(), 0)
+        self._drained: set[str] = set()
+        self._n_failed_gathers = 0
+        self._has_checked_names = workers is None
 
     def __enter__(self) -> Self:
+        self._context = _enclosing_fits.set((*_enclosing_fits.get(), self._ticket.fit_id))
         try:
-            turn: scheduler_plugin.Turn = self._call_scheduler(
-                partial(self.client.run_on_scheduler, enqueue_fit, self._fit_id, self.client.id)
-            )
-            while not turn.has_come:
-                turn = self._ask(scheduler_plugin.AwaitTurn(_TURN_SECONDS))
+            self._await_turn()
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.versions.close()
-        # If this fails, the plugin drops the fit when the client's connection closes.
-        with suppress(Exception):
-            self._send(scheduler_plugin.EndFit(), _CLEANUP_TIMEOUT)
+        _enclosing_fits.reset(self._context)
+        self.members.close()
+        self.link.close()
 
-    def check_workers(
-        self, watched: Collection[str], keys: Sequence[Key] = (), *, wait: bool = False
-    ) -> ClusterSnapshot:
-        """Return a snapshot, or raise `WorkersLost` if a watched worker has left or is frozen.
+    def _await_turn(self) -> None:
+        """This ends, as the fits ahead have deadlines, and lose their place if unsupervised."""
+        while True:
+            try:
+                self.ahead = self.link.enqueue().ahead
+                self.link.reclaim()
+                while self.ahead and self._ticket.is_exclusive:
+                    if not self.ahead.keys().isdisjoint(_enclosing_fits.get()):
+                        raise RuntimeError(
+                            "a callback cannot start a fit on the workers of its own fit, as the "
+                            "two would wait for each other; give them separate `workers`"
+                        )
+                    fits = "; ".join(f"fit {key[:8]} ({text})" for key, text in self.ahead.items())
+                    self.waits.time("turn", f"the workers, as they are taken by {fits}")
+                    self.ahead = self.link.ask(requests.AwaitTurn(_TURN_SECONDS)).ahead
+                self.waits.time("turn", None)
+                return
+            except FitDropped:
+                self.waits.limit(
+                    "queue", "a lasting connection to the scheduler", "Check the network"
+                )
 
-        With `wait`, first give the keys a moment to be computed, and a worker to be running.
-        """
-        snapshot = self._get_snapshot(keys, _SNAPSHOT_SECONDS if wait else 0)
-        causes = self.detector.find_departed(snapshot, watched)
-        for address, cause in self.detector.find_frozen(snapshot, watched).items():
-            causes[address] = cause
-            if self._evicts:
-                self._send(scheduler_plugin.EvictWorker(address))
-        if not causes:
-            return snapshot
-        sleep(_SETTLE_SECONDS)
-        causes = self.detector.find_departed(self._get_snapshot((), 0), watched) | causes
-        raise WorkersLost([WorkerLoss(address, cause) for address, cause in causes.items()])
+    def _ask(self, request: Request[Answer]) -> Answer:
+        """If the fit has lost its place in the queue, take another and raise `Interrupted`."""
+        try:
+            return self.link.ask(request)
+        except FitDropped:
+            self._reservation = requests.ReserveWorkers(frozenset(), 0)
+            self._await_turn()
+            self.events.record("reconnection", "the client was out of touch with the scheduler")
+            raise Interrupted(has_lost_results=True) from None
 
-    def _get_snapshot(self, keys: Sequence[Key], wait_seconds: float) -> ClusterSnapshot:
-        snapshot = self._ask(scheduler_plugin.GetSnapshot(keys, wait_seconds))
-        self.versions.forget(snapshot.departed)
-        return snapshot
+    # The workers.
+
+    def await_workers(self, watched: Collection[str] = ()) -> None:
+        """Wait until `members` has a worker to train on, and has heard from all at the start."""
+        while True:
+            snapshot = self.check_workers(watched, wait=True)
+            if not snapshot.running:
+                self.reserve(frozenset(), 1)
+            self.detector.check_can_start(snapshot, ())
+            if snapshot.running and self.check_versions(snapshot):
+                break
+        if not self.members.candidates():
+            raise ConnectionError(
+                f"the scheduler cannot reach {', '.join(snapshot.running)} to start the fit; check "
+                "that each listens at that address (contact_address), and any firewall"
+            )
+        if not self._has_checked_names:
+            self._has_checked_names = True
+            known = [spellings(at, status.name) for at, status in snapshot.workers.items()]
+            if absent := sorted((self._ticket.workers or frozenset()).difference(*known)):
+                warn(f"The cluster has no workers {absent}. The fit starts on the others.")
 
     def check_versions(self, snapshot: ClusterSnapshot) -> bool:
         """Wait a moment, and say whether each running worker has named its version or timed out.
 
-        Once that is so, raises if one of them has another version than the client.
+        Once that is so, raises if one of them has another version than the client. A fit that has
+        begun does neither, as long as it has some worker.
         """
-        if not self.versions.ask(snapshot.running, _SNAPSHOT_SECONDS):
-            return False
-        if difference := self.versions.difference(snapshot.running):
-            # During a recovery, `Unrecoverable` gets the user the trees so far with the error.
-            raise Unrecoverable(difference) if self._attempt_number else RuntimeError(difference)
-        return True
+        have_answered = self.versions.ask(snapshot.running, _SNAPSHOT_SECONDS)
+        if self.has_trained and self.members.candidates():
+            return True
+        if have_answered and (difference := self.versions.difference(snapshot.running)):
+            raise Unrecoverable(difference)
+        return have_answered
+
+    def check_workers(
+        self, watched: Collection[str], keys: Sequence[Key] = (), *, wait: bool = False
+    ) -> ClusterSnapshot:
+        """Return a snapshot, unless a watched worker has left or is frozen.
+
+        That raises `WorkersLost`, or `Interrupted` if all left in good order and some were needed.
+        With `wait`, first give the keys a moment to be computed, and a worker to be running.
+        """
+        snapshot = self._get_snapshot(keys, _SNAPSHOT_SECONDS if wait else 0)
+        departed = self.detector.find_departed(snapshot, watched)
+        frozen = self.detector.find_frozen(snapshot, watched)
+        if self._ticket.is_exclusive:
+            for address in frozen:
+                self.link.tell(requests.EvictWorker(address))
+        if not departed and not frozen:
+            return snapshot
+        sleep(_SETTLE_SECONDS)
+        snapshot = self._get_snapshot(keys, 0)
+        departed = self.detector.find_departed(snapshot, watched) | departed
+        departures = self._ask(requests.ExplainDepartures(departed.keys() - frozen))
+        for address in departures.keys() & snapshot.workers.keys():
+            if snapshot.workers[address].is_leaving:
+                departures[address] = _SHUTTING_DOWN
+        orderly = {at: how for at, how in sorted(departures.items()) if how.is_orderly}
+        self._record_drains(orderly)
+        if causes := {at: cause for at, cause in (departed | frozen).items() if at not in orderly}:
+            raise WorkersLost([WorkerLoss(address, causes[address]) for address in sorted(causes)])
+        has_lost_results = any(how.has_lost_results for how in orderly.values())
+        if has_lost_results or not self.members.current.isdisjoint(orderly):
+            raise Interrupted(_as_losses(orderly), has_lost_results=has_lost_results)
+        return snapshot
+
+    def drain(self, addresses: Collection[str]) -> None:
+        """Raise `Interrupted` if, by the latest snapshot, one of these workers is being retired."""
+        statuses = self.members.snapshot.workers
+        if leaving := sorted(at for at in addresses if at in statuses and statuses[at].is_leaving):
+            self._record_drains(leaving)
+            raise Interrupted(_as_losses(leaving))
+
+    def reserve(self, addresses: Collection[str], n_wanted: int = 0) -> None:
+        """Tell adaptive scaling which workers the fit uses, and how many it could use."""
+        is_confined = self._ticket.workers is not None  # New workers would have other names.
+        reservation = requests.ReserveWorkers(frozenset(addresses), 0 if is_confined else n_wanted)
+        if reservation != self._reservation:
+            self._reservation = reservation
+            self.link.tell(reservation)
+
+    def enlist(self, addresses: Collection[str]) -> None:
+        """Name the workers of the attempt that is about to start."""
+        self.members.current = set(addresses)
+        self._drained -= self.members.current
+        self.reserve(addresses, self._reservation.n_wanted)
+
+    def check_tasks(self, snapshot: ClusterSnapshot, step: str) -> None:
+        """Raise if the snapshot's unfinished tasks cannot run. `step` completes "in order to"."""
+        self.detector.check_can_start(snapshot, snapshot.computing)
+        stuck = self.detector.find_stuck_transfers(snapshot)
+        if stuck and (pairs := self.link.find_unreachable(stuck)):
+            # A worker that has died or frozen meanwhile is the better explanation.
+            snapshot = self.check_workers({at for pair in pairs for at in pair})
+            if pairs := [pair for pair in pairs if all(map(snapshot.is_alive, pair))]:
+                links = "; ".join(f"{at} cannot fetch data from {holder}" for at, holder in pairs)
+                raise ConnectionsLost(f"in order to {step}, {links}", pairs, holds_up_data=True)
+
+    def _record_drains(self, addresses: Collection[str]) -> None:
+        for address in addresses:
+            if address not in self._drained:
+                self._drained.add(address)
+                self.events.record("drain", f"{address} leaves, as {_RETIRED}", address)
+
+    def _get_snapshot(self, keys: Sequence[Key], wait_seconds: float) -> ClusterSnapshot:
+        snapshot = self._ask(requests.GetSnapshot(keys, wait_seconds))
+        self.members.update(snapshot)
+        return snapshot
+
+    # Ordinary tasks.
+
+    def wait_for(self, futures: Sequence[Future], step: str) -> list[Any]:
+        """The futures' results. `step` completes "in order to", in errors.
+
+        Dask itself makes up for a worker that has left, so only a frozen one is an error.
+        """
+        keys = [future.key for future in futures]
+        watched: set[str] = set()
+        while True:
+            statuses = [future.status for future in futures]
+            snapshot = self._get_snapshot(keys, _SNAPSHOT_SECONDS)
+            for future, status in zip(futures, statuses, strict=True):
+                if status in ("error", "cancelled"):
+                    future.result(self.timeout)
+            are_ready = all(key in snapshot.holders for key in keys)
+            if are_ready and (results := self.gather(list(futures), snapshot, step)) is not None:
+                return results
+            watched = snapshot.computing | snapshot.storing
+            for address, cause in self.detector.find_frozen(snapshot, watched).items():
+                raise TimeoutError(
+                    f"{address} is needed in order to {step}, but {cause}; restart it or retire it"
+                )
+            try:
+                self.check_tasks(snapshot, step)
+            except (WorkersLost, Interrupted):
+                continue
+            self.detector.check_progress(step, snapshot.computing, snapshot.n_unfinished)
+
+    def gather(self, futures: Any, snapshot: ClusterSnapshot, step: str) -> Any:
+        """The results of futures that the snapshot found in memory, or None to look again."""
+        try:
+            return self.link.gather(futures)
+        except OSError:
+            self._n_failed_gathers += 1
+            if self._n_failed_gathers < _MAX_GATHERS:
+                return None
+            raise ConnectionError(
+                f"in order to {step}, the scheduler must fetch results from "
+                f"{', '.join(sorted(snapshot.storing))}, but cannot; check that each listens at "
+                "that address (contact_address), and any firewall"
+            ) from None
+
+    def submit_to(
+        self, address: str, name: str, function: Callable[..., Any], *arguments: Any
+    ) -> Future:
+        """Submit a rank, or a task that one waits for, to run on just this worker."""
+        key = (f"gpugbm-{name}-{self._ticket.fit_id}", next(self._numbers))
+        options = {"key": key, "workers": [address], "priority": _RANK_PRIORITY}
+        return self.link.submit(function, *arguments, **options)
+
+    # The ranks.
 
     def run_ranks(
         self,
         functions: Mapping[str, RankFunction[Result]],
         blocks: Mapping[str, Sequence[Future]] | None = None,
-        block_holders: Collection[str] = (),
         observer: Observer | None = None,
+        after_round: AfterRound | None = None,
     ) -> dict[str, Result]:
         """Run one attempt, with a rank on each worker in `functions`, and return their results.
 
-        The mappings are by address. The workers that now hold the blocks are watched too, until
-        every rank has fetched its own. However the attempt ends, all of its ranks are cancelled.
+        The mappings are by address. However the attempt ends, all of its ranks are cancelled.
         """
-        addresses = tuple(functions)
-        tasks: list[Future] = []
+        addresses, tasks = tuple(functions), []
+        self.enlist(addresses)
+        self.waits.stopwatch.reset()
         try:
             for rank, address in enumerate(addresses):
-                info = RankInfo(self._fit_id, self._attempt_number, addresses, rank, self.timeout)
-                own_blocks = blocks[address] if blocks else ()
-                tasks.append(self._start_rank(info, functions[address], own_blocks))
-            return _Attempt[Result](self, addresses, tasks, block_holders, observer).supervise()
+                info = RankInfo(
+                    self._ticket.fit_id,
+                    self._attempt_number,
+                    addresses,
+                    rank,
+                    self.timeout,
+                    self._ticket.is_exclusive,
+                )
+                own = list(blocks[address] if blocks else ())
+                function = partial(run_rank, info, functions[address], [one.key for one in own])
+                tasks.append(self.submit_to(address, "rank", function, own))
+            return Attempt[Result](self, addresses, tasks, observer, after_round).supervise()
         finally:
-            with suppress(Exception):
-                following = self._ask(scheduler_plugin.EndAttempt(), _CLEANUP_TIMEOUT)
-                self._attempt_number = following.number
+            self.link.try_to_tell(requests.EndAttempt(self._attempt_number))
+            self._attempt_number += 1
             for task in tasks:
                 task.release()
 
-    def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Future:
-        """As `Client.submit`, but the task itself unpickles the function.
-
-        Dask would do so on the worker's event loop, where the imports would stop its heartbeat.
-        """
-        unpickled = Task(None, pickle.loads, cloudpickle.dumps(function))
-        return self.client.submit(operator.call, unpickled, *arguments, pure=False, **options)
-
-    def submit_to(
-        self, address: str, key: Key, function: Callable[..., Any], *arguments: Any
-    ) -> Future:
-        """Submit a rank, or a task that one waits for, to run on just this worker."""
-        options = {"key": key, "workers": [address], "priority": _RANK_PRIORITY}
-        return self.submit(function, *arguments, **options)
-
-    def _start_rank(
-        self, info: RankInfo, function: RankFunction[object], blocks: Sequence[Future]
-    ) -> Future:
-        return self.submit_to(
-            info.addresses[info.rank],
-            ("gpugbm-" + info.fit_id, info.attempt, info.rank),
-            partial(run_rank, info, function, [block.key for block in blocks]),
-            list(blocks),
-        )
-
     def receive(self, n_received: int) -> list[Message]:
         """The ranks' messages after the first `n_received`. Waits a moment if there are none."""
-        fetch = scheduler_plugin.FetchMessages(
-            self._attempt_number, CLIENT, n_received, _SNAPSHOT_SECONDS
-        )
-        return [pickle.loads(message) for message in _still_queued(self._send(fetch)).messages]
+        fetch = requests.FetchMessages(self._attempt_number, CLIENT, n_received, _SNAPSHOT_SECONDS)
+        return [pickle.loads(message) for message in self._ask(fetch).messages]
 
     def reply(self, query: Query[Answer], answer: Answer, ranks: Collection[int] = ()) -> None:
         """Answer the rank that sent the query, or these ranks if they all sent the same."""
         pickled = cloudpickle.dumps(answer)
         addressed = [(rank, pickled) for rank in ranks or [query.rank]]
-        self._send(scheduler_plugin.PostMessages(self._attempt_number, addressed))
-
-    def _ask(self, request: Request[Answer], timeout: float | None = None) -> Answer:
-        return _still_queued(self._send(request, timeout))
-
-    def _send(self, request: Request[Answer], timeout: float | None = None) -> Answer | None:
-        if self.client.scheduler is None:
-            raise ConnectionError("the Dask client was closed, or has lost its scheduler")
-        call = partial(send_request, self.client.scheduler, self._fit_id, request)
-        return self._call_scheduler(call, timeout)
-
-    def _call_scheduler(
-        self, call: Callable[[], Awaitable[Result]], timeout: float | None = None
-    ) -> Result:
-        """Await `call()` on the client's event loop. There, the client's methods are async too."""
-        timeout = timeout or max(self.timeout, _MIN_SCHEDULER_TIMEOUT)
-        try:
-            return self.client.sync(call, callback_timeout=timeout)
-        except TimeoutError:
-            raise TimeoutError(f"the Dask scheduler did not answer for {timeout:g} s") from None
-        except (ImportError, AttributeError):  # as unpickling raises for a name that it lacks
-            check_scheduler_version(self.client)
-            raise
+        number = next(self._numbers)
+        self.link.tell(requests.PostMessages(self._attempt_number, CLIENT, number, addressed))
 
 
-def _still_queued(answer: Answer | None) -> Answer:
-    """Raise if the plugin's answer is None, which means that it has dropped the fit."""
-    if answer is None:
-        raise ConnectionError("the scheduler lost touch with this client, and ended its fit")
-    return answer
-
-
-class _Attempt(Generic[Result]):
-    """What the client knows of one set of ranks, each of which it names by its worker's address."""
-
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        addresses: Sequence[str],
-        tasks: Sequence[Future],
-        block_holders: Collection[str],
-        observer: Observer | None,
-    ) -> None:
-        self._supervisor = supervisor
-        self._addresses = addresses
-        self._tasks = dict(zip(addresses, tasks, strict=True))
-        self._block_holders = set(block_holders)
-        self._observer = observer
-        self._unready = set(addresses)
-        self._stall_reports: Counter[str] = Counter()  # since any rank last sent another message
-        self._disconnected: set[str] = set()
-        self._results: dict[str, Result] = {}
-        # What went wrong for a rank, and the time from which that is raised if nothing else is.
-        self._deferred_errors: dict[str, tuple[str, float]] = {}
-
-    def supervise(self) -> dict[str, Result]:
-        """Return every rank's result, or raise the reason for which the attempt cannot finish."""
-        n_received, checked_at = 0, monotonic()
-        while len(self._results) < len(self._addresses):
-            received = self._supervisor.receive(n_received)
-            n_received += len(received)
-            for message in received:
-                self._handle(message, self._addresses[message.rank])
-            if not received or monotonic() - checked_at > _SNAPSHOT_SECONDS:
-                self._check_health()
-                checked_at = monotonic()
-        return {address: self._results[address] for address in self._addresses}
-
-    def _handle(self, message: Message, address: str) -> None:
-        if not isinstance(message, messages.Stalled):
-            self._stall_reports.clear()
-        match message:
-            case messages.Ready():
-                self._unready.discard(address)
-                if not self._unready and (size := len(self._addresses)) > 1:
-                    self._supervisor.reply(message, messages.AllReady(), range(size))
-            case messages.Stalled():
-                self._stall_reports[address] += 1
-            case messages.Unstalled():
-                pass
-            case messages.Done():
-                self._results[address] = message.result
-                self._deferred_errors.pop(address, None)
-            case messages.Failed():
-                raise _with_address(pickle.loads(message.error), address)
-            case messages.Disconnected():
-                self._disconnected.add(address)
-                self._defer_error(address, f"had to stop, as {message.reason}")
-            case _:
-                self._call_observer(message)
-
-    def _call_observer(self, message: Message) -> None:
-        observer, reply = self._observer, self._supervisor.reply
-        assert observer is not None
-        match message:
-            case messages.Notify():
-                observer.notify(message.notices)
-            case messages.Begin():
-                reply(message, observer.begin(message.initial, message.digest))
-            case messages.Reject():
-                reply(message, observer.reject())
-            case messages.Observe():
-                observer.observe(message.result)
-            case messages.ObserveAndWait():
-                reply(message, observer.observe(message.result))
-            case _:
-                raise TypeError(f"unknown message {message!r}")
-
-    def _check_health(self) -> None:
-        """Raise for the first of: a lost worker, a failed task, a deadlock, a lost connection."""
-        timeout = self._supervisor.timeout
-        working = {address for address in self._addresses if address not in self._results}
-        # Read before the snapshot, which then shows any death that made a task fail.
-        task_statuses = {address: self._tasks[address].status for address in working}
-        watched = working | (self._block_holders if self._unready else set())
-        snapshot = self._supervisor.check_workers(watched)
-        self._supervisor.detector.check_can_start(snapshot, self._unready & working)
-        for address, status in task_statuses.items():
-            if status == "error":
-                raise _with_address(self._tasks[address].exception(timeout), address)
-            if status == "cancelled":
-                raise RuntimeError(f"the fit's task on {address} was cancelled")
-            if status == "finished":  # its last message may still be on its way
-                self._defer_error(address, "lost touch with the scheduler")
-
-        # If a worker has only just frozen, the errors below must wait until it is reported as lost.
-        max_silence = 2 * snapshot.heartbeat_seconds
-        are_alive = all(
-            snapshot.workers[address].silent_seconds < max_silence for address in working
-        )
-        are_stalled = all(self._stall_reports[address] >= _MIN_STALL_REPORTS for address in working)
-        if working and are_alive and are_stalled:
-            raise TimeoutError(
-                f"all workers are alive, but have waited for each other for over {timeout:g} s; "
-                "check the network between them with gpugbm.check_cluster"
-            )
-        # If every rank has said that it is disconnected, then none of them has died.
-        all_have_reported = bool(working) and self._disconnected >= working
-        is_due = any(monotonic() > due for _, due in self._deferred_errors.values())
-        if all_have_reported or (is_due and are_alive):
-            # A rank that stops closes its connections, so the first report may not be of the cause.
-            reports = (f"{address} {text}" for address, (text, _) in self._deferred_errors.items())
-            raise ConnectionsLost("; ".join(reports))
-
-    def _defer_error(self, address: str, text: str) -> None:
-        """Hold an error back for the timeout, as its real cause is probably still to be heard."""
-        self._deferred_errors.setdefault(address, (text, monotonic() + self._supervisor.timeout))
-
-
-def _with_address(error: BaseException, address: str) -> BaseException:
-    error.add_note(f"Raised on the Dask worker {address}")
-    return error
+def _as_losses(addresses: Collection[str]) -> list[WorkerLoss]:
+    return [WorkerLoss(address, _RETIRED) for address in addresses]

@@ -109,6 +109,12 @@ class WorkerVersions:
         awaited = [self._answers[at] for at in addresses if monotonic() < self._deadlines[at]]
         return not wait(awaited, wait_seconds).not_done
 
+    def ask_again(self, addresses: Collection[str]) -> None:
+        """As `ask`, without waiting. Those that let their deadline pass get another chance."""
+        now = monotonic()
+        self.forget([at for at in self.silent(addresses) if now > self._deadlines.get(at, now)])
+        self.ask(addresses, 0)
+
     def matching(self, addresses: Collection[str]) -> list[str]:
         """Those of these workers that are known to have the client's version."""
         ours = own_version()
@@ -125,7 +131,7 @@ class WorkerVersions:
         return explain_difference({"the client": ours} | others)
 
     def forget(self, addresses: Collection[str]) -> None:
-        """Forget workers that have left, as new ones may take their addresses."""
+        """Drop these workers' answers, so that they will be asked anew."""
         for address in self._answers.keys() & addresses:
             self._answers.pop(address).cancel()
 

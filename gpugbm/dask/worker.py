@@ -6,21 +6,23 @@ client the result or the error. `check_cluster` runs other rank functions in the
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from dask.typing import Key
 from distributed import Worker, get_worker, secede
 from distributed.core import error_message
 
 from gpugbm.backend import select_device
+from gpugbm.callbacks.monitor import Monitor
 from gpugbm.cluster.cancellation import POLL_SECONDS, AttemptCancelled
 from gpugbm.cluster.gpus import releasing_gpu_memory, rmm_allocator
 from gpugbm.cluster.sockets import PeerUnreachable
-from gpugbm.collective import Collective
+from gpugbm.collective import Collective, SingleRank
 from gpugbm.dask.alignment import PartitionPlan
 from gpugbm.dask.channel import Channel, RemoteObserver
 from gpugbm.dask.connections import open_collective
@@ -29,6 +31,7 @@ from gpugbm.dask.stored_block import take_blocks
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, RankSummary
 from gpugbm.notices import redirecting_warnings
+from gpugbm.params import Params
 from gpugbm.training.binned_shard import BinnedShard
 from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
@@ -39,6 +42,7 @@ RankFunction = Callable[[Channel, Blocks], Result]
 
 # Of a worker's memory limit. Its nanny kills it at 0.95, and a fit's estimate may be a little low.
 _USABLE_SHARE = 0.9
+_WARM_UP_ROWS = 1000
 
 # Each is held by the rank that runs on that worker. Several workers may share one process.
 _rank_locks: WeakKeyDictionary[Worker, threading.Lock] = WeakKeyDictionary()
@@ -52,7 +56,10 @@ def run_rank(
     # The worker's thread stays free for other tasks, and adaptive scaling spares the worker.
     secede()
     with suppress(AttemptCancelled), Channel(info, worker) as channel:
-        with _after_previous_rank(channel), releasing_gpu_memory():
+        with ExitStack() as stack:
+            if info.is_exclusive:
+                stack.enter_context(_after_previous_rank(channel))
+                stack.enter_context(releasing_gpu_memory())
             outcome = _outcome_of(function, channel, keys, blocks)
         channel.send_last(outcome)
 
@@ -64,8 +71,10 @@ def _outcome_of(
     rank = channel.info.rank
     try:
         return Done(rank, function(channel, take_blocks(keys, blocks, channel.worker)))
-    except (AttemptCancelled, PeerUnreachable) as error:
-        return Disconnected(rank, str(error))
+    except AttemptCancelled:
+        return Disconnected(rank, "it was cancelled")
+    except PeerUnreachable as error:
+        return Disconnected(rank, str(error), error.address)
     except BaseException as error:
         return Failed(rank, error_message(error)["exception"].data)
 
@@ -96,6 +105,15 @@ def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Dev
     if isinstance(device, CpuDevice):
         device.memory_limit = int(_USABLE_SHARE * (worker.memory_manager.memory_limit or 0))
     return device, [f"On {worker.address}, {text}" for text in warned]
+
+
+def warm_up(device_request: str, n_jobs: int | None) -> None:
+    """A task for a worker that is about to join a fit. It loads or compiles the main kernels."""
+    device, _ = choose_device(get_worker(), device_request, n_jobs)
+    X = np.arange(_WARM_UP_ROWS, dtype=np.float32).reshape(-1, 1)
+    job = Job(Params(n_estimators=1), wants_digest=True)
+    with redirecting_warnings(lambda text: None), rmm_allocator(), device, Monitor() as monitor:
+        train(job, [Partition(X, X[:, 0])], [], device, SingleRank(), monitor)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Execution:
     client: Any = None
     timeout: float = 60.0
     on_worker_loss: Policy = "resume"
+    workers: frozenset[str] | None = None
 
 
 class Handle(ABC):

@@ -15,6 +15,7 @@ import pytest
 
 from gpugbm import GBMClassifier, GBMRegressor, WorkerLostError
 from gpugbm.cluster.allreduce import HostCollective
+from gpugbm.cluster.events import EventLog
 from gpugbm.cluster.recovery import (
     MAX_RECOVERIES_WITHOUT_PROGRESS,
     WorkerLoss,
@@ -104,7 +105,7 @@ class SimulatedLauncher:
 
     def __init__(self, sets, rng, n_faults, latest_call):
         self.sets, self.rng, self.n_faults, self.latest_call = sets, rng, n_faults, latest_call
-        self.lost = []
+        self.lost, self.events = [], EventLog()
 
     def run_attempt(self, job, observer):
         size = int(self.rng.integers(2, 6))

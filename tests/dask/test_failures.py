@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -216,7 +217,7 @@ def test_ranks_that_all_wait_for_each_other_are_an_error(client):
 
     with (
         Supervisor(client, 1.5) as supervisor,
-        pytest.raises(TimeoutError, match="waited for each"),
+        pytest.raises(ConnectionError, match="waited for each"),
     ):
         supervisor.run_ranks(dict.fromkeys(sorted(client.nthreads())[:2], listen))
 
@@ -493,6 +494,8 @@ def test_a_cluster_without_workers_is_an_error():
     with (
         local_cluster(0) as cluster,
         Client(cluster),
-        pytest.raises(RuntimeError, match="no worker"),
+        dask.config.set({"gpugbm.wait-timeout": "500ms"}),
+        pytest.raises(RuntimeError, match="no worker.*cluster.scale.*wait-timeout") as raised,
     ):
-        DaskGBMRegressor(timeout=0.5).fit(*chunked(500, X, y))
+        DaskGBMRegressor().fit(*chunked(500, X, y))
+    assert type(raised.value) is RuntimeError

@@ -1,15 +1,14 @@
 """What the client makes of the ranks' messages, in orders that a real cluster seldom produces."""
 
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 
 from gpugbm.cluster.recovery import ConnectionsLost
-from gpugbm.dask.failure_detector import FailureDetector
+from gpugbm.dask.attempt import Attempt
 from gpugbm.dask.messages import Done, Observe, Ready, Stalled, Unstalled
 from gpugbm.dask.snapshot import ClusterSnapshot, WorkerStatus
-from gpugbm.dask.supervisor import _Attempt
 
 ADDRESSES = ("a", "b", "c")
 LOOK = ()  # with no messages to read, the client looks at the cluster
@@ -21,7 +20,9 @@ class ScriptedSupervisor:
 
     def __init__(self, batches):
         self.now, self.timeout = 0.0, 60.0
-        self.detector = FailureDetector(self.timeout)
+        statuses = dict.fromkeys(ADDRESSES, WorkerStatus(0.0, "running", False, 0, 0.0))
+        self.members = SimpleNamespace(snapshot=ClusterSnapshot(statuses, set(ADDRESSES), 0.5))
+        self.detector = self.drain = self.check_tasks = self.reply = Mock()
         self._batches = iter(batches)
 
     def receive(self, n_received):
@@ -31,21 +32,17 @@ class ScriptedSupervisor:
         self.now += 3600
         return LOOK
 
-    def check_workers(self, watched):
-        statuses = dict.fromkeys(ADDRESSES, WorkerStatus(0.0, "running", False, 0, 0.0))
-        return ClusterSnapshot(statuses, 0.5, {}, {}, {}, set(), set(), None)
-
-    def reply(self, query, answer, ranks=()):
-        pass
+    def check_workers(self, watched, keys):
+        return self.members.snapshot
 
 
 def supervise(*batches, statuses=("pending",) * 3):
     """The results of three ranks that get ready, and then send these batches of messages."""
     supervisor = ScriptedSupervisor([from_ranks(Ready, 0, 1, 2), *batches])
-    tasks = [SimpleNamespace(status=status) for status in statuses]
+    tasks = [SimpleNamespace(status=status, key=None) for status in statuses]
     observer = SimpleNamespace(observe=lambda result: None)
-    with patch("gpugbm.dask.supervisor.monotonic", lambda: supervisor.now):
-        return list(_Attempt(supervisor, ADDRESSES, tasks, (), observer).supervise().values())
+    with patch("gpugbm.dask.attempt.monotonic", lambda: supervisor.now):
+        return list(Attempt(supervisor, ADDRESSES, tasks, observer, None).supervise().values())
 
 
 def from_ranks(kind, *ranks):
@@ -61,12 +58,12 @@ def done(*ranks):
 
 
 def test_ranks_that_all_keep_waiting_are_a_deadlock():
-    with pytest.raises(TimeoutError, match="waited for each other"):
+    with pytest.raises(ConnectionsLost, match="waited for each other"):
         supervise(stalled(0, 1, 2), LOOK, stalled(0, 1, 2), LOOK, stalled(0, 1, 2), LOOK)
 
 
 def test_ranks_that_keep_waiting_for_one_that_has_finished_are_a_deadlock():
-    with pytest.raises(TimeoutError, match="waited for each other"):
+    with pytest.raises(ConnectionsLost, match="waited for each other"):
         supervise(done(2), stalled(0, 1), stalled(0, 1), LOOK)
 
 
@@ -80,7 +77,7 @@ def test_the_slow_rank_may_be_the_first_to_finish(on_its_way):
     assert supervise(*waiting, done(2), on_its_way, LOOK, done(0, 1)) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("message", [Observe(0, None), Unstalled(0)])
+@pytest.mark.parametrize("message", [Observe(0, SimpleNamespace(index=0)), Unstalled(0)])
 def test_a_rank_that_sends_another_message_has_stopped_waiting(message):
     waiting = [stalled(0, 1), LOOK] * 3
     assert supervise(*waiting, [message], *[stalled(1, 2), LOOK] * 3, done(0, 1, 2)) == [0, 1, 2]
