@@ -94,9 +94,11 @@ class Membership:
         self._n_exclusions[address] += 1
         self._exclusions[address] = reason, monotonic() + seconds
         self.proven.discard(address)
-        text = f"{address} is left out for {seconds:g} s, as {reason}"
-        self._events.record("exclusion", text, address)
-        warn(f"The fit goes on: {text}")
+        self.report_exclusion(address, f"is left out for {seconds:g} s, as {reason}")
+
+    def report_exclusion(self, address: str, text: str) -> None:
+        self._events.record("exclusion", f"{address} {text}", address)
+        warn(f"The fit goes on: {address} {text}")
 
     @contextmanager
     def excluding_culprits(self) -> Iterator[None]:

@@ -79,7 +79,7 @@ class Resizer:
             difference = members.versions.difference([address])
             if difference and address not in self._invited:
                 self._invited.add(address)
-                members.exclude(address, difference)
+                members.report_exclusion(address, f"is left out, as {difference}")
             elif not difference and members.is_excluded(address):
                 self._invited.discard(address)
         candidates = keep_to_gpus(members.candidates(), self._workers, snapshot, self._device)

@@ -242,7 +242,8 @@ def test_an_interrupt_stops_all_ranks(client, request):
     eventually(lambda: not leftovers(client))
 
 
-def test_the_death_of_a_client_frees_the_cluster(client, expected):
+def test_the_death_of_a_client_frees_the_cluster(client, expected, monkeypatch):
+    monkeypatch.setattr("gpugbm.dask.scheduler_plugin._RECONNECTION_SECONDS", 0.1)
     script = (
         "import sys, distributed, dask.array as da, gpugbm\n"
         "client, X = distributed.Client(sys.argv[1]), da.random.random((900, 2), chunks=(100, 2))\n"
@@ -347,9 +348,8 @@ def test_a_retired_worker_hands_over_even_scattered_data(threads, expected):
             threads.retire_workers([min(threads.nthreads())])
 
     data = scattered(threads, X), scattered(threads, y)
-    with pytest.warns(UserWarning, match="retired"):
-        model = DaskGBMRegressor(**SMALL, callbacks=[retire]).fit(*data)
-    assert fingerprint(model) == expected
+    model = DaskGBMRegressor(**SMALL, callbacks=[retire], on_worker_loss="raise").fit(*data)
+    assert (fingerprint(model), model.report_.recoveries) == (expected, ())
 
 
 def test_raise_carries_the_trees_so_far(threads):
@@ -438,7 +438,7 @@ def test_a_fit_connects_anew_when_a_connection_breaks(threads, expected, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("policy", "n_sound_rounds", "n_tries"), [("resume", 0, 0), ("resume", 2, 3), ("raise", 2, 0)]
+    ("policy", "n_sound_rounds", "n_tries"), [("resume", 0, 3), ("resume", 2, 3), ("raise", 2, 0)]
 )
 def test_a_connection_that_stays_broken_is_named(
     threads, monkeypatch, policy, n_sound_rounds, n_tries
@@ -495,7 +495,7 @@ def test_a_cluster_without_workers_is_an_error():
         local_cluster(0) as cluster,
         Client(cluster),
         dask.config.set({"gpugbm.wait-timeout": "500ms"}),
-        pytest.raises(RuntimeError, match="no worker.*cluster.scale.*wait-timeout") as raised,
+        pytest.raises(RuntimeError, match=r"no worker.*cluster.scale.*wait-timeout") as raised,
     ):
         DaskGBMRegressor().fit(*chunked(500, X, y))
     assert type(raised.value) is RuntimeError

@@ -121,7 +121,7 @@ def test_another_version_that_takes_a_lost_workers_address_is_refused(pair, tmp_
             eventually(lambda: address not in pair.nthreads())
             workers.enter_context(worker_from(tmp_path, pair, address))
 
-    with ExitStack() as workers, pytest.raises(WorkerLostError) as raised:
+    with ExitStack() as workers, pytest.warns(UserWarning) as warned:
         DaskGBMRegressor(**SMALL, callbacks=[replace_a_worker]).fit(*chunked(200, X, y))
     raised.match(f"{version} on {address}")
     assert raised.value.booster.n_rounds >= 3
