@@ -186,7 +186,7 @@ class PersistedData:
         failed = {key: future for key, future in futures if future.status in _FAILED}
         snapshot = self._supervisor.check_workers(self.watched, wanted, wait=not failed)
         self.watched = snapshot.computing | snapshot.storing
-        if snapshot.unrunnable and self._has_outlived_its_workers(snapshot):
+        if self._needs_other_workers(snapshot, has_failed=bool(failed)):
             self.release()
             raise Interrupted
         self._supervisor.check_tasks(snapshot, _STEP)
@@ -201,11 +201,19 @@ class PersistedData:
         is_loaded = all(key in snapshot.holders for key in wanted)
         return snapshot if snapshot.running and is_loaded else None
 
-    def _has_outlived_its_workers(self, snapshot: ClusterSnapshot) -> bool:
-        """Whether the blocks are confined to workers that others have all replaced."""
-        if self._confined_to is None or self.dropped_rows or not snapshot.running:
+    def _needs_other_workers(self, snapshot: ClusterSnapshot, *, has_failed: bool) -> bool:
+        """Whether the blocks should be computed anew, as the workers fit for that have changed."""
+        if self.dropped_rows or not snapshot.running:
             return False
-        return set(self._confined_to).isdisjoint(snapshot.running)
+        if self._confined_to is not None:
+            return bool(snapshot.unrunnable) and set(self._confined_to).isdisjoint(snapshot.running)
+        # A task may have failed only because it ran on a newcomer of another build.
+        if not (has_failed and self._supervisor.has_trained):
+            return False
+        versions = self._supervisor.versions
+        while not versions.ask(snapshot.running, self._supervisor.timeout):
+            pass  # this ends, as each worker has a deadline for its answer
+        return bool(versions.difference(snapshot.running))
 
     def _still_needed(self, summaries: Mapping[Key, Future]) -> dict[Key, Future]:
         """The summaries of the blocks that have not been dropped."""

@@ -3,6 +3,7 @@
 import importlib
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -15,10 +16,10 @@ import pytest
 from distributed import Client
 
 import gpugbm
-from gpugbm import DaskGBMRegressor, WorkerLostError, check_cluster
+from gpugbm import DaskGBMRegressor, GBMRegressor, check_cluster
 from gpugbm.cluster.recovery import WorkerLoss
 from gpugbm.dask.versions import SOURCE_DIGEST, WorkerVersions, digest_source
-from tests.dask.clusters import SMALL, chunked, eventually, local_cluster, make_rows
+from tests.dask.clusters import SMALL, chunked, eventually, fingerprint, local_cluster, make_rows
 
 X, y = make_rows(600)
 PACKAGE = Path(gpugbm.__file__).parent
@@ -111,7 +112,7 @@ def test_another_version_is_named_before_any_work(pair, tmp_path, install):
     assert {worker.address for worker in found.workers} == ours and "MB by" in found.trial
 
 
-def test_another_version_that_takes_a_lost_workers_address_is_refused(pair, tmp_path):
+def test_another_version_that_takes_a_lost_workers_address_is_left_out(pair, tmp_path):
     version, victim = without_a_digest(tmp_path), pair.cluster.workers[0]
     address = victim.address
 
@@ -120,11 +121,14 @@ def test_another_version_that_takes_a_lost_workers_address_is_refused(pair, tmp_
             pair.sync(victim.close, executor_wait=False)
             eventually(lambda: address not in pair.nthreads())
             workers.enter_context(worker_from(tmp_path, pair, address))
+        return bool(warned)
 
     with ExitStack() as workers, pytest.warns(UserWarning) as warned:
-        DaskGBMRegressor(**SMALL, callbacks=[replace_a_worker]).fit(*chunked(200, X, y))
-    raised.match(f"{version} on {address}")
-    assert raised.value.booster.n_rounds >= 3
+        model = DaskGBMRegressor(**SMALL | {"n_estimators": 10_000}, callbacks=[replace_a_worker])
+        model.fit(*(lazy + 0 for lazy in chunked(200, X, y)))
+    assert re.search(f"left out, .*{version} on {address}", str(warned[0].message))
+    local = GBMRegressor(**SMALL | {"n_estimators": model.booster_.n_rounds}).fit(X, y)
+    assert fingerprint(model) == fingerprint(local)
 
 
 def test_a_worker_whose_version_cannot_be_learned_is_left_out(pair, monkeypatch):
