@@ -147,7 +147,9 @@ class Attempt(Generic[Result]):
         if all_have_reported or ((is_due or self._unreachable) and are_alive):
             # A rank that stops closes its connections, so the first report may not be of the cause.
             reports = (f"{address} {text}" for address, (text, _) in self._deferred_errors.items())
-            raise ConnectionsLost("; ".join(reports), self._unreachable)
+            raise ConnectionsLost(
+                "; ".join(reports), self._supervisor.trace_broken_links(self._unreachable)
+            )
         are_stalled = all(self._stall_reports[address] >= _MIN_STALL_REPORTS for address in working)
         if working and are_alive and are_stalled:
             raise ConnectionsLost(

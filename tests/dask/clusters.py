@@ -3,10 +3,11 @@
 import importlib
 import threading
 import time
+from contextlib import contextmanager
 
 import dask.array as da
 import numpy as np
-from distributed import LocalCluster
+from distributed import Client, LocalCluster
 
 LOCAL_ONLY = {
     "host": "127.0.0.1",
@@ -25,6 +26,15 @@ def local_cluster(n_workers, **options):
     return LocalCluster(n_workers=n_workers, **({"threads_per_worker": 1} | LOCAL_ONLY | options))
 
 
+@contextmanager
+def threaded_client(n_workers):
+    """Workers that are threads start faster, and the scheduler can lose them just the same."""
+    cluster = local_cluster(n_workers, processes=False, protocol="tcp://")
+    with cluster, Client(cluster) as client:
+        yield client
+        eventually(lambda: not leftovers(client))
+
+
 def make_rows(n_rows=3000, n_features=6):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n_rows, n_features))
@@ -40,6 +50,15 @@ def with_noise(y):
 def chunked(rows, *arrays):
     """Each array as a Dask array. `rows` is the length of a chunk, or a tuple of all lengths."""
     return [da.from_array(array, chunks=(rows, *array.shape[1:])) for array in arrays]
+
+
+def scattered(client, array):
+    """Six blocks, dealt to the workers in turn."""
+    blocks = []
+    for piece, address in zip(np.split(array, 6), sorted(client.nthreads()) * 2, strict=True):
+        future = client.scatter(piece, workers=[address], hash=False)
+        blocks.append(da.from_delayed(future, piece.shape, piece.dtype))
+    return da.concatenate(blocks)
 
 
 def fingerprint(model):

@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import dask
-import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, get_worker, wait
@@ -43,9 +42,12 @@ from tests.dask.clusters import (
     local_cluster,
     local_twin,
     make_rows,
+    scattered,
     squared_error,
+    threaded_client,
     with_noise,
 )
+from tests.dask.scripts import trained_on
 
 X, y = make_rows()
 
@@ -312,10 +314,8 @@ def test_check_cluster_flags_another_version_and_a_frozen_worker(client):
 
 @pytest.fixture
 def threads():
-    """Workers that are threads start faster, and the scheduler can lose them just the same."""
-    with local_cluster(3, processes=False, protocol="tcp://") as cluster, Client(cluster) as client:
+    with threaded_client(3) as client:
         yield client
-        eventually(lambda: not leftovers(client))
 
 
 class RemoveWorker:
@@ -327,19 +327,6 @@ class RemoveWorker:
     def __call__(self, event):
         if event.round == 2:
             self.client.sync(self.client.scheduler.unregister, address=self.victim, stimulus_id="t")
-
-
-def trained_on(model):
-    return {worker.address for worker in model.report_.workers}
-
-
-def scattered(client, array):
-    """Six blocks, dealt to the workers in turn."""
-    blocks = []
-    for piece, address in zip(np.split(array, 6), sorted(client.nthreads()) * 2, strict=True):
-        future = client.scatter(piece, workers=[address], hash=False)
-        blocks.append(da.from_delayed(future, piece.shape, piece.dtype))
-    return da.concatenate(blocks)
 
 
 def test_a_retired_worker_hands_over_even_scattered_data(threads, expected):
@@ -391,22 +378,6 @@ def test_drop_goes_on_without_the_lost_rows(threads):
     assert (model.report_.rows, recovery.dropped_rows) == (2000, 1000)
     roots = model.booster_.trees_to_dataframe().groupby("tree")["count"].first().tolist()
     assert roots == [3000] * recovery.round + [2000] * (SMALL["n_estimators"] - recovery.round)
-
-
-def test_a_worker_that_joins_after_a_recovery_waits_for_the_next_fit(threads, expected):
-    before = set(threads.nthreads())
-
-    def grow(event):
-        if event.round == 4:
-            threads.cluster.scale(len(threads.cluster.workers) + 1)
-            eventually(lambda: threads.nthreads().keys() - before)
-
-    remover = RemoveWorker(threads)
-    with pytest.warns(UserWarning, match="at round 3"):
-        model = DaskGBMRegressor(**SMALL, callbacks=[remover, grow]).fit(*chunked(500, X, y))
-    assert fingerprint(model) == expected
-    assert trained_on(model) == before - {remover.victim}
-    assert trained_on(DaskGBMRegressor(**SMALL).fit(*chunked(500, X, y))) == set(threads.nthreads())
 
 
 def break_connection(monkeypatch, is_due):
