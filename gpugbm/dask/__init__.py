@@ -8,6 +8,7 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
                 handle             a `Dataset`: has it binned, and runs attempts on its bins
                 persisted_data     keeps the fit's blocks on the cluster
                 read_graph         makes one task of all that computes a lazy partition
+                graph_runner       computes any other collection, with deadlines
                 alignment          pairs the rows of y and the weights with those of X
                 row_order          refuses rows that are in another order than X's
                 supervisor         waits for the fit's turn, starts the ranks and answers them

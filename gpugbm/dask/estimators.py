@@ -19,6 +19,7 @@ from gpugbm.checks import check_choice, check_number
 from gpugbm.cluster.recovery import ACTIONS, Policy, refuse_drop, train_with_recovery
 from gpugbm.dask import scoring
 from gpugbm.dask.alignment import check_has_columns, is_frame
+from gpugbm.dask.graph_runner import GraphRunner
 from gpugbm.dask.launcher import DaskLauncher, name_sets
 from gpugbm.dask.persisted_data import PersistedData
 from gpugbm.dask.prediction import ForwardingWarnings, compare_indexes, map_rows
@@ -111,13 +112,15 @@ class DaskGBM(GBM):
             warn_if_sorted_apart(data)
             if is_frame(base_margin) or isinstance(base_margin, dask.array.Array):
                 # It is no larger than the result, which is in memory too.
-                base_margin = base_margin.compute(scheduler=self.client)
+                (base_margin,) = self._runner.compute([base_margin], "compute base_margin")
             return super()._map_rows(function, X, base_margin, result)
         takes_margin = getattr(function, "func", None) is not find_leaves
         warned = self._check_call(data, takes_margin=takes_margin)
-        compare_indexes(data, self.client)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
-        return map_rows(ForwardingWarnings(function, warned), X, base_margin, result, self.client)
+        runner = self._runner
+        with runner.building_graphs():
+            compare_indexes(data, runner)
+            return map_rows(ForwardingWarnings(function, warned), X, base_margin, result, runner)
 
     def _score_rows(self, data: Partition) -> float:
         if not any(map(dask.is_dask_collection, vars(data).values())):
@@ -125,7 +128,13 @@ class DaskGBM(GBM):
         warned = self._check_call(data, takes_margin=True)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
         read = partial(score_inputs, self._task, self._model, **options)
-        return scoring.score(self._task, ForwardingWarnings(read, warned), data, self.client)
+        runner = self._runner
+        with runner.building_graphs():
+            return scoring.score(self._task, ForwardingWarnings(read, warned), data, runner)
+
+    @property
+    def _runner(self) -> GraphRunner:
+        return GraphRunner(self.client, self._execution.timeout)
 
     @property
     def _n_jobs_per_partition(self) -> int:

@@ -14,7 +14,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-import dask
 import numpy as np
 from distributed import Client, Future
 
@@ -32,6 +31,7 @@ from gpugbm.cluster.recovery import (
     train_with_recovery,
 )
 from gpugbm.cluster.scaling import Pace
+from gpugbm.dask.graph_runner import GraphRunner
 from gpugbm.dask.held_shards import BinsGone, bin_rank, fetch_from_held, hold_bins, train_on_held
 from gpugbm.dask.launcher import (
     DaskLauncher,
@@ -114,7 +114,8 @@ class DaskHandle(Handle):
         if self._data is None:
             raise ValueError(CLOSED)
         with self._borrow_client() as client:
-            y, column = dask.compute(self._data.y, column, traverse=False, scheduler=client)
+            runner = GraphRunner(client, self._execution.timeout)
+            y, column = runner.compute([self._data.y, column], f"compute {name}")
         check_same_order(y, name, column)
         now, binned = (
             identify_values(one, None) for one in (to_host(to_pandas(y)), self.fetch("y"))

@@ -22,6 +22,7 @@ from gpugbm.dask.alignment import (
     check_totals,
     plan_partitions,
 )
+from gpugbm.dask.graph_runner import building_graphs_for
 from gpugbm.dask.read_graph import compute_blocks
 from gpugbm.dask.row_order import RowSummary, check_order, indexes_to_compare, summarise_rows
 from gpugbm.dask.snapshot import ClusterSnapshot
@@ -51,7 +52,8 @@ class PersistedData:
         self._arguments = {prefix: arguments_of(data) for prefix, data in sets.items()}
         for prefix, arguments in self._arguments.items():
             check_totals({name: argument.lengths for name, argument in arguments.items()}, prefix)
-        self._compared = {prefix: indexes_to_compare(data) for prefix, data in sets.items()}
+        self._sets = sets
+        self._compared: dict[str, list[str]] = {}  # by set prefix, from `indexes_to_compare`
         self.blocks: dict[Key, Future] = {}
         self.plans: list[list[PartitionPlan]] = []  # for each set, once the lengths are known
         self.watched: set[str] = set()  # the workers whose loss would touch the data
@@ -157,7 +159,9 @@ class PersistedData:
         are_features = [name == "X" for _, name in arguments]
         self._confined_to = self._supervisor.members.for_data()
         client = self._supervisor.client
-        computed = compute_blocks(client, collections, are_features, self._confined_to)
+        with building_graphs_for(self._supervisor):
+            self._compared = {name: indexes_to_compare(data) for name, data in self._sets.items()}
+            computed = compute_blocks(client, collections, are_features, self._confined_to)
         for (field, argument), blocks in zip(arguments.items(), computed, strict=True):
             self.blocks |= {block.key: block for block in blocks}
             self._keys[field] = [block.key for block in blocks]

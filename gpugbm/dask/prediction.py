@@ -40,6 +40,7 @@ from gpugbm.dask.alignment import (
     take_rows,
     whole_rows,
 )
+from gpugbm.dask.graph_runner import GraphRunner
 from gpugbm.dask.row_order import RowSummary, check_order, indexes_to_compare, summarise_rows
 from gpugbm.dask.versions import refuse_old_client
 from gpugbm.data.cudf_interop import is_cudf, is_proxy, on_default_stream
@@ -53,7 +54,7 @@ ToFrame = Callable[[Any, Array], Any]  # makes a partition's results a series or
 _NAME = "prediction"
 
 
-def map_rows(function: Predict, X: Any, margin: Any, output: RowResult, scheduler: Any) -> Any:
+def map_rows(function: Predict, X: Any, margin: Any, output: RowResult, runner: GraphRunner) -> Any:
     """Apply `function(X, base_margin=margin)` to each partition, lazily.
 
     A frame gives a series or frame with its index and divisions, unless a row's result has two
@@ -86,7 +87,7 @@ def map_rows(function: Predict, X: Any, margin: Any, output: RowResult, schedule
         arguments = [margin]
         if margin is not None and not are_paired(X, margin):
             predict = partial(_predict_span, predict)
-            n_rows = int(X.shape[0].compute(scheduler=scheduler))
+            n_rows = int(*runner.compute([X.shape[0]], "count the rows of X"))
             arguments = [_gather_argument("base_margin", margin, n_rows), _spans_of(X)]
         # Only a result that descends from X alone is joined to X's frame by position. Dask joins
         # any other by its index, which may repeat.
@@ -101,7 +102,7 @@ def map_rows(function: Predict, X: Any, margin: Any, output: RowResult, schedule
 
     data = Partition(X, None, base_margin=margin)
     results, lengths = map_partitions_with_model(
-        partial(_predict_partition, predict), model, data, scheduler
+        partial(_predict_partition, predict), model, data, runner
     )
     arrays = [
         da.from_delayed(result, (n_rows, *shape), meta=template)
@@ -216,7 +217,7 @@ def model_task(model: Callable[..., Any]) -> Delayed:
 
 
 def map_partitions_with_model(
-    function: Callable[[Any, Partition], Any], model: Delayed, data: Partition, scheduler: Any
+    function: Callable[[Any, Partition], Any], model: Delayed, data: Partition, runner: GraphRunner
 ) -> tuple[list[Delayed], list[float]]:
     """Return a lazy `function(model, partition)` for each of X's partitions, and their lengths.
 
@@ -232,13 +233,13 @@ def map_partitions_with_model(
         return add_layer(calls, [model, blocks[0]]), lengths[0] or [np.nan] * len(blocks)
 
     if None in lengths:
-        collections = persist_together(collections, lambda c: dask.persist(*c, scheduler=scheduler))
+        collections = persist_together(collections, runner.persist)
     fields = [_blocks_of(collection) for collection in collections]
     compared = indexes_to_compare(data)
     block_lengths, summaries = {}, {}
     for name, blocks, known in zip(arguments, fields, lengths, strict=True):
         if known is None or name in compared:
-            summaries[name] = _summarise_blocks(blocks, name in compared, scheduler)
+            summaries[name] = _summarise_blocks(name, blocks, name in compared, runner)
             known = [summary.n_rows for summary in summaries[name]]
         block_lengths[name] = [
             (block.key, n_rows) for block, n_rows in zip(blocks, known, strict=True)
@@ -250,23 +251,23 @@ def map_partitions_with_model(
     return results, [plan.n_rows for plan in plans]
 
 
-def compare_indexes(data: Partition, scheduler: Any) -> None:
+def compare_indexes(data: Partition, runner: GraphRunner) -> None:
     """Raise if an argument has X's labels in another order. Only the indexes are computed."""
     summaries = {}
     for name in indexes_to_compare(data):
         given = getattr(data, name)
         if is_frame(given):
-            summaries[name] = _summarise_blocks(_blocks_of(given.index), True, scheduler)
+            summaries[name] = _summarise_blocks(name, _blocks_of(given.index), True, runner)
         else:
             summaries[name] = [summarise_rows(given, with_index=True)]
     check_order(summaries)
 
 
 def _summarise_blocks(
-    blocks: Sequence[Delayed], with_index: bool, scheduler: Any
+    name: str, blocks: Sequence[Delayed], with_index: bool, runner: GraphRunner
 ) -> Sequence[RowSummary]:
     calls = [(summarise_rows, TaskRef(block.key), with_index) for block in blocks]
-    return dask.compute(*add_layer(calls, blocks[:1]), scheduler=scheduler)
+    return runner.compute(add_layer(calls, blocks[:1]), f"measure the partitions of {name}")
 
 
 def _gather_argument(name: str, given: Any, n_rows: int) -> Delayed:

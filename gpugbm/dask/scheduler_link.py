@@ -25,6 +25,7 @@ from gpugbm.dask.versions import check_scheduler_version
 _CLEANUP_TIMEOUT = 4.0  # for a request that the fit can do without
 _POLL_SECONDS = 0.5
 _MAX_PROBE_SECONDS = 10.0
+_MIN_BYTES_PER_SECOND = 1e6  # of the line to a client, which may be far from its cluster
 _CLOSED = "the Dask client was closed, or has lost its scheduler for good"
 
 Futures = MutableMapping[Any, Future]
@@ -113,9 +114,10 @@ class SchedulerLink:
         unpickled = Task(None, pickle.loads, cloudpickle.dumps(function))
         return self._client.submit(operator.call, unpickled, *arguments, pure=False, **options)
 
-    def gather(self, futures: Any) -> Any:
-        """Fetch results that are in memory. Raises `TimeoutError` after `timeout`."""
-        return self._run(asyncio.wait_for(self._gather(futures), self._timeout))
+    def gather(self, futures: Any, n_bytes: int) -> Any:
+        """Fetch results that are in memory. They get `timeout`, and more for their size."""
+        seconds = self._timeout + n_bytes / _MIN_BYTES_PER_SECOND
+        return self._run(asyncio.wait_for(self._gather(futures), seconds))
 
     async def _gather(self, futures: Any) -> Any:
         return await self._client.gather(futures, direct=False)

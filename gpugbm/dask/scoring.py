@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.metrics import accuracy_score
 
 from gpugbm.cluster.gpus import rmm_allocator
+from gpugbm.dask.graph_runner import GraphRunner
 from gpugbm.dask.prediction import add_layer, map_partitions_with_model, model_task, task_refs
 from gpugbm.data.partition import Partition
 from gpugbm.estimators.scoring import NO_ROWS, SCORE_FUNCTIONS
@@ -24,15 +25,15 @@ Summarise = Callable[..., tuple[Any, ...]]
 Combine = Callable[..., float]
 
 
-def score(task: Task, read: Read, data: Partition, scheduler: Any) -> float:
+def score(task: Task, read: Read, data: Partition, runner: GraphRunner) -> float:
     """The score that a local estimator would give for the gathered rows."""
     summarise, combine = _STEPS[task]
     summaries, _ = map_partitions_with_model(
-        partial(_summarise_partition, summarise), model_task(read), data, scheduler
+        partial(_summarise_partition, summarise), model_task(read), data, runner
     )
     keys = [summary.key for summary in summaries]
-    (total,) = add_layer([(_combine, combine, task_refs(keys))], summaries[:1])
-    return float(total.compute(scheduler=scheduler))
+    total = add_layer([(_combine, combine, task_refs(keys))], summaries[:1])
+    return float(*runner.compute(total, "compute the score"))
 
 
 def _summarise_partition(

@@ -18,7 +18,7 @@ import cloudpickle
 import dask
 from dask.typing import Key
 from dask.utils import parse_timedelta
-from distributed import Client, Future, get_client, get_worker, worker_client
+from distributed import Client, Future, futures_of, get_client, get_worker, worker_client
 
 from gpugbm.checks import check_number
 from gpugbm.cluster.events import EventLog
@@ -294,13 +294,14 @@ class Supervisor:
     def wait_for(self, futures: Sequence[Future], step: str) -> list[Any]:
         """The futures' results. `step` completes "in order to", in errors.
 
-        Dask itself makes up for a worker that has left, so only a frozen one is an error.
+        Dask itself makes up for a worker that has left, so only a frozen one is an error. In a
+        fit, which is exclusive, either ends the attempt as in `check_workers`.
         """
         keys = [future.key for future in futures]
         watched: set[str] = set()
         while True:
             statuses = [future.status for future in futures]
-            snapshot = self._get_snapshot(keys, _SNAPSHOT_SECONDS)
+            snapshot = self._watch_tasks(watched, keys, step)
             for future, status in zip(futures, statuses, strict=True):
                 if status in ("error", "cancelled"):
                     future.result(self.timeout)
@@ -308,20 +309,29 @@ class Supervisor:
             if are_ready and (results := self.gather(list(futures), snapshot, step)) is not None:
                 return results
             watched = snapshot.computing | snapshot.storing
-            for address, cause in self.detector.find_frozen(snapshot, watched).items():
-                raise TimeoutError(
-                    f"{address} is needed in order to {step}, but {cause}; restart it or retire it"
-                )
             try:
                 self.check_tasks(snapshot, step)
             except (WorkersLost, Interrupted):
+                if self._ticket.is_exclusive:
+                    raise
                 continue
             self.detector.check_progress(step, snapshot.computing, snapshot.n_unfinished)
 
+    def _watch_tasks(self, watched: set[str], keys: Sequence[Key], step: str) -> ClusterSnapshot:
+        if self._ticket.is_exclusive:
+            return self.check_workers(watched, keys, wait=True)
+        snapshot = self._get_snapshot(keys, _SNAPSHOT_SECONDS)
+        for address, cause in self.detector.find_frozen(snapshot, watched).items():
+            raise TimeoutError(
+                f"{address} is needed in order to {step}, but {cause}; restart it or retire it"
+            )
+        return snapshot
+
     def gather(self, futures: Any, snapshot: ClusterSnapshot, step: str) -> Any:
         """The results of futures that the snapshot found in memory, or None to look again."""
+        n_bytes = sum(snapshot.n_bytes[future.key] for future in futures_of(futures))
         try:
-            return self.link.gather(futures)
+            return self.link.gather(futures, n_bytes)
         except OSError:
             self._n_failed_gathers += 1
             if self._n_failed_gathers < _MAX_GATHERS:

@@ -3,10 +3,12 @@
 `LocalHandle` holds the bins in this process. `gpugbm.dask.handle` has the one for a cluster.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -142,7 +144,7 @@ class LocalHandle(Handle):
         self._row_labels = without_columns(data.X)
 
     def align(self, name: str, column: Any) -> Any:
-        column = column.compute() if is_dask_collection(column) else column
+        column = in_memory(name, column)
         check_same_order(self._row_labels, name, column)
         return column
 
@@ -183,6 +185,16 @@ def train_locally(
     with select_device(execution.device, execution.n_jobs) as device:
         summary = train(job, data, eval_partitions, device, collective, monitor)
     return join_summaries({"local": summary}, collective.transport), [summary]
+
+
+def in_memory(name: str, values: Any) -> Any:
+    """The values, computed by Dask's current scheduler if they are a Dask collection."""
+    if not is_dask_collection(values):
+        return values
+    if "distributed" not in sys.modules:  # Then there is no cluster, and it may not be installed.
+        return values.compute()
+    runner = import_module("gpugbm.dask.graph_runner").GraphRunner(None, Execution.timeout)
+    return runner.compute([values], f"compute {name}")[0]
 
 
 def join_in_order(by_partition: Mapping[int, np.ndarray]) -> np.ndarray:

@@ -16,7 +16,7 @@ from gpugbm.data.array_like import is_dask_collection
 from gpugbm.data.partition import Partition
 from gpugbm.data.per_row import read_column
 from gpugbm.estimators.dataset import Dataset
-from gpugbm.estimators.handle import Handle
+from gpugbm.estimators.handle import Handle, in_memory
 from gpugbm.fold_plan import (
     HELD_OUT,
     TRAINING,
@@ -103,7 +103,7 @@ def _roles_in(split: Any, fold: int, n_rows: int) -> np.ndarray:
     """What each row does in a pair of (train, test) positions or masks: uint8 [row]."""
     roles, n_listed = np.full(n_rows, UNUSED, np.uint8), 0
     for role, given in zip((TRAINING, HELD_OUT), split, strict=True):
-        rows = to_host(given)
+        rows = to_host(in_memory(f"the rows of fold {fold}", given))
         try:
             n_listed += roles[rows].size if rows.size else 0
         except IndexError as error:
