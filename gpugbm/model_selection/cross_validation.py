@@ -221,7 +221,8 @@ class CrossValidator:
 
 def clone_with_callbacks(estimator: GBM) -> GBM:
     """An unfitted copy that has the very same callbacks, so that a user's log gets the rounds."""
-    bare = copy(estimator).set_params(callbacks=None)
+    bare = copy(estimator)
+    vars(bare).update(vars(estimator), callbacks=None)  # Like a pickle, a copy has no Dask client.
     return clone(bare).set_params(callbacks=estimator.callbacks)
 
 
