@@ -85,16 +85,14 @@ class FitQueuePlugin(SchedulerPlugin):
         scheduler.handlers["adaptive_target"] = MethodType(_adaptive_target, scheduler)
 
     async def answer(self, fit: QueuedFit, request: Request[Any]) -> bytes | None:
+        if _is_from_client(request):
+            fit.asked_at = monotonic()
+        elif _is_abandoned(fit):
+            self._end_fits([fit])
+            return None
         match request:
-            case requests.FetchMessages(recipient=party) | requests.PostMessages(sender=party) if (
-                party != CLIENT
-            ):
-                if _is_abandoned(fit):
-                    self._end_fits([fit])
-                    return None
-            case _:
-                fit.asked_at = monotonic()
-        match request:
+            case requests.IsQueued():
+                return request.pickle_answer(True)
             case requests.AwaitTurn():
                 await wait_for_event(fit.turn, request.wait_seconds)
                 return request.pickle_answer(self.check_turn(fit)) if self._has(fit) else None
@@ -224,6 +222,13 @@ class FitQueuePlugin(SchedulerPlugin):
     ) -> list[WorkerState]:
         reserved = {address for fit in self.fits.values() for address in fit.reserved}
         return [worker for worker in workers if worker.address not in reserved]
+
+
+def _is_from_client(request: Request[Any]) -> bool:
+    match request:
+        case requests.FetchMessages(recipient=party) | requests.PostMessages(sender=party):
+            return party == CLIENT
+    return not isinstance(request, requests.IsQueued)
 
 
 def _is_abandoned(fit: QueuedFit) -> bool:

@@ -140,6 +140,11 @@ class ReclaimKeys(Request[bool]):
 
 
 @dataclass(frozen=True)
+class IsQueued(Request[bool]):
+    """A worker asks this between attempts, to learn when it may free what it keeps for the fit."""
+
+
+@dataclass(frozen=True)
 class EndFit(Request[None]):
     """End any attempt and leave the queue, so that the next fits have their turn."""
 

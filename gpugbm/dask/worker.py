@@ -24,6 +24,7 @@ from gpugbm.cluster.gpus import releasing_gpu_memory, rmm_allocator
 from gpugbm.cluster.sockets import PeerUnreachable
 from gpugbm.collective import Collective, SingleRank
 from gpugbm.dask.alignment import PartitionPlan
+from gpugbm.dask.between_attempts import carrying_over
 from gpugbm.dask.channel import Channel, RemoteObserver
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.messages import Disconnected, Done, Failed, RankInfo, Result
@@ -166,7 +167,10 @@ class OpenRank:
         observer = None
         if self.collective.rank == 0:
             observer = RemoteObserver(self.channel, has_callbacks=job.has_callbacks)
-        summary = train(job, data, eval_partitions, self.device, self.collective, observer)
+        with carrying_over(self.channel) as carryover:
+            summary = train(
+                job, data, eval_partitions, self.device, self.collective, observer, carryover
+            )
         return RankResult(summary, self.collective.transport, self.warnings)
 
 

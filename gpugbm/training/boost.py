@@ -8,6 +8,7 @@ round has the trees of every fold.
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from gpugbm.collective import Collective
 from gpugbm.job import HeldOutScores, Job, Progress, RoundResult, deciding_values
 from gpugbm.model.model import Model
 from gpugbm.objectives import Objective, resolve_objective
+from gpugbm.training.carryover import Carryover, ScoreKeeper
 from gpugbm.training.checkpoint_check import CheckpointCheck
 from gpugbm.training.data_digest import digest_data, digest_folds
 from gpugbm.training.dataset import BinnedDataset, EvalDataset, raw_scores
@@ -34,6 +36,7 @@ def boost(
     device: Device,
     collective: Collective,
     observer: ObserverProxy,
+    carryover: Carryover | None = None,
 ) -> list[HeldOutScores]:
     """Grow rounds until the job is done, and report each. Returns any predictions that it wants."""
     objective = resolve_objective(job.params, dataset.info.n_classes)
@@ -42,12 +45,20 @@ def boost(
     job = replace(job, params=params)
 
     with observer.phase("start"):
-        progress = _find_start(job, objective, dataset, eval_datasets, device, collective, observer)
+        progress, digest = _find_start(
+            job, objective, dataset, eval_datasets, device, collective, observer
+        )
+        keeper = ScoreKeeper(carryover, digest, collective) if carryover else None
+        if carryover:  # The observer has accepted the data, so later attempts will have the same.
+            carryover.keep_cuts(dataset)
+        scores_of = partial(
+            keeper.raw_scores if keeper else raw_scores, progress.model, device=device
+        )
         evaluation = Evaluation(
-            job, objective, dataset, eval_datasets, progress.model, device, collective
+            job, objective, dataset, eval_datasets, scores_of, device, collective
         )
         stopping = EarlyStopping(job, objective)
-        scores = raw_scores(progress.model, dataset, device)
+        scores = scores_of(dataset)
         grower = RoundGrower(params, objective, dataset, scores, device, collective)
 
     with closing(grower):
@@ -66,7 +77,9 @@ def boost(
             with user_code(device):  # In a local fit, the observer runs the user's callbacks.
                 answer = observer.observe(result, has_callbacks=job.has_callbacks)
             progress.apply(answer)
-    del grower, evaluation  # The diagnosis may grow a round of its own, and needs the memory.
+            if keeper:
+                keeper.after_round(progress.model.n_rounds)
+    del grower, evaluation, keeper, scores_of  # The diagnosis may need their memory for a round.
 
     observer.notify(diagnose(job, objective, dataset, progress, scores, device, collective))
     observer.notify(explain_mismatches(progress.model, dataset, eval_datasets))
@@ -83,10 +96,11 @@ def _find_start(
     device: Device,
     collective: Collective,
     observer: ObserverProxy,
-) -> Progress:
+) -> tuple[Progress, str | None]:
     """Offer the observer a model without trees. It answers with that, or with trees to go on from.
 
-    Those come from a warm start, from a checkpoint, or from an attempt that lost a worker.
+    Those come from a warm start, from a checkpoint, or from an attempt that lost a worker. The data's
+    digest is returned too, if the job wants one.
     """
     info, folds = dataset.info, dataset.folds_or_all_rows(device)
     if info.base_margin is None:
@@ -113,7 +127,7 @@ def _find_start(
     check = CheckpointCheck(job, objective, dataset, eval_datasets, device, collective)
     while not check.reproduces(progress):
         progress = observer.reject()
-    return progress
+    return progress, digest
 
 
 def _is_done(progress: Progress, job: Job) -> bool:

@@ -8,6 +8,7 @@ before it. Of 100 rounds these are 0, 1, 3, 7, 15, 31, 63 and 99.
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -70,10 +71,17 @@ class CheckpointCheck:
     def _has_same_metrics(self, progress: Progress, rounds: list[int]) -> bool:
         model, n_added = progress.model, 0
         dataset, device, empty = self.dataset, self.device, model.with_trees((), None)
+        scores_of = partial(raw_scores, empty, device=device)
         evaluation = Evaluation(
-            self.job, self.objective, dataset, self.eval_datasets, empty, device, self.collective
+            self.job,
+            self.objective,
+            dataset,
+            self.eval_datasets,
+            scores_of,
+            device,
+            self.collective,
         )
-        scores = raw_scores(empty, dataset, device)
+        scores = scores_of(dataset)
         for index in rounds:
             stop = (index + 1) * model.n_outputs
             trees, n_added = model.trees[n_added:stop], stop

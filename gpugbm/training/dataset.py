@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpugbm.data.bin_layout import BinLayout
+from gpugbm.data.cuts import Cuts
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Mismatch, Table
@@ -33,6 +34,7 @@ class BinnedDataset:
     # A model from other data may have thresholds inside these bins, so a fit that continues one
     # needs the raw features too. Otherwise this is None, and nothing refers to the user's data.
     raw_tables: tuple[Table, ...] | None = None
+    cuts: Cuts | None = None  # that the layout was made from, unless it is a `Dataset`'s
     row_hash: int | None = None  # this rank's term in the data's digest, if that is known already
     folds: Folds | None = None  # None unless the job holds rows out
 
@@ -41,21 +43,19 @@ class BinnedDataset:
 
     def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
         """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
-        if self.raw_tables is not None:
-            blocks.add_scores(trees, self.raw_tables, scores, device)
-        else:
-            self.add_scores_of(None, trees, scores, device)
+        self.add_scores_of(None, trees, scores, device)
 
     def add_scores_of(
         self, row_mask: np.ndarray | None, trees: Sequence[Tree], scores: Array, device: Device
     ) -> None:
-        """As `add_scores`, for trees grown on these bins and the rows that a host array marks."""
-        if trees:
+        """As `add_scores`, for only the rows that a boolean host array marks."""
+        if self.raw_tables is not None:
+            blocks.add_scores(trees, _select(self.raw_tables, row_mask), scores, device)
+        elif trees:
             features = self._split_features(trees)
-            table: Table = BinnedTable(self.layout, self.bins, features, device)
-            table = table if row_mask is None else select_rows(table, row_mask)
+            tables = _select([BinnedTable(self.layout, self.bins, features, device)], row_mask)
             blocks.add_scores(
-                [_renumbered(tree, features) for tree in trees], [table], scores, device
+                [_renumbered(tree, features) for tree in trees], tables, scores, device
             )
 
     def _split_features(self, trees: Sequence[Tree]) -> np.ndarray:
@@ -79,7 +79,12 @@ class EvalDataset:
 
     def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
         """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
-        blocks.add_scores(trees, self.tables, scores, device)
+        self.add_scores_of(None, trees, scores, device)
+
+    def add_scores_of(
+        self, row_mask: np.ndarray | None, trees: Sequence[Tree], scores: Array, device: Device
+    ) -> None:
+        blocks.add_scores(trees, _select(self.tables, row_mask), scores, device)
 
 
 def raw_scores(model: Model, dataset: BinnedDataset | EvalDataset, device: Device) -> Array:
@@ -98,6 +103,18 @@ def initial_scores(model: Model, info: MetaInfo, device: Device) -> Array:
         by_fold = model.n_outputs // info.n_outputs, info.n_outputs, info.n_rows
         scores.reshape(by_fold)[...] = device.asarray(info.base_margin)
     return scores
+
+
+def _select(tables: Sequence[Table], row_mask: np.ndarray | None) -> Sequence[Table]:
+    """The marked rows of tables that follow each other. None marks all."""
+    if row_mask is None:
+        return tables
+    masks = np.split(row_mask, np.cumsum([table.n_rows for table in tables[:-1]], dtype=int))
+    return [
+        table if mask.all() else select_rows(table, mask)
+        for table, mask in zip(tables, masks, strict=True)
+        if mask.any()
+    ]
 
 
 def _renumbered(tree: Tree, features: np.ndarray) -> Tree:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import TypeVar
 
@@ -16,14 +16,14 @@ from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
-from gpugbm.training.dataset import BinnedDataset, EvalDataset, raw_scores
+from gpugbm.training.dataset import BinnedDataset, EvalDataset
 from gpugbm_kernels.device import Array, Device
 
 Value = TypeVar("Value")
 
 
 class Evaluation:
-    """Keeps the raw scores of this rank's eval rows, starting from those under `model`.
+    """Keeps the raw scores of this rank's eval rows, which start as `scores_of` gives them.
 
     Held-out rows need none kept, as they get theirs along with the training rows.
     """
@@ -34,12 +34,12 @@ class Evaluation:
         objective: Objective,
         dataset: BinnedDataset,
         eval_datasets: Sequence[EvalDataset],
-        model: Model,
+        scores_of: Callable[[EvalDataset], Array],
         device: Device,
         collective: Collective,
     ) -> None:
         self._datasets, self._link, self._device = eval_datasets, objective.link, device
-        self._scores = {one.name: raw_scores(model, one, device) for one in eval_datasets}
+        self._scores = {one.name: scores_of(one) for one in eval_datasets}
         infos: dict[str, MetaInfo] = {one.name: one.info for one in eval_datasets}
         self._held_out: dict[str, Array] = {}  # each fold's rows, by its name
         for fold, held_out in enumerate(dataset.folds.held_out if dataset.folds else ()):

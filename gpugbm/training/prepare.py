@@ -22,6 +22,7 @@ from gpugbm.notices import Notice
 from gpugbm.objectives import resolve_objective
 from gpugbm.params import Params
 from gpugbm.training.binned_shard import BinnedShard
+from gpugbm.training.carryover import Carryover
 from gpugbm.training.constraints import check_constraints
 from gpugbm.training.data_digest import hash_eval_rows
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
@@ -44,6 +45,7 @@ def prepare(
     device: Device,
     collective: Collective,
     observer: ObserverProxy,
+    carryover: Carryover | None = None,
 ) -> tuple[BinnedDataset, list[EvalDataset]]:
     """Read, check and bin this rank's rows. All ranks end with the same schema and cuts.
 
@@ -67,7 +69,10 @@ def prepare(
         observer.notify(check_early_stopping(job, shard, eval_shards, device, collective))
 
     with observer.phase("cuts"):
-        cuts = find_cuts(tables, info, schema.n_features, params.max_bin, device, collective)
+        kept = carryover.find_cuts(schema, info.n_global_rows, collective) if carryover else None
+        cuts = kept or find_cuts(
+            tables, info, schema.n_features, params.max_bin, device, collective
+        )
         layout = lay_out_bins(cuts, schema, info.n_global_rows)
         needs |= tree_bytes(params, info, cuts.n_nonzero, layout, device, collective)
         check_memory(needs, device)
@@ -76,7 +81,7 @@ def prepare(
         bins = bin_rows(tables, layout, device)
         mismatches = gather_mismatches(tables, collective)
         raw_tables = tables if job.continues_a_model else None
-        return BinnedDataset(schema, info, layout, bins, mismatches, raw_tables), [
+        return BinnedDataset(schema, info, layout, bins, mismatches, raw_tables, cuts), [
             _convert_eval_set(name, eval_shard, job, device, collective)
             for name, eval_shard in eval_shards.items()
         ]

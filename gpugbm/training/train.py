@@ -9,6 +9,7 @@ from gpugbm.job import Job, Observer, RankSummary
 from gpugbm.notices import Notice
 from gpugbm.training.binned_shard import BinnedShard
 from gpugbm.training.boost import boost
+from gpugbm.training.carryover import Carryover
 from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.prepare import prepare
 from gpugbm.training.splitting import make_folds
@@ -22,21 +23,25 @@ def train(
     device: Device,
     collective: Collective,
     observer: Observer | None,
+    carryover: Carryover | None = None,
 ) -> RankSummary:
     """Train on this rank's partitions or its part of a `Dataset`, in step with the other ranks.
 
     `eval_partitions` has a list for each of `job.eval_names`. Only rank 0 is given the observer,
-    which is the client's side of the fit and receives the trees.
+    which is the client's side of the fit and receives the trees. Only a fit that may take
+    several attempts has a `carryover`.
     """
     proxy = ObserverProxy(observer, collective)
-    dataset, eval_datasets = prepare(job, data, eval_partitions, device, collective, proxy)
+    dataset, eval_datasets = prepare(
+        job, data, eval_partitions, device, collective, proxy, carryover
+    )
     if job.folds:
         with proxy.phase("split"):
             notices: list[Notice] = []
             folds = make_folds(job.folds, job.params, dataset.info, device, collective, notices)
             dataset = replace(dataset, folds=folds)
             proxy.notify(notices)
-    held_out = boost(job, dataset, eval_datasets, device, collective, proxy)
+    held_out = boost(job, dataset, eval_datasets, device, collective, proxy, carryover)
     return RankSummary(
         device.name,
         dataset.info.n_rows,

@@ -1,6 +1,7 @@
 """Clusters for tests, and data to put on them."""
 
 import importlib
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -105,7 +106,9 @@ def leftovers(client):
 
     def on_worker(dask_worker):
         threads = [thread.name for thread in threading.enumerate()]
+        kept = getattr(sys.modules.get("gpugbm.dask.between_attempts"), "_waiting", {})
         names = [*dask_worker.state.tasks, *dask_worker.handlers, *threads]
+        names += [f"gpugbm's carryover {key}" for key in list(kept)]
         return [name for name in names if "gpugbm" in str(name)]
 
     found = client.run(on_worker).values()

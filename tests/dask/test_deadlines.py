@@ -188,6 +188,7 @@ BOUNDED_ELSEWHERE = {
         "dask/scheduler_plugin _evict remove_worker",
     ],
     "nothing waits for it, and it lasts for as long as the data that it holds": [
+        "dask/between_attempts _free_after_fit while",
         "dask/held_shards hold_bins while",
         "dask/stored_block _watch while",
     ],

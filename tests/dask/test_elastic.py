@@ -39,6 +39,11 @@ from tests.dask.scripts import (
 X, y = make_rows()
 
 
+@pytest.fixture(autouse=True)
+def scores_are_carried_over(monkeypatch):
+    monkeypatch.setattr("gpugbm.training.carryover.COPY_SECONDS", 0.1)
+
+
 def lazy_data():
     return [array + 0 for array in chunked(250, X, y)]
 
