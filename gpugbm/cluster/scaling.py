@@ -35,8 +35,10 @@ class Pace:
         """Whether to start another attempt, in which a round would be shorter by this share."""
         return saved_share * self._seconds_left > self.restart_seconds
 
-    def n_useful_workers(self, n_workers: int, n_partitions: int) -> int:
-        """The size that the cluster should have, given the attempt's number of workers."""
+    def n_useful_workers(self, n_workers: int, n_partitions: int) -> int | None:
+        """The size that the cluster should have, given the attempt's; None if not yet known."""
+        if not self._round_seconds:
+            return None
         by_fit = self._seconds_left / max(_MIN_WORKER_SECONDS, 2 * self.restart_seconds)
         by_round = self._round_seconds / _MIN_ROUND_SECONDS
         return max(n_workers, min(n_partitions, ceil(n_workers * min(by_fit, by_round))))

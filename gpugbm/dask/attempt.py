@@ -1,46 +1,109 @@
-"""The client's side of one set of ranks: it answers them, and decides how they have ended."""
+"""The client's side of one set of ranks: it starts and answers them, and sees how they end."""
 
 import pickle
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Generic, NoReturn
+from typing import Generic, NoReturn
 
+import cloudpickle
 from distributed import Future
 
 from gpugbm.cluster.recovery import ConnectionsLost
 from gpugbm.dask import messages
-from gpugbm.dask.messages import Message, Result
+from gpugbm.dask import scheduler_requests as requests
+from gpugbm.dask.messages import Answer, Message, Query, RankInfo, Result
+from gpugbm.dask.scheduler_requests import CLIENT
 from gpugbm.dask.snapshot import ClusterSnapshot
+from gpugbm.dask.supervisor import SNAPSHOT_SECONDS, Supervisor
+from gpugbm.dask.worker import RankFunction, run_rank
 from gpugbm.job import CallbackResult, Observer, RoundResult
-
-if TYPE_CHECKING:
-    from gpugbm.dask.supervisor import Supervisor
 
 AfterRound = Callable[[RoundResult, CallbackResult], None]  # may raise, to end the attempt
 
-_CHECK_SECONDS = 0.25  # between two looks at the cluster, while messages keep coming
 # A rank's first report of a stall may arrive after the stall has ended. Only a second one shows
 # that the rank is still waiting.
 _MIN_STALL_REPORTS = 2
 
 
-class Attempt(Generic[Result]):
+def run_ranks(
+    supervisor: Supervisor,
+    functions: Mapping[str, RankFunction[Result]],
+    blocks: Mapping[str, Sequence[Future]] | None = None,
+    observer: Observer | None = None,
+    after_round: AfterRound | None = None,
+) -> dict[str, Result]:
+    """Run one attempt, with a rank on each worker in `functions`, and return their results.
+
+    The mappings are by address. However the attempt ends, all of its ranks are cancelled.
+    """
+    addresses, ticket, tasks = tuple(functions), supervisor.ticket, []
+    mailbox = _Mailbox(supervisor, supervisor.n_attempts)
+    supervisor.n_attempts += 1
+    supervisor.enlist(addresses)
+    supervisor.waits.stopwatch.reset()
+    try:
+        for rank, address in enumerate(addresses):
+            info = RankInfo(
+                ticket.fit_id,
+                mailbox.attempt,
+                addresses,
+                rank,
+                supervisor.timeout,
+                ticket.is_exclusive,
+            )
+            own = list(blocks[address] if blocks else ())
+            function = partial(run_rank, info, functions[address], [block.key for block in own])
+            tasks.append(supervisor.submit_to(address, "rank", function, own))
+        by_address = dict(zip(addresses, tasks, strict=True))
+        return _Attempt[Result](supervisor, mailbox, by_address, observer, after_round).supervise()
+    finally:
+        supervisor.link.try_to_tell(requests.EndAttempt(mailbox.attempt))
+        for task in tasks:
+            task.release()
+
+
+class _Mailbox:
+    """The client's end of one attempt's messages. `channel` is a rank's end."""
+
+    def __init__(self, supervisor: Supervisor, attempt: int) -> None:
+        self.attempt = attempt
+        self._supervisor = supervisor
+        self._n_received = self._n_posts = 0
+
+    def receive(self) -> list[Message]:
+        """The ranks' new messages. Waits a moment if there are none."""
+        fetch = requests.FetchMessages(self.attempt, CLIENT, self._n_received, SNAPSHOT_SECONDS)
+        received = self._supervisor.ask(fetch).messages
+        self._n_received += len(received)
+        return [pickle.loads(message) for message in received]
+
+    def reply(self, query: Query[Answer], answer: Answer, ranks: Collection[int] = ()) -> None:
+        """Answer the rank that sent the query, or these ranks if they all sent the same."""
+        pickled = cloudpickle.dumps(answer)
+        addressed = [(rank, pickled) for rank in ranks or [query.rank]]
+        self._n_posts += 1
+        self._supervisor.link.tell(
+            requests.PostMessages(self.attempt, CLIENT, self._n_posts, addressed)
+        )
+
+
+class _Attempt(Generic[Result]):
     """It names each rank by its worker's address."""
 
     def __init__(
         self,
-        supervisor: "Supervisor",
-        addresses: Sequence[str],
-        tasks: Sequence[Future],
+        supervisor: Supervisor,
+        mailbox: _Mailbox,
+        tasks: Mapping[str, Future],
         observer: Observer | None,
         after_round: AfterRound | None,
     ) -> None:
-        self._supervisor = supervisor
-        self._addresses = addresses
-        self._tasks = dict(zip(addresses, tasks, strict=True))
+        self._supervisor, self._mailbox = supervisor, mailbox
+        self._tasks, self._addresses = tasks, list(tasks)
         self._observer, self._after_round = observer, after_round
-        self._unready = set(addresses)
+        self._unready = set(tasks)
         # The workers that the unready ranks depend on for their blocks.
         self._block_holders = supervisor.members.snapshot.storing
         self._step = "start the fit"  # what the ranks are doing; it completes "in order to"
@@ -54,13 +117,12 @@ class Attempt(Generic[Result]):
 
     def supervise(self) -> dict[str, Result]:
         """Return every rank's result, or raise the reason for which the attempt cannot finish."""
-        n_received, checked_at = 0, monotonic()
+        checked_at = monotonic()
         while len(self._results) < len(self._addresses):
-            received = self._supervisor.receive(n_received)
-            n_received += len(received)
+            received = self._mailbox.receive()
             for message in received:
                 self._handle(message, self._addresses[message.rank])
-            if not received or monotonic() - checked_at > _CHECK_SECONDS:
+            if not received or monotonic() - checked_at > SNAPSHOT_SECONDS:
                 self._check_health()
                 checked_at = monotonic()
         return {address: self._results[address] for address in self._addresses}
@@ -75,7 +137,7 @@ class Attempt(Generic[Result]):
                 if not self._unready:
                     self._step = "bin the data"
                     if (size := len(self._addresses)) > 1:
-                        self._supervisor.reply(message, messages.AllReady(), range(size))
+                        self._mailbox.reply(message, messages.AllReady(), range(size))
             case messages.Stalled():
                 self._stall_reports[address] += 1
             case messages.Unstalled():
@@ -95,7 +157,7 @@ class Attempt(Generic[Result]):
                 self._call_observer(message)
 
     def _call_observer(self, message: Message) -> None:
-        observer, reply = self._observer, self._supervisor.reply
+        observer, reply = self._observer, self._mailbox.reply
         assert observer is not None
         match message:
             case messages.Notify():

@@ -12,18 +12,19 @@ from importlib import metadata
 from time import perf_counter
 
 import numpy as np
-import psutil
 from distributed import Client
 
 import gpugbm
 from gpugbm.checks import check_number
 from gpugbm.cluster.gpus import identify_gpu, rmm_allocator
 from gpugbm.cluster.recovery import WorkersLeft
+from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.channel import Channel
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.supervisor import Supervisor, borrow_client
 from gpugbm.dask.versions import SOURCE_DIGEST
 from gpugbm.dask.worker import Blocks, choose_device
+from gpugbm_kernels.cpu.host_memory import free_memory
 
 _PACKAGES = ("numpy", "numba", "dask", "distributed")
 _GPU_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "numba-cuda", "dask-cuda", "nccl4py")
@@ -115,7 +116,7 @@ def _describe_workers(supervisor: Supervisor) -> tuple[list[WorkerCheck], list[s
         problems.append(difference)
     while addresses:
         try:
-            described = supervisor.run_ranks(dict.fromkeys(addresses, _describe))
+            described = run_ranks(supervisor, dict.fromkeys(addresses, _describe))
             return list(described.values()), problems
         except WorkersLeft as left:
             causes = {loss.worker: loss.cause for loss in left.losses}
@@ -135,7 +136,7 @@ def _try_allreduce(supervisor: Supervisor, addresses: list[str]) -> tuple[str, l
     # Two NCCL communicators that work on one GPU at once can block each other.
     trial = partial(_trial, "cpu" if supervisor.ahead else "auto")
     try:
-        results = supervisor.run_ranks(dict.fromkeys(addresses, trial))
+        results = run_ranks(supervisor, dict.fromkeys(addresses, trial))
     except Exception as error:
         return "failed", [f"the trial allreduce failed: {error}"]
     transport, seconds, warning = results[addresses[0]]
@@ -185,7 +186,7 @@ def _describe(channel: Channel, blocks: Blocks) -> WorkerCheck:
     if device.kind == "cuda":
         gpu, free = identify_gpu(), device.xp.cuda.runtime.memGetInfo()[0]
     else:
-        gpu, free = None, psutil.virtual_memory().available
+        gpu, free = None, free_memory().n_bytes
         if limit := worker.memory_manager.memory_limit:
             free = min(free, limit - worker.monitor.get_process_memory())
     return WorkerCheck(worker.address, device.name, gpu, free, _package_versions(), warnings)

@@ -1,7 +1,7 @@
 """Computes Dask collections for the client, with a deadline on each wait for the cluster.
 
 Dask's own `compute` waits for ever if workers cannot fetch from each other. So whatever gpugbm
-computes apart from a fit's blocks comes here, and `Supervisor.wait_for` does the waiting.
+computes apart from a fit's blocks comes here, and `wait_for` does the waiting.
 
 Dask also computes of its own accord. It reads a frame that comes from `set_index`, `sort_values` or
 `repartition` as soon as it is asked for the frame's divisions or its graph. It does that on the
@@ -18,13 +18,14 @@ import dask
 from dask.base import get_scheduler
 from dask.core import flatten
 from dask.typing import Key
-from distributed import Client
+from distributed import Client, Future
 from distributed.client import _current_client
 from distributed.utils_comm import pack_data
 from distributed.worker import thread_state
 
-from gpugbm.cluster.recovery import repeat_after_losses
-from gpugbm.dask.supervisor import Supervisor, borrow_client
+from gpugbm.cluster.recovery import Interrupted, WorkersLost, repeat_after_losses
+from gpugbm.dask.snapshot import ClusterSnapshot
+from gpugbm.dask.supervisor import SNAPSHOT_SECONDS, Supervisor, borrow_client
 
 _FIND_DIVISIONS = "find the divisions of a Dask frame"
 
@@ -76,10 +77,50 @@ def _run_graph(
 ) -> list[Any]:
     futures = supervisor.client.get(graph, keys, workers=workers, sync=False)
     try:
-        return supervisor.wait_for(futures, step)
+        return wait_for(supervisor, futures, step)
     finally:
         for future in futures:
             future.release()
+
+
+def wait_for(supervisor: Supervisor, futures: Sequence[Future], step: str) -> list[Any]:
+    """The futures' results. `step` completes "in order to", in errors.
+
+    Dask itself makes up for a worker that has left, so only a frozen one is an error. In a
+    fit, which is exclusive, either ends the attempt as in `check_workers`.
+    """
+    keys = [future.key for future in futures]
+    watched: set[str] = set()
+    while True:
+        statuses = [future.status for future in futures]
+        snapshot = _watch_tasks(supervisor, watched, keys, step)
+        for future, status in zip(futures, statuses, strict=True):
+            if status in ("error", "cancelled"):
+                future.result(supervisor.timeout)
+        are_ready = all(key in snapshot.holders for key in keys)
+        if are_ready and (results := supervisor.gather(list(futures), snapshot, step)) is not None:
+            return results
+        watched = snapshot.computing | snapshot.storing
+        try:
+            supervisor.check_tasks(snapshot, step)
+        except (WorkersLost, Interrupted):
+            if supervisor.ticket.is_exclusive:
+                raise
+            continue
+        supervisor.detector.check_progress(step, snapshot.computing, snapshot.n_unfinished)
+
+
+def _watch_tasks(
+    supervisor: Supervisor, watched: set[str], keys: Sequence[Key], step: str
+) -> ClusterSnapshot:
+    if supervisor.ticket.is_exclusive:
+        return supervisor.check_workers(watched, keys, wait=True)
+    snapshot = supervisor.get_snapshot(keys, SNAPSHOT_SECONDS)
+    for address, cause in supervisor.detector.find_frozen(snapshot, watched).items():
+        raise TimeoutError(
+            f"{address} is needed in order to {step}, but {cause}; restart it or retire it"
+        )
+    return snapshot
 
 
 @dataclass(frozen=True)

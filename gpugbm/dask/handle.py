@@ -31,6 +31,7 @@ from gpugbm.cluster.recovery import (
     train_with_recovery,
 )
 from gpugbm.cluster.scaling import Pace
+from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.graph_runner import GraphRunner
 from gpugbm.dask.held_shards import BinsGone, bin_rank, fetch_from_held, hold_bins, train_on_held
 from gpugbm.dask.launcher import (
@@ -97,7 +98,7 @@ class DaskHandle(Handle):
             bins = self.find_bins(supervisor)
             with self.watching(bins):
                 function = partial(fetch_from_held, bins.name, name)
-                return supervisor.run_ranks(dict.fromkeys(bins.tokens, function))
+                return run_ranks(supervisor, dict.fromkeys(bins.tokens, function))
 
         execution = self._execution
         with (
@@ -279,7 +280,7 @@ class _HeldLauncher:
             # A Dataset is as likely as not to be halfway through its use.
             pace = Pace(job, bins.binning_seconds, later_seconds=handle.training_seconds)
             resizer.begin(job, pace, bins.placement)
-            results = supervisor.run_ranks(functions, blocks, observer, resizer.after_round)
+            results = run_ranks(supervisor, functions, blocks, observer, resizer.after_round)
         self.summaries = [result.summary for result in results.values()]
         return join_results(results, bins.notes)
 

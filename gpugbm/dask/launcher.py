@@ -11,6 +11,7 @@ from gpugbm.cluster.placement import Placement, explain_imbalance, place_partiti
 from gpugbm.cluster.recovery import Interrupted, WorkersLeft
 from gpugbm.cluster.scaling import Pace
 from gpugbm.dask.alignment import PartitionPlan
+from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.messages import Result
 from gpugbm.dask.persisted_data import PersistedData
 from gpugbm.dask.resizing import Resizer, keep_to_gpus
@@ -45,7 +46,7 @@ class DaskLauncher:
             self._resizer.begin(job, Pace(job), self.placement)
             after_round = self._resizer.after_round
             return join_results(
-                self._supervisor.run_ranks(functions, blocks, observer, after_round), notes
+                run_ranks(self._supervisor, functions, blocks, observer, after_round), notes
             )
 
     def load_and_run(
@@ -60,7 +61,7 @@ class DaskLauncher:
             functions, blocks, notes = self._load(function)
             for address in functions:
                 before(address)
-            return self._supervisor.run_ranks(functions, blocks), notes
+            return run_ranks(self._supervisor, functions, blocks), notes
 
     @property
     def placement(self) -> Placement:

@@ -190,6 +190,7 @@ class PersistedData:
         failed = {key: future for key, future in futures if future.status in _FAILED}
         snapshot = self._supervisor.check_workers(self.watched, wanted, wait=not failed)
         self.watched = snapshot.computing | snapshot.storing
+        self._supervisor.reserve(self.watched | self._supervisor.members.current)
         if self._needs_other_workers(snapshot, has_failed=bool(failed)):
             self.release()
             raise Interrupted

@@ -1,20 +1,17 @@
-"""The client's side of a fit: it waits for the fit's turn, starts the ranks, and watches them.
+"""The client's side of a fit: it waits for the fit's turn, and watches the workers and the tasks.
 
-`Supervisor` lasts for the whole fit, and `attempt.Attempt` for one set of ranks. What follows an
+`Supervisor` lasts for the whole fit, and `attempt` runs one set of ranks. What follows an
 attempt that did not finish is up to `cluster.recovery`.
 """
 
 import itertools
-import pickle
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from time import sleep
 from typing import Any, Self
 
-import cloudpickle
 import dask
 from dask.typing import Key
 from dask.utils import parse_timedelta
@@ -31,19 +28,16 @@ from gpugbm.cluster.recovery import (
 )
 from gpugbm.cluster.waits import DEFAULT_WAIT_TIMEOUT, SETTING, Waits
 from gpugbm.dask import scheduler_requests as requests
-from gpugbm.dask.attempt import AfterRound, Attempt
 from gpugbm.dask.failure_detector import FailureDetector
 from gpugbm.dask.membership import Membership
-from gpugbm.dask.messages import Answer, Message, Query, RankInfo, Result
+from gpugbm.dask.messages import Answer
 from gpugbm.dask.scheduler_link import FitDropped, SchedulerLink
-from gpugbm.dask.scheduler_requests import CLIENT, Request, Ticket
+from gpugbm.dask.scheduler_requests import Request, Ticket
 from gpugbm.dask.snapshot import ClusterSnapshot, Departure, spellings
 from gpugbm.dask.versions import WorkerVersions
-from gpugbm.dask.worker import RankFunction, run_rank
-from gpugbm.job import Observer
 from gpugbm.notices import warn
 
-_SNAPSHOT_SECONDS = 0.25  # between two looks at the cluster
+SNAPSHOT_SECONDS = 0.25  # between two looks at the cluster
 _TURN_SECONDS = 1.0  # how long the scheduler holds one request for the fit's turn
 # A machine's workers are lost nearly at once. After this pause, they count as one loss.
 _SETTLE_SECONDS = 0.1
@@ -104,8 +98,8 @@ class Supervisor:
         setting = check_number(SETTING, setting, positive=True)
         self.client = client
         self.timeout = timeout
-        self._ticket = Ticket(uuid.uuid4().hex, client.id, workers, exclusive, setting)
-        self.link = link = SchedulerLink(client, self._ticket, timeout)
+        self.ticket = Ticket(uuid.uuid4().hex, client.id, workers, exclusive, setting)
+        self.link = link = SchedulerLink(client, self.ticket, timeout)
         self.events = EventLog(lambda *event: link.try_to_tell(requests.LogEvent(*event)))
         self.waits = Waits(self.events, timeout, wait_timeout or setting)
         self.detector = FailureDetector(timeout, self.waits, workers)
@@ -113,15 +107,15 @@ class Supervisor:
         self.members = Membership(self.versions, self.events, timeout)
         self.ahead: dict[str, str] = {}  # as in `Turn`
         self.has_trained = False  # whether an attempt has completed a round
-        self._attempt_number = 0
-        self._numbers = itertools.count()  # for requests and keys
+        self.n_attempts = 0  # that have begun
+        self._numbers = itertools.count()  # for keys
         self._reservation = requests.ReserveWorkers(frozenset(), 0)
         self._drained: set[str] = set()
         self._n_failed_gathers = 0
         self._has_checked_names = workers is None
 
     def __enter__(self) -> Self:
-        self._context = _enclosing_fits.set((*_enclosing_fits.get(), self._ticket.fit_id))
+        self._context = _enclosing_fits.set((*_enclosing_fits.get(), self.ticket.fit_id))
         try:
             self._await_turn()
         except BaseException:
@@ -140,7 +134,7 @@ class Supervisor:
             try:
                 self.ahead = self.link.enqueue().ahead
                 self.link.reclaim()
-                while self.ahead and self._ticket.is_exclusive:
+                while self.ahead and self.ticket.is_exclusive:
                     if not self.ahead.keys().isdisjoint(_enclosing_fits.get()):
                         raise RuntimeError(
                             "a callback cannot start a fit on the workers of its own fit, as the "
@@ -156,7 +150,7 @@ class Supervisor:
                     "queue", "a lasting connection to the scheduler", "Check the network"
                 )
 
-    def _ask(self, request: Request[Answer]) -> Answer:
+    def ask(self, request: Request[Answer]) -> Answer:
         """If the fit has lost its place in the queue, take another and raise `Interrupted`."""
         try:
             return self.link.ask(request)
@@ -185,7 +179,7 @@ class Supervisor:
         if not self._has_checked_names:
             self._has_checked_names = True
             known = [spellings(at, status.name) for at, status in snapshot.workers.items()]
-            if absent := sorted((self._ticket.workers or frozenset()).difference(*known)):
+            if absent := sorted((self.ticket.workers or frozenset()).difference(*known)):
                 warn(f"The cluster has no workers {absent}. The fit starts on the others.")
 
     def check_versions(self, snapshot: ClusterSnapshot) -> bool:
@@ -194,7 +188,7 @@ class Supervisor:
         Once that is so, raises if one of them has another version than the client. A fit that has
         begun does neither, as long as it has some worker.
         """
-        have_answered = self.versions.ask(snapshot.running, _SNAPSHOT_SECONDS)
+        have_answered = self.versions.ask(snapshot.running, SNAPSHOT_SECONDS)
         if self.has_trained and self.members.candidates():
             return True
         if have_answered and (difference := self.versions.difference(snapshot.running)):
@@ -209,18 +203,18 @@ class Supervisor:
         That raises `WorkersLost`, or `Interrupted` if all left in good order and some were needed.
         With `wait`, first give the keys a moment to be computed, and a worker to be running.
         """
-        snapshot = self._get_snapshot(keys, _SNAPSHOT_SECONDS if wait else 0)
+        snapshot = self.get_snapshot(keys, SNAPSHOT_SECONDS if wait else 0)
         departed = self.detector.find_departed(snapshot, watched)
         frozen = self.detector.find_frozen(snapshot, watched)
-        if self._ticket.is_exclusive:
+        if self.ticket.is_exclusive:
             for address in frozen:
                 self.link.tell(requests.EvictWorker(address))
         if not departed and not frozen:
             return snapshot
         sleep(_SETTLE_SECONDS)
-        snapshot = self._get_snapshot(keys, 0)
+        snapshot = self.get_snapshot(keys, 0)
         departed = self.detector.find_departed(snapshot, watched) | departed
-        departures = self._ask(requests.ExplainDepartures(departed.keys() - frozen))
+        departures = self.ask(requests.ExplainDepartures(departed.keys() - frozen))
         for address in departures.keys() & snapshot.workers.keys():
             if snapshot.workers[address].is_leaving:
                 departures[address] = _SHUTTING_DOWN
@@ -240,9 +234,10 @@ class Supervisor:
             self._record_drains(leaving)
             raise Interrupted(_as_losses(leaving))
 
-    def reserve(self, addresses: Collection[str], n_wanted: int = 0) -> None:
-        """Tell adaptive scaling which workers the fit uses, and how many it could use."""
-        is_confined = self._ticket.workers is not None  # New workers would have other names.
+    def reserve(self, addresses: Collection[str], n_wanted: int | None = None) -> None:
+        """Tell adaptive scaling which workers the fit uses and, if known, how many it could use."""
+        n_wanted = self._reservation.n_wanted if n_wanted is None else n_wanted
+        is_confined = self.ticket.workers is not None  # New workers would have other names.
         reservation = requests.ReserveWorkers(frozenset(addresses), 0 if is_confined else n_wanted)
         if reservation != self._reservation:
             self._reservation = reservation
@@ -252,7 +247,7 @@ class Supervisor:
         """Name the workers of the attempt that is about to start."""
         self.members.current = set(addresses)
         self._drained -= self.members.current
-        self.reserve(addresses, self._reservation.n_wanted)
+        self.reserve(addresses)
 
     def check_tasks(self, snapshot: ClusterSnapshot, step: str) -> None:
         """Raise if the snapshot's unfinished tasks cannot run. `step` completes "in order to"."""
@@ -284,48 +279,12 @@ class Supervisor:
                 self._drained.add(address)
                 self.events.record("drain", f"{address} leaves, as {_RETIRED}", address)
 
-    def _get_snapshot(self, keys: Sequence[Key], wait_seconds: float) -> ClusterSnapshot:
-        snapshot = self._ask(requests.GetSnapshot(keys, wait_seconds))
+    def get_snapshot(self, keys: Sequence[Key], wait_seconds: float) -> ClusterSnapshot:
+        snapshot = self.ask(requests.GetSnapshot(keys, wait_seconds))
         self.members.update(snapshot)
         return snapshot
 
     # Ordinary tasks.
-
-    def wait_for(self, futures: Sequence[Future], step: str) -> list[Any]:
-        """The futures' results. `step` completes "in order to", in errors.
-
-        Dask itself makes up for a worker that has left, so only a frozen one is an error. In a
-        fit, which is exclusive, either ends the attempt as in `check_workers`.
-        """
-        keys = [future.key for future in futures]
-        watched: set[str] = set()
-        while True:
-            statuses = [future.status for future in futures]
-            snapshot = self._watch_tasks(watched, keys, step)
-            for future, status in zip(futures, statuses, strict=True):
-                if status in ("error", "cancelled"):
-                    future.result(self.timeout)
-            are_ready = all(key in snapshot.holders for key in keys)
-            if are_ready and (results := self.gather(list(futures), snapshot, step)) is not None:
-                return results
-            watched = snapshot.computing | snapshot.storing
-            try:
-                self.check_tasks(snapshot, step)
-            except (WorkersLost, Interrupted):
-                if self._ticket.is_exclusive:
-                    raise
-                continue
-            self.detector.check_progress(step, snapshot.computing, snapshot.n_unfinished)
-
-    def _watch_tasks(self, watched: set[str], keys: Sequence[Key], step: str) -> ClusterSnapshot:
-        if self._ticket.is_exclusive:
-            return self.check_workers(watched, keys, wait=True)
-        snapshot = self._get_snapshot(keys, _SNAPSHOT_SECONDS)
-        for address, cause in self.detector.find_frozen(snapshot, watched).items():
-            raise TimeoutError(
-                f"{address} is needed in order to {step}, but {cause}; restart it or retire it"
-            )
-        return snapshot
 
     def gather(self, futures: Any, snapshot: ClusterSnapshot, step: str) -> Any:
         """The results of futures that the snapshot found in memory, or None to look again."""
@@ -346,57 +305,9 @@ class Supervisor:
         self, address: str, name: str, function: Callable[..., Any], *arguments: Any
     ) -> Future:
         """Submit a rank, or a task that one waits for, to run on just this worker."""
-        key = (f"gpugbm-{name}-{self._ticket.fit_id}", next(self._numbers))
+        key = (f"gpugbm-{name}-{self.ticket.fit_id}", next(self._numbers))
         options = {"key": key, "workers": [address], "priority": _RANK_PRIORITY}
         return self.link.submit(function, *arguments, **options)
-
-    # The ranks.
-
-    def run_ranks(
-        self,
-        functions: Mapping[str, RankFunction[Result]],
-        blocks: Mapping[str, Sequence[Future]] | None = None,
-        observer: Observer | None = None,
-        after_round: AfterRound | None = None,
-    ) -> dict[str, Result]:
-        """Run one attempt, with a rank on each worker in `functions`, and return their results.
-
-        The mappings are by address. However the attempt ends, all of its ranks are cancelled.
-        """
-        addresses, tasks = tuple(functions), []
-        self.enlist(addresses)
-        self.waits.stopwatch.reset()
-        try:
-            for rank, address in enumerate(addresses):
-                info = RankInfo(
-                    self._ticket.fit_id,
-                    self._attempt_number,
-                    addresses,
-                    rank,
-                    self.timeout,
-                    self._ticket.is_exclusive,
-                )
-                own = list(blocks[address] if blocks else ())
-                function = partial(run_rank, info, functions[address], [one.key for one in own])
-                tasks.append(self.submit_to(address, "rank", function, own))
-            return Attempt[Result](self, addresses, tasks, observer, after_round).supervise()
-        finally:
-            self.link.try_to_tell(requests.EndAttempt(self._attempt_number))
-            self._attempt_number += 1
-            for task in tasks:
-                task.release()
-
-    def receive(self, n_received: int) -> list[Message]:
-        """The ranks' messages after the first `n_received`. Waits a moment if there are none."""
-        fetch = requests.FetchMessages(self._attempt_number, CLIENT, n_received, _SNAPSHOT_SECONDS)
-        return [pickle.loads(message) for message in self._ask(fetch).messages]
-
-    def reply(self, query: Query[Answer], answer: Answer, ranks: Collection[int] = ()) -> None:
-        """Answer the rank that sent the query, or these ranks if they all sent the same."""
-        pickled = cloudpickle.dumps(answer)
-        addressed = [(rank, pickled) for rank in ranks or [query.rank]]
-        number = next(self._numbers)
-        self.link.tell(requests.PostMessages(self._attempt_number, CLIENT, number, addressed))
 
 
 def _as_losses(addresses: Collection[str]) -> list[WorkerLoss]:

@@ -99,8 +99,8 @@ def _find_start(
 ) -> tuple[Progress, str | None]:
     """Offer the observer a model without trees. It answers with that, or with trees to go on from.
 
-    Those come from a warm start, from a checkpoint, or from an attempt that lost a worker. The data's
-    digest is returned too, if the job wants one.
+    Those come from a warm start, from a checkpoint, or from an earlier attempt. The data's digest
+    is returned too, if the job wants one.
     """
     info, folds = dataset.info, dataset.folds_or_all_rows(device)
     if info.base_margin is None:

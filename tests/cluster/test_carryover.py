@@ -1,4 +1,4 @@
-"""A later attempt takes the cuts and the scores that ranks have kept, and ends with the same bits."""
+"""A later attempt takes the cuts and the scores that ranks kept, and ends with the same bits."""
 
 from contextlib import suppress
 

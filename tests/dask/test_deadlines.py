@@ -156,7 +156,7 @@ WAITS |= dict.fromkeys(["acquire", "connect", "get", "wait", "wait_for"], 1)
 WAITS |= dict.fromkeys(["as_completed", "categorize", "compute", "compute_chunk_sizes", "persist"])
 WAITS |= dict.fromkeys(["accept", "recv", "recv_into", "sendall", "sync", "synchronize"])
 # A loop around one of these is a wait too, unless it has one of the checks that end it.
-POLLS = {"ask", "_ask", "check_workers", "_get_snapshot", "_poll", "receive", "sleep"}
+POLLS = {"ask", "_ask", "check_workers", "get_snapshot", "_poll", "receive", "sleep"}
 POLLS |= WAITS.keys() - {"get", "join"}  # In a loop, those are a dict's and a string's.
 CHECKS = {"check_progress", "check_can_start", "limit", "note_waiting", "raise_if_cancelled"}
 
@@ -211,7 +211,7 @@ BOUNDED_ELSEWHERE = {
         "dask/scheduler_requests call_with_retries while",
     ],
     "the deadlines of the fits that are ahead in the queue": ["dask/supervisor _await_turn while"],
-    "`Supervisor.wait_for`, unless there is no cluster to wait for": [
+    "`graph_runner.wait_for`, unless there is no cluster to wait for": [
         "dask/alignment persist_together persist",
         "dask/graph_runner compute compute",
         "dask/graph_runner persist persist",

@@ -33,7 +33,6 @@ from tests.dask.scripts import (
     logged,
     next_round,
     trained_on,
-    workers_of,
 )
 
 X, y = make_rows()
@@ -173,7 +172,9 @@ def test_an_adaptive_cluster_grows_for_a_fit_and_shrinks_after_it():
         model = DaskGBMRegressor(**ENDLESS, callbacks=[Script(await_four())]).fit(*lazy_data())
         eventually(lambda: not client.nthreads())
     assert_is_the_local_model(model, X, y)
-    assert len(model.report_.workers) == 4 and not workers_of(model, "drain")
+    assert len(model.report_.workers) == 4
+    # Before the fit has named its workers, a decision to retire one may be on its way already.
+    assert not [one for one in model.report_.events if one["kind"] == "drain" and one["round"]]
 
 
 def test_a_dataset_follows_the_cluster_and_keeps_its_workers_between_fits():

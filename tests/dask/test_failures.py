@@ -28,6 +28,7 @@ from gpugbm import (
     check_cluster,
 )
 from gpugbm.cluster.allreduce import HostCollective
+from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm_kernels.cpu import CpuDevice
@@ -221,7 +222,7 @@ def test_ranks_that_all_wait_for_each_other_are_an_error(client):
         Supervisor(client, 1.5) as supervisor,
         pytest.raises(ConnectionError, match="waited for each"),
     ):
-        supervisor.run_ranks(dict.fromkeys(sorted(client.nthreads())[:2], listen))
+        run_ranks(supervisor, dict.fromkeys(sorted(client.nthreads())[:2], listen))
 
 
 def test_an_interrupt_stops_all_ranks(client, request):

@@ -21,6 +21,7 @@ from gpugbm import (
     EvalSet,
     check_cluster,
 )
+from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import choose_device
@@ -213,7 +214,7 @@ def test_an_nccl_allreduce_replays_in_a_graph(client):
             return collective.on_stream, values.tolist()
 
     with Supervisor(client, 120) as supervisor:
-        results = supervisor.run_ranks(dict.fromkeys(client.nthreads(), replay))
+        results = run_ranks(supervisor, dict.fromkeys(client.nthreads(), replay))
     assert list(results.values()) == [(True, [16])] * 2
 
 

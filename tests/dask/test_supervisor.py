@@ -6,7 +6,7 @@ from unittest.mock import Mock, patch
 import pytest
 
 from gpugbm.cluster.recovery import ConnectionsLost
-from gpugbm.dask.attempt import Attempt
+from gpugbm.dask.attempt import _Attempt
 from gpugbm.dask.messages import Done, Observe, Ready, Stalled, Unstalled
 from gpugbm.dask.snapshot import ClusterSnapshot, WorkerStatus
 
@@ -27,7 +27,7 @@ class ScriptedSupervisor:
         )
         self._batches = iter(batches)
 
-    def receive(self, n_received):
+    def receive(self):
         batch = next(self._batches)
         if batch is not AN_HOUR:
             return batch
@@ -41,10 +41,13 @@ class ScriptedSupervisor:
 def supervise(*batches, statuses=("pending",) * 3):
     """The results of three ranks that get ready, and then send these batches of messages."""
     supervisor = ScriptedSupervisor([from_ranks(Ready, 0, 1, 2), *batches])
-    tasks = [SimpleNamespace(status=status, key=None) for status in statuses]
+    tasks = {
+        at: SimpleNamespace(status=status, key=None)
+        for at, status in zip(ADDRESSES, statuses, strict=True)
+    }
     observer = SimpleNamespace(observe=lambda result: None)
     with patch("gpugbm.dask.attempt.monotonic", lambda: supervisor.now):
-        return list(Attempt(supervisor, ADDRESSES, tasks, observer, None).supervise().values())
+        return list(_Attempt(supervisor, supervisor, tasks, observer, None).supervise().values())
 
 
 def from_ranks(kind, *ranks):
