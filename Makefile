@@ -26,7 +26,7 @@ test: $(VENV)/.has-test
 
 # On the emulator no GPU test has a reason to skip, so a skip would hide a broken setup.
 test-gpu: test-emulator $(EMULATOR_VENV)/.ready
-	$(EMULATOR)/run $(EMULATOR_PYTHON) -m pytest --forbid-skips -m 'gpu and not hardware' $(ARGS)
+	SOFTGPU_DEVICES=4 $(EMULATOR)/run $(EMULATOR_PYTHON) -m pytest --forbid-skips -m 'gpu and not hardware' $(ARGS)
 
 # The self-test does without tests/conftest.py, which imports gpugbm.
 test-emulator: $(EMULATOR_VENV)/.ready

@@ -144,6 +144,21 @@ def recovery(record: Record, hardware: str) -> Figure:
     return figure
 
 
+def elastic(record: Record, hardware: str) -> Figure:
+    figure, (axes,) = _figure(hardware)
+    times = [0, *record["round_seconds"]]
+    axes.step(times, range(len(times)), where="post", color=_COLOURS["gpugbm"])
+    for stall in record["stalls"]:
+        place = times[stall["round"]], stall["round"]
+        text = f"{tables.change(stall)}: {stall['seconds']:.1f} s"
+        axes.plot(*place, "o", color="#c22")
+        axes.annotate(text, place, (-8, 6), textcoords="offset points", ha="right")
+    axes.set(xlabel="seconds since fit was called", ylabel="rounds done", xlim=(0, None))
+    outcome = "the local model" if record["same_model"] else "another model"
+    axes.set_title(f"From one worker to four, three and two: {outcome}", loc="left")
+    return figure
+
+
 def _figure(hardware: str, n_columns: int = 1, height: float = 4.0) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(9, height), layout="constrained")
     figure.supxlabel(hardware, x=0.99, ha="right", size=8, color="0.4", parse_math=False)

@@ -75,6 +75,11 @@ STUDIES = {
     "kill": Study(
         "one of three workers killed halfway", "cluster.recovery:kill_a_worker", tables.recovery
     ),
+    "elastic": Study(
+        "one worker, then four, of which one is killed and one retired",
+        "cluster.elastic:follow_the_cluster",
+        tables.elastic,
+    ),
     "stream": Study(
         "3.8 GB of lazy data on two workers of 1.5 GB",
         "cluster.streaming:exceed_memory",

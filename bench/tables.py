@@ -1,5 +1,6 @@
 """Results as text."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -235,8 +236,8 @@ def drift(record: Record) -> str:
 
 def recovery(record: Record) -> str:
     rows = [
-        ["undisturbed", "fit s", "x raise"],
-        *_relative_times(record, "raise", "fit_seconds", 1),
+        ["undisturbed", "fit s", "x plain"],
+        *_relative_times(record, "plain", "fit_seconds", 1),
     ]
     outcome = "the same model" if record["same_model"] else "another model"
     return (
@@ -248,6 +249,23 @@ def recovery(record: Record) -> str:
         f"{record['recompute_seconds']:.2f} recomputing, "
         f"{record['rebin_seconds']:.2f} rebinning, {record['beyond_seconds']:.2f} beyond these"
     )
+
+
+def elastic(record: Record) -> str:
+    rows = [[change(one), str(one["round"]), f"{one['seconds']:.2f}"] for one in record["stalls"]]
+    outcome = "the local model" if record["same_model"] else "another model"
+    times = record["round_seconds"]
+    return (
+        f"{record['name']}: {record['n_rows']:,} x {record['n_features']:,}\n"
+        f"{align([['event', 'round', 'stall s'], *rows])}\n"
+        f"  {outcome}, {len(times)} rounds in {times[-1]:.1f} s"
+    )
+
+
+def change(stall: Record) -> str:
+    """What the cluster did before a stall, such as "3 x join"."""
+    counts = Counter(stall["kinds"]).items()
+    return ", ".join(kind if count == 1 else f"{count} x {kind}" for kind, count in counts)
 
 
 def streaming(record: Record) -> str:

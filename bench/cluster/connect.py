@@ -27,7 +27,6 @@ LOOPBACK = {
     "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},  # Dask serves HTTP anyway.
     "silence_logs": logging.ERROR,
 }
-_PARTITIONS_PER_WORKER = 4
 
 
 @contextmanager
@@ -63,21 +62,24 @@ def _upload_benchmark(client: Client) -> None:
         client.upload_file(str(archive))
 
 
-def persist(client: Client, problem: Problem, device: str) -> Data:
-    """Put an equal run of rows on each worker, in such a way that Dask can recompute a lost one."""
+def persist(client: Client, problem: Problem, device: str, per_worker: int = 4) -> Data:
+    """Put an equal run of rows on each worker, in such a way that Dask can recompute a lost one.
+
+    `per_worker` is the number of partitions in each run.
+    """
     workload = problem.workload
-    rows = _persist_rows(client, problem, 0, workload.n_rows, device)
+    rows = _persist_rows(client, problem, 0, workload.n_rows, device, per_worker)
     if not workload.evaluates:
         return Data(*rows, None, None)
     stop = workload.n_rows + problem.n_test_rows
-    return Data(*rows, *_persist_rows(client, problem, workload.n_rows, stop, device))
+    return Data(*rows, *_persist_rows(client, problem, workload.n_rows, stop, device, per_worker))
 
 
 def _persist_rows(
-    client: Client, problem: Problem, start: int, stop: int, device: str
+    client: Client, problem: Problem, start: int, stop: int, device: str, per_worker: int
 ) -> tuple[da.Array, da.Array]:
     workers, workload = sorted(client.nthreads()), problem.workload
-    bounds = np.linspace(start, stop, len(workers) * _PARTITIONS_PER_WORKER + 1).astype(int)
+    bounds = np.linspace(start, stop, len(workers) * per_worker + 1).astype(int)
     source = delayed(problem.source, traverse=False)
     empty = np.empty((0, 0), np.float32)
     meta = sparse.csr_matrix(empty) if workload.row_entries else empty
@@ -88,7 +90,7 @@ def _persist_rows(
             da.from_delayed(X, (last - first, workload.n_features), meta=meta),
             da.from_delayed(y, (last - first,), np.float32),
         ]
-        home = workers[index // _PARTITIONS_PER_WORKER]
+        home = workers[index // per_worker]
         partitions.append(client.persist(arrays, workers=[home], allow_other_workers=True))
     X, y = client.persist([da.concatenate(arrays) for arrays in zip(*partitions, strict=True)])
     wait([X, y])

@@ -1,4 +1,4 @@
-"""What a killed worker costs, and what being ready for one costs a fit that loses none."""
+"""What a killed worker costs, and what checkpoints cost a fit that loses none."""
 
 import os
 import signal
@@ -44,9 +44,8 @@ def _measure(client: Client, problem: Problem, options: Options) -> Record:
     data, drawing = timed(partial(persist, client, problem, options.device), "cpu")
     fit = partial(fit_gpugbm, client, workload, data, options)
     fits: dict[str, Fit] = {
-        "raise": partial(fit, on_worker_loss="raise"),  # the baseline: it does not hash the data
-        "resume": fit,
-        "resume and checkpoints": partial(_fit_with_checkpoints, fit),
+        "plain": fit,
+        "checkpoints": partial(_fit_with_checkpoints, fit),
     }
     trials = fit_in_turns(fits, "cpu", options.repeats)
 

@@ -222,7 +222,7 @@ class CrossValidator:
 def clone_with_callbacks(estimator: GBM) -> GBM:
     """An unfitted copy that has the very same callbacks, so that a user's log gets the rounds."""
     bare = copy(estimator)
-    vars(bare).update(vars(estimator), callbacks=None)  # Like a pickle, a copy has no Dask client.
+    bare.__dict__.update(vars(estimator), callbacks=None)  # A copy, like a pickle, has no client.
     return clone(bare).set_params(callbacks=estimator.callbacks)
 
 

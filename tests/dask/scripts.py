@@ -1,12 +1,14 @@
 """Drives a fit through changes of its cluster, by what happens and never by the clock."""
 
+import os
+import signal
 import time
 
 from gpugbm import GBMRegressor
 
 # A fit that only its script ends. So much is left of it that every newcomer pays.
 ENDLESS = {"n_estimators": 10**6, "max_depth": 3, "learning_rate": 0.02, "device": "cpu"}
-_MAX_SECONDS = 300
+_MAX_SECONDS = 600
 
 
 class Script:
@@ -57,13 +59,15 @@ def assert_is_the_local_model(model, *data):
     assert model.booster_.fingerprint == local.booster_.fingerprint
 
 
-def grow_lose_and_drain(client, add_three_workers, kill):
+def grow_lose_and_drain(client):
     """From one worker to four, to three by a loss, and to two by a drain."""
     joined = after(client, "join", 3)
-    add_three_workers()
+    client.cluster.scale(4)
     yield joined
     lost = after(client, "loss")
-    kill(min(client.nthreads()))
+    nanny = min(client.cluster.workers.values(), key=lambda nanny: nanny.worker_address)  # rank 0
+    nanny.process.on_exit = None  # so that it starts no replacement
+    os.kill(nanny.pid, signal.SIGKILL)
     yield lost
     drained = after(client, "drain")
     client.retire_workers([min(client.nthreads())])

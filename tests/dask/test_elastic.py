@@ -1,8 +1,6 @@
 """Fits on clusters that start late, grow and shrink."""
 
 import logging
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -54,13 +52,8 @@ def grow(client, n_workers):
 
 
 def test_a_fit_grows_from_one_process_to_four_loses_one_and_is_drained_to_two():
-    def kill(address):
-        nanny = next(w for w in cluster.workers.values() if w.worker_address == address)
-        nanny.process.on_exit = None  # so that it starts no replacement
-        os.kill(nanny.pid, signal.SIGKILL)
-
     with local_cluster(1) as cluster, Client(cluster) as client:
-        script = Script(grow_lose_and_drain(client, lambda: cluster.scale(4), kill))
+        script = Script(grow_lose_and_drain(client))
         with pytest.warns(UserWarning, match="lost tcp://") as warned:
             model = DaskGBMRegressor(**ENDLESS, callbacks=[script]).fit(*lazy_data())
     assert_is_the_local_model(model, X, y)

@@ -27,6 +27,7 @@ from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import choose_device
 from gpugbm.training.round_grower import RoundGrower
 from tests import real_data, standins
+from tests.dask import scripts
 from tests.dask.clusters import (
     LOCAL_ONLY,
     WAIT_FOR_RESTARTS,
@@ -396,3 +397,18 @@ def test_with_nccl_the_host_still_waits_once_a_tree(client):
         assert host["polls"] == 1 and host["syncs"] <= 1
         assert host["launches"] + host["graph_launches"] == 2
         assert host["collectives"] == TINY["max_depth"] + 2
+
+
+def test_a_fit_grows_from_one_gpu_to_four_loses_one_and_is_drained_to_two():
+    from dask_cuda import LocalCUDACluster, utils
+
+    if utils.get_n_gpus() < 4:
+        pytest.skip("needs four GPUs")
+    with LocalCUDACluster(n_workers=1, **LOCAL_ONLY) as cluster, Client(cluster) as client:
+        script = scripts.Script(scripts.grow_lose_and_drain(client))
+        model = DaskGBMRegressor(**scripts.ENDLESS | TINY, callbacks=[script])
+        with pytest.warns(UserWarning, match="lost tcp://"):
+            model.set_params(n_estimators=10**6, device="cuda").fit(*chunked(100, X, y))
+    scripts.assert_is_the_local_model(model, X, y)
+    scripts.assert_has_grown_lost_and_drained(model)
+    assert model.report_.transport == "nccl"
