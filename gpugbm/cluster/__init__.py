@@ -13,6 +13,9 @@ In the client:
 
     placement      decides which worker trains on which partition
     recovery       what happens when a worker is lost
+    scaling        decides whether more workers would end a fit sooner
+    waits          reports each long wait, and gives it a deadline
+    events         the record of what has happened to a fit
 
 `gpugbm.dask` starts the ranks and connects them. Training sees only `gpugbm.collective`.
 """

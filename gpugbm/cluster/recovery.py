@@ -9,7 +9,7 @@ loop over them. It reaches the cluster only through a `Launcher`. On Dask, a los
    `dask.failure_detector` finds the loss in them. The supervisor has a frozen worker removed from
    the cluster, and raises `WorkersLost`.
 2. Cancellation. The other ranks have meanwhile lost their connection to that worker, or are waiting
-   for it. The supervisor ends the attempt on the scheduler. Each rank's `dask.channel` hears of
+   for it. `dask.attempt` ends the attempt on the scheduler. Each rank's `dask.channel` hears of
    that, and `cluster.cancellation` ends the rank's wait, so that it frees its memory and returns.
 3. The decision, here. `on_worker_loss` says whether to resume, to go on without the worker's rows,
    or to raise `WorkerLostError`, which carries the trees so far.
@@ -18,8 +18,8 @@ loop over them. It reaches the cluster only through a `Launcher`. On Dask, a los
    (`cluster.placement`), and a rank starts on each (`dask.worker`).
 5. Resuming. The ranks bin their rows again, and rank 0 asks the client where to begin. This module
    checks that the data's digest has not changed, and answers with the `Progress` that
-   `callbacks.monitor` has kept. The ranks compute their raw scores from its trees, and grow the
-   next round.
+   `callbacks.monitor` has kept. The ranks bring their raw scores up to date with its trees
+   (`training.carryover`), and grow the next round.
 
 A connection that breaks between live workers (`ConnectionsLost`) also leads to a new attempt. The
 loop gives up if several such failures in a row complete no round. An attempt may also end with no

@@ -11,20 +11,26 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
                 graph_runner       computes any other collection, with deadlines
                 alignment          pairs the rows of y and the weights with those of X
                 row_order          refuses rows that are in another order than X's
-                supervisor         waits for the fit's turn, starts the ranks and answers them
+                supervisor         waits for the fit's turn, and watches the workers and the tasks
+                attempt            starts one set of ranks, and answers them
+                membership         which workers the fit may use, and which it leaves out
+                resizing           ends an attempt when workers join or are retired
+                scheduler_link     sends `scheduler_requests`, and outlasts a broken connection
                 failure_detector   decides that a worker is lost, or that waiting is hopeless
                 versions           refuses workers that run other source code than the client
                 check              `check_cluster`
-    scheduler   scheduler_plugin   queues fits, and relays messages between client and ranks
+    scheduler   scheduler_plugin   answers the requests, and tells adaptive scaling what fits need
+                fit_queue          whose turn it is, and the messages between client and ranks
                 snapshot           tells the client who is alive, and where the blocks are
     worker      worker             the task that is one rank
+                between_attempts   keeps a rank's cuts and scores for the fit's next attempt
                 held_shards        keeps a `Dataset`'s bins between fits
                 reading            the task that computes a lazy partition
                 stored_block       keeps a lazy block of X in memory, or in a scratch file
                 channel            the rank's line to the client, which carries `messages`
                 connections        opens the rank's connections to the other ranks
 
-`prediction` and `scoring` make ordinary Dask graphs, and need no supervisor. `board`, `rank` and
+`prediction` and `scoring` make ordinary Dask graphs, and start no rank. `board`, `rank` and
 `recovery` are there only for the clients and the pickles of release 0.1.0.
 
 This file imports nothing, so that the scheduler and the workers load only their own modules.

@@ -113,7 +113,13 @@ def warm_up(device_request: str, n_jobs: int | None) -> None:
     device, _ = choose_device(get_worker(), device_request, n_jobs)
     X = np.arange(_WARM_UP_ROWS, dtype=np.float32).reshape(-1, 1)
     job = Job(Params(n_estimators=1), wants_digest=True)
-    with redirecting_warnings(lambda text: None), rmm_allocator(), device, Monitor() as monitor:
+    with (
+        redirecting_warnings(lambda text: None),
+        releasing_gpu_memory(),
+        rmm_allocator(),
+        device,
+        Monitor() as monitor,
+    ):
         train(job, [Partition(X, X[:, 0])], [], device, SingleRank(), monitor)
 
 

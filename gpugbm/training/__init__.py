@@ -23,6 +23,7 @@ quantile_leaves.py   refits the leaves for quantile losses
 evaluation.py        the metrics of eval sets and held-out rows, and early stopping
 data_digest.py       hashes the data, so that a resumed fit can recognise it
 checkpoint_check.py  checks that a checkpoint came from the same custom functions
+carryover.py         the cuts and raw scores that a rank keeps for the fit's next attempt
 diagnosis.py         warns if a finished fit has learned nothing
 
 observer_proxy.py    how both stages talk to the client
