@@ -65,7 +65,7 @@ class Report:
         The workers lost on the way, each with `worker`, `cause`, `round`, `seconds` and
         `dropped_rows`.
     seconds : dict
-        For each phase, the time that the slowest worker took.
+        For each phase, the time that the slowest worker took, since the workers last changed.
     collective_calls, collective_bytes : int
         How often the workers exchanged data, and how many bytes each one contributed.
     notes : tuple of str
