@@ -63,7 +63,7 @@ class Waits:
         due = _REPORT_FACTOR * self._reported_at.get(name, 0)
         if seconds >= max(due, quiet_seconds, self._quiet_seconds):
             self._reported_at[name] = seconds
-            self._events.record("wait", f"waiting since {seconds:.0f} s for {awaited}")
+            self._events.record("wait", f"has waited {seconds:.0f} s for {awaited}")
         return seconds
 
     def limit(
