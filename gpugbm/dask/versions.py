@@ -103,7 +103,7 @@ class WorkerVersions:
         Returns whether each of these workers has now answered, or is past its deadline.
         """
         loop = self._client.loop.asyncio_loop  # type: ignore[union-attr]
-        for address in set(addresses) - self._answers.keys():
+        for address in sorted(set(addresses) - self._answers.keys()):
             self._answers[address] = asyncio.run_coroutine_threadsafe(self._ask(address), loop)
             self._deadlines[address] = monotonic() + self._timeout
         awaited = [self._answers[at] for at in addresses if monotonic() < self._deadlines[at]]
