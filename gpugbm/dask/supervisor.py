@@ -16,6 +16,7 @@ import dask
 from dask.typing import Key
 from dask.utils import parse_timedelta
 from distributed import Client, Future, futures_of, get_client, get_worker, worker_client
+from distributed.client import FutureCancelledError
 
 from gpugbm.checks import check_number
 from gpugbm.cluster.events import EventLog
@@ -291,6 +292,8 @@ class Supervisor:
         n_bytes = sum(snapshot.n_bytes[future.key] for future in futures_of(futures))
         try:
             return self.link.gather(futures, n_bytes)
+        except FutureCancelledError:  # as when the client's connection is reset meanwhile
+            return None
         except OSError:
             self._n_failed_gathers += 1
             if self._n_failed_gathers < _MAX_GATHERS:
