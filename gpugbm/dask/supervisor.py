@@ -291,11 +291,12 @@ class Supervisor:
         """The results of futures that the snapshot found in memory, or None to look again."""
         n_bytes = sum(snapshot.n_bytes[future.key] for future in futures_of(futures))
         try:
-            return self.link.gather(futures, n_bytes)
+            results = self.link.gather(futures, n_bytes)
         except FutureCancelledError:  # as when the client's connection is reset meanwhile
             return None
         except OSError:
-            self._n_failed_gathers += 1
+            # Dask fetches nothing until the client has heard of it, on a line that may be silent.
+            self._n_failed_gathers += all(one.status == "finished" for one in futures_of(futures))
             if self._n_failed_gathers < _MAX_GATHERS:
                 return None
             raise ConnectionError(
@@ -303,6 +304,8 @@ class Supervisor:
                 f"{', '.join(sorted(snapshot.storing))}, but cannot; check that each listens at "
                 "that address (contact_address), and any firewall"
             ) from None
+        self._n_failed_gathers = 0
+        return results
 
     def submit_to(
         self, address: str, name: str, function: Callable[..., Any], *arguments: Any
