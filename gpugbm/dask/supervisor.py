@@ -43,7 +43,7 @@ _TURN_SECONDS = 1.0  # how long the scheduler holds one request for the fit's tu
 # A machine's workers are lost nearly at once. After this pause, they count as one loss.
 _SETTLE_SECONDS = 0.1
 _RANK_PRIORITY = 1000  # high, because while one rank waits for a thread, all others wait too
-_MAX_GATHERS = 3
+_MAX_TRIES = 3  # of a call to the workers, since any one connection may have fallen silent
 _RETIRED = "it was retired or shut down"
 _SHUTTING_DOWN = Departure(is_orderly=True, has_lost_results=True)
 
@@ -165,18 +165,23 @@ class Supervisor:
 
     def await_workers(self, watched: Collection[str] = ()) -> None:
         """Wait until `members` has a worker to train on, and has heard from all at the start."""
+        n_unanswered = 0
         while True:
             snapshot = self.check_workers(watched, wait=True)
             if not snapshot.running:
                 self.reserve(frozenset(), 1)
             self.detector.check_can_start(snapshot, ())
-            if snapshot.running and self.check_versions(snapshot):
+            if not (snapshot.running and self.check_versions(snapshot)):
+                continue
+            if self.members.candidates():
                 break
-        if not self.members.candidates():
-            raise ConnectionError(
-                f"the scheduler cannot reach {', '.join(snapshot.running)} to start the fit; check "
-                "that each listens at that address (contact_address), and any firewall"
-            )
+            n_unanswered += 1
+            if n_unanswered == _MAX_TRIES:
+                raise ConnectionError(
+                    f"the scheduler cannot reach {', '.join(snapshot.running)} to start the fit; "
+                    "check that each listens at that address (contact_address), and any firewall"
+                )
+            self.versions.forget(snapshot.running)
         if not self._has_checked_names:
             self._has_checked_names = True
             known = [spellings(at, status.name) for at, status in snapshot.workers.items()]
@@ -297,7 +302,7 @@ class Supervisor:
         except OSError:
             # Dask fetches nothing until the client has heard of it, on a line that may be silent.
             self._n_failed_gathers += all(one.status == "finished" for one in futures_of(futures))
-            if self._n_failed_gathers < _MAX_GATHERS:
+            if self._n_failed_gathers < _MAX_TRIES:
                 return None
             raise ConnectionError(
                 f"in order to {step}, the scheduler must fetch results from "
