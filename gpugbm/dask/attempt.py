@@ -111,6 +111,7 @@ class _Attempt(Generic[Result]):
         self._stall_reports: Counter[str] = Counter()  # since any rank last sent another message
         self._disconnected: set[str] = set()
         self._unreachable: list[tuple[str, str]] = []
+        self._were_silent: set[str] = set()  # those whose heartbeats have been late
         self._results: dict[str, Result] = {}
         # What went wrong for a rank, and the time from which that is raised if nothing else is.
         self._deferred_errors: dict[str, tuple[str, float]] = {}
@@ -202,16 +203,18 @@ class _Attempt(Generic[Result]):
 
     def _check_connections(self, working: set[str], snapshot: ClusterSnapshot) -> None:
         # If a worker has only just frozen, these errors must wait until it is reported as lost.
-        are_alive = all(map(snapshot.is_alive, working))
+        silent = {address for address in working if not snapshot.is_alive(address)}
+        are_alive = not silent
+        self._were_silent |= silent
         # If every rank has said that it is disconnected, then none of them has died.
         all_have_reported = bool(working) and self._disconnected >= working
         is_due = any(monotonic() > due for _, due in self._deferred_errors.values())
         if all_have_reported or ((is_due or self._unreachable) and are_alive):
             # A rank that stops closes its connections, so the first report may not be of the cause.
             reports = (f"{address} {text}" for address, (text, _) in self._deferred_errors.items())
-            raise ConnectionsLost(
-                "; ".join(reports), self._supervisor.trace_broken_links(self._unreachable)
-            )
+            # If a worker was frozen for a while, nothing suggests that its links are broken.
+            blocked = [pair for pair in self._unreachable if self._were_silent.isdisjoint(pair)]
+            raise ConnectionsLost("; ".join(reports), self._supervisor.trace_broken_links(blocked))
         are_stalled = all(self._stall_reports[address] >= _MIN_STALL_REPORTS for address in working)
         if working and are_alive and are_stalled:
             raise ConnectionsLost(
