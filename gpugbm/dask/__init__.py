@@ -7,6 +7,7 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
                 launcher           one attempt: gives each worker its partitions, joins the results
                 handle             a `Dataset`: has it binned, and runs attempts on its bins
                 persisted_data     keeps the fit's blocks on the cluster
+                rank_inputs        brings the blocks to the ranks, as their memory allows
                 read_graph         makes one task of all that computes a lazy partition
                 graph_runner       computes any other collection, with deadlines
                 alignment          pairs the rows of y and the weights with those of X
@@ -27,6 +28,7 @@ Client and ranks talk through the scheduler; the ranks sum their histograms dire
                 held_shards        keeps a `Dataset`'s bins between fits
                 reading            the task that computes a lazy partition
                 stored_block       keeps a lazy block of X in memory, or in a scratch file
+                worker_memory      has Dask spill, to make room for the fit
                 channel            the rank's line to the client, which carries `messages`
                 connections        opens the rank's connections to the other ranks
 

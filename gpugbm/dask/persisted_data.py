@@ -5,7 +5,6 @@ computes its blocks again, and the next `load` waits for that. A lazy block of X
 `StoredBlock`, whose data may be on its worker's disk.
 """
 
-import sys
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -23,21 +22,16 @@ from gpugbm.dask.alignment import (
     plan_partitions,
 )
 from gpugbm.dask.graph_runner import building_graphs_for
+from gpugbm.dask.rank_inputs import RankInputs, check_client_data, count_columns
 from gpugbm.dask.read_graph import compute_blocks
 from gpugbm.dask.row_order import RowSummary, check_order, indexes_to_compare, summarise_rows
 from gpugbm.dask.snapshot import ClusterSnapshot
-from gpugbm.dask.stored_block import REFERENCE_PREFIX, Origin, hold_for_rank
 from gpugbm.dask.supervisor import Supervisor
+from gpugbm.dask.worker_memory import leaving_room
 from gpugbm.data.partition import Partition
-from gpugbm.training.memory import megabytes
 
 _STEP = "compute the data"
 _FAILED = ("error", "cancelled")  # statuses of a future
-# Of a worker's memory limit: the most that a rank's inputs may take, and its per-row arguments.
-_INPUT_SHARE, _PER_ROW_SHARE = 0.7, 0.7
-# Before it can check its memory, a rank reads each per-row argument into up to three arrays. Each
-# row then takes 44 bytes in all; see `training.memory`.
-_READ_BYTES, _STATE_BYTES = 24, 44
 
 
 class PersistedData:
@@ -65,7 +59,8 @@ class PersistedData:
         self._dropped_worker: str | None = None
         self._confined_to: list[str] | None = None  # the workers that may compute the blocks
         self._name = uuid.uuid4().hex
-        self._references: list[Future] = []  # from `blocks_for`, since the latest `load`
+        widths = [count_columns(data.X) for data in sets.values()]
+        self._inputs = RankInputs(supervisor.link.submit, next(filter(None, widths), None))
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +73,7 @@ class PersistedData:
 
         Raises `WorkersLost` if a worker that computes or holds the data is lost meanwhile.
         """
-        self._release_references()
+        self._inputs.release()
         self._supervisor.await_workers(self.watched)
         self._supervisor.events.record("phase", "loading the data")
         if not self.blocks:
@@ -96,40 +91,9 @@ class PersistedData:
     def blocks_for(
         self, worker: str, sets: Sequence[Sequence[PartitionPlan]], snapshot: ClusterSnapshot
     ) -> list[Future]:
-        """What to give the rank that follows these plans, given the snapshot from `load`.
-
-        If they would fill the worker's memory, the blocks of X are given by reference. Raises
-        MemoryError if the other blocks alone would.
-        """
-        plans = [plan for of_set in sets for plan in of_set]
-        keys = {key for plan in plans for key in plan.keys}
-        per_row = {key for plan in plans for key in plan.per_row_keys}
-        n_bytes = snapshot.n_bytes
-        limit = snapshot.workers[worker].memory_limit or sys.maxsize
-        given = sum(n_bytes[key] for key in per_row)
-        n_values = sum(plan.n_rows * (len(plan.spans) - 1) for plan in plans)
-        if given + _READ_BYTES * n_values > _PER_ROW_SHARE * limit:
-            n_rows = sum(plan.n_rows for plan in plans)
-            raise MemoryError(
-                f"This fit needs at least {megabytes(given + _STATE_BYTES * n_rows)} on {worker}, "
-                f"whose limit is {megabytes(limit)}, for the targets and state of {n_rows:,} rows, "
-                "and up to 2 bytes more for each of their cells. Add workers, or drop rows."
-            )
-        is_large = sum(n_bytes[key] for key in keys) > _INPUT_SHARE * limit
-        large = keys - per_row if is_large else set()
-        name = f"{REFERENCE_PREFIX}{uuid.uuid4().hex}"
-        origin = Origin(name, sum(map(len, self.plans)), ())
-        references = [
-            self._supervisor.link.submit(
-                partial(hold_for_rank, origin=origin, key=(name, key)),
-                self.blocks[key],
-                key=(name, key),
-                workers=[worker],
-            )
-            for key in large
-        ]
-        self._references += references
-        return [*references, *(self.blocks[key] for key in keys - large)]
+        """What to give the rank that follows these plans, given the snapshot from `load`."""
+        plans, n_blocks = [plan for of_set in sets for plan in of_set], sum(map(len, self.plans))
+        return self._inputs.for_rank(worker, plans, self.blocks, n_blocks, snapshot)
 
     def drop(self, worker: str, indices: set[int]) -> None:
         """Give up these training partitions, and any others that turn out to be gone for good."""
@@ -139,15 +103,11 @@ class PersistedData:
 
     def release(self) -> None:
         """Let go of the blocks. The next `load` computes those anew that the user does not hold."""
-        self._release_references()
+        self._inputs.release()
         for block in self.blocks.values():
             block.release()
         self.blocks.clear()
         self.plans, self._counted_lengths = [], {}
-
-    def _release_references(self) -> None:
-        while self._references:
-            self._references.pop().release()
 
     def _persist(self) -> None:
         arguments = {
@@ -161,13 +121,31 @@ class PersistedData:
         client = self._supervisor.client
         with building_graphs_for(self._supervisor):
             self._compared = {name: indexes_to_compare(data) for name, data in self._sets.items()}
-            computed = compute_blocks(client, collections, are_features, self._confined_to)
+            computed = compute_blocks(
+                client, collections, are_features, self._make_room, self._confined_to
+            )
         for (field, argument), blocks in zip(arguments.items(), computed, strict=True):
             self.blocks |= {block.key: block for block in blocks}
             self._keys[field] = [block.key for block in blocks]
             if argument.lengths is not None:
                 self._declared_lengths |= zip(self._keys[field], argument.lengths, strict=True)
         self._supervisor.link.keep(self._name, self.blocks, on_gone=self.release)
+
+    def _make_room(self, carried_sizes: Sequence[int], persisted: Sequence[Key]) -> None:
+        """Raise MemoryError unless the workers can take in the data, or read it back from disk."""
+        supervisor = self._supervisor
+        snapshot = supervisor.check_workers((), persisted)
+        check_client_data(snapshot, carried_sizes)
+        tasks = self._inputs.before_reading(snapshot)
+        while tasks:
+            snapshot = supervisor.check_workers(tasks, [t.key for t in tasks.values()], wait=True)
+            statuses = {at: task.status for at, task in tasks.items()}
+            for at, status in statuses.items():
+                if status == "error":
+                    raise tasks[at].exception(supervisor.timeout)
+            tasks = {at: tasks[at] for at in snapshot.running if statuses.get(at) == "pending"}
+            supervisor.check_tasks(snapshot, _STEP)
+            supervisor.detector.check_progress(_STEP, tasks.keys(), len(tasks))
 
     def _start_summaries(self) -> dict[Key, Future]:
         """Start a task for each block whose length is unknown, or whose index is to be compared.
@@ -177,7 +155,9 @@ class PersistedData:
         fields = [(prefix, name) for prefix, names in self._compared.items() for name in names]
         indexed = set() if self.plans else {key for field in fields for key in self._keys[field]}
         return {
-            key: self._supervisor.link.submit(summarise_rows, block, key in indexed)
+            key: self._supervisor.link.submit(
+                partial(leaving_room, summarise_rows), block, key in indexed
+            )
             for key, block in self.blocks.items()
             if key in indexed or key not in self._declared_lengths
         }

@@ -17,7 +17,7 @@ import operator
 import pickle
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dask._expr import HLGExpr
@@ -26,6 +26,7 @@ from dask.base import collections_to_expr
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.order import order
+from dask.sizeof import sizeof
 from dask.task_spec import Alias, DataNode, GraphNode, List, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future
@@ -43,15 +44,19 @@ def compute_blocks(
     client: Client,
     collections: Sequence[Any],
     are_features: Sequence[bool],
+    before: Callable[[list[int], list[Key]], None],
     workers: Sequence[str] | None = None,
 ) -> list[list[Future]]:
     """Start to compute the collections together. Returns each one's blocks, in order.
 
     A lazy block of features becomes a `StoredBlock`. `workers` confines the tasks that have no
-    restriction of their own.
+    restriction of their own. `before` is first called with the sizes of the data that the graph
+    carries, and the keys of the results that it takes from the cluster.
     """
     graph = _Graph()
     keys = persist_together(collections, graph.add)
+    keys = graph.skip_aliases(keys)
+    before(*graph.sources(keys))
     roles: list[Role] = ["features" if flag else "per row" for flag in are_features]
     keys = [graph.name_outputs(own, role) for own, role in zip(keys, roles, strict=True)]
     # Features come first, so that the groups are X's partitions, and y joins them where it can.
@@ -80,6 +85,22 @@ class _Graph:
                 self._annotations[key][kind] = value
         return [list(flatten(keys)) for keys in expression.__dask_keys__()]
 
+    def skip_aliases(self, outputs: Sequence[Sequence[Key]]) -> list[list[Key]]:
+        """Use persisted results by their own keys. Dask would count and spill each alias again."""
+        targets = {key: self._target_of(key) for key in self._tasks}
+        skipped = {key: target for key, target in targets.items() if target not in self._tasks}
+        self._tasks = {key: task for key, task in self._tasks.items() if key not in skipped}
+        for key, task in self._tasks.items():
+            if changed := {one: skipped[one] for one in task.dependencies if one in skipped}:
+                self._tasks[key] = task.substitute(changed, key=key)
+        return [[skipped.get(key, key) for key in keys] for keys in outputs]
+
+    def sources(self, outputs: Sequence[Sequence[Key]]) -> tuple[list[int], list[Key]]:
+        tasks = self._tasks.values()
+        needed = set[Key]().union(*outputs, *(task.dependencies for task in tasks))
+        sizes = [sizeof(task.value) for task in tasks if isinstance(task, DataNode)]
+        return sizes, list(needed - self._tasks.keys())
+
     def name_outputs(self, keys: Sequence[Key], role: Role) -> list[Key]:
         """Give each lazy block a key that no task depends on, and that no other graph has."""
         name, outputs = f"gpugbm-block-{uuid.uuid4().hex}", list(keys)
@@ -91,9 +112,13 @@ class _Graph:
 
     def _is_held(self, key: Key) -> bool:
         """Whether its value is a future or a part of the graph, and so needs no computing."""
+        task = self._tasks.get(self._target_of(key))
+        return task is None or isinstance(task, DataNode)
+
+    def _target_of(self, key: Key) -> Key:
         while isinstance(task := self._tasks.get(key), Alias):
             key = task.target
-        return task is None or isinstance(task, DataNode)
+        return key
 
     def form_groups(self, outputs: Iterable[Sequence[Key]]) -> None:
         """For one collection after another, make a group for each lazy block that has none yet.

@@ -16,7 +16,14 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import get_worker
 
-from gpugbm.dask.stored_block import Origin, StoredBlock, memory_limit, process_bytes
+from gpugbm.dask.stored_block import Origin, StoredBlock
+from gpugbm.dask.worker_memory import (
+    has_spilled,
+    make_room,
+    make_room_to_read_back,
+    memory_limit,
+    process_bytes,
+)
 
 # What a result is for: a block of X, a block of another argument, or an input of other tasks.
 Role = Literal["features", "per row", "input"]
@@ -52,6 +59,10 @@ class _Admission:
                 self._n_running -= 1
                 self._changed.notify_all()
 
+    def expected_bytes(self, load: str) -> int:
+        """What one more task needs, or 0 until one has ended."""
+        return _HIDDEN_FACTOR * self._largest if load == self._load else 0
+
     def record(self, load: str, n_bytes: int) -> None:
         with self._changed:
             self._largest = max(n_bytes, self._largest if load == self._load else 0)
@@ -77,18 +88,23 @@ def read_partition(
     `load` and `n_blocks` are as in `Origin`, and `key` is this task's own. `held_keys` are the
     inputs that stay in memory whatever the fit does, such as partitions that the user persisted.
     """
-    with _admission.turn(load, memory_limit(get_worker())):
+    worker = get_worker()
+    with _admission.turn(load, memory_limit(worker)):
+        make_room(worker, _admission.expected_bytes(load))
         values = dict(zip(input_keys, inputs, strict=True))
         held = [values[one] for one in held_keys]
         _admission.record(load, _compute(tasks, values, {output for output, _ in outputs}))
+        # A view costs nothing only while what it is a view of stays in memory anyway.
+        resident = [] if has_spilled(worker) else held
         results = []
         for output, role in outputs:
             value = values.pop(output)
             if role == "per row":
                 value = _detached(value)
-            elif role == "features" and not any(_is_view(value, whole) for whole in held):
+            elif role == "features" and not any(_is_view(value, whole) for whole in resident):
                 value = StoredBlock.of(value, Origin(load, n_blocks, (key, output)))
             results.append(value)
+    make_room_to_read_back(worker, sum(map(sizeof, held)))
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -25,6 +25,9 @@ class WorkerStatus:
     has_gpu: bool
     memory_limit: int  # in bytes; 0 if it has none
     memory_share: float  # the part of its memory limit that is in use; 0 if it has no limit
+    n_threads: int = 1
+    managed_bytes: int = 0  # of Dask's results, in memory or spilled
+    unmanaged_bytes: int = 0  # of its memory, which hold no result and so cannot be spilled
     name: str = ""
     process_id: str = ""  # differs from that of an earlier worker at the same address
 
@@ -125,6 +128,9 @@ def _status_of(worker: WorkerState) -> WorkerStatus:
         has_gpu="gpu" in worker.extra or "GPU" in worker.resources,
         memory_limit=limit or 0,
         memory_share=worker.metrics.get("memory", 0) / limit if limit else 0.0,
+        n_threads=worker.nthreads,
+        managed_bytes=worker.nbytes,
+        unmanaged_bytes=worker.memory.unmanaged,
         name=str(worker.name),
         process_id=worker.server_id,
     )

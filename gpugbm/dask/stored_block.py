@@ -15,13 +15,12 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
-import psutil
 from dask.sizeof import sizeof
 from dask.typing import Key
-from distributed import Status, Worker
+from distributed import Status, Worker, get_worker
 from distributed.protocol import dask_deserialize, dask_serialize
-from distributed.system import MEMORY_LIMIT
 
+from gpugbm.dask.worker_memory import make_room, memory_limit, process_bytes, usual_need
 from gpugbm.data.adapters import Adapter, open_adapter
 from gpugbm.data.arrays import array_module
 from gpugbm.data.scratch import ScratchFile, pack, unpack
@@ -31,26 +30,14 @@ from gpugbm.training.memory import megabytes
 # Blocks stay in memory while they take at most the first share of the worker's limit (or of its
 # GPU), and the whole process at most the second. Dask starts to spill at 0.6.
 _KEPT_SHARE, _PROCESS_SHARE = 0.25, 0.5
-# A fit's usual need, as `docs/data.md` gives it, with room for weights and a few classes. If that
-# would take the process over this share of its limit, no block stays in memory.
-_CELL_BYTES, _ROW_BYTES, _FIT_SHARE = 2, 128, 0.7
+# If a fit's usual need would take the process over this share of its limit, no block stays.
+_FIT_SHARE = 0.7
 REFERENCE_PREFIX = "gpugbm-reference-"  # see `hold_for_rank`
 _WATCH_SECONDS = 0.1
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _lock = threading.RLock()  # for the stores and what they hold
 _stores: "WeakValueDictionary[str, _Store]" = WeakValueDictionary()  # by `Origin.load`
-
-
-def memory_limit(worker: Worker) -> int:
-    """The bytes that the worker may use: its limit, unless its machine has less to give."""
-    limit = worker.memory_manager.memory_limit or MEMORY_LIMIT
-    return min(limit, process_bytes() + psutil.virtual_memory().available)
-
-
-def process_bytes() -> int:
-    """The memory that a nanny compares with the limit."""
-    return psutil.Process().memory_info().rss
 
 
 @dataclass(frozen=True)
@@ -172,18 +159,19 @@ def _receive(
     return block
 
 
-def hold_for_rank(block: Any, origin: Origin, key: Key) -> Any:
+def hold_for_rank(origin: Origin, key: Key, n_next_bytes: int, block: Any, earlier: object) -> Any:
     """The task `key`: a reference to a block of X, which is stored now if it was not before.
 
-    The scheduler refuses a task whose inputs exceed its worker's memory, so a rank with that much
-    data takes references. A block that cannot be stored is returned as it is. `key` is a pair of a
-    name that starts with `REFERENCE_PREFIX`, and the block's own key.
+    A block that cannot be stored is returned as it is. `key` is a pair of a name that starts with
+    `REFERENCE_PREFIX`, and the block's own key. The task runs after the `earlier` ones, and leaves
+    room for the blocks of the next.
     """
     if not isinstance(block, StoredBlock):
         block = StoredBlock.of(block, replace(origin, keys=(key,)))
-    if not isinstance(block, StoredBlock):
-        return block
-    return block.reference(key)
+    if isinstance(block, StoredBlock):
+        block = block.reference(key)
+    make_room(get_worker(), n_next_bytes)
+    return block
 
 
 def take_blocks(keys: Sequence[Key], values: Sequence[Any], worker: Worker) -> dict[Key, Any]:
@@ -194,14 +182,14 @@ def take_blocks(keys: Sequence[Key], values: Sequence[Any], worker: Worker) -> d
             blocks[key[1]] = value.resolve() if isinstance(value, _Reference) else value
         else:
             blocks[key] = value
-    _make_room(list(blocks.values()), worker)
+    _store_if_tight(list(blocks.values()), worker)
     return blocks
 
 
-def _make_room(blocks: Sequence[object], worker: Worker) -> None:
+def _store_if_tight(blocks: Sequence[object], worker: Worker) -> None:
     """Write a rank's blocks to the scratch file, unless its bins will easily fit beside them."""
     kept = [block for block in blocks if isinstance(block, StoredBlock) and block.is_in_memory]
-    needed = sum(one.shape[0] * (_CELL_BYTES * one.shape[1] + _ROW_BYTES) for one in kept)
+    needed = sum(usual_need(one.shape[0], one.shape[0] * one.shape[1]) for one in kept)
     if any(block.on_gpu for block in kept):
         has_room = needed <= _PROCESS_SHARE * array_module(True).cuda.runtime.memGetInfo()[1]
     else:

@@ -29,6 +29,7 @@ from gpugbm.dask.channel import Channel, RemoteObserver
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.messages import Disconnected, Done, Failed, RankInfo, Result
 from gpugbm.dask.stored_block import take_blocks
+from gpugbm.dask.worker_memory import WorkerCpuDevice
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, RankSummary
 from gpugbm.notices import redirecting_warnings
@@ -41,8 +42,6 @@ from gpugbm_kernels.device import Device
 Blocks = Mapping[Key, Any]
 RankFunction = Callable[[Channel, Blocks], Result]
 
-# Of a worker's memory limit. Its nanny kills it at 0.95, and a fit's estimate may be a little low.
-_USABLE_SHARE = 0.9
 _WARM_UP_ROWS = 1000
 
 # Each is held by the rank that runs on that worker. Several workers may share one process.
@@ -77,6 +76,8 @@ def _outcome_of(
     except PeerUnreachable as error:
         return Disconnected(rank, str(error), error.address)
     except BaseException as error:
+        if type(error) is MemoryError:  # The training code does not know where it runs.
+            error.args = (f"On {channel.worker.address}: {error}",)
         return Failed(rank, error_message(error)["exception"].data)
 
 
@@ -104,7 +105,7 @@ def choose_device(worker: Worker, request: str, n_jobs: int | None) -> tuple[Dev
     with redirecting_warnings(warned.append):
         device = select_device(request, worker.state.nthreads if n_jobs is None else n_jobs)
     if isinstance(device, CpuDevice):
-        device.memory_limit = int(_USABLE_SHARE * (worker.memory_manager.memory_limit or 0))
+        device = WorkerCpuDevice(device.n_threads, worker)
     return device, [f"On {worker.address}, {text}" for text in warned]
 
 

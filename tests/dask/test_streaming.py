@@ -12,11 +12,11 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from distributed import Client, get_worker
+from distributed import Client, get_worker, wait
 from scipy import sparse
 
 from gpugbm import DaskGBMRegressor, Dataset, GBMRegressor
-from gpugbm.dask import persisted_data, reading, stored_block
+from gpugbm.dask import rank_inputs, reading, stored_block, worker_memory
 from gpugbm.data.scratch import ScratchFile
 from gpugbm.data.stored import StoredAdapter
 from gpugbm.training import prepare
@@ -78,7 +78,7 @@ def roomy(threads, files):
 def tight(roomy, monkeypatch):
     """A cluster that treats all data as too large for its memory."""
     monkeypatch.setattr(stored_block, "_KEPT_SHARE", 0)
-    monkeypatch.setattr(persisted_data, "_INPUT_SHARE", 0)
+    monkeypatch.setattr(rank_inputs, "_has_room", lambda *_: False)
     return roomy
 
 
@@ -97,30 +97,103 @@ def watching(files, sizes):
     return [lambda event: sizes.append(sum(file.n_bytes for file in files))]
 
 
-def small_integers(number, n_rows=70_000):
+def small_integers(number, n_rows):
     return np.random.default_rng(number).integers(0, 4, (n_rows, 96), np.int8)
 
 
-def test_workers_train_on_more_than_their_memory():
-    blocks = [dask.delayed(small_integers)(number) for number in range(24)]
-    narrow = da.concatenate([da.from_delayed(one, (70_000, 96), np.int8) for one in blocks])
-    features = narrow.astype(float)
+def small_model(n_blocks, n_rows):
+    """A model for `small_workers`, and its fingerprint on that many blocks of small integers."""
     model = DaskGBMRegressor(n_estimators=2, max_depth=3, device="cpu", on_worker_loss="raise")
     # This comes first, so that the workers need no memory to compile the kernels.
-    whole = np.vstack([small_integers(number) for number in range(24)])
+    whole = np.vstack([small_integers(number, n_rows) for number in range(n_blocks)])
     local = local_twin(model, whole, whole[:, 0] * whole[:, 1])
-    options = {"memory_limit": "600MB", "threads_per_worker": 3}
-    with local_cluster(2, **options) as cluster, Client(cluster) as client:
-        assert features.nbytes > 2 * 600e6
-        processes = client.run(os.getpid)
-        model.set_params(n_jobs=1).fit(features, features[:, 0] * features[:, 1])
-        assert len(model.report_.workers) == 2
-        assert fingerprint(model) == fingerprint(local)
+    return model.set_params(n_jobs=1), fingerprint(local)
 
+
+def wide_blocks(n_blocks, n_rows):
+    blocks = [dask.delayed(small_integers)(number, n_rows) for number in range(n_blocks)]
+    narrow = da.concatenate([da.from_delayed(one, (n_rows, 96), np.int8) for one in blocks])
+    return narrow.astype(float)
+
+
+async def spill_all(dask_worker):
+    while dask_worker.data.fast:
+        dask_worker.data.evict()
+
+
+class TestSmallWorkers:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def small_cluster():
+        with local_cluster(2, memory_limit="600MB", threads_per_worker=3) as cluster:
+            yield cluster
+
+    @pytest.fixture
+    def small_workers(self, small_cluster):
+        """Two processes of 600 MB. The test fails if a nanny kills one."""
+        with Client(small_cluster) as client:
+            processes = client.run(os.getpid)
+            yield client
+            assert client.run(os.getpid) == processes
+            eventually(lambda: not leftovers(client))
+
+    def test_they_train_on_more_than_their_memory(self, small_workers):
+        model, expected = small_model(24, 70_000)
+        features = wide_blocks(24, 70_000)
+        assert features.nbytes > 2 * 600e6
+        model.fit(features, features[:, 0] * features[:, 1])
+        assert (fingerprint(model), len(model.report_.workers)) == (expected, 2)
+
+    def test_data_that_one_of_them_has_spilled_is_shared_out(self, small_workers):
+        model, expected = small_model(60, 13_000)
+        features = small_workers.persist(
+            wide_blocks(60, 13_000), workers=[min(small_workers.nthreads())]
+        )
+        wait(features, timeout=120)
+        small_workers.run(spill_all)
+        model.fit(features, features[:, 0] * features[:, 1])
+        assert (fingerprint(model), len(model.report_.workers)) == (expected, 2)
+
+    def test_what_cannot_fit_is_refused(self, small_workers):
         rows = da.zeros((40_000_000, 1), np.int8, chunks=2_000_000)
-        with pytest.raises(MemoryError, match=r"at least [\d,]+ MB on tcp.* limit is 600 MB"):
-            model.fit(rows, rows[:, 0])
-        assert client.run(os.getpid) == processes
+        in_client = np.zeros((40_000_000, 1))
+        for data, cause in [
+            ((rows, rows[:, 0]), "targets of .* rows.*add workers"),
+            ((in_client, rows[:, 0]), "the client's memory.*from files"),
+            ((rows, in_client[:, 0]), "the client's memory.*from files"),
+        ]:
+            with pytest.raises(MemoryError, match=rf"MB on tcp.* limit is 600 MB.*{cause}"):
+                DaskGBMRegressor(**SMALL).fit(*data)
+
+
+def test_other_results_are_spilled_before_a_fit_is_refused(roomy, expected, monkeypatch):
+    def used():
+        is_full = any(others[0].key in worker.data.fast for worker in workers)
+        return workers[0].memory_manager.memory_limit if is_full else 0
+
+    workers = list(roomy.cluster.workers.values())
+    others = roomy.scatter([np.ones(1000)], broadcast=True)
+    with Dataset(*lazy_rows()) as data:
+        monkeypatch.setattr(worker_memory, "process_bytes", used)
+        assert fingerprint(DaskGBMRegressor(**SMALL).fit(data)) == expected
+        assert all(others[0].key in worker.data.slow for worker in workers)
+
+        monkeypatch.setattr(worker_memory, "usable_bytes", lambda limit: 0)
+        with pytest.raises(MemoryError) as raised:
+            DaskGBMRegressor(**SMALL).fit(data)
+    assert str(raised.value).startswith("On tcp://") and "add workers" in str(raised.value)
+
+
+def test_partitions_too_large_to_read_back_at_once_are_refused(roomy):
+    features = da.random.random((3_000_000, 1), chunks=-1).persist()
+    wait(features)
+    for worker in roomy.cluster.scheduler.workers.values():
+        worker.memory_limit = 200_000_000
+    for worker in roomy.cluster.workers.values():
+        worker.periodic_callbacks["memory_monitor"].stop()
+        worker.memory_manager.memory_limit = 200_000_000
+    with pytest.raises(MemoryError, match=r"threads read at once.*make partitions smaller"):
+        DaskGBMRegressor(**SMALL).fit(features, features[:, 0])
 
 
 def test_each_partition_is_computed_and_written_once(tight, files, expected):
@@ -286,16 +359,11 @@ def test_spilling_copies_nothing_and_a_retired_worker_hands_its_blocks_over(tigh
     def spill_and_retire(event):
         if event.round == 2:
             for worker in tight.cluster.workers.values():
-                tight.sync(spill, worker)
+                tight.sync(spill_all, worker)
                 assert 0 < worker.data.spilled_total.disk < X.nbytes / 3
             tight.retire_workers([min(tight.nthreads())])
 
-    async def spill(worker):
-        while worker.data.fast:
-            worker.data.evict()
-
-    with pytest.warns(UserWarning, match="retired"):
-        model = DaskGBMRegressor(**SMALL, callbacks=[spill_and_retire]).fit(*lazy_rows())
+    model = DaskGBMRegressor(**SMALL, callbacks=[spill_and_retire]).fit(*lazy_rows())
     assert (fingerprint(model), computed) == (expected, dict.fromkeys(range(6), 1))
 
 
