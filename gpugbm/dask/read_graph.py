@@ -88,7 +88,9 @@ class _Graph:
     def skip_aliases(self, outputs: Sequence[Sequence[Key]]) -> list[list[Key]]:
         """Use persisted results by their own keys. Dask would count and spill each alias again."""
         targets = {key: self._target_of(key) for key in self._tasks}
-        skipped = {key: target for key, target in targets.items() if target not in self._tasks}
+        skipped: dict[Key, Any] = {
+            key: target for key, target in targets.items() if target not in self._tasks
+        }
         self._tasks = {key: task for key, task in self._tasks.items() if key not in skipped}
         for key, task in self._tasks.items():
             if changed := {one: skipped[one] for one in task.dependencies if one in skipped}:

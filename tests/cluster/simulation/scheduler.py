@@ -7,6 +7,7 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from distributed import KilledWorker, Status
@@ -30,6 +31,8 @@ class WorkerState:
     status: Status = Status.init
     nthreads: int = 2
     memory_limit: int = 0
+    nbytes: int = 0
+    memory = SimpleNamespace(unmanaged=0)
     executing: dict = field(default_factory=dict)
     long_running: set = field(default_factory=set)
     extra = resources = metrics = {}  # noqa: RUF012

@@ -158,7 +158,7 @@ def blocks_of(collection):
     return _computed[collection.name]
 
 
-def _compute_blocks(run, client, collections, are_features, workers=None):
+def _compute_blocks(run, client, collections, are_features, before, workers=None):
     """A task for each block, under a new key, unless the block was scattered."""
 
     def read(block):
