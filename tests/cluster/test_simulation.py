@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpugbm import WorkerLostError
+from gpugbm.dask.fit_queue import QueuedFit
 from gpugbm.dask.scheduler_link import SchedulerLink
 from tests.cluster.simulation import faults
 from tests.cluster.simulation.run import PHASES, Run, describe_coverage
@@ -65,6 +66,18 @@ def test_recovery_that_makes_no_progress_gives_up():
     run.check()
     assert isinstance(run.error, WorkerLostError) and run.error.booster is None
     assert "3 recoveries in a row" in str(run.error)
+
+
+def test_it_notices_a_repeated_request_that_takes_effect_twice(monkeypatch):
+    def post_always(self, request):
+        self._last_posts.clear()
+        post(self, request)
+
+    post = QueuedFit.post
+    monkeypatch.setattr(QueuedFit, "post", post_always)
+    with pytest.raises(AssertionError, match="Replay"):
+        for seed in range(10):
+            Run(seed, [(faults.lose_answers, "binning")]).check()
 
 
 def test_it_notices_a_fit_that_stays_in_the_queue(monkeypatch):

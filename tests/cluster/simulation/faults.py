@@ -5,6 +5,7 @@ A fault that may make a worker count as lost adds its host to `run.harmed`.
 
 import math
 
+from gpugbm.dask.scheduler_requests import PLUGIN_NAME
 from tests.cluster.simulation.client import Client
 from tests.cluster.simulation.network import DASK_TIMEOUT
 from tests.cluster.simulation.worker import Worker
@@ -157,6 +158,12 @@ def drop_to_scheduler(run):
     return reset_to_scheduler(run, silently=True)
 
 
+def lose_answers(run):
+    """For a while, the scheduler carries out requests whose senders never learn of it."""
+    run.scheduler.lossy_until[PLUGIN_NAME] = run.world.now + (seconds := run.rng.uniform(0.5, 3))
+    return f"for {seconds:.1f} s"
+
+
 # Failures of the client. They cost no fit, unless several cuts add up to a long one.
 
 
@@ -187,4 +194,4 @@ FAILURES = [
     *(reset_between_workers, drop_between_workers, reset_to_scheduler, drop_to_scheduler),
 ]
 OF_CLIENT = [stop_client, cut_client, reset_client, drop_client]
-FAULTS = [*ORDERLY, *FAILURES, *OF_CLIENT]
+FAULTS = [*ORDERLY, *FAILURES, lose_answers, *OF_CLIENT]

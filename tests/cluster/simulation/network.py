@@ -15,6 +15,7 @@ from distributed.comm import CommClosedError
 from tests.cluster.simulation.world import Process, World
 
 DASK_TIMEOUT = 30.0  # the default of distributed.comm.timeouts.tcp, and of .connect
+_LOST_SHARE = 0.4
 _END, _RESET = object(), object()  # as packets
 
 
@@ -234,6 +235,7 @@ class Node(Process):
         self.network, self.host = network, host
         self.handlers = {}
         self.loop = self.asyncio_loop = self  # Dask's is Tornado's, around asyncio's
+        self.lossy_until = defaultdict(float)  # by handler, the time until which answers get lost
         self.is_pool_closed = False
         self._idle = defaultdict(list)  # the pool's comms, by address
         self._calls = {}  # for each call that is under way, its address
@@ -254,7 +256,8 @@ class Node(Process):
             await comm.write("handshake")
             while True:
                 message = dict(await comm.read())
-                handler, wants_reply = self.handlers.get(message.pop("op")), message.pop("reply")
+                op, wants_reply = message.pop("op"), message.pop("reply")
+                handler = self.handlers.get(op)
                 if handler and "comm" in handler.__code__.co_varnames[:2]:
                     message["comm"] = comm
                 try:
@@ -264,6 +267,8 @@ class Node(Process):
                     raise
                 except Exception as error:
                     reply = None, error
+                if self.time() < self.lossy_until[op] and self.world.rng.random() < _LOST_SHARE:
+                    comm.abort()
                 if wants_reply:
                     await comm.write(reply)
 
