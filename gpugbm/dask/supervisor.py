@@ -304,10 +304,16 @@ class Supervisor:
             self._n_failed_gathers += all(one.status == "finished" for one in futures_of(futures))
             if self._n_failed_gathers < _MAX_TRIES:
                 return None
+            self._n_failed_gathers = 0
+            holders = ", ".join(sorted(snapshot.storing))
+            text = (
+                f"in order to {step}, the scheduler must fetch results from {holders}, but cannot"
+            )
+            if self.has_trained:  # Data that is computed anew avoids a newcomer that is silent.
+                raise ConnectionsLost(text, holds_up_data=True) from None
             raise ConnectionError(
-                f"in order to {step}, the scheduler must fetch results from "
-                f"{', '.join(sorted(snapshot.storing))}, but cannot; check that each listens at "
-                "that address (contact_address), and any firewall"
+                f"{text}; check that each listens at that address (contact_address), and any "
+                "firewall"
             ) from None
         self._n_failed_gathers = 0
         return results
