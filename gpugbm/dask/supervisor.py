@@ -301,7 +301,9 @@ class Supervisor:
             return None
         except OSError:
             # Dask fetches nothing until the client has heard of it, on a line that may be silent.
-            self._n_failed_gathers += all(one.status == "finished" for one in futures_of(futures))
+            has_heard = all(one.status == "finished" for one in futures_of(futures))
+            # A holder that is frozen will be reported as lost.
+            self._n_failed_gathers += has_heard and all(map(snapshot.is_alive, snapshot.storing))
             if self._n_failed_gathers < _MAX_TRIES:
                 return None
             self._n_failed_gathers = 0
