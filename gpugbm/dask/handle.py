@@ -155,6 +155,10 @@ class DaskHandle(Handle):
         """Bins on workers that the fit may use, made now if there are none. It needs its turn."""
         members = supervisor.members
         snapshot = supervisor.check_workers(())
+        for bins in list(self._binnings):
+            # If the client's connection was reset between two fits, Dask has freed the bins.
+            if any(token.status == "cancelled" for token in bins.tokens.values()):
+                self._release(bins)
         for bins in sorted(self._binnings, key=lambda bins: -len(bins.tokens)):
             present = bins.tokens.keys() & snapshot.workers.keys()
             if present <= snapshot.allowed and not any(map(members.is_excluded, present)):
