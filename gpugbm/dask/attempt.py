@@ -152,7 +152,8 @@ class _Attempt(Generic[Result]):
             case messages.Disconnected():
                 self._disconnected.add(address)
                 self._defer_error(address, f"had to stop, as {message.reason}")
-                if message.unreachable:
+                # A rank that has stopped accepts no connection, however sound the link is.
+                if message.unreachable and message.unreachable not in self._disconnected:
                     self._unreachable.append((address, message.unreachable))
             case _:
                 self._call_observer(message)
