@@ -191,7 +191,9 @@ class PersistedData:
         if self.dropped_rows or not snapshot.running:
             return False
         if self._confined_to is not None:
-            return bool(snapshot.unrunnable) and set(self._confined_to).isdisjoint(snapshot.running)
+            # With none of them left, a block cannot run, and its summary may fail on an unfit one.
+            is_stuck = bool(snapshot.unrunnable) or (has_failed and self._supervisor.has_trained)
+            return is_stuck and set(self._confined_to).isdisjoint(snapshot.running)
         # A task may have failed only because it ran on a newcomer of another build.
         if not (has_failed and self._supervisor.has_trained):
             return False
