@@ -264,7 +264,7 @@ def elastic(record: Record) -> str:
 
 def change(stall: Record) -> str:
     """What the cluster did before a stall, such as "3 x join"."""
-    counts = Counter(stall["kinds"]).items()
+    counts = Counter[str](stall["kinds"]).items()
     return ", ".join(kind if count == 1 else f"{count} x {kind}" for kind, count in counts)
 
 

@@ -85,5 +85,5 @@ def _change_cluster(client: Client, n_calm_rounds: int) -> Iterator[bool]:
     yield from until("loss", 1)
     # As from an operator's own process: the fit does not wait for the worker's data to move.
     retire = client.scheduler.retire_workers
-    client.loop.add_callback(retire, workers=[min(client.nthreads())], close_workers=True)
+    client.cluster.loop.add_callback(retire, workers=[min(client.nthreads())], close_workers=True)
     yield from until("drain", 1)

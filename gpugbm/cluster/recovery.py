@@ -26,6 +26,7 @@ loop gives up if several such failures in a row complete no round. An attempt ma
 failure at all (`Interrupted`), as when workers join or are retired.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -82,11 +83,15 @@ Policy = Action | Callable[[WorkerLoss], Action]  # the type of `on_worker_loss`
 
 
 class WorkersLeft(Exception):
-    """Ends an attempt. The launcher fills in the losses' rows."""
+    """Ends an attempt."""
 
     def __init__(self, losses: Sequence[WorkerLoss] = ()) -> None:
         super().__init__("; ".join(f"lost {loss.worker} ({loss.cause})" for loss in losses))
         self.losses = losses
+
+    def count_rows(self, n_rows: Counter[str]) -> None:
+        """Fill in the losses' rows, given each worker's."""
+        self.losses = [replace(loss, rows=n_rows[loss.worker]) for loss in self.losses]
 
 
 class WorkersLost(WorkersLeft):
@@ -169,7 +174,10 @@ def refuse_drop(policy: Policy) -> None:
 
 
 def repeat_after_losses(attempt: Callable[[], Result], policy: Policy, events: EventLog) -> Result:
-    """Recovery for a `Dataset`'s own work, such as binning, which has no rounds to go on from."""
+    """Recovery for work that has no rounds to go on from, such as binning a `Dataset`.
+
+    The messages on lost workers name a `Dataset`, as no other such work raises `WorkersLost`.
+    """
     losses: Sequence[WorkerLoss] = ()
     tries = _Tries()
     while True:

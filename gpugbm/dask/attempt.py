@@ -170,6 +170,7 @@ class _Attempt(Generic[Result]):
             case messages.Reject():
                 reply(message, observer.reject())
             case messages.Observe() | messages.ObserveAndWait():
+                self._supervisor.members.note_round()  # first, as a callback may raise
                 answer = observer.observe(message.result)
                 self._step = f"go on from round {message.result.index + 1}"
                 if self._after_round:

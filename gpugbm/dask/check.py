@@ -17,7 +17,7 @@ from distributed import Client
 import gpugbm
 from gpugbm.checks import check_number
 from gpugbm.cluster.gpus import identify_gpu, rmm_allocator
-from gpugbm.cluster.recovery import WorkersLeft
+from gpugbm.cluster.recovery import WorkersLeft, repeat_after_losses
 from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.channel import Channel
 from gpugbm.dask.connections import open_collective
@@ -105,10 +105,10 @@ def _describe_workers(supervisor: Supervisor) -> tuple[list[WorkerCheck], list[s
 
     A worker with another version might not understand the question.
     """
-    snapshot, versions = supervisor.check_workers(()), supervisor.versions
+    look = partial(supervisor.check_workers, ())
+    snapshot, versions = repeat_after_losses(look, "resume", supervisor.events), supervisor.versions
     statuses, running = snapshot.workers, snapshot.running
-    while not versions.ask(running, supervisor.timeout):
-        pass  # this ends, as each worker has a deadline for its answer
+    versions.await_answers(running)
     addresses = versions.matching(running)
     problems = [f"{at} is {statuses[at].state}" for at in statuses if at not in running]
     problems += [f"{at} did not answer the scheduler" for at in versions.silent(running)]

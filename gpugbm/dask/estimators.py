@@ -4,7 +4,7 @@ Each is its local estimator with three steps replaced: training goes through `cl
 the `launcher`, predictions go to `prediction`, and `score` goes to `scoring`.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, MappingView
 from copy import copy
 from functools import partial
 from numbers import Integral
@@ -159,7 +159,10 @@ class DaskGBM(GBM):
         return warned
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"client": None}
+        state = super().__getstate__() | {"client": None}
+        if isinstance(self.workers, MappingView):  # such as `client.nthreads().keys()`
+            state["workers"] = list(self.workers)
+        return state
 
     def __sklearn_clone__(self) -> Any:
         """A client is a connection, so clones share it."""

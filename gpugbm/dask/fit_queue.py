@@ -40,7 +40,7 @@ class QueuedFit:
         self.ticket = ticket
         self.turn = asyncio.Event()
         self.asked_at = monotonic()  # when the client made its latest request
-        self.activity = "starting"  # the message of its latest event
+        self.activity = "waiting for its turn"  # or the message of its latest phase
         self.n_events = 0
         self.reserved: frozenset[str] = frozenset()  # addresses
         self.n_wanted = 0  # of workers
@@ -80,9 +80,10 @@ class QueuedFit:
 def fits_ahead(
     fit: QueuedFit, queue: Sequence[QueuedFit], names: Mapping[str, str]
 ) -> list[QueuedFit]:
-    """The earlier fits, running or not, that may use one of this fit's workers.
+    """The fits that run or came earlier, and may use one of this fit's workers.
 
-    So no fit is overtaken for ever. `names` has the name of each worker, by its address.
+    So no fit is overtaken for ever. Only a nested fit passes those that wait, as they may be
+    waiting for the fit around it. `names` has the name of each worker, by its address.
     """
 
     def workers_of(one: QueuedFit) -> set[str]:
@@ -94,8 +95,9 @@ def fits_ahead(
             return True
         return not workers_of(fit).isdisjoint(workers_of(other))
 
-    earlier = queue[: queue.index(fit)]
-    return [other for other in earlier if other.ticket.is_exclusive and overlaps(other)]
+    earlier = () if fit.ticket.is_nested else queue[: queue.index(fit)]
+    ahead = (one for one in queue if one in earlier or (one.turn.is_set() and one is not fit))
+    return [other for other in ahead if other.ticket.is_exclusive and overlaps(other)]
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> None:

@@ -155,13 +155,13 @@ class DaskHandle(Handle):
         """Bins on workers that the fit may use, made now if there are none. It needs its turn."""
         members = supervisor.members
         snapshot = supervisor.check_workers(())
-        for bins in list(self._binnings):
-            # If the client's connection was reset between two fits, Dask has freed the bins.
-            if any(token.status == "cancelled" for token in bins.tokens.values()):
-                self._release(bins)
+        members.versions.ask(snapshot.running, 0)  # for the decisions on workers during the fit
+        supervisor.check_names()
         for bins in sorted(self._binnings, key=lambda bins: -len(bins.tokens)):
             present = bins.tokens.keys() & snapshot.workers.keys()
-            if present <= snapshot.allowed and not any(map(members.is_excluded, present)):
+            if any(token.status == "cancelled" for token in bins.tokens.values()):
+                self._release(bins)  # as the client's connection was reset between two fits
+            elif present <= snapshot.allowed and not any(map(members.is_excluded, present)):
                 supervisor.link.keep("bins", bins.tokens, on_gone=partial(self._release, bins))
                 with self.watching(bins):
                     supervisor.enlist(bins.tokens)
@@ -169,8 +169,14 @@ class DaskHandle(Handle):
                     supervisor.drain(bins.tokens)
                 if bins.tokens.keys() <= members.snapshot.workers.keys():
                     return bins
-        self._release_on(snapshot.allowed)  # first, as the new bins may need that memory
-        return self._bin(supervisor)
+        try:  # The old bins stay for as long as they can, since the data may not be readable again.
+            bins = self._bin(supervisor)
+        except MemoryError:
+            if not self._release_on(snapshot.allowed):
+                raise
+            bins = self._bin(supervisor)
+        self._release_on(snapshot.allowed, but=bins)
+        return bins
 
     def grow(self, supervisor: Supervisor) -> None:
         """Bin on all the workers that there are now. The old bins stay until that has worked."""
@@ -197,8 +203,7 @@ class DaskHandle(Handle):
         except WorkersLeft as left:
             if any(loss.worker in bins.tokens for loss in left.losses):
                 self._release(bins)
-            n_rows = bins.placement.n_rows
-            left.losses = [replace(loss, rows=n_rows[loss.worker]) for loss in left.losses]
+            left.count_rows(bins.placement.n_rows)
             raise
 
     def _borrow_client(self) -> AbstractContextManager[Client]:
@@ -211,10 +216,12 @@ class DaskHandle(Handle):
             self._binnings.remove(bins)
         bins.release()
 
-    def _release_on(self, addresses: set[str], but: _Bins | None = None) -> None:
-        for bins in list(self._binnings):
-            if bins is not but and not addresses.isdisjoint(bins.tokens):
-                self._release(bins)
+    def _release_on(self, addresses: set[str], but: _Bins | None = None) -> bool:
+        """Release the binnings that lie on any of these workers, and say if there were some."""
+        found = [one for one in self._binnings if one is not but and addresses & one.tokens.keys()]
+        for bins in found:
+            self._release(bins)
+        return bool(found)
 
     def _bin(self, supervisor: Supervisor) -> _Bins:
         """One attempt. It computes all blocks anew, so that X and y come from one reading."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 from distributed import Future
@@ -14,7 +13,7 @@ from gpugbm.dask.alignment import PartitionPlan
 from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.messages import Result
 from gpugbm.dask.persisted_data import PersistedData
-from gpugbm.dask.resizing import Resizer, keep_to_gpus
+from gpugbm.dask.resizing import Resizer
 from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import RankFunction, RankResult, train_rank
@@ -77,8 +76,7 @@ class DaskLauncher:
             with self._supervisor.members.excluding_culprits():
                 yield
         except WorkersLeft as left:
-            n_rows = self.placement.n_rows
-            left.losses = [replace(loss, rows=n_rows[loss.worker]) for loss in left.losses]
+            left.count_rows(self.placement.n_rows)
             raise
 
     def _load(
@@ -113,7 +111,7 @@ class DaskLauncher:
         sets = self._data.plans
         workers, notes = self._choose_workers(snapshot)
         training_placement = assign_plans(
-            sets[0], snapshot, workers, evenly=self._supervisor.has_trained
+            sets[0], snapshot, workers, evenly=self._supervisor.members.has_trained
         )
         training_workers = sorted(set(training_placement))  # eval sets go only to these
         self._assignments = {address: [[] for _ in sets] for address in training_workers}
@@ -134,7 +132,7 @@ class DaskLauncher:
         if not usable:  # The last one has gone since the data was loaded.
             raise Interrupted
         holders = {at for plan in self._data.plans[0] for at in snapshot.holders[plan.keys[0]]}
-        chosen = keep_to_gpus(usable, holders, snapshot, self._device)
+        chosen = members.keep_to_gpus(usable, holders, self._device)
         if n_without := len(usable) - len(chosen):
             notes.append(f"no rows were moved from the GPUs to the {n_without} workers without one")
         return chosen, notes

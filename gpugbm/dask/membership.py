@@ -25,8 +25,12 @@ _EXCLUSION_TIMEOUTS = 10
 class Membership:
     """Answers by the latest snapshot that it was given."""
 
-    def __init__(self, versions: WorkerVersions, events: EventLog, timeout: float) -> None:
+    def __init__(
+        self, versions: WorkerVersions, events: EventLog, timeout: float, *, is_confined: bool
+    ) -> None:
         self.versions = versions
+        self.is_confined = is_confined  # by the parameter `workers`
+        self.has_trained = False  # whether any attempt has completed a round
         self.snapshot = ClusterSnapshot({}, set(), 0.0)
         self.current: set[str] = set()  # the workers of the latest attempt
         self.proven: set[str] = set()  # those that have completed a round of this fit
@@ -53,6 +57,13 @@ class Membership:
         while self.warm_ups:
             self.warm_ups.popitem()[1].release()
 
+    def note_round(self) -> None:
+        """The current workers have completed a round, so none of them is a newcomer any more."""
+        for address in sorted(self.current - self.proven) if self.has_trained else ():
+            self._events.record("join", f"{address} has joined the fit", address)
+        self.proven |= self.current
+        self.has_trained = True
+
     def candidates(self) -> list[str]:
         """The running workers that have the client's build, without those that are excluded."""
         matching = self.versions.matching(self.snapshot.running)
@@ -63,11 +74,19 @@ class Membership:
         candidates = self.candidates()
         return [address for address in candidates if address not in self.warm_ups] or candidates
 
+    def keep_to_gpus(self, workers: list[str], holders: Collection[str], device: str) -> list[str]:
+        """Of these workers, only those with a GPU if all that hold rows now are among them.
+
+        Each level of a tree waits for the slowest rank, and one rank on a CPU would rule out NCCL.
+        """
+        with_gpu = [address for address in workers if self.snapshot.workers[address].has_gpu]
+        return with_gpu if device != "cpu" and set(holders) <= set(with_gpu) else workers
+
     def for_data(self) -> list[str] | None:
         """The workers that may compute the data, or None if that is all there are or will be."""
         snapshot = self.snapshot
         unfit = set(snapshot.running) - set(self.candidates())
-        if snapshot.allowed == snapshot.workers.keys() and not unfit:
+        if not self.is_confined and not unfit:
             return None
         return sorted(snapshot.allowed - unfit)
 

@@ -192,14 +192,15 @@ class PersistedData:
             return False
         if self._confined_to is not None:
             # With none of them left, a block cannot run, and its summary may fail on an unfit one.
-            is_stuck = bool(snapshot.unrunnable) or (has_failed and self._supervisor.has_trained)
+            is_stuck = bool(snapshot.unrunnable) or (
+                has_failed and self._supervisor.members.has_trained
+            )
             return is_stuck and set(self._confined_to).isdisjoint(snapshot.running)
         # A task may have failed only because it ran on a newcomer of another build.
-        if not (has_failed and self._supervisor.has_trained):
+        if not (has_failed and self._supervisor.members.has_trained):
             return False
         versions = self._supervisor.versions
-        while not versions.ask(snapshot.running, self._supervisor.timeout):
-            pass  # this ends, as each worker has a deadline for its answer
+        versions.await_answers(snapshot.running)
         return bool(versions.difference(snapshot.running))
 
     def _still_needed(self, summaries: Mapping[Key, Future]) -> dict[Key, Future]:

@@ -4,14 +4,13 @@ A worker that joins is first warmed up beside the running fit, so that the other
 imports or its compiler. `cluster.scaling` decides whether the change is worth its cost.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
 from gpugbm.cluster.placement import Placement
 from gpugbm.cluster.recovery import Interrupted
 from gpugbm.cluster.scaling import Pace
-from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import warm_up
 from gpugbm.job import CallbackResult, Job, RoundResult
@@ -27,7 +26,9 @@ class Resizer:
         self._device, self._n_jobs = device, n_jobs
         self._warm_ups = self._members.warm_ups
         self._warm_since: dict[str, float] = {}
-        self._invited: set[str] = set()  # Each worker ends one attempt at most, unless excluded.
+        # Those that an attempt was ended for. If the next did not use one, it gets no second.
+        self._invited: set[str] = set()
+        self._process_ids: dict[str, str] = {}
         self.is_growing = False  # whether the latest attempt was ended for newcomers
         self.may_grow = True
 
@@ -42,7 +43,7 @@ class Resizer:
         """Raises `Interrupted` if the next round should run on other workers."""
         self._pace.add_round(result.index + 1)
         if self._looked_at is None:
-            self._welcome()
+            self._invited -= self._workers
         elif monotonic() - self._looked_at < _LOOK_SECONDS:
             return
         self._looked_at = monotonic()
@@ -54,25 +55,30 @@ class Resizer:
         n_wanted = self._pace.n_useful_workers(len(self._workers), len(self._placement.sizes))
         newcomers = self._find_newcomers()
         self._supervisor.reserve({*self._workers, *newcomers}, n_wanted)
-        if ready := self._warm_up(newcomers):
+        if (ready := self._warm_up(newcomers)) and self._can_restart():
             self._invited.update(ready)
             self.is_growing = True
             raise Interrupted
 
-    def _welcome(self) -> None:
-        """The attempt has completed its first round."""
-        members = self._members
-        if self._supervisor.has_trained:
-            n_rows = self._placement.n_rows
-            for address in sorted(self._workers - members.proven):
-                text = f"{address} has joined, with {n_rows[address]:,} rows"
-                self._supervisor.events.record("join", text, address)
-        members.proven |= self._workers
-        self._supervisor.has_trained = True
+    def _can_restart(self) -> bool:
+        """Whether the ranks would start again soon, and not wait for memory or for a long task."""
+        statuses = [self._members.snapshot.workers.get(address) for address in self._workers]
+        limit = self._pace.restart_seconds
+        return all(one and one.state == "running" and one.busy_seconds <= limit for one in statuses)
+
+    def _forget_absent(self) -> None:
+        """Another process may take a worker's address, and is then a newcomer like any other."""
+        ids = {at: status.process_id for at, status in self._members.snapshot.workers.items()}
+        for address, process_id in self._process_ids.items():
+            if ids.get(address) != process_id:
+                self._invited.discard(address)
+                self._warm_since.pop(address, None)
+        self._process_ids = ids
 
     def _find_newcomers(self) -> list[str]:
         """The idle workers, if it would pay to give them rows."""
         members, snapshot = self._members, self._members.snapshot
+        self._forget_absent()
         idle = [address for address in snapshot.running if address not in self._workers]
         members.versions.ask_again(idle)
         for address in idle:
@@ -82,7 +88,7 @@ class Resizer:
                 members.report_exclusion(address, f"is left out, as {difference}")
             elif not difference and members.is_excluded(address):
                 self._invited.discard(address)
-        candidates = keep_to_gpus(members.candidates(), self._workers, snapshot, self._device)
+        candidates = members.keep_to_gpus(members.candidates(), self._workers, self._device)
         found = tuple(at for at in candidates if at in idle and at not in self._invited)
         return list(found) if found and self._pays(found) else []
 
@@ -109,14 +115,3 @@ class Resizer:
         # Workers tend to come together, and one restart can serve them all.
         waited = monotonic() - min(self._warm_since[address] for address in warm)
         return warm if len(warm) == len(newcomers) or waited > self._pace.restart_seconds else ()
-
-
-def keep_to_gpus(
-    workers: Sequence[str], holders: Collection[str], snapshot: ClusterSnapshot, device: str
-) -> list[str]:
-    """Of these workers, only those with a GPU if all that hold rows now are among them.
-
-    Each level of a tree waits for the slowest rank, and a single rank on a CPU would rule out NCCL.
-    """
-    with_gpu = [address for address in workers if snapshot.workers[address].has_gpu]
-    return with_gpu if device != "cpu" and set(holders) <= set(with_gpu) else list(workers)

@@ -56,6 +56,7 @@ def enqueue_fit(ticket: Ticket, dask_scheduler: Scheduler) -> Turn | None:
 
 
 # The scheduler's handlers are not the plugin's methods, as Dask would keep each plugin in a cache.
+# The first has no state. It stays when the plugin goes, to answer the last requests of ended ranks.
 
 
 async def _handle_request(scheduler: Scheduler, fit_id: str, pickled: bytes) -> bytes | None:
@@ -159,7 +160,9 @@ class FitQueuePlugin(SchedulerPlugin):
 
     def _log(self, fit: QueuedFit, request: requests.LogEvent) -> None:
         if request.number >= fit.n_events:
-            fit.n_events, fit.activity = request.number + 1, request.event["message"]
+            fit.n_events = request.number + 1
+            if request.event["kind"] == "phase":
+                fit.activity = request.event["message"]
             self.scheduler.log_event(PLUGIN_NAME, {"fit": fit.ticket.fit_id, **request.event})
 
     def _reclaim(self, fit: QueuedFit, keys: Sequence[Key]) -> bool:
@@ -192,7 +195,6 @@ class FitQueuePlugin(SchedulerPlugin):
                 fit.turn.set()
         if not self.fits and self.scheduler.plugins.get(PLUGIN_NAME) is self:
             self.scheduler.remove_plugin(PLUGIN_NAME)
-            del self.scheduler.handlers[PLUGIN_NAME]
             self.scheduler.handlers["adaptive_target"] = self.dask_target
 
     # Dask calls the rest.

@@ -35,6 +35,7 @@ class Ticket:
     workers: frozenset[str] | None  # the names or addresses that it may use; None is all
     is_exclusive: bool  # If not, it runs at once, and keeps no other fit waiting.
     wait_timeout: float  # a fit whose client asks nothing for this long loses its place
+    is_nested: bool  # whether it was started from a callback of another fit
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class WorkerStatus:
     unmanaged_bytes: int = 0  # of its memory, which hold no result and so cannot be spilled
     name: str = ""
     process_id: str = ""  # differs from that of an earlier worker at the same address
+    busy_seconds: float = 0.0  # for how long the same tasks have occupied all of its threads
 
     @property
     def is_leaving(self) -> bool:
@@ -122,6 +123,7 @@ def take_snapshot(
 
 def _status_of(worker: WorkerState) -> WorkerStatus:
     limit = worker.memory_limit
+    running = [spent for task, spent in worker.executing.items() if task not in worker.long_running]
     return WorkerStatus(
         silent_seconds=time() - worker.last_seen,
         state=worker.status.name,
@@ -133,6 +135,7 @@ def _status_of(worker: WorkerState) -> WorkerStatus:
         unmanaged_bytes=worker.memory.unmanaged,
         name=str(worker.name),
         process_id=worker.server_id,
+        busy_seconds=min(running) if len(running) >= worker.nthreads else 0.0,
     )
 
 

@@ -99,15 +99,17 @@ class Supervisor:
         setting = check_number(SETTING, setting, positive=True)
         self.client = client
         self.timeout = timeout
-        self.ticket = Ticket(uuid.uuid4().hex, client.id, workers, exclusive, setting)
+        is_nested = bool(_enclosing_fits.get())
+        self.ticket = Ticket(uuid.uuid4().hex, client.id, workers, exclusive, setting, is_nested)
         self.link = link = SchedulerLink(client, self.ticket, timeout)
         self.events = EventLog(lambda *event: link.try_to_tell(requests.LogEvent(*event)))
         self.waits = Waits(self.events, timeout, wait_timeout or setting)
         self.detector = FailureDetector(timeout, self.waits, workers)
         self.versions = WorkerVersions(client, timeout)
-        self.members = Membership(self.versions, self.events, timeout)
+        self.members = Membership(
+            self.versions, self.events, timeout, is_confined=workers is not None
+        )
         self.ahead: dict[str, str] = {}  # as in `Turn`
-        self.has_trained = False  # whether an attempt has completed a round
         self.n_attempts = 0  # that have begun
         self._numbers = itertools.count()  # for keys
         self._reservation = requests.ReserveWorkers(frozenset(), 0)
@@ -141,7 +143,10 @@ class Supervisor:
                             "a callback cannot start a fit on the workers of its own fit, as the "
                             "two would wait for each other; give them separate `workers`"
                         )
-                    fits = "; ".join(f"fit {key[:8]} ({text})" for key, text in self.ahead.items())
+                    (first, activity), *others = self.ahead.items()
+                    fits = f"fit {first[:8]} ({activity})" + f" and {len(others)} more" * bool(
+                        others
+                    )
                     self.waits.time("turn", f"the workers, as they are taken by {fits}")
                     self.ahead = self.link.ask(requests.AwaitTurn(_TURN_SECONDS)).ahead
                 self.waits.time("turn", None)
@@ -182,7 +187,12 @@ class Supervisor:
                     "check that each listens at that address (contact_address), and any firewall"
                 )
             self.versions.forget(snapshot.running)
-        if not self._has_checked_names:
+        self.check_names()
+
+    def check_names(self) -> None:
+        """Warn, once, of those of `workers` that are absent although others are there."""
+        snapshot = self.members.snapshot
+        if snapshot.allowed and not self._has_checked_names:
             self._has_checked_names = True
             known = [spellings(at, status.name) for at, status in snapshot.workers.items()]
             if absent := sorted((self.ticket.workers or frozenset()).difference(*known)):
@@ -195,7 +205,7 @@ class Supervisor:
         begun does neither, as long as it has some worker.
         """
         have_answered = self.versions.ask(snapshot.running, SNAPSHOT_SECONDS)
-        if self.has_trained and self.members.candidates():
+        if self.members.has_trained and self.members.candidates():
             return True
         if have_answered and (difference := self.versions.difference(snapshot.running)):
             raise Unrecoverable(difference)
@@ -243,7 +253,7 @@ class Supervisor:
     def reserve(self, addresses: Collection[str], n_wanted: int | None = None) -> None:
         """Tell adaptive scaling which workers the fit uses and, if known, how many it could use."""
         n_wanted = self._reservation.n_wanted if n_wanted is None else n_wanted
-        is_confined = self.ticket.workers is not None  # New workers would have other names.
+        is_confined = self.members.is_confined  # New workers would have other names.
         reservation = requests.ReserveWorkers(frozenset(addresses), 0 if is_confined else n_wanted)
         if reservation != self._reservation:
             self._reservation = reservation
@@ -311,7 +321,7 @@ class Supervisor:
             text = (
                 f"in order to {step}, the scheduler must fetch results from {holders}, but cannot"
             )
-            if self.has_trained:  # Data that is computed anew avoids a newcomer that is silent.
+            if self.members.has_trained:  # Data that is computed anew avoids a silent newcomer.
                 raise ConnectionsLost(text, holds_up_data=True) from None
             raise ConnectionError(
                 f"{text}; check that each listens at that address (contact_address), and any "

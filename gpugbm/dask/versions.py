@@ -109,6 +109,10 @@ class WorkerVersions:
         awaited = [self._answers[at] for at in addresses if monotonic() < self._deadlines[at]]
         return not wait(awaited, wait_seconds).not_done
 
+    def await_answers(self, addresses: Collection[str]) -> None:
+        while not self.ask(addresses, self._timeout):
+            pass  # this ends, as each worker has a deadline for its answer
+
     def ask_again(self, addresses: Collection[str]) -> None:
         """As `ask`, without waiting. Those that let their deadline pass get another chance."""
         now = monotonic()

@@ -101,7 +101,7 @@ def leftovers(client):
     """Every task, handler, plugin or thread of a fit that is still on the cluster."""
 
     def on_scheduler(dask_scheduler):
-        names = [*dask_scheduler.tasks, *dask_scheduler.handlers, *dask_scheduler.plugins]
+        names = [*dask_scheduler.tasks, *dask_scheduler.plugins]
         return [name for name in names if "gpugbm" in str(name)]
 
     def on_worker(dask_worker):

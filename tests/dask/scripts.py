@@ -17,13 +17,14 @@ class Script:
     The generator yields conditions, and goes on after the first round at which each one is true.
     """
 
-    def __init__(self, steps):
+    def __init__(self, steps, pause=0.02):
+        self._pause = pause  # after each round, which keeps the rounds few
         self._steps, self._condition = steps, lambda: True
         self._deadline = time.monotonic() + _MAX_SECONDS
 
     def __call__(self, event):
         assert time.monotonic() < self._deadline, "the script is stuck"
-        time.sleep(0.02)  # keeps the rounds few
+        time.sleep(self._pause)
         if self._condition():
             self._condition = next(self._steps, None)
         return self._condition is None

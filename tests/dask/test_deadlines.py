@@ -198,8 +198,7 @@ BOUNDED_ELSEWHERE = {
         "dask/reading turn wait_for",
     ],
     "each worker's deadline for naming its version": [
-        "dask/check _describe_workers while",
-        "dask/persisted_data _needs_other_workers while",
+        "dask/versions await_answers while",
         "dask/versions _ask run",
     ],
     "the timeout that is set around each of its coroutines": [

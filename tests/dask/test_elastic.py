@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from distributed import Client, get_worker
+from distributed import Client, Event, get_worker
 
 from gpugbm import DaskGBMRegressor, Dataset, GBMRegressor, GBMSearchCV, WorkerLostError, cv
 from gpugbm.cluster.scaling import Pace
@@ -31,6 +31,7 @@ from tests.dask.scripts import (
     logged,
     next_round,
     trained_on,
+    workers_of,
 )
 
 X, y = make_rows()
@@ -143,6 +144,56 @@ def test_a_newcomer_that_fails_is_left_out():
     assert_is_the_local_model(model.set_params(objective=squared_error), X, y)
 
 
+def test_a_callback_that_raises_in_a_newcomers_first_round_ends_the_fit():
+    def add_one():
+        yield from grow(client, 2)
+        raise KeyError("mine")
+
+    with threaded_client(1) as client, pytest.raises(KeyError, match="mine"):
+        DaskGBMRegressor(**ENDLESS, callbacks=[Script(add_one())]).fit(*lazy_data())
+
+
+def test_a_newcomer_waits_while_a_long_task_has_a_workers_only_thread(monkeypatch):
+    def block_and_grow():
+        [worker], release = client.cluster.scheduler.workers.values(), Event()
+        blocker = client.submit(Event.wait, release)
+        yield lambda: client.cluster.scheduler.tasks.get(blocker.key) in worker.executing
+        yield lambda: worker.executing[client.cluster.scheduler.tasks[blocker.key]] > 0.6
+        joined = after(client, "join")
+        client.cluster.scale(2)
+        yield lambda: answers
+        release.set()
+        yield joined
+
+    answers, can_restart = [], Resizer._can_restart
+    monkeypatch.setattr(Pace, "restart_seconds", 0.1)
+    monkeypatch.setattr(
+        Resizer, "_can_restart", lambda self: answers.append(can_restart(self)) or answers[-1]
+    )
+    with threaded_client(1) as client:
+        DaskGBMRegressor(**ENDLESS, callbacks=[Script(block_and_grow())]).fit(*lazy_data())
+    assert (answers[0], answers[-1]) == (False, True)
+
+
+def test_a_worker_may_join_again_at_its_old_address():
+    def come_and_go():
+        yield from grow(client, 2)
+        address, drained = client.cluster.workers[1].address, after(client, "drain")
+        client.cluster.scale(1)
+        yield lambda: drained() and 1 not in client.cluster.workers
+        spec = client.cluster.new_spec
+        client.cluster.new_spec = spec | {
+            "options": spec["options"] | {"port": int(address.rpartition(":")[2])}
+        }
+        eventually(lambda: len(client.nthreads()) == 1)
+        yield from grow(client, 2)
+
+    with threaded_client(1) as client:
+        model = DaskGBMRegressor(**ENDLESS, callbacks=[Script(come_and_go())]).fit(*lazy_data())
+    first, second = workers_of(model, "join")
+    assert first == second
+
+
 def test_a_fit_waits_for_a_first_worker_that_is_later_than_the_timeout(caplog):
     model = DaskGBMRegressor(**SMALL, timeout=0.1)
     with threaded_client(0) as client, ThreadPoolExecutor() as pool:
@@ -197,6 +248,8 @@ def test_a_dataset_that_cannot_be_read_again_stays_where_it_is():
         before = DaskGBMRegressor(**ENDLESS | {"n_estimators": 3}).fit(data)
         with pytest.warns(UserWarning, match="stays on its workers.*came back") as warned:
             DaskGBMRegressor(**ENDLESS, callbacks=[Script(add_one())]).fit(data)
+        with pytest.raises(RuntimeError, match="came back"):
+            DaskGBMRegressor(**SMALL, workers=[1]).fit(data)
         again = DaskGBMRegressor(**ENDLESS | {"n_estimators": 3}).fit(data)
     assert fingerprint(again) == fingerprint(before) and trained_on(again) == trained_on(before)
 

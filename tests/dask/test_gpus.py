@@ -405,7 +405,7 @@ def test_a_fit_grows_from_one_gpu_to_four_loses_one_and_is_drained_to_two():
     if utils.get_n_gpus() < 4:
         pytest.skip("needs four GPUs")
     with LocalCUDACluster(n_workers=1, **LOCAL_ONLY) as cluster, Client(cluster) as client:
-        script = scripts.Script(scripts.grow_lose_and_drain(client))
+        script = scripts.Script(scripts.grow_lose_and_drain(client), pause=1)
         model = DaskGBMRegressor(**scripts.ENDLESS | TINY, callbacks=[script])
         with pytest.warns(UserWarning, match="lost tcp://"):
             model.set_params(n_estimators=10**6, device="cuda").fit(*chunked(100, X, y))

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from contextlib import ExitStack
 
 import pytest
 from distributed import wait
@@ -74,11 +75,16 @@ def cut_link(monkeypatch, closed_port, is_cut):
     monkeypatch.setattr(scheduler_link, "connect", misdirected)
 
 
-def test_a_worker_that_the_others_can_no_longer_reach_is_left_out(three, monkeypatch, closed_port):
+@pytest.mark.parametrize("is_binned", [False, True])
+def test_a_worker_that_the_others_can_no_longer_reach_is_left_out(
+    three, monkeypatch, closed_port, is_binned
+):
     (first, *others), rounds = sorted(three.nthreads()), []
     cut_link(monkeypatch, closed_port, lambda at: len(rounds) > 2 and at in (None, first))
     model = DaskGBMRegressor(**SMALL, timeout=1.5, callbacks=[rounds.append])
-    model.fit(*chunked(500, X, y))
+    with ExitStack() as stack:
+        data = chunked(500, X, y)
+        model.fit(*[stack.enter_context(Dataset(*data))] if is_binned else data)
     assert_is_the_local_model(model, X, y)
     assert (workers_of(model, "exclusion"), trained_on(model)) == ([first], set(others))
 
@@ -142,6 +148,15 @@ def test_the_client_may_lose_its_connection_to_the_scheduler(form):
         model = DaskGBMRegressor(**SMALL, callbacks=callbacks, on_worker_loss="raise").fit(*data)
         assert len(logged(client, "reconnection")) == 1
         del data
+    assert_is_the_local_model(model, X, y)
+
+
+def test_a_reset_between_two_fits_on_a_dataset_is_no_workers_fault():
+    with threaded_client(2) as client, Dataset(*chunked(500, X, y)) as data:
+        stream = client.scheduler_comm
+        reset_stream(client)
+        eventually(lambda: client.status == "running" and client.scheduler_comm is not stream)
+        model = DaskGBMRegressor(**SMALL, on_worker_loss="raise").fit(data)
     assert_is_the_local_model(model, X, y)
 
 

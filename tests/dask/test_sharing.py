@@ -39,7 +39,8 @@ def test_workers_confines_a_fit_and_the_computing_of_its_data(four):
         model = DaskGBMRegressor(**SMALL, workers=workers).fit(features, target)
         assert trained_on(model) == addresses(four, 1, 3) and not model.report_.notes
     assert_is_the_local_model(model, X, y)
-    assert pickle.loads(pickle.dumps(model)).workers == workers
+    by_keys = DaskGBMRegressor(workers=dict.fromkeys(workers).keys())
+    assert pickle.loads(pickle.dumps(by_keys)).workers == list(workers)
     result = cv(model, features, target, folds=2)
     assert trained_on(result.estimator) == addresses(four, 1, 3)
 
@@ -79,14 +80,18 @@ def test_a_waiting_fit_says_for_what_and_check_cluster_answers_meanwhile(four, c
             has_waited = after(four, "wait")
             waiting = pool.submit(fit, workers=[1, 2], timeout=2)
             eventually(has_waited)
+            has_waited = after(four, "wait")
+            last = pool.submit(fit, workers=[2], timeout=1)
+            eventually(has_waited)
             found = check_cluster(four)
         finally:
             is_released.set()
         stuck.result()
         first = waiting.result().report_.events[0]
-    assert first["kind"] == "wait" and "taken by fit" in first["message"]
+    assert first["kind"] == "wait" and first["message"].endswith("(growing trees)")
+    assert last.result().report_.events[0]["message"].endswith("(waiting for its turn)")
     assert len(found.workers) == 4 and "by host" in found.trial
-    assert len(found.fits) == 2 and "growing trees" in capsys.readouterr().out
+    assert len(found.fits) == 3 and "growing trees" in capsys.readouterr().out
 
 
 def test_a_callback_may_start_a_fit_only_on_other_workers(four):
@@ -94,7 +99,15 @@ def test_a_callback_may_start_a_fit_only_on_other_workers(four):
         model = DaskGBMRegressor(**SMALL, workers=workers, callbacks=list(callbacks))
         return model.fit(*chunked(500, X, y))
 
-    assert fit([0], lambda event: bool(fit([1]))).booster_.n_rounds == 1
+    def nest(event):
+        queued.append(pool.submit(fit, None))
+        eventually(lambda: len(four.cluster.scheduler.plugins["gpugbm"].fits) == 2)
+        return bool(fit([1]))
+
+    with ThreadPoolExecutor() as pool:
+        queued = []
+        assert fit([0], nest).booster_.n_rounds == 1
+        assert len(queued[0].result().report_.workers) == 4
     with pytest.raises(RuntimeError, match="would wait for each other"):
         fit([0], lambda event: fit([0, 1]))
 

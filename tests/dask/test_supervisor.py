@@ -21,7 +21,7 @@ class ScriptedSupervisor:
     def __init__(self, batches):
         self.now, self.timeout = 0.0, 60.0
         statuses = dict.fromkeys(ADDRESSES, WorkerStatus(0.0, "running", False, 0, 0.0))
-        self.members = SimpleNamespace(snapshot=ClusterSnapshot(statuses, set(ADDRESSES), 0.5))
+        self.members = Mock(snapshot=ClusterSnapshot(statuses, set(ADDRESSES), 0.5))
         self.detector = self.drain = self.trace_broken_links = self.check_tasks = self.reply = (
             Mock()
         )

@@ -269,7 +269,7 @@ class Run:
             "tasks": [key for key in keys if key not in self.scattered],
             "plugins": list(scheduler.plugins),
             "clients": [name for name in scheduler.clients if name != self.client.id],
-            "handlers": [n for one in (scheduler, *workers) for n in one.handlers if "gpugbm" in n],
+            "handlers": [n for one in workers for n in one.handlers if "gpugbm" in n],
             "threads": [worker.address for worker in workers if worker.threads],
             "coroutines": [
                 one.__qualname__
