@@ -104,7 +104,8 @@ class SchedulerLink:
     def close(self) -> None:
         self._kept.clear()
         # If this fails, the plugin drops the fit when the client's connection closes.
-        self.try_to_tell(requests.EndFit())
+        with suppress(Exception):  # two tries, as until then the fit keeps others waiting
+            self._send(requests.EndFit(), 2 * _CLEANUP_TIMEOUT)
 
     def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Future:
         """As `Client.submit`, but the task itself unpickles the function.
