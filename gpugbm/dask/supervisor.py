@@ -74,7 +74,7 @@ def borrow_client(given: Client | None) -> Iterator[Client]:
         ) from None
     if not isinstance(client, Client):
         raise TypeError(f"client must be a dask.distributed.Client, not {type(client).__name__}")
-    if client.asynchronous or client.status != "running":
+    if client.asynchronous or client.status not in ("running", "connecting"):
         raise ValueError(f"client must be running, and not asynchronous; got {client!r}")
     yield client
 
