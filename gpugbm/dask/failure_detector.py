@@ -29,6 +29,7 @@ class FailureDetector:
         self._waits, self._lasting = waits, waits.stopwatch.lasting
         self._workers = workers
         self._last_statuses: dict[str, WorkerStatus] = {}  # of absent workers too
+        self._has_worker = True  # as of the latest `check_can_start`
         self._departed: set[str] = set()  # those that have been reported, and are not back
 
     def find_departed(self, snapshot: ClusterSnapshot, watched: Collection[str]) -> dict[str, str]:
@@ -107,9 +108,10 @@ class FailureDetector:
 
     def check_progress(self, step: str, workers: Collection[str], progress: int) -> None:
         """Raise if living workers have spent too long on a step, with no change in `progress`."""
+        awaited = f"{', '.join(sorted(workers)) or 'the scheduler'} to {step}"
         self._waits.limit(
             "progress",
-            f"{', '.join(sorted(workers)) or 'the scheduler'} to {step}",
+            awaited if self._has_worker else None,  # The wait for one has a deadline of its own.
             "Client.call_stack() shows what the workers are doing. Mend that",
             (step, progress),
             _QUIET_TIMEOUTS * self._timeout,
@@ -117,6 +119,7 @@ class FailureDetector:
 
     def _check_has_worker(self, snapshot: ClusterSnapshot) -> None:
         staying = {at for at, status in snapshot.workers.items() if not status.is_leaving}
+        self._has_worker = bool(staying)
         # A name that no worker has is more likely misspelt than late, if others have arrived.
         is_misnamed = bool(staying) and staying.isdisjoint(snapshot.allowed)
         given = f"workers={sorted(self._workers or ())}"

@@ -192,6 +192,7 @@ BOUNDED_ELSEWHERE = {
         "dask/held_shards hold_bins while",
         "dask/stored_block _watch while",
     ],
+    "it ends when no result is left to spill": ["dask/worker_memory make_room while"],
     "`check_progress`, on the client": [
         "dask/attempt supervise while",
         "dask/persisted_data load while",

@@ -430,7 +430,7 @@ def test_a_lazy_score_refuses_rows_in_another_order(classifier):
 @pytest.mark.parametrize("name", ["GBMRegressor", "GBMClassifier", "GBMRanker"])
 def test_signatures_match_the_local_ones(name):
     local, lazy = getattr(gpugbm, name), getattr(gpugbm, f"Dask{name}")
-    added = {"client": None, "timeout": 60.0, "on_worker_loss": "resume"}
+    added = {"client": None, "timeout": 60.0, "on_worker_loss": "resume", "workers": None}
     assert lazy().get_params() == local().get_params() | added
     for method in {"fit", "score", *METHODS} & set(dir(local)):
         assert inspect.signature(getattr(lazy, method)) == inspect.signature(getattr(local, method))

@@ -170,6 +170,7 @@ def _compute_blocks(run, client, collections, are_features, before, workers=None
             return client.submit(None, key=(name, position))
         return client.submit(partial(read, block), workers=workers)
 
+    before([], [])
     return [
         [submit(collection.name, *block) for block in enumerate(blocks_of(collection))]
         for collection in collections
