@@ -26,8 +26,10 @@ X, y = make_rows()
 @pytest.fixture(scope="module")
 def threads():
     options = {"processes": False, "protocol": "tcp://", "threads_per_worker": 2}
+    gc.freeze()  # so that a census need not go through all that earlier tests have made
     with local_cluster(2, **options) as cluster, Client(cluster) as client:
         yield client
+    gc.unfreeze()
 
 
 def census(client):

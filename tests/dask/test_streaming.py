@@ -168,15 +168,17 @@ class TestSmallWorkers:
 
 def test_other_results_are_spilled_before_a_fit_is_refused(roomy, expected, monkeypatch):
     def used():
-        is_full = any(others[0].key in worker.data.fast for worker in workers)
+        is_full = any(key in worker.data.fast for worker, key in keys.items())
         return workers[0].memory_manager.memory_limit if is_full else 0
 
     workers = list(roomy.cluster.workers.values())
-    others = roomy.scatter([np.ones(1000)], broadcast=True)
+    # One for each worker, since Dask would drop the replicas of a shared one.
+    others = [roomy.scatter(np.ones(1000), workers=[one.address], hash=False) for one in workers]
+    keys = {worker: other.key for worker, other in zip(workers, others, strict=True)}
     with Dataset(*lazy_rows()) as data:
         monkeypatch.setattr(worker_memory, "process_bytes", used)
         assert fingerprint(DaskGBMRegressor(**SMALL).fit(data)) == expected
-        assert all(others[0].key in worker.data.slow for worker in workers)
+        assert all(key in worker.data.slow for worker, key in keys.items())
 
         monkeypatch.setattr(worker_memory, "usable_bytes", lambda limit: 0)
         with pytest.raises(MemoryError) as raised:
@@ -403,6 +405,7 @@ def test_files_go_away_however_the_fit_ends(tight, files, monkeypatch, error):
     def fail(*_):
         raise ZeroDivisionError
 
+    monkeypatch.setattr("gpugbm.dask.scheduler_plugin._RECONNECTION_SECONDS", 0.1)
     if error == "data":
         monkeypatch.setattr(StoredAdapter, "read_block", fail)
     with Client(tight.cluster, set_as_default=False) as own:
