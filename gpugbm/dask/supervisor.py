@@ -274,20 +274,19 @@ class Supervisor:
             snapshot = self.check_workers({at for pair in pairs for at in pair})
             if pairs := [pair for pair in pairs if all(map(snapshot.is_alive, pair))]:
                 links = "; ".join(f"{at} cannot fetch data from {holder}" for at, holder in pairs)
-                raise ConnectionsLost(
-                    f"in order to {step}, {links}",
-                    self.trace_broken_links(pairs),
-                    holds_up_data=True,
-                )
+                if self.members.proven:
+                    pairs = self.trace_broken_links(pairs)
+                raise ConnectionsLost(f"in order to {step}, {links}", pairs, holds_up_data=True)
 
-    def trace_broken_links(self, unreachable: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-        """Add the other broken links of these pairs' workers. They show which end is at fault."""
-        if not unreachable or not self.members.proven:  # Then no worker will be excluded.
-            return list(unreachable)
-        ends = {address for pair in unreachable for address in pair}
-        workers = ends | self.members.current
-        peers = {at: (workers if at in ends else ends) - {at} for at in workers}
-        return sorted({*unreachable, *self.link.find_unreachable(peers)})
+    def trace_broken_links(self, suspects: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Those of these pairs that cannot connect now, as one failed try may have been chance.
+
+        If a worker might be excluded, their other links are tried too, to show which end to blame.
+        """
+        ends = {address for pair in suspects for address in pair}
+        workers = ends | self.members.current if self.members.proven else ends
+        peers = {at: (workers if at in ends else ends) - {at} for at in sorted(workers)}
+        return self.link.find_unreachable(peers) if suspects else []
 
     def _record_drains(self, addresses: Collection[str]) -> None:
         for address in addresses:
