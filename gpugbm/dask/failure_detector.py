@@ -71,7 +71,8 @@ class FailureDetector:
         held = self._waits.stopwatch.look("fetching", pairs)
         stuck: dict[str, set[str]] = {}
         for pair in pairs:
-            if held[pair] >= self._timeout:
+            # A silent worker explains the wait, and is for `find_frozen` to judge.
+            if held[pair] >= self._timeout and all(map(snapshot.is_alive, pair)):
                 stuck.setdefault(pair[0], set()).add(pair[1])
         if stuck:  # They are checked now, and again after another `timeout`.
             self._waits.stopwatch.look("fetching", ())

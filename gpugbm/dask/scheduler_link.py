@@ -129,10 +129,12 @@ class SchedulerLink:
 
         async def probe(address: str) -> list[tuple[str, str]]:
             failed: Collection[str] = peers[address]  # if the worker itself cannot be reached
-            with suppress(OSError):
-                async with asyncio.timeout(2 * seconds):
-                    answer = await self._client.run(_probe, failed, seconds, workers=[address])
-                failed = answer[address]
+            for _ in range(2):  # The question, too, may go by a connection that has fallen silent.
+                with suppress(OSError):
+                    async with asyncio.timeout(2 * seconds):
+                        answer = await self._client.run(_probe, failed, seconds, workers=[address])
+                    failed = answer[address]
+                    break
             return [(address, peer) for peer in sorted(failed)]
 
         async def probe_all() -> list[tuple[str, str]]:
