@@ -21,6 +21,7 @@ from gpugbm_kernels.cuda import (
     quantiles,
     ranking,
     shap,
+    stages,
 )
 from gpugbm_kernels.device import Item, Result
 
@@ -117,5 +118,5 @@ class CudaDevice:
     compute_softmax_gradients = staticmethod(gradients.compute_softmax_gradients)
     store_gradients = staticmethod(gradients.store_gradients)
     sample_rows = staticmethod(gradients.sample_rows)
-    count_slices_and_chunks = staticmethod(engine.count_slices_and_chunks)
+    count_slices_and_chunks = staticmethod(stages.count_slices_and_chunks)
     make_engine = staticmethod(engine.make_engine)
