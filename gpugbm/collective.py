@@ -29,6 +29,11 @@ class Collective(ABC):
         self.calls = 0
         self.bytes = 0
 
+    @property
+    def sums_on_host(self) -> bool:
+        """Whether an allreduce must wait for the device, so that it cannot be recorded."""
+        return self.size > 1 and not self.on_stream
+
     def allreduce(self, array: Array, reduction: Reduction = "sum") -> Array:
         """Combine a contiguous int64 array of either device over all ranks, in place; return it.
 

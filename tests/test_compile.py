@@ -9,7 +9,7 @@ import pytest
 from numba import typeof
 
 from gpugbm.objectives.registry import OBJECTIVES, Objective
-from gpugbm_kernels import layout, predict, ranking, shap
+from gpugbm_kernels import eval_rows, layout, predict, ranking, shap
 
 pytestmark = [pytest.mark.cuda_packages, pytest.mark.parametrize("arch", [75, 80, 90, 120])]
 
@@ -58,12 +58,22 @@ def example_arguments():
         shap.Stack(array("u1", 2), array("f8", 3), array("f8", 3)),
         ranking.Lambdas(f8, f8, f8),
     )
+    grown, branches = (buffers.state, buffers.nodes), array(eval_rows.BRANCH)
+    eval_set = eval_rows.EvalRows(array("f4"), i8, i4, 0, 0, 0)
     return {
         "binning._bin_block": (block, features, i4, f8, bins, 0),
         "binning._bin_values": (f8, i4, features, f8, i4),
         "elementwise._exp": (f8,),
         "elementwise._log": (f8,),
         **dict.fromkeys(DERIVATIVES, (0.0, lines, f8, lines, array("i8", 3))),
+        "eval_rows._add_grown_tree": (
+            buffers.state,
+            branches,
+            buffers.category_sets,
+            eval_set,
+            array("f8", 3),
+        ),
+        "eval_rows._write_branches": (*grown, features, f8, branches),
         "gradients._sample": (pairs, i8, 0, 0.0),
         "gradients._softmax": (f8, f8, lines, array("i8", 3)),
         "gradients._store": (lines, lines, f8, array("i8", 3)),
@@ -86,6 +96,13 @@ def example_arguments():
         "ranking._normalise": (i8, i8, lambdas),
         "ranking._sum_pairs": (ranking.RankedRows(i8, f8, f8, f8, f8), i8, lambdas),
         "histogram.count_repeated_exponents": (rows, buffers),
+        "refit._add_values": (*grown, i4, lines),
+        "refit._set_values": (*grown, features, i8, 0.0, lines),
+        "refit._write_residuals": (*grown, i4, lines, lines, i4, i8, i4),
+        "selection._choose_digits": (table, 0, 0, table),
+        "selection._sum_by_digit": (i8, i4, i8, table, 0, table),
+        "sums._find_largest": (lines, i8),
+        "sums._sum_in_units": (lines, i8, 0, table),
         "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
         "split.pick_splits": (buffers,),
         "split.search_categories": (buffers,),

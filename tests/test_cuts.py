@@ -4,7 +4,6 @@ import scipy.sparse
 
 from gpugbm.backend import select_device
 from gpugbm.data.cuts import find_cuts
-from gpugbm.data.quantiles import weighted_quantiles
 from gpugbm.data.shard import read_training_shard
 from gpugbm.params import Params
 from tests.ranks import on_ranks
@@ -87,26 +86,3 @@ def test_a_weight_of_two_is_a_repeated_row():
     [weighted] = cuts_on_ranks({"X": X, "sample_weight": weights}, [1000], 1, 20)
     [repeated] = cuts_on_ranks({"X": X.repeat(weights, axis=0)}, [weights.sum()], 1, 20)
     np.testing.assert_array_equal(np.concatenate(weighted), np.concatenate(repeated))
-
-
-@pytest.mark.parametrize("n_ranks", [1, 3])
-def test_quantiles_of_groups_equal_numpy(device, n_ranks):
-    rng = np.random.default_rng(0)
-    values, groups, weights = rng.normal(size=500), rng.integers(0, 5, 500), rng.integers(1, 9, 500)
-
-    def run(collective):
-        with select_device(device.kind, 1) as mine:
-            rows = (
-                slice(0, 0)
-                if collective.rank == 2
-                else slice(collective.rank, None, min(n_ranks, 2))
-            )
-            v, g, w = (mine.asarray(array[rows].copy()) for array in (values, groups, weights))
-            return weighted_quantiles(v, g, 6, w, 0.3, mine, collective)
-
-    expected = [
-        np.quantile(values[groups == g], 0.3, weights=weights[groups == g], method="inverted_cdf")
-        for g in range(5)
-    ]
-    for found in on_ranks(n_ranks, run):
-        np.testing.assert_array_equal(found, [*expected, np.nan])

@@ -5,10 +5,12 @@ import threading
 
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn import metrics
 from sklearn.base import clone
 
 from gpugbm import EvalSet, GBMClassifier, GBMRegressor, Metric
+from tests.training import awkward_columns, signal_of
 
 rng = np.random.default_rng(0)
 X, X_valid = rng.normal(size=(2, 300, 4))
@@ -51,6 +53,24 @@ def test_each_round_is_scored_on_each_set_as_predictions_would_be(device):
     }
     on_cpu = clone(model).set_params(device="cpu").fit(X, classes, eval_set=eval_set)
     assert model.evals_result_ == on_cpu.evals_result_
+
+
+@pytest.mark.parametrize("container", [np.asarray, scipy.sparse.csr_array])
+def test_eval_rows_get_the_very_bits_of_predictions(device, container):
+    rng, seen = np.random.default_rng(0), []
+    X = awkward_columns(rng, 1300)
+    X[:, 6] = rng.integers(0, 40, len(X))
+    y = signal_of(X, rng) + 3 * (X[:, 6] % 3)
+    valid = X[:601].copy()  # with values that training never saw: gaps, and other categories
+    valid[::5, 0], valid[::7, 6], valid[::11, 6] = np.nan, 99, np.nan
+    model = GBMRegressor(n_estimators=3, max_depth=None, max_leaves=20, grow_policy="lossguide")
+    keep = Metric(lambda _, predicted: seen.append(predicted) or 0.0)
+    model.set_params(max_bin=32, categorical_features=[6], eval_metric=keep, device=device.kind)
+    model.fit(container(X), y, eval_set=[(container(valid), y[:601])])
+    assert model.booster_._model.trees[0].categories
+    model.set_params(device="cpu")
+    expected = [model.predict(valid, iteration_range=(0, rounds)) for rounds in (1, 2, 3)]
+    np.testing.assert_array_equal(seen, expected)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 
 from gpugbm import Huber, Quantile, Tweedie
 from gpugbm.collective import SingleRank
-from gpugbm.data.exact_sums import exact_sum
+from gpugbm.data.exact_sums import QueuedSums, exact_sum
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.objectives.huber import HuberLoss
 from gpugbm.objectives.lambdamart import LambdaMartLoss
@@ -94,6 +94,19 @@ def test_a_sum_is_the_same_however_it_is_dealt(device, scale):
     assert alone == pytest.approx(math.fsum(values), rel=1e-15, abs=0)
     shares = [*np.array_split(rng.permutation(values), 3), values[:0]]
     assert on_ranks(4, lambda rank: exact_sum(shares[rank.rank], rank)) == [alone] * 4
+
+
+def test_queued_sums_are_the_exact_sums(device):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=1003) * 10 ** rng.uniform(-9, 9, 1003)
+    lines = np.outer([0, 5e-324, 1e-305, 1e-200, 1, 1, 1, 1, 1e295], values)
+    lines[5, 7], lines[6, 7], lines[6, 8], lines[7] = -np.inf, -np.nan, np.inf, np.arange(1003) / 2
+    lines[7, 0] = 2.0**51  # so that the unit is 1, and every other value is a tie
+    sums = QueuedSums(len(lines), len(values), device, SingleRank())
+    sums.queue(device.asarray(lines))
+    sums.fetch()
+    device.wait()
+    np.testing.assert_array_equal(sums.read(), [exact_sum(line, SingleRank()) for line in lines])
 
 
 @pytest.mark.parametrize("n", [2, 7, 28])

@@ -24,6 +24,36 @@ def test_quantile_leaves_are_exact(data):
         assert value == pytest.approx(exact, abs=1e-12)
 
 
+def test_refitted_nodes_are_those_of_a_slow_twin(data, device):
+    X, y, weights = (array[:1200] for array in data)
+    directions, most, rate = [1, -1, 1, 0, -1, 0, 0], 2.5, 0.3
+    model = GBMRegressor(objective=Quantile(0.3), n_estimators=1, learning_rate=rate, max_bin=16)
+    model.set_params(max_depth=None, max_leaves=40, grow_policy="lossguide", device=device.kind)
+    model.set_params(monotone_constraints=directions, max_delta_step=most).fit(X, y, weights)
+    [tree], [base] = model.booster_._model.trees, model.booster_._model.base_score
+    leaves = model.set_params(device="cpu").apply(X)[:, 0]
+
+    def unclipped(node):
+        if tree.left[node] == LEAF:
+            rows = leaves == node
+            return np.quantile(y[rows] - base, 0.3, weights=weights[rows], method="inverted_cdf")
+        left, right = (unclipped(child) * tree.cover[child] for child in tree.left[node] + [0, 1])
+        return (left + right) / tree.cover[node]
+
+    def check(node, lower, upper):
+        assert tree.value[node] == np.clip(unclipped(node), lower, upper) * rate
+        if (left := tree.left[node]) != LEAF:
+            middle = np.clip([unclipped(left), unclipped(left + 1)], lower, upper).mean()
+            direction = directions[tree.feature[node]]
+            ranges = [(lower, middle), (middle, upper)] if direction else [(lower, upper)] * 2
+            for child, bounds in enumerate(ranges[:: direction or 1], left):
+                check(child, *bounds)
+
+    check(0, -most, most)
+    free = np.array([unclipped(node) for node in range(len(tree.value))])
+    assert (free.clip(-most, most) * rate != tree.value).any()  # The constraints did bind.
+
+
 def test_a_custom_objective_gives_the_built_in_model(data):
     X, y, weights = data
     built_in = GBMRegressor(n_estimators=5).fit(X, y, weights)

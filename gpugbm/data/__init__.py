@@ -14,7 +14,7 @@ already, and goes only from an adapter to a table. Adapters use `array_like.py` 
 `sparse_matrix.py` to bring lists and sparse matrices into a standard form. `stored.py` makes an
 adapter of a partition's copy in a file (`scratch.py`), for data that exceeds a worker's memory.
 
-Boosting uses `exact_sums.py`, `row_hashes.py` and `queries.py` to get results that do not depend on
-which rank holds which row. `column_keys.py` finds the columns that a parameter names. `arrays.py`,
-`blocks.py`, `cudf_interop.py` and `error_messages.py` serve all the steps.
+Boosting uses `exact_sums.py`, `selection.py`, `row_hashes.py` and `queries.py` to get results that
+do not depend on which rank holds which row. `column_keys.py` finds the columns that a parameter
+names. `arrays.py`, `blocks.py`, `cudf_interop.py` and `error_messages.py` serve all the steps.
 """

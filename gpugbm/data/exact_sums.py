@@ -15,7 +15,8 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.arrays import module_of
-from gpugbm_kernels.device import Array
+from gpugbm_kernels.device import Array, Device
+from gpugbm_kernels.sums import LEAST_UNIT_EXPONENT
 
 # Totals stay below 2 ** 62, which leaves an int64 room for a sign and one more addition.
 TOTAL_BITS = 62
@@ -43,8 +44,9 @@ def largest_magnitude(values: Array, collective: Collective) -> float:
 
 
 def _unit(largest: float, n_values: int) -> float:
-    # The lower limit keeps 1 / unit finite.
-    return math.ldexp(1.0, max(-1000, math.frexp(largest)[1] - bits_per_row(n_values)))
+    return math.ldexp(
+        1.0, max(LEAST_UNIT_EXPONENT, math.frexp(largest)[1] - bits_per_row(n_values))
+    )
 
 
 def fixed_point(values: Array, collective: Collective) -> tuple[Array, float]:
@@ -70,7 +72,50 @@ def exact_sum(values: Array, collective: Collective) -> float:
     rest *= fine_scale
     totals = np.array([int(integers.astype(np.int64).sum()) for integers in (whole, rest)])
     coarse_total, fine_total = collective.allreduce(totals).tolist()
-    return (coarse_total * int(fine_scale) + fine_total) / int(fine_scale) * unit
+    return _join_totals(coarse_total, fine_total, largest, n_values)
+
+
+def _join_totals(coarse_total: int, fine_total: int, largest: float, n_values: int) -> float:
+    bits = bits_per_row(n_values)
+    return ((coarse_total << bits) + fine_total) / (1 << bits) * _unit(largest, n_values)
+
+
+class QueuedSums:
+    """Gives what `exact_sum` does, for sums that every round takes, and without a wait.
+
+    It sums `n_lines` lines at once, each of `n_values` over all ranks.
+    """
+
+    def __init__(self, n_lines: int, n_values: int, device: Device, collective: Collective) -> None:
+        self._n_values, self._bits = n_values, bits_per_row(n_values)
+        self._device, self._collective = device, collective
+        self._results = device.xp.empty(3 * n_lines, np.int64)  # in one array, for one copy
+        self._largest, self._totals = (
+            self._results[:n_lines],
+            self._results[n_lines:].reshape(-1, 2),
+        )
+
+    def queue(self, values: Array) -> None:
+        """Queue the sums of float64 [line, row]. This can be recorded."""
+        device, largest, totals = self._device, self._largest, self._totals
+        values = device.xp.ascontiguousarray(values, np.float64)
+        device.find_largest(values, largest)
+        device.sum_in_units(values, self._collective.allreduce(largest, "max"), self._bits, totals)
+        self._collective.allreduce(totals)
+
+    def fetch(self) -> None:
+        """Queue their copy to the host, which CuPy does not allow in a recording."""
+        self._fetched = self._device.fetch(self._results)
+
+    def read(self) -> list[float]:
+        """Each line's sum, once the device has been waited for."""
+        n_lines = len(self._largest)
+        largests = self._fetched[:n_lines].view(np.float64).tolist()
+        totals = self._fetched[n_lines:].reshape(-1, 2).tolist()
+        return [
+            _join_totals(coarse, fine, largest, self._n_values) if largest < math.inf else largest
+            for largest, (coarse, fine) in zip(largests, totals, strict=True)
+        ]
 
 
 def integer_weights(weight: Array | None, collective: Collective) -> Array | None:

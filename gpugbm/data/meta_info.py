@@ -9,7 +9,8 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.arrays import apply_mask, concatenate_rows, count_codes
 from gpugbm.data.exact_sums import exact_sum, integer_weights
-from gpugbm.data.quantiles import weighted_quantiles
+from gpugbm.data.quantiles import from_keys, to_keys
+from gpugbm.data.selection import select_quantiles
 from gpugbm_kernels.device import Array, Device, to_host
 
 
@@ -91,14 +92,14 @@ class MetaInfo:
 
     def target_quantiles(self, level: float, device: Device, collective: Collective) -> np.ndarray:
         """The weighted quantile of each target."""
-        one_group = device.xp.zeros(self.n_rows, np.int32)
-        weights = integer_weights(self.weight, collective)
-        return np.concatenate(
-            [
-                weighted_quantiles(values, one_group, 1, weights, level, device, collective)
-                for values in self.target
-            ]
-        )
+        weights, found = integer_weights(self.weight, collective), []
+        for values in self.target:
+            keys, one_group = to_keys(values, device), device.xp.zeros(self.n_rows, np.int32)
+            key = select_quantiles(
+                keys, one_group, 1, weights, level, self.n_global_rows, device, collective
+            )
+            found.append(from_keys(to_host(key)))
+        return np.concatenate(found)
 
     def class_totals(self, device: Device, collective: Collective) -> np.ndarray:
         """Each class's total weight, as int64 in an arbitrary unit, so only ratios have meaning."""

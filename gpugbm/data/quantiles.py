@@ -11,7 +11,6 @@ can go bit by bit. Weights are integers too, so their sums are exact.
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.arrays import count_codes
 from gpugbm_kernels.device import Array, Device, to_host
 
 # A collective call costs about as much as this many binary searches. So the fewer quantiles are
@@ -46,7 +45,7 @@ def distinct_keys(keys: np.ndarray, missing: int) -> np.ndarray:
 class OrderStatistics:
     """Answers questions about the order of keys, as if all ranks' keys were sorted together.
 
-    It holds several independent runs of keys, such as one for each column or for each leaf. Run `r`
+    It holds several independent runs of keys, one for each column. Run `r`
     consists of `keys[starts[r]:starts[r + 1]]` of every rank.
 
     The methods answer many questions at once: question `i` is about the run `runs[i]`. Arguments
@@ -166,35 +165,3 @@ class OrderStatistics:
         if not len(array):
             return self._xp.full(len(positions), otherwise, np.int64)
         return self._xp.where(exists, array[positions * exists].astype(np.int64), otherwise)
-
-
-def weighted_quantiles(
-    values: Array,
-    groups: Array,
-    n_groups: int,
-    weights: Array | None,
-    level: float,
-    device: Device,
-    collective: Collective,
-) -> np.ndarray:
-    """Each group's least value with a share `level` of the group's weight at or below it.
-
-    `values` is float64 [row], `groups` holds each row's group, and `weights` is None or comes from
-    `integer_weights`. Returns float64 [group] on the host, with NaN for a group that has no rows on
-    any rank. All ranks must call this together.
-    """
-    xp = device.xp
-    order = xp.argsort(groups.astype(np.min_scalar_type(n_groups)), kind="stable")
-    starts = np.append(0, np.cumsum(count_codes(groups, n_groups)))
-    weights = None if weights is None else weights[order]
-    statistics = OrderStatistics(
-        to_keys(values[order], device), starts, weights, device, collective
-    )
-    totals = statistics.weight_below(np.arange(n_groups), statistics.missing)
-    with_rows = np.flatnonzero(totals)
-    # ceil(level * total) is computed in integers, so that equal weights give what no weights give.
-    numerator, denominator = round(level * 10**12), 10**12
-    wanted = [max(1, -(-total * numerator // denominator)) for total in totals[with_rows].tolist()]
-    quantiles = np.full(n_groups, np.nan)
-    quantiles[with_rows] = from_keys(statistics.select(with_rows, np.array(wanted, np.int64)))
-    return quantiles

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
 from gpugbm.collective import Collective
-from gpugbm.data.exact_sums import exact_sum
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm_kernels.device import Array, Device
 
@@ -15,19 +13,12 @@ from gpugbm_kernels.device import Array, Device
 class EvalData:
     """One rank's targets and weights of an eval set, with the ways to combine all ranks' rows.
 
-    Making it and each of its methods are collective calls, so all ranks must use it alike.
+    Each of its methods is a collective call, so all ranks must use it alike.
     """
 
     def __init__(self, name: str, info: MetaInfo, device: Device, collective: Collective) -> None:
         self.name, self.info = name, info.on(device)
         self.device, self.collective = device, collective
-        self._total_weight = self.info.total_weight(collective)
-
-    def mean(self, values: Array) -> float:
-        """The weighted mean of float64 [target, row], over the targets and all ranks' rows."""
-        per_row, weight = reduce(self.device.xp.add, values), self.info.weight
-        weighted = per_row if weight is None else per_row * weight
-        return exact_sum(weighted, self.collective) / (self._total_weight * len(values))
 
     def gather(self, values: Array) -> Array:
         """Join all ranks' float64 [k, row] in the user's order of rows, on every rank."""

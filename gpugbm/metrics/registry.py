@@ -75,18 +75,18 @@ def _built_in(trained: Objective) -> dict[str, MetricSpec]:
     is_classifier = trained.task == "classification"
     losses = (trained if type(trained) is one else one() for one in OBJECTIVES)
     of_losses = {
-        loss.name: MetricSpec(partial(means.mean_of, loss.loss), needs_calibration=is_classifier)
+        loss.name: MetricSpec(partial(means.Mean, loss.loss), needs_calibration=is_classifier)
         for loss in losses
         if loss.can_evaluate(trained)
     }
     return of_losses | _CLASSIFICATION if is_classifier else _REGRESSION | of_losses
 
 
-_REGRESSION = {"rmse": MetricSpec(means.root_mean_squared_error)}
+_REGRESSION = {"rmse": MetricSpec(means.RootMeanSquaredError)}
 _CLASSIFICATION = {
-    "error_rate": MetricSpec(partial(means.mean_of, means.is_wrong), needs_calibration=True),
+    "error_rate": MetricSpec(partial(means.Mean, means.is_wrong), needs_calibration=True),
     "accuracy": MetricSpec(
-        partial(means.mean_of, means.is_correct), greater_is_better=True, needs_calibration=True
+        partial(means.Mean, means.is_correct), greater_is_better=True, needs_calibration=True
     ),
     "roc_auc": MetricSpec(partial(auc.make_evaluator, auc.roc_auc), greater_is_better=True),
     "average_precision": MetricSpec(

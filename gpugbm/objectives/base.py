@@ -115,7 +115,8 @@ class Objective:
     ) -> ComputeGradients:
         """What computes each round's gradients. Override it if they need more than one score.
 
-        If that makes it read other rows, also set `is_pointwise` to False.
+        If that makes it read other rows, or wait for the device, also set `is_pointwise` to
+        False. Otherwise a GPU records it as a CUDA graph.
         """
         weight = info.weight_or_empty(device)
         return partial(
@@ -133,6 +134,7 @@ class Objective:
 
         `predicted` is on the target's scale. Each array operation rounds once, so the devices
         agree as long as `device.exp` and `device.log` are used in place of the libraries' own.
+        A GPU records these operations as a CUDA graph, so none may wait, as `float(array)` does.
         """
         raise NotImplementedError
 

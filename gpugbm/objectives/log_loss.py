@@ -88,7 +88,8 @@ class MulticlassLogLoss(_LogLoss):
 
 
 def _negative_log(probability: Array, device: Device) -> Array:
-    return -device.log(device.xp.clip(probability, _EPSILON, 1.0 - _EPSILON))
+    xp = device.xp
+    return -device.log(xp.minimum(xp.maximum(probability, _EPSILON), 1.0 - _EPSILON))
 
 
 def _log_shares(totals: np.ndarray) -> np.ndarray:

@@ -15,11 +15,13 @@ folds.py             the rows that each fold trains on and holds out
 out_of_fold.py       the held-out rows' predictions
 round_grower.py      one round: the gradients, then a tree for each output
 tree_grower.py       one tree: queues the kernels and the allreduces
+recording.py         replays recorded work, allreduces included
 workspace.py         allocates the arrays that a tree is grown in
 capacity.py          decides how many nodes and histograms those hold
 constraints.py       monotone and interaction constraints, as arrays
 count_weights.py     whether sample weights are counts, which categorical splits need to know
 quantile_leaves.py   refits the leaves for quantile losses
+eval_scores.py       adds each tree to the eval sets' raw scores
 evaluation.py        the metrics of eval sets and held-out rows, and early stopping
 data_digest.py       hashes the data, so that a resumed fit can recognise it
 checkpoint_check.py  checks that a checkpoint came from the same custom functions

@@ -54,25 +54,31 @@ def boost(
         scores_of = partial(
             keeper.raw_scores if keeper else raw_scores, progress.model, device=device
         )
+        scores = scores_of(dataset)
         evaluation = Evaluation(
-            job, objective, dataset, eval_datasets, scores_of, device, collective
+            job, objective, dataset, eval_datasets, scores_of, scores, device, collective
         )
         stopping = EarlyStopping(job, objective)
-        scores = scores_of(dataset)
-        grower = RoundGrower(params, objective, dataset, scores, device, collective)
+        grower = RoundGrower(
+            params, objective, dataset, scores, device, collective, evaluation.eval_scores
+        )
 
-    with closing(grower):
+    has_metrics = bool(eval_datasets or job.folds)
+    with closing(grower), closing(evaluation):
         while not _is_done(progress, job):
-            index = progress.model.n_rounds
+            index, metrics, best = progress.model.n_rounds, {}, None
             with observer.phase("trees"):
-                trees = grower.grow(index, progress.learning_rate)
-            result = RoundResult(index, trees, {}, None)
-            if eval_datasets or job.folds:
+                grower.queue_round(index, progress.learning_rate)
+            if has_metrics:
                 with observer.phase("evaluate"):
-                    metrics = evaluation.add_trees(trees, scores)
-                    result = RoundResult(
-                        index, trees, metrics, stopping.best_with(metrics, progress)
-                    )
+                    evaluation.queue_metrics()
+            with observer.phase("trees"):
+                trees = grower.take_round()  # the round's one wait for a GPU
+            if has_metrics:
+                with observer.phase("evaluate"):
+                    metrics = evaluation.read_metrics()
+                    best = stopping.best_with(metrics, progress)
+            result = RoundResult(index, trees, metrics, best)
             progress.add(result)
             with user_code(device):  # In a local fit, the observer runs the user's callbacks.
                 answer = observer.observe(result, has_callbacks=job.has_callbacks)

@@ -72,23 +72,25 @@ class CheckpointCheck:
         model, n_added = progress.model, 0
         dataset, device, empty = self.dataset, self.device, model.with_trees((), None)
         scores_of = partial(raw_scores, empty, device=device)
+        scores = scores_of(dataset)
         evaluation = Evaluation(
             self.job,
             self.objective,
             dataset,
             self.eval_datasets,
             scores_of,
+            scores,
             device,
             self.collective,
         )
-        scores = scores_of(dataset)
-        for index in rounds:
-            stop = (index + 1) * model.n_outputs
-            trees, n_added = model.trees[n_added:stop], stop
-            if dataset.folds:
-                dataset.add_scores(trees, scores, device)
-            for name, values in evaluation.add_trees(trees, scores).items():
-                saved = [progress.history[name][metric][index] for metric in values]
-                if not np.array_equal(list(values.values()), saved, equal_nan=True):
-                    return False
+        with closing(evaluation):
+            for index in rounds:
+                stop = (index + 1) * model.n_outputs
+                trees, n_added = model.trees[n_added:stop], stop
+                if dataset.folds:
+                    dataset.add_scores(trees, scores, device)
+                for name, values in evaluation.add_trees(trees).items():
+                    saved = [progress.history[name][metric][index] for metric in values]
+                    if not np.array_equal(list(values.values()), saved, equal_nan=True):
+                        return False
         return True

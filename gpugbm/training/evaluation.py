@@ -12,11 +12,14 @@ from gpugbm.fold_plan import HELD_OUT_NAME, fold_name
 from gpugbm.job import History, Job, MetricValues, Progress
 from gpugbm.metrics import EvalData, resolve_metrics
 from gpugbm.metrics.auc import OneClassError
+from gpugbm.metrics.means import Mean
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.objectives import Objective
 from gpugbm.params import Params
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
+from gpugbm.training.eval_scores import EvalScores
+from gpugbm.training.recording import RankRecorder, wait_for_device
 from gpugbm_kernels.device import Array, Device
 
 Value = TypeVar("Value")
@@ -25,7 +28,8 @@ Value = TypeVar("Value")
 class Evaluation:
     """Keeps the raw scores of this rank's eval rows, which start as `scores_of` gives them.
 
-    Held-out rows need none kept, as they get theirs along with the training rows.
+    Held-out rows get theirs along with the training rows, in `scores`, which is float64
+    [fold * output, row]. All ranks must use their evaluations alike.
     """
 
     def __init__(
@@ -35,11 +39,15 @@ class Evaluation:
         dataset: BinnedDataset,
         eval_datasets: Sequence[EvalDataset],
         scores_of: Callable[[EvalDataset], Array],
+        scores: Array,
         device: Device,
         collective: Collective,
     ) -> None:
-        self._datasets, self._link, self._device = eval_datasets, objective.link, device
-        self._scores = {one.name: scores_of(one) for one in eval_datasets}
+        self._link, self._device, self._collective = objective.link, device, collective
+        self.eval_scores = [EvalScores(one, scores_of(one), device) for one in eval_datasets]
+        self._scores, self._n_outputs = scores, dataset.info.n_outputs
+        self._recorder = RankRecorder(device.make_recorder(), collective)
+        self._predicted: dict[str, Array] = {}  # by name, for the metrics that are no `Mean`
         infos: dict[str, MetaInfo] = {one.name: one.info for one in eval_datasets}
         self._held_out: dict[str, Array] = {}  # each fold's rows, by its name
         for fold, held_out in enumerate(dataset.folds.held_out if dataset.folds else ()):
@@ -59,19 +67,30 @@ class Evaluation:
                     f"The held-out rows {name!r} have one class only, but AUC and average "
                     "precision need two. A class is too rare: use fewer folds, or log_loss."
                 ) from None
+        every = (one for of_set in self._evaluators.values() for one in of_set.values())
+        self._means = [one for one in every if isinstance(one, Mean)]
 
-    def add_trees(self, trees: Sequence[Tree], scores: Array) -> MetricValues:
-        """Add whole rounds, and compute each metric over all ranks' rows. All ranks call it.
+    def close(self) -> None:
+        self._recorder.close()
 
-        `scores` are those of the binned rows, float64 [fold * output, row], with the rounds added.
+    def queue_metrics(self) -> None:
+        """Queue all the work on the current raw scores that needs no wait for the device."""
+        self._recorder.replay(self._queue_all)
+        for mean in self._means:
+            mean.fetch()
+
+    def read_metrics(self) -> MetricValues:
+        """Each metric over all ranks' rows, once the device has done what was queued.
+
+        The means are ready by then. The others, which sort or call the user, are computed here.
         """
-        values = {}
-        for dataset in self._datasets:
-            dataset.add_scores(trees, self._scores[dataset.name], self._device)
-            values[dataset.name] = self._measure(dataset.name, self._scores[dataset.name])
-        width = len(scores) // max(len(self._held_out), 1)
-        for fold, (name, rows) in enumerate(self._held_out.items()):
-            values[name] = self._measure(name, scores[fold * width :][:width].take(rows, axis=1))
+        values = {
+            name: {
+                metric: one.read() if isinstance(one, Mean) else one(self._predicted[name])
+                for metric, one in evaluators.items()
+            }
+            for name, evaluators in self._evaluators.items()
+        }
         if self._wants_mean:
             values[HELD_OUT_NAME] = {
                 metric: _mean([values[name][metric] for name in self._held_out])
@@ -79,9 +98,29 @@ class Evaluation:
             }
         return values
 
-    def _measure(self, name: str, scores: Array) -> dict[str, float]:
+    def add_trees(self, trees: Sequence[Tree]) -> MetricValues:
+        """Add whole rounds that were grown earlier to the eval sets, and compute the metrics."""
+        for one in self.eval_scores:
+            one.dataset.add_scores(trees, one.scores, self._device)
+        self.queue_metrics()
+        wait_for_device(self._device, self._collective)
+        return self.read_metrics()
+
+    def _queue_all(self) -> None:
+        self._predicted.clear()
+        for one in self.eval_scores:
+            self._queue(one.dataset.name, one.scores)
+        width = self._n_outputs
+        for fold, (name, rows) in enumerate(self._held_out.items()):
+            self._queue(name, self._scores[fold * width :][:width].take(rows, axis=1))
+
+    def _queue(self, name: str, scores: Array) -> None:
         predicted = self._link.inverse(scores, self._device)
-        return {metric: evaluate(predicted) for metric, evaluate in self._evaluators[name].items()}
+        for evaluator in self._evaluators[name].values():
+            if isinstance(evaluator, Mean):
+                evaluator.queue(predicted)
+            else:
+                self._predicted[name] = predicted
 
 
 def _mean(values: list[float]) -> float:

@@ -1,6 +1,7 @@
 """One round of boosting: gradients, then a tree for each output, for each fold in turn."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,18 +14,20 @@ from gpugbm.objectives.base import ComputeGradients
 from gpugbm.params import Params
 from gpugbm.training.count_weights import find_repeats
 from gpugbm.training.dataset import BinnedDataset
+from gpugbm.training.eval_scores import EvalScores
 from gpugbm.training.quantile_leaves import QuantileLeaves
+from gpugbm.training.recording import RankRecorder
 from gpugbm.training.tree_grower import TreeGrower
 from gpugbm.training.workspace import Workspace, describe_rows
 from gpugbm_kernels.device import Array, Device
 
-# Sums of leaf values below this stay finite. That matters because infinite scores lead to NaN,
-# which the two devices would treat differently.
-_MOST_LEAF_VALUE = 1e300
-
 
 class RoundGrower:
-    """Grows rounds, and adds each to `scores`: the raw scores, float64 [fold * output, row]."""
+    """Grows rounds, and adds each to `scores`: the raw scores, float64 [fold * output, row].
+
+    It adds them to the `eval_scores` too. A round is queued first and read later, so that the
+    metrics can be queued in between, and one wait for a GPU serves both.
+    """
 
     def __init__(
         self,
@@ -34,32 +37,46 @@ class RoundGrower:
         scores: Array,
         device: Device,
         collective: Collective,
+        eval_scores: Sequence[EvalScores] = (),
     ) -> None:
         self._params, self._objective, self._dataset = params, objective, dataset
         self._device, self._collective = device, collective
+        self._eval_scores = eval_scores
         self._folds = folds = dataset.folds_or_all_rows(device)
         self._row_numbers = dataset.info.row_numbers(device.xp) if params.subsample < 1 else None
         # Each of these has an item for each fold.
         self._gradient_functions: list[ComputeGradients] = []
-        self._quantile_leaves: list[QuantileLeaves] = []
-        statistics = []
+        width = dataset.info.n_outputs
+        self._scores = [scores[fold * width :][:width] for fold in range(len(folds))]
+        quantile_leaves, statistics = [], []
         for fold, info in enumerate(folds.infos):
             rows = folds.training_rows(fold, device)
             training = folds.training_info(fold, device, collective)
             self._gradient_functions.append(self._gradient_function(fold, training, rows))
             if (level := objective.leaf_quantile) is not None:
-                self._quantile_leaves.append(
-                    QuantileLeaves(level, params, dataset.schema, info, rows, device, collective)
+                step, own_scores = params.max_delta_step, self._scores[fold]
+                quantile_leaves.append(
+                    QuantileLeaves(level, step, info, own_scores, rows, device, collective)
                 )
             repeats = find_repeats(params, dataset, training, rows, device, collective)
             statistics.append(describe_rows(training, repeats, collective))
             del rows, training  # These copies must be gone before the workspace is allocated.
-        refit = bool(self._quantile_leaves)
+        refit = bool(quantile_leaves)
         workspace = Workspace(
             params, dataset, scores, folds.is_training, statistics, refit, device, collective
         )
         self._rows = workspace.rows
-        self._tree_grower = TreeGrower(dataset.layout, dataset.bins, workspace, device, collective)
+        self._tree_grower = TreeGrower(
+            dataset.layout,
+            dataset.bins,
+            workspace,
+            quantile_leaves,
+            eval_scores,
+            device,
+            collective,
+        )
+        self._recorder = RankRecorder(device.make_recorder(), collective)
+        self._with_intercepts: tuple[Tree, ...] = ()  # round 0, if it has them, until it is taken
 
     def _gradient_function(
         self, fold: int, training: MetaInfo, rows: Array | None
@@ -88,26 +105,41 @@ class RoundGrower:
 
     def close(self) -> None:
         self._tree_grower.close()
+        self._recorder.close()
 
-    def grow(self, index: int, learning_rate: float) -> tuple[Tree, ...]:
-        """The trees of the fit's round `index`. Over a margin, round 0 also fits the intercepts."""
+    def queue_round(self, index: int, learning_rate: float) -> None:
+        """Queue the fit's round `index`. Over a margin, round 0 also fits the intercepts."""
         if index == 0 and self._dataset.info.base_margin is not None:
-            return self._grow_with_intercepts(learning_rate)
-        return self.grow_trees(index, learning_rate)
+            self._with_intercepts = self._grow_with_intercepts(learning_rate)
+        else:
+            self._queue_trees(index, learning_rate)
+
+    def take_round(self) -> tuple[Tree, ...]:
+        """Wait for all that the device has been given, and return the queued round's trees."""
+        with_intercepts, self._with_intercepts = self._with_intercepts, ()
+        return with_intercepts + self._tree_grower.take_trees()
 
     def grow_trees(self, index: int, learning_rate: float) -> tuple[Tree, ...]:
-        """As `grow`, but never with intercepts."""
-        gradients, trees = self._rows.gradients, []
-        for fold, compute_gradients in enumerate(self._gradient_functions):
-            compute_gradients(self._scores_of(fold), gradients)
+        """Queue a round and take it, but never with intercepts."""
+        self._queue_trees(index, learning_rate)
+        return self._tree_grower.take_trees()
+
+    def _queue_trees(self, index: int, learning_rate: float) -> None:
+        gradients = self._rows.gradients
+        for fold in range(len(self._scores)):
+            if self._objective.is_pointwise:
+                self._recorder.replay(self._compute_gradients, fold)
+            else:
+                self._compute_gradients(fold)
             if self._row_numbers is not None:
                 seed, share = self._seed(fold, index, "rows"), self._params.subsample
                 self._device.sample_rows(gradients, self._row_numbers, seed, share)
             for output in range(len(gradients)):
-                trees.append(
-                    self._grow_tree(fold, output, self._seed(fold, index, output), learning_rate)
-                )
-        return tuple(trees)
+                seed = self._seed(fold, index, output)
+                self._tree_grower.queue_tree(fold, output, seed, learning_rate)
+
+    def _compute_gradients(self, fold: int) -> None:
+        self._gradient_functions[fold](self._scores[fold], self._rows.gradients)
 
     def _grow_with_intercepts(self, learning_rate: float) -> tuple[Tree, ...]:
         """Add the best constants to the margins, grow a round from there, and put both in leaves.
@@ -121,6 +153,7 @@ class RoundGrower:
         intercepts = np.hstack(
             [self._objective.intercepts(one, device, collective) for one in infos]
         )
+        eval_margins = [one.scores.copy() for one in self._eval_scores]
         scores += device.asarray(intercepts[:, None])
         trees = tuple(
             replace(tree, value=tree.value + intercept)
@@ -128,26 +161,13 @@ class RoundGrower:
         )
         # A prediction or a resumed fit adds margin + (intercept + leaf), which rounds differently
         # from the (margin + intercept) + leaf above. So the scores are computed again in its way.
-        for fold in range(len(self._folds)):
-            self._scores_of(fold)[...] = device.asarray(self._dataset.info.base_margin)
+        for of_fold in self._scores:
+            of_fold[...] = device.asarray(self._dataset.info.base_margin)
         self._dataset.add_scores(trees, scores, device)
+        for one, margins in zip(self._eval_scores, eval_margins, strict=True):
+            one.scores[...] = margins
+            one.dataset.add_scores(trees, one.scores, device)
         return trees
-
-    def _scores_of(self, fold: int) -> Array:
-        n_outputs = len(self._rows.gradients)
-        return self._rows.scores[fold * n_outputs : (fold + 1) * n_outputs]
-
-    def _grow_tree(self, fold: int, output: int, seed: int, learning_rate: float) -> Tree:
-        tree = self._tree_grower.grow(fold, output, seed, learning_rate)
-        if self._quantile_leaves:
-            leaves, scores = self._tree_grower.find_leaves(), self._scores_of(fold)
-            tree = self._quantile_leaves[fold].refit(tree, leaves, output, scores, learning_rate)
-        if not abs(tree.value).max() < _MOST_LEAF_VALUE:
-            raise ValueError(
-                f"A tree adds more than {_MOST_LEAF_VALUE} to a score. "
-                "Lower learning_rate, or scale the target down."
-            )
-        return tree
 
     def _seed(self, fold: int, index: int, purpose: int | str) -> int:
         """A seed that depends on no earlier draw, so that a resumed fit gets the same one.

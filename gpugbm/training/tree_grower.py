@@ -4,10 +4,11 @@ The growing tree lives on the device, where kernels decide which nodes each step
 `gpugbm_kernels/growth.py`). The host only queues the stages of a step, and an allreduce wherever
 the ranks must add up their sums. It always queues the same ones, so it can record them once, as a
 CUDA graph on a GPU. It then waits inside a tree only if the number of steps is not known, or if the
-sums travel over sockets.
+sums travel over sockets. Nor does it wait for a GPU between the trees of a round.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,10 @@ from gpugbm.data.bin_layout import BinLayout
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm.training.capacity import Capacity
+from gpugbm.training.eval_scores import EvalScores
 from gpugbm.training.memory import check_memory
+from gpugbm.training.quantile_leaves import QuantileLeaves
+from gpugbm.training.recording import RankRecorder, wait_for_device
 from gpugbm.training.workspace import Workspace
 from gpugbm_kernels.cpu.tree_arrays import fill_tree_arrays, order_breadth_first
 from gpugbm_kernels.device import Array, Device
@@ -28,13 +32,27 @@ _STEPS_PER_POLL = {"cpu": 16, "cuda": 4}
 # A `Tree`'s arrays, in the order in which `fill_tree_arrays` takes them.
 _TREE_DTYPES = {"feature": "i4", "threshold": "f8", "missing_left": "?", "left": "i4"}
 _TREE_DTYPES |= {"value": "f8", "gain": "f8", "count": "i8", "cover": "f8"}
+# The most pinned memory that unread trees take, which only a round of many large trees reaches.
+_MOST_FETCHED_BYTES = 1 << 26
+# Sums of leaf values below this stay finite. That matters because infinite scores lead to NaN,
+# which the two devices would treat differently.
+_MOST_LEAF_VALUE = 1e300
+
+
+class _Fetched(NamedTuple):
+    """A grown tree's part of `TreeBuffers`, on the host or on its way there."""
+
+    state: np.ndarray
+    nodes: np.ndarray
+    counts: np.ndarray
+    category_sets: np.ndarray
 
 
 class TreeGrower:
     """Grows trees from the gradients in `workspace.rows`. All ranks use theirs in step.
 
-    Each tree is also applied to the rank's rows: it is added to `rows.scores` or, if the leaves are
-    to be refitted first, each row's leaf is written to `rows.leaves`.
+    Each tree is also added to `rows.scores`, and to the `eval_scores`. If there are
+    `quantile_leaves`, one for each fold, they refit its leaves first.
     """
 
     def __init__(
@@ -42,55 +60,73 @@ class TreeGrower:
         layout: BinLayout,
         bins: BinnedMatrix,
         workspace: Workspace,
+        quantile_leaves: Sequence[QuantileLeaves],
+        eval_scores: Sequence[EvalScores],
         device: Device,
         collective: Collective,
     ) -> None:
         self._layout, self._bins, self._workspace = layout, bins, workspace
+        self._quantile_leaves, self._eval_scores = quantile_leaves, eval_scores
         self._device, self._collective = device, collective
-        # An allreduce over sockets must wait for the device, so then nothing can be recorded.
-        self._sums_on_host = collective.size > 1 and not collective.on_stream
+        self._edges = device.asarray(layout.edges) if eval_scores else None
+        self._sums_on_host = collective.sums_on_host
         self._steps_per_poll = 1 if self._sums_on_host else _STEPS_PER_POLL[device.kind]
-        # For each node of the last `Tree`, its index in the buffers, which list nodes as created.
-        self._buffer_indices = np.empty(0, np.int64)
+        self._state = np.zeros(1, STATE)
+        # The trees that were queued since `take_trees`: first those that have been read.
+        self._trees: list[Tree] = []
+        self._fetched: list[_Fetched] = []
         self._allocate(workspace.plan())
 
     def close(self) -> None:
-        if hasattr(self, "_engine"):  # It is gone if there was no memory for larger buffers.
-            self._engine.close()
+        if hasattr(self, "_tree_recorder"):  # It is gone if there was no memory for larger buffers.
+            self._stage_recorder.close()
+            self._tree_recorder.close()
 
-    def grow(self, fold: int, output: int, seed: int, learning_rate: float) -> Tree:
+    def queue_tree(self, fold: int, output: int, seed: int, learning_rate: float) -> None:
+        """Call it once for each fold and output, and then call `take_trees`."""
         self._workspace.switch_to(fold)
-        state = np.zeros(1, STATE)
-        state["fold"] = fold
-        state["output"], state["seed"], state["learning_rate"] = output, seed, learning_rate
-        self._engine.begin(state)
-        if self._capacity.has_fixed_steps:
-            self._replay(self._whole_tree)
-            return self._read_tree(self._capacity.n_nodes)
+        state, capacity = self._state[0], self._capacity
+        state["fold"], state["output"] = fold, output
+        state["seed"], state["learning_rate"] = seed, learning_rate
+        self._engine.begin(self._state)
+        n_nodes = capacity.n_nodes
+        if not capacity.has_fixed_steps:
+            n_nodes = self._run_steps()
+            if capacity.can_grow and n_nodes >= 2 * capacity.max_leaves - 1:
+                self._enlarge_buffers()
+                self.queue_tree(fold, output, seed, learning_rate)  # No score has been changed yet.
+                return
+            # Rounded up, so that a few recordings serve trees of all sizes.
+            n_nodes = min(1 << n_nodes.bit_length(), capacity.n_nodes)
+        refitter = self._quantile_leaves[fold] if self._quantile_leaves else None
+        self._tree_recorder.replay(self._finish_tree, n_nodes, refitter)
+        self._fetch_tree(n_nodes)
 
-        self._replay(self._top_levels)
-        while self._fetch_state()["n_builds"]:
-            self._replay(self._more_steps)
-        if self._has_filled_buffers():
-            self._enlarge_buffers()
-            return self.grow(fold, output, seed, learning_rate)  # No score has been changed yet.
-        self._replay(self._leaves)
-        n_nodes = self._fetch_state()["n_nodes"]
-        self._allreduce(self._buffers.counts[:n_nodes])
-        return self._read_tree(n_nodes)
-
-    def find_leaves(self) -> Array:
-        """Each row's node in the last `Tree`, as int32 [row], if the leaves are to be refitted."""
-        node_at = np.zeros(self._buffer_indices.max() + 1, np.int32)
-        node_at[self._buffer_indices] = np.arange(len(self._buffer_indices))
-        return self._device.asarray(node_at)[self._workspace.rows.leaves]
+    def take_trees(self) -> tuple[Tree, ...]:
+        """Wait for all that the device has been given, and return the trees that were queued."""
+        self._read_fetched()
+        trees, self._trees = tuple(self._trees), []
+        return trees
 
     # These methods queue work. A `width` is the most histograms that the step can have to build.
+
+    def _finish_tree(self, n_nodes: int, refitter: QuantileLeaves | None) -> None:
+        """All of a tree that needs no decision by the host: with fixed steps, the whole of it."""
+        buffers, device = self._buffers, self._device
+        self._replay(self._whole_tree if self._capacity.has_fixed_steps else self._leaves)
+        self._flush()
+        self._collective.allreduce(buffers.counts[:n_nodes])
+        if refitter:
+            refitter.refit(buffers, n_nodes, self._workspace.rows.leaves)
+        if self._eval_scores:
+            nodes = buffers.nodes[:n_nodes]
+            branches = device.list_branches(buffers.state, nodes, buffers.features, self._edges)
+            for scores in self._eval_scores:
+                scores.add_grown_tree(buffers, branches)
 
     def _whole_tree(self) -> None:
         self._top_levels()
         self._leaves()
-        self._allreduce(self._buffers.counts)
 
     def _top_levels(self) -> None:
         """The root, and then a step for each level that is sure to fit one batch."""
@@ -139,25 +175,31 @@ class TreeGrower:
 
     def _allreduce(self, array: Array) -> None:
         if self._sums_on_host:
-            self._engine.wait()
+            self._flush()
         self._collective.allreduce(array)
 
-    def _replay(self, queue_work: Callable[[], None]) -> None:
-        """Queue what one of the methods above queues, from a recording where that is possible."""
-        if self._sums_on_host:
-            queue_work()
+    def _flush(self) -> None:
+        """Put the stages so far before the device's other work, as a GPU's stream does anyway."""
+        if self._device.kind == "cpu":
+            self._engine.wait()
+
+    def _replay(self, queue_stages: Callable[[], None]) -> None:
+        self._stage_recorder.replay(queue_stages)
+
+    def _fetch_tree(self, n_nodes: int) -> None:
+        buffers, fetch = self._buffers, self._device.fetch
+        fetched = _Fetched(
+            fetch(buffers.state),
+            fetch(buffers.nodes[:n_nodes]),
+            fetch(buffers.counts[:n_nodes]),
+            fetch(buffers.category_sets[:n_nodes]),
+        )
+        if self._device.kind == "cpu":  # These are no copies, so the next tree would change them.
+            self._trees.append(self._read_tree(*fetched))
             return
-        collective, name = self._collective, queue_work.__name__
-        calls, sent = collective.calls, collective.bytes
-        if name in self._traffic:
-            self._engine.replay(queue_work)
-            # A recorded allreduce bypasses the collective's counters, which the report shows.
-            more_calls, more_sent = self._traffic[name]
-            collective.calls, collective.bytes = calls + more_calls, sent + more_sent
-        else:
-            # The first time, kernels compile and connections open, which a recording forbids.
-            queue_work()
-            self._traffic[name] = collective.calls - calls, collective.bytes - sent
+        self._fetched.append(fetched)
+        if len(self._fetched) * sum(array.nbytes for array in fetched) > _MOST_FETCHED_BYTES:
+            self._read_fetched()
 
     # The buffers start small, and are replaced when a tree fills them.
 
@@ -165,42 +207,41 @@ class TreeGrower:
         self._capacity = capacity
         rows, self._buffers = self._workspace.allocate(capacity)
         self._engine = self._device.make_engine(self._bins, rows, self._buffers)
-        # For each method that `_replay` has run: its allreduces, and their bytes.
-        self._traffic: dict[str, tuple[int, int]] = {}
-
-    def _has_filled_buffers(self) -> bool:
-        capacity = self._capacity
-        return capacity.can_grow and self._fetch_state()["n_nodes"] >= 2 * capacity.max_leaves - 1
+        self._stage_recorder = RankRecorder(self._engine, self._collective)
+        self._tree_recorder = RankRecorder(self._device.make_recorder(), self._collective)
 
     def _enlarge_buffers(self) -> None:
         """The old ones are freed first, so that the two never take memory together."""
         capacity = self._workspace.plan(outgrown=self._capacity)
-        self._engine.close()
-        del self._engine, self._buffers
+        self.close()
+        del self._engine, self._buffers, self._stage_recorder, self._tree_recorder
         check_memory(self._workspace.count_bytes(capacity), self._device)
         self._allocate(capacity)
 
     # These methods wait for the device, and read from it.
 
-    def _wait(self) -> None:
-        if self._collective.on_stream:
-            self._collective.wait()  # Unlike the engine's wait, this one ends if a peer is lost.
-        else:
-            self._engine.wait()
+    def _run_steps(self) -> int:
+        """Run steps until no node is left to split, and return the number of nodes."""
+        self._replay(self._top_levels)
+        while (state := self._fetch_state())["n_builds"]:
+            self._replay(self._more_steps)
+        return int(state["n_nodes"])
 
     def _fetch_state(self) -> np.void:
-        state = self._engine.fetch(self._buffers.state, 1)
-        self._wait()
+        self._flush()
+        state = self._device.fetch(self._buffers.state)
+        wait_for_device(self._device, self._collective)
         return state[0]
 
-    def _read_tree(self, n_nodes: int) -> Tree:
-        buffers, fetch = self._buffers, self._engine.fetch
-        state = fetch(buffers.state, 1)
-        nodes, counts, category_sets = (
-            fetch(array, n_nodes)
-            for array in (buffers.nodes, buffers.counts, buffers.category_sets)
-        )
-        self._wait()
+    def _read_fetched(self) -> None:
+        wait_for_device(self._device, self._collective)
+        self._trees += [self._read_tree(*fetched) for fetched in self._fetched]
+        self._fetched.clear()
+
+    def _read_tree(
+        self, state: np.ndarray, nodes: np.ndarray, counts: np.ndarray, category_sets: np.ndarray
+    ) -> Tree:
+        assert state[0]["n_nodes"] <= len(nodes), "a node was split after the last step"
         if n_overflowed := state[0]["overflowed"]:
             raise ValueError(
                 f"{n_overflowed:,} gradients or hessians are NaN, or too large for a "
@@ -208,7 +249,7 @@ class TreeGrower:
             )
         # Breadth-first order hides how the nodes were batched, which varies with the device.
         indices = np.empty(len(nodes), np.int64)
-        self._buffer_indices = indices = indices[: order_breadth_first(state, nodes, indices)]
+        indices = indices[: order_breadth_first(state, nodes, indices)]
         if len(indices) >= 2 * MAX_LEAVES - 1:
             raise ValueError(
                 f"A tree reached the limit of {MAX_LEAVES:,} leaves. "
@@ -217,6 +258,11 @@ class TreeGrower:
         features, edges = self._layout.features, self._layout.edges
         arrays = {name: np.empty(len(indices), dtype) for name, dtype in _TREE_DTYPES.items()}
         fill_tree_arrays(state, nodes, counts, features, edges, indices, (*arrays.values(),))
+        if not abs(arrays["value"]).max() < _MOST_LEAF_VALUE:
+            raise ValueError(
+                f"A tree adds more than {_MOST_LEAF_VALUE} to a score. "
+                "Lower learning_rate, or scale the target down."
+            )
         categories = {}
         if category_sets.size:
             categories = _read_categories(arrays["feature"], indices, category_sets, features)

@@ -38,8 +38,32 @@ class Device(Protocol):
     def asarray(self, array: Array) -> Array:
         """Return an array of either device as one of this device, copying only if needed."""
 
+    def fetch(self, array: Array) -> np.ndarray:
+        """Queue a contiguous array's copy to the host, which is valid after the next wait.
+
+        On a CPU it is the array itself.
+        """
+
+    def wait(self) -> None:
+        """Return when the work of all earlier calls is done."""
+
+    def make_recorder(self) -> "Recorder":
+        """Return a recorder for work that consists of this device's methods and of `xp`'s."""
+
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Apply a function to each item: on all threads of a CPU, or one by one for a GPU."""
+
+    def find_largest(self, values: Array, largest: Array) -> None:
+        """Write to `largest`, int64 [line], the highest `sums.magnitude_bits` in each line.
+
+        `values` is float64 [line, row].
+        """
+
+    def sum_in_units(self, values: Array, largest: Array, bits_per_row: int, totals: Array) -> None:
+        """Write to `totals`, int64 [line, 2], each line's sums of `sums.in_units`.
+
+        `largest` is from `find_largest`. A line gets zeros if that is not finite.
+        """
 
     def exp(self, values: Array) -> Array:
         """Return `portable_math.exp` of each value, as a new float64 array."""
@@ -110,6 +134,32 @@ class Device(Protocol):
         """Write each sorted run's smallest distinct keys to `found`, int64 [run, key].
 
         It writes as many as fit, and leaves the rest of `found` as it was.
+        """
+
+    def sum_by_digit(
+        self,
+        keys: Array,
+        groups: Array,
+        weights: Array,
+        intervals: Array,
+        shift: int,
+        counts: Array,
+    ) -> int:
+        """The first half of a pass of `selection`: overwrite `counts`, int64 [group, digit].
+
+        keys, groups  int64 and int32 [key]
+        weights       int64 [key], or empty if each key weighs 1
+        intervals     as in `choose_digits`
+
+        It returns how many keys later passes need, having moved those to the front of all three.
+        """
+
+    def choose_digits(self, counts: Array, level: int, shift: int, intervals: Array) -> None:
+        """The second half: narrow the groups' `intervals`, given all ranks' `counts`.
+
+        `intervals`, int64 [2, group], has each one's lowest key, and the weight that is wanted from
+        there on. If that is 0, as at first, it follows from the `level`, which is in
+        `selection.LEVEL_UNITS`. A group without keys gets the key of NaN.
         """
 
     def bin_block(
@@ -185,11 +235,68 @@ class Device(Protocol):
     def make_engine(self, bins: Any, rows: Any, buffers: Any) -> "Engine":
         """Return an engine for a `layout.BinnedMatrix`, `RowBuffers` and `TreeBuffers`."""
 
+    # These methods work on the tree that an engine has just grown. `states`, `nodes`, `features`
+    # and `category_sets` are its `layout.TreeBuffers`', and `leaves` is its `RowBuffers`'.
 
-class Engine(Protocol):
+    def write_residuals(
+        self,
+        states: Array,
+        nodes: Array,
+        leaves: Array,
+        target: Array,
+        scores: Array,
+        rows: Array,
+        keys: Array,
+        groups: Array,
+    ) -> None:
+        """Write the sort key of some rows' residuals, and `refit.group_of` their leaves.
+
+        target, scores  float64 [output, row], of the tree's fold
+        rows            int32 [key], or empty for the first `len(keys)` rows
+        keys, groups    int64 and int32 [key]
+        """
+
+    def refit_leaves(
+        self,
+        states: Array,
+        nodes: Array,
+        features: Array,
+        quantiles: Array,
+        max_step: float,
+        leaves: Array,
+        scores: Array,
+    ) -> None:
+        """Call `refit.set_values`, and add the leaves' new values to the fold's `scores`."""
+
+    def list_branches(self, states: Array, nodes: Array, features: Array, edges: Array) -> Array:
+        """Return the tree as `eval_rows.BRANCH` [node]. `edges` is as in `bin_block`."""
+
+    def add_grown_tree(
+        self, states: Array, branches: Array, category_sets: Array, rows: Any, scores: Array
+    ) -> None:
+        """Add the tree to the raw scores of `eval_rows.EvalRows`: float64 [fold, output, row]."""
+
+
+class Recorder(Protocol):
+    """Queues the same work again and again, at little cost: on a GPU, as a CUDA graph."""
+
+    def replay(self, queue_work: Callable[[], None]) -> None:
+        """Queue the work that `queue_work` queues, perhaps from a recording of an earlier call.
+
+        The function must queue the same work each time, and must neither wait for the device nor
+        copy to or from the host. An array that it makes and keeps is filled anew by each replay,
+        and holds its values until this recorder is next used.
+        """
+
+    def close(self) -> None:
+        """Destroy the recordings. NCCL cannot free a communicator while one of them uses it."""
+
+
+class Engine(Recorder, Protocol):
     """A queue of the stages that grow a tree, which behaves as a CUDA stream does.
 
     Stages run in the order in which they were queued, but need not have run until `wait` returns.
+    Only on a GPU are they in order with the device's other work, and with the next `begin`.
     """
 
     def begin(self, state: np.ndarray) -> None:
@@ -198,23 +305,8 @@ class Engine(Protocol):
     def run(self, stage: Any, width: int = 0) -> None:
         """Queue a `layout.Stage`, for a step that builds at most `width` histograms."""
 
-    def replay(self, queue_work: Callable[[], None]) -> None:
-        """Queue the work that `queue_work` queues, from a recording that the first call makes.
-
-        The function must queue the same work each time, and must never wait for the device.
-        """
-
-    def fetch(self, array: Array, length: int) -> np.ndarray:
-        """Return `array[:length]` on the host, for an array of `TreeBuffers`.
-
-        The result is valid only after the next `wait`, and only until more work is queued.
-        """
-
     def wait(self) -> None:
         """Return when all queued work is done."""
-
-    def close(self) -> None:
-        """Destroy the recordings. NCCL cannot free a communicator while one of them uses it."""
 
 
 def is_on_gpu(array: object) -> bool:

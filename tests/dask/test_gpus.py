@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,6 +26,7 @@ from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.connections import open_collective
 from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import choose_device
+from gpugbm.training.evaluation import Evaluation
 from gpugbm.training.round_grower import RoundGrower
 from tests import real_data, standins
 from tests.dask import scripts
@@ -368,7 +370,7 @@ def test_every_feature_over_nccl(client, name):
     assert assert_matches_a_local_fit(name, device="cuda", timeout=120).report_.transport == "nccl"
 
 
-def test_with_nccl_the_host_still_waits_once_a_tree(client):
+def test_with_nccl_the_host_still_waits_once_a_round(client):
     """Each rank counts on its own thread, as no callback holds the ranks at the same point."""
     pytest.importorskip("softgpu")
 
@@ -377,26 +379,36 @@ def test_with_nccl_the_host_still_waits_once_a_tree(client):
 
         from gpugbm.cluster.nccl import NcclCollective
 
-        def counted(self, index, learning_rate):
-            if index < TINY["n_estimators"] - 1:
-                return grow(self, index, learning_rate)
-            RoundGrower.grow, wait = grow, NcclCollective.wait
-            spy = mock.patch.object(NcclCollective, "wait", autospec=True, side_effect=wait)
-            with spy as polled, softgpu.profile() as counts:
-                trees = grow(self, index, learning_rate)
-            dask_worker.counted = counts.host | {"polls": polled.call_count}
-            return trees
+        queue, read, wait = RoundGrower.queue_round, Evaluation.read_metrics, NcclCollective.wait
+        stack = ExitStack()
 
-        grow, RoundGrower.grow = RoundGrower.grow, counted
+        def start(self, index, learning_rate):
+            if index == TINY["n_estimators"] - 1:
+                RoundGrower.queue_round, Evaluation.read_metrics = queue, stop
+                spy = mock.patch.object(NcclCollective, "wait", autospec=True, side_effect=wait)
+                dask_worker.counted = [*map(stack.enter_context, (spy, softgpu.profile()))]
+            queue(self, index, learning_rate)
+
+        def stop(self):
+            Evaluation.read_metrics = read
+            with stack:
+                return read(self)
+
+        RoundGrower.queue_round = start
+
+    def read_counts(dask_worker):
+        polled, counts = dask_worker.counted
+        return counts.host | {"polls": polled.call_count}
 
     client.run(count_the_last_round)
-    DaskGBMRegressor(**TINY, device="cuda").fit(*chunked(300, X, y))
-    first, second = client.run(lambda dask_worker: dask_worker.counted).values()
+    data = chunked(300, X, y)
+    DaskGBMRegressor(**TINY, device="cuda").fit(*data, eval_set=[data])
+    first, second = client.run(read_counts).values()
     for host in first, second:
         # The emulator's count includes the poll, unless the peer arrives in the middle of a query.
         assert host["polls"] == 1 and host["syncs"] <= 1
-        assert host["launches"] + host["graph_launches"] == 2
-        assert host["collectives"] == TINY["max_depth"] + 2
+        assert host["launches"] + host["graph_launches"] == 3
+        assert host["collectives"] == TINY["max_depth"] + 2 + 2  # the tree's, and the metric's
 
 
 def test_a_fit_grows_from_one_gpu_to_four_loses_one_and_is_drained_to_two():

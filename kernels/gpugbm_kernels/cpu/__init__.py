@@ -4,6 +4,7 @@ Each method is a function in the module named after its job. One that uses sever
 pool as its first argument, and the device is that pool.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
@@ -13,16 +14,30 @@ from gpugbm_kernels.cpu import (
     binning,
     elementwise,
     engine,
+    eval_rows,
     gradients,
     hashes,
     predict,
     quantiles,
     ranking,
+    refit,
+    selection,
     shap,
+    sums,
 )
 from gpugbm_kernels.cpu.host_memory import cap_threads, free_memory
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.device import to_host
+
+
+class _Unrecorded:
+    """Implements `gpugbm_kernels.device.Recorder`. A CPU has no launches to save."""
+
+    def replay(self, queue_work: Callable[[], None]) -> None:
+        queue_work()
+
+    def close(self) -> None:
+        pass
 
 
 class CpuDevice(Threads):
@@ -43,7 +58,16 @@ class CpuDevice(Threads):
             free = min(free, max(0, self.memory_limit - psutil.Process().memory_info().rss))
         return None if n_bytes <= free else free
 
+    def fetch(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def wait(self) -> None:
+        pass
+
     asarray = staticmethod(to_host)
+    make_recorder = _Unrecorded
+    find_largest = staticmethod(sums.find_largest)
+    sum_in_units = staticmethod(sums.sum_in_units)
     exp = staticmethod(elementwise.exp)
     log = staticmethod(elementwise.log)
     add_leaf_values = predict.add_leaf_values
@@ -55,6 +79,8 @@ class CpuDevice(Threads):
     sort_runs = quantiles.sort_runs
     search_runs = quantiles.search_runs
     list_distinct = staticmethod(quantiles.list_distinct)
+    sum_by_digit = selection.sum_by_digit
+    choose_digits = staticmethod(selection.choose_digits)
     bin_block = staticmethod(binning.bin_block)
     bin_values = staticmethod(binning.bin_values)
     mix_row_hashes = hashes.mix_row_hashes
@@ -65,3 +91,7 @@ class CpuDevice(Threads):
     sample_rows = gradients.sample_rows
     count_slices_and_chunks = engine.count_slices_and_chunks
     make_engine = engine.make_engine
+    write_residuals = refit.write_residuals
+    refit_leaves = refit.refit_leaves
+    list_branches = staticmethod(eval_rows.list_branches)
+    add_grown_tree = eval_rows.add_grown_tree

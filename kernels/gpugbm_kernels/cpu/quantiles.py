@@ -1,6 +1,6 @@
-"""Sorted runs of keys, from which cuts and leaf quantiles are read. See `Device`.
+"""Sorted runs of keys, from which cuts are read. See `Device`.
 
-A *run* is the keys of one column, or of one leaf. Many runs lie end to end in one array.
+A *run* is the keys of one column. Many runs lie end to end in one array.
 """
 
 import numpy as np

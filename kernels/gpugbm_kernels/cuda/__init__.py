@@ -15,13 +15,19 @@ from gpugbm_kernels.cuda import (
     binning,
     elementwise,
     engine,
+    eval_rows,
     gradients,
+    graphs,
     hashes,
     predict,
     quantiles,
     ranking,
+    refit,
+    selection,
     shap,
     stages,
+    sums,
+    transfers,
 )
 from gpugbm_kernels.device import Item, Result
 
@@ -97,8 +103,13 @@ class CudaDevice:
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return [function(item) for item in items]
 
-    wait_for_all_streams = staticmethod(engine.wait_for_all_streams)
+    wait_for_all_streams = staticmethod(graphs.wait_for_all_streams)
     asarray = staticmethod(cp.asarray)
+    fetch = staticmethod(transfers.fetch)
+    wait = staticmethod(transfers.wait)
+    make_recorder = graphs.GraphRecorder
+    find_largest = staticmethod(sums.find_largest)
+    sum_in_units = staticmethod(sums.sum_in_units)
     exp = staticmethod(elementwise.exp)
     log = staticmethod(elementwise.log)
     add_leaf_values = staticmethod(predict.add_leaf_values)
@@ -110,6 +121,8 @@ class CudaDevice:
     sort_runs = staticmethod(quantiles.sort_runs)
     search_runs = staticmethod(quantiles.search_runs)
     list_distinct = staticmethod(quantiles.list_distinct)
+    sum_by_digit = staticmethod(selection.sum_by_digit)
+    choose_digits = staticmethod(selection.choose_digits)
     bin_block = staticmethod(binning.bin_block)
     bin_values = staticmethod(binning.bin_values)
     mix_row_hashes = staticmethod(hashes.mix_row_hashes)
@@ -119,4 +132,8 @@ class CudaDevice:
     store_gradients = staticmethod(gradients.store_gradients)
     sample_rows = staticmethod(gradients.sample_rows)
     count_slices_and_chunks = staticmethod(stages.count_slices_and_chunks)
-    make_engine = staticmethod(engine.make_engine)
+    make_engine = engine.CudaEngine
+    write_residuals = staticmethod(refit.write_residuals)
+    refit_leaves = staticmethod(refit.refit_leaves)
+    list_branches = staticmethod(eval_rows.list_branches)
+    add_grown_tree = staticmethod(eval_rows.add_grown_tree)

@@ -10,6 +10,7 @@ import cupy as cp
 import numpy as np
 
 from gpugbm_kernels.caching import cached
+from gpugbm_kernels.cuda.launch_shapes import SHAPES, grid_to_fill
 from gpugbm_kernels.intrinsics import Function
 
 # Numba-CUDA 0.30 still refers to this name, which NumPy 2.5 dropped.
@@ -26,6 +27,7 @@ __all__ = [
     "kernel",
     "launch",
     "replaces",
+    "stride_grid",
     "view",
 ]
 
@@ -59,6 +61,11 @@ def replaces(original: Callable[..., Any]) -> Callable[[Function], Function]:
 def grid_for(n_threads: int) -> int:
     """How many thread blocks of `BLOCK_DIM` give at least `n_threads` threads."""
     return max(1, -(-n_threads // BLOCK_DIM))
+
+
+def stride_grid(n_items: int) -> int:
+    """As `grid_for`, for threads that stride over the items, so that filling the GPU is enough."""
+    return min(grid_for(n_items), grid_to_fill(SHAPES.row_blocks_per_sm))
 
 
 def view(argument: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Sorted runs of keys, from which cuts and leaf quantiles are read. See `Device`.
+"""Sorted runs of keys, from which cuts are read. See `Device`.
 
-A *run* is the keys of one column, or of one leaf. Many runs lie end to end in one array. In each
+A *run* is the keys of one column. Many runs lie end to end in one array. In each
 kernel, a thread writes one key, one search's result, or one run's distinct keys.
 """
 

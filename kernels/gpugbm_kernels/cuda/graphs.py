@@ -1,0 +1,96 @@
+"""Records work as CUDA graphs, each of which then takes the host a single launch."""
+
+import gc
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import cupy as cp
+
+_recording_locks: dict[int, threading.Lock] = {}
+
+
+def _recording_lock() -> threading.Lock:
+    """The current GPU's lock. Synchronising a GPU would spoil any thread's recording on it."""
+    return _recording_locks.setdefault(cp.cuda.runtime.getDevice(), threading.Lock())
+
+
+class _CollectorPause:
+    """While any thread is inside, Python collects no garbage. Its switch is process-wide."""
+
+    def __init__(self) -> None:
+        self._lock, self._n_inside, self._was_enabled = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_inside:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._n_inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._n_inside -= 1
+            if not self._n_inside and self._was_enabled:
+                gc.enable()
+
+
+_collector_pause = _CollectorPause()
+
+
+def wait_for_all_streams() -> None:
+    """Wait for all work on the current GPU, once no other thread is recording a graph on it."""
+    with _recording_lock():
+        cp.cuda.runtime.deviceSynchronize()
+
+
+class GraphRecorder:
+    """Implements `gpugbm_kernels.device.Recorder`, on the stream that is current when it is made.
+
+    A graph keeps the addresses of the temporary arrays that its work allocated, long after they
+    were freed. So they come from a pool that serves nothing else.
+    """
+
+    def __init__(self) -> None:
+        self._stream = cp.cuda.get_current_stream()
+        # The pool's memory is also held here, since a pool that runs short frees what seems unused.
+        allocate, blocks = cp.cuda.get_allocator(), []
+
+        def allocate_and_hold(n_bytes: int) -> Any:
+            blocks.append(allocate(n_bytes))
+            return blocks[-1]
+
+        self._pool, self._blocks = cp.cuda.MemoryPool(allocate_and_hold), blocks
+        self._graphs: dict[Callable[[], None], Any] = {}  # None for work that has run only once
+
+    def replay(self, queue_work: Callable[[], None]) -> None:
+        if self._stream.is_capturing():  # It becomes part of another recorder's graph.
+            queue_work()
+        elif queue_work not in self._graphs:
+            # The first time, kernels compile and connections open, which a recording forbids.
+            self._run(queue_work)
+            self._graphs[queue_work] = None
+        else:
+            if self._graphs[queue_work] is None:
+                # The garbage collector may free arrays, which RMM would do on the captured stream.
+                with _collector_pause, _recording_lock():
+                    self._graphs[queue_work] = self._record(queue_work)
+            self._graphs[queue_work].launch(self._stream)
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self._pool.free_all_blocks()
+        self._blocks.clear()
+
+    def _run(self, queue_work: Callable[[], None]) -> None:
+        with cp.cuda.using_allocator(self._pool.malloc):
+            queue_work()
+
+    def _record(self, queue_work: Callable[[], None]) -> Any:
+        self._stream.begin_capture()
+        try:
+            self._run(queue_work)
+        except BaseException:
+            self._stream.end_capture()
+            raise
+        return self._stream.end_capture()

@@ -1,0 +1,62 @@
+"""What a round and a fit may cost the host of a GPU, in counts that the emulator takes."""
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+
+from gpugbm import EvalSet, GBMClassifier, GBMRegressor, Quantile
+
+pytestmark = pytest.mark.gpu
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(600, 4)).astype(np.float32)
+y, WEIGHT = X[:, 0] + X[:, 1] * X[:, 2] + rng.normal(size=len(X)), rng.lognormal(size=len(X))
+# The first round compiles, the second records, and the third is the first like all later ones.
+TINY = {"n_estimators": 3, "max_depth": 3, "max_bin": 16}
+
+
+def count_the_last_round(model, target, **arguments):
+    """The host's waits and its launches. The fit must also be the CPU's, metrics included."""
+    profile, counted = pytest.importorskip("softgpu").profile(), []
+
+    def watch(event):
+        if event.round == model.n_estimators - 2:
+            counted.append(profile.__enter__())
+        elif counted:
+            profile.__exit__(None, None, None)
+
+    on_cpu = clone(model).set_params(device="cpu").fit(X, target, **arguments)
+    model.set_params(device="cuda", callbacks=[watch]).fit(X, target, **arguments)
+    assert model.booster_.fingerprint == on_cpu.booster_.fingerprint
+    assert getattr(model, "evals_result_", None) == getattr(on_cpu, "evals_result_", None)
+    host = counted[0].host
+    print(host)
+    return host["syncs"], host["launches"] + host["graph_launches"]
+
+
+def test_a_round_with_eval_sets_takes_one_wait_and_four_launches():
+    model = GBMClassifier(**TINY, subsample=0.8, eval_metric=["log_loss", "error_rate"])
+    eval_set = [(X, y > 0), EvalSet(X[:99], y[:99] > 0, sample_weight=WEIGHT[:99])]
+    waits, launches = count_the_last_round(model, y > 0, eval_set=eval_set)
+    assert waits == 1 and launches <= 4
+
+
+def test_a_class_adds_a_launch_but_no_wait():
+    classes = np.digitize(y, [-1, 0, 1])
+    model = GBMClassifier(**TINY, eval_metric=["log_loss", "accuracy"])
+    waits, launches = count_the_last_round(model, classes, eval_set=[(X, classes)])
+    assert waits == 1 and launches <= 2 + 4
+
+
+def test_quantile_leaves_and_held_out_rows_add_no_wait():
+    model = GBMRegressor(**TINY, objective=Quantile(0.8))
+    model.set_params(validation_fraction=0.2, early_stopping_rounds=5)
+    waits, launches = count_the_last_round(model, y, sample_weight=WEIGHT)
+    assert waits == 1 and launches <= 4
+
+
+def test_a_round_of_many_large_trees_is_read_in_parts(monkeypatch):
+    monkeypatch.setattr("gpugbm.training.tree_grower._MOST_FETCHED_BYTES", 3000)  # over one tree's
+    classes = np.digitize(y, [-1, 1])
+    waits, _ = count_the_last_round(GBMClassifier(**TINY), classes, eval_set=[(X, classes)])
+    assert waits == 2
