@@ -68,7 +68,10 @@ def wait_for_all_streams(device: Any) -> None:
 def check_request(request: str, n_jobs: int | None) -> None:
     """Check the `device` and `n_jobs` parameters, without looking for a GPU."""
     check_choice("device", request, ("auto", "cpu", "cuda"))
-    if n_jobs is not None and check_integer("n_jobs", n_jobs) == 0:
+    # The test for any kind of integer would add a tenth to the time for predicting a row.
+    if n_jobs is not None and type(n_jobs) is not int:
+        check_integer("n_jobs", n_jobs)
+    if n_jobs == 0:
         raise ValueError("n_jobs must not be 0; None or -1 uses all cores")
 
 

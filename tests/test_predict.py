@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from collections import defaultdict
@@ -9,7 +10,7 @@ import scipy.sparse
 import scipy.special
 
 from gpugbm.data.schema import Schema
-from gpugbm.data.tables.base import Table
+from gpugbm.data.tables.base import _STREAMED_CELLS, Table
 from gpugbm.data.tables.read import read_table
 from gpugbm.model import blocks
 from gpugbm_kernels.cpu import CpuDevice
@@ -229,6 +230,56 @@ def test_host_rows_stream_through_a_small_gpu(monkeypatch):
     with cupy.cuda.using_allocator(pool.malloc):
         predicted = booster.predict(X, device="cuda")
     assert 0 < pool.total_bytes() < X.nbytes / 5
+    np.testing.assert_array_equal(predicted, booster.predict(X, device="cpu"))
+
+
+@pytest.mark.gpu
+def test_the_trees_stay_uploaded_until_the_model_is_freed():
+    import cupy
+
+    softgpu, pool = pytest.importorskip("softgpu"), cupy.cuda.MemoryPool()
+    booster = random_booster(schema=coded_schema(), rounds=12)
+    X, calls = random_rows(coded_schema(), 3), ("predict", "apply", "predict_contributions")
+    with cupy.cuda.using_allocator(pool.malloc):
+        booster.predict_contributions(X, device="cuda")
+        for name, rounds in zip(calls, (None, (2, 9), (1, 3)), strict=True):
+            with cupy.cuda.Stream(non_blocking=True), softgpu.profile() as counted:
+                result = getattr(booster, name)(X, iteration_range=rounds, device="cuda")
+            assert counted.host["bytes_to_device"] <= X.nbytes + 16  # and the base and the mean
+            expected = getattr(booster, name)(X, iteration_range=rounds, device="cpu")
+            np.testing.assert_array_equal(result, expected)
+    assert pool.used_bytes() > 0
+    del booster
+    gc.collect()  # Numba's launches leave cycles.
+    assert pool.used_bytes() == 0
+
+
+@pytest.mark.gpu
+def test_a_dropped_models_memory_is_not_reused_while_another_stream_reads_it():
+    import cupy
+
+    booster, pool = random_booster(), cupy.cuda.MemoryPool()
+    X = random_rows(booster._model.schema, 40)
+    expected, rows = booster.predict(X), cupy.asarray(X)
+    with cupy.cuda.using_allocator(pool.malloc):
+        booster.predict(X, device="cuda")
+        with cupy.cuda.Stream(non_blocking=True) as other:
+            predicted = booster.predict(rows)
+        del booster
+        gc.collect()
+        overwritten = [cupy.zeros(64) for _ in range(pool.free_bytes() // 512)]
+        assert overwritten and not overwritten[-1].get().any()
+    np.testing.assert_array_equal(predicted.get(other), expected)
+
+
+@pytest.mark.gpu
+def test_a_block_of_wide_host_rows_fills_a_large_gpu():
+    booster = random_booster(schema=Schema(1000), rounds=33, depth=2)
+    X = random_rows(booster._model.schema, _STREAMED_CELLS // 1000).astype(np.float32)
+    with pytest.importorskip("softgpu").profile() as counted:
+        predicted = booster.predict(X, device="cuda")
+    [walks] = (counts for name, counts in counted.kernels if "add_dense" in name)
+    assert walks["launches"] == 1 and walks["threads"] >= 132 * 256  # a block per multiprocessor
     np.testing.assert_array_equal(predicted, booster.predict(X, device="cpu"))
 
 

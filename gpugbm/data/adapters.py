@@ -143,7 +143,7 @@ class PandasAdapter(Adapter):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.n_rows, self.n_columns = frame.shape
-        self.names = _names(frame.columns.tolist())
+        self.names = column_names(frame.columns.tolist())
         dtypes = list(frame.dtypes)
         self.float_sizes = _float_sizes(dtypes)
         self._sparse = {
@@ -195,7 +195,7 @@ class CudfAdapter(Adapter):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.n_rows, self.n_columns = frame.shape
-        self.names = _names(frame.columns.tolist())
+        self.names = column_names(frame.columns.tolist())
         # Not `frame.dtypes`, which refuses decimals under `cudf.pandas`.
         self._series = [frame[label] for label in frame.columns]
         self._has_nulls = np.array([series.has_nulls for series in self._series], bool)
@@ -221,7 +221,7 @@ class ArrowAdapter(Adapter):
     def __init__(self, table: Any) -> None:
         self._columns = table.columns
         self.n_rows, self.n_columns = table.shape
-        self.names = _names(table.column_names)
+        self.names = column_names(table.column_names)
         self.float_sizes = _float_sizes(list(map(numpy_dtype, table.schema.types)))
 
     def column(self, position: int) -> Column:
@@ -242,7 +242,7 @@ class PolarsAdapter(Adapter):
 
     def __init__(self, frame: nw.DataFrame[Any]) -> None:
         self.n_rows, self.n_columns = frame.shape
-        self.names = _names(frame.columns)
+        self.names = column_names(frame.columns)
         if "" in frame.columns:  # on selection Polars would invent a name, which may be taken
             frame = frame.rename({"": nw.generate_temporary_column_name(8, frame.columns)})
         self._frame = frame
@@ -361,7 +361,7 @@ def _check_shape(shape: tuple[int, ...], X: object) -> None:
         )
 
 
-def _names(labels: list[Any]) -> tuple[str, ...] | None:
+def column_names(labels: list[Any]) -> tuple[str, ...] | None:
     """The labels as text, or None for the 0, 1, 2, ... that pandas gives to unnamed columns."""
     return None if labels == list(range(len(labels))) else tuple(map(str, labels))
 

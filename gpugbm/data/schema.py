@@ -81,8 +81,15 @@ class Schema:
     @cached_property
     def has_only_numbers(self) -> bool:
         """Whether no column holds text or times. Some of the numbers may be categories."""
-        kinds = map(self.kind, (*self.categories, *self.kinds))
-        return all(kind in ("number", "empty") for kind in kinds)
+        return not self.text_columns and not self.has_times
+
+    @cached_property
+    def has_times(self) -> bool:
+        return any(kind != "empty" for kind in self.kinds.values())
+
+    @cached_property
+    def text_columns(self) -> frozenset[int]:
+        return frozenset(column for column in self.categories if self.kind(column) == "text")
 
     @cached_property
     def codes(self) -> dict[int, dict[Category, int]]:

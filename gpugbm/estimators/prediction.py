@@ -11,7 +11,7 @@ import numpy as np
 from gpugbm.data.arrays import module_of
 from gpugbm.model import prediction
 from gpugbm.model.model import Model
-from gpugbm_kernels.device import Array, is_on_gpu, to_host
+from gpugbm_kernels.device import Array, to_host
 
 # A picklable function of (X, *, base_margin, device, n_jobs), with the model already bound.
 Predict = Callable[..., Array]
@@ -50,7 +50,12 @@ def predict_proba(model: Model, X: Any, **options: Any) -> Array:
 
 def as_probabilities(predicted: Array) -> Array:
     """A classifier's predictions as [row, class]. Two classes have one output, but two columns."""
-    return predicted if predicted.ndim > 1 else np.stack([1 - predicted, predicted], axis=1)
+    if predicted.ndim > 1:
+        return predicted
+    if len(predicted) == 1 and type(predicted) is np.ndarray:
+        second = predicted.item()  # Stacking would take as long as predicting the row did.
+        return np.array([[1 - second, second]])
+    return np.stack([1 - predicted, predicted], axis=1)
 
 
 def predict_label(model: Model, X: Any, *, as_codes: bool = False, **options: Any) -> Array:
@@ -62,7 +67,9 @@ def predict_label(model: Model, X: Any, *, as_codes: bool = False, **options: An
     if as_codes:
         return codes
     assert model.classes is not None
-    if is_on_gpu(codes) and model.classes.dtype.kind in "biuf":
+    if type(codes) is np.ndarray:
+        return model.classes[codes]
+    if model.classes.dtype.kind in "biuf":  # A GPU can hold these.
         return module_of(codes).asarray(model.classes)[codes]
     return model.classes[to_host(codes)]
 

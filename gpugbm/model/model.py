@@ -12,9 +12,11 @@ import numpy as np
 
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Mismatch
-from gpugbm.model import class_labels, forest, shap_paths
+from gpugbm.model import class_labels, forest, scan_tables, shap_paths
+from gpugbm.model.gpu_copies import GpuCopies
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm.objectives.links import Link
+from gpugbm_kernels.cpu.scan import ScanForest
 from gpugbm_kernels.predict import Forest
 
 
@@ -46,6 +48,8 @@ class Model:
         A classifier's labels, in the order of its probabilities.
     best_iteration : int or None
         The last round that predictions use, counted from 0; None without early stopping.
+    gpu_copies : GpuCopies
+        The packed forms that have been uploaded.
     """
 
     def __init__(
@@ -68,10 +72,11 @@ class Model:
         if self.classes is not None:
             self.classes.flags.writeable = False
         self.best_iteration = None if best_iteration is None else int(best_iteration)
+        self.gpu_copies = GpuCopies()
         self._tree_list = _TreeList(None, tuple(trees))
         self._n_trees = len(self._tree_list.trees)
 
-    @property
+    @cached_property
     def n_outputs(self) -> int:
         return len(self.base_score)
 
@@ -79,7 +84,7 @@ class Model:
     def n_rounds(self) -> int:
         return self._n_trees // self.n_outputs
 
-    @property
+    @cached_property
     def n_used_rounds(self) -> int:
         """The rounds that predictions use. Early stopping leaves some after the best unused."""
         return self.n_rounds if self.best_iteration is None else self.best_iteration + 1
@@ -132,6 +137,14 @@ class Model:
     @cached_property
     def sparse_forest(self) -> Forest:
         return forest.pack(self.trees, sparse=True)
+
+    @cached_property
+    def dense_scan_forest(self) -> ScanForest:
+        return scan_tables.tabulate(self.dense_forest)
+
+    @cached_property
+    def sparse_scan_forest(self) -> ScanForest:
+        return scan_tables.tabulate(self.sparse_forest)
 
     @cached_property
     def shap_tables(self) -> shap_paths.ShapTables:

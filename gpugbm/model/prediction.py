@@ -2,16 +2,19 @@
 
 Each function reads `X` under the model's schema, picks a device, and works through the rows a block
 at a time, so only the result has to fit in memory. `Booster` documents the arguments.
+
+Predictions for a few rows take the shorter way of `few_rows.py`.
 """
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
-from gpugbm.backend import select_device
+from gpugbm.backend import check_request, select_device
 from gpugbm.checks import check_flag
 from gpugbm.data.arrays import array_module
 from gpugbm.data.blocks import ALL
@@ -19,10 +22,11 @@ from gpugbm.data.cudf_interop import is_proxy
 from gpugbm.data.per_row import read_margin
 from gpugbm.data.tables.base import Table
 from gpugbm.data.tables.read import read_table
-from gpugbm.model import blocks, forest
+from gpugbm.model import blocks, few_rows, forest, scan_tables
 from gpugbm.model.model import Model
 from gpugbm.notices import warn
-from gpugbm.objectives.links import IDENTITY
+from gpugbm.objectives.links import IDENTITY, Link
+from gpugbm_kernels.cpu.scan import ScanForest
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.predict import Forest
 
@@ -44,13 +48,18 @@ _UNEXPECTED_MARGIN = (
 def predict(model: Model, X: Any, *, raw: bool = False, **options: Any) -> Array:
     """Predictions on the target's scale, or raw scores: float64 [row] or [row, output]."""
     link = IDENTITY if check_flag("raw", raw) else model.link
-    result = _map_scores(model, link.inverse, (model.n_outputs,), np.float64, X, **options)
+    result = _predict_if_few(model, link, X, **options)
+    if result is None:
+        result = _map_scores(model, link.inverse, (model.n_outputs,), np.float64, X, **options)
     return result[:, 0] if model.n_outputs == 1 else result
 
 
 def predict_class_codes(model: Model, X: Any, **options: Any) -> Array:
     """The position in `model.classes` of each row's most likely class."""
-    return _map_scores(model, _most_likely_class, (), np.intp, X, **options)
+    scores = _predict_if_few(model, IDENTITY, X, **options)
+    if scores is None:
+        return _map_scores(model, _most_likely_class, (), np.intp, X, **options)
+    return _most_likely_class(scores.T).astype(np.intp)
 
 
 def predict_contributions(
@@ -68,12 +77,13 @@ def predict_contributions(
     shape = (model.n_outputs, model.schema.n_features + 1)
     # TreeSHAP visits every node for every row, and a visit costs about as much as a walk.
     n_walks = sum(len(tree.feature) for tree in model.trees[trees])
-    with _choose_device(device, n_jobs, table, n_walks) as chosen:
+    with _choose_device(device, n_jobs, table, n_walks) as chosen, ExitStack() as uploads:
         expected = np.zeros((model.n_outputs, 1))
-        if packed := _forest_on(chosen, model, trees, sparse=False):
+        if packed := uploads.enter_context(_forest_on(chosen, model, trees, sparse=False)):
             paths, stack_shape, means = model.shap_tables
             n_walks *= stack_shape[1]  # A deep tree's nodes are visited once per quadrature point.
-            paths = forest.to_device(paths._replace(trees=paths.trees[trees]), chosen)
+            paths = uploads.enter_context(model.gpu_copies.on(chosen, paths))
+            paths = paths._replace(trees=paths.trees[trees])
             expected[:, 0] = list(map(math.fsum, means[trees].reshape(-1, model.n_outputs).T))
 
         def explain_block(rows: slice) -> Array:
@@ -99,8 +109,10 @@ def find_leaves(
     """The node at which each row ends in each tree: int32 [row, tree]."""
     table, trees = read_table(X, model.schema), tree_range(model, iteration_range)
     n_trees = trees.stop - trees.start
-    with _choose_device(device, n_jobs, table, n_trees) as chosen:
-        packed = _forest_on(chosen, model, trees, sparse=table.is_sparse)
+    with (
+        _choose_device(device, n_jobs, table, n_trees) as chosen,
+        _forest_on(chosen, model, trees, sparse=table.is_sparse) as packed,
+    ):
 
         def find_in_block(rows: slice) -> Array:
             leaves = chosen.xp.empty((n_trees, rows.stop - rows.start), np.int32)
@@ -139,6 +151,27 @@ def margin_warning(model: Model, has_margin: bool) -> str | None:
     return _UNEXPECTED_MARGIN if model.base_score.any() else None
 
 
+def _predict_if_few(
+    model: Model,
+    link: Link,
+    X: Any,
+    *,
+    base_margin: Any = None,
+    iteration_range: Any = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+) -> np.ndarray | None:
+    """float64 [row, output], or None if X needs a table. The checks are those of a batch."""
+    found = few_rows.read(model, X) if base_margin is None and device != "cuda" else None
+    if found is None:
+        return None
+    trees = tree_range(model, iteration_range)
+    if text := margin_warning(model, has_margin=False):
+        warn(text)
+    check_request(device, n_jobs)
+    return few_rows.predict(model, *found, trees, link)
+
+
 def _map_scores(
     model: Model,
     finish: Callable[[Array, Device], Array],
@@ -158,20 +191,33 @@ def _map_scores(
     table, trees = read_table(X, model.schema), tree_range(model, iteration_range)
     initial_scores = _initial_scores(model, base_margin, X, table)
     n_trees = trees.stop - trees.start
-    with _choose_device(device, n_jobs, table, n_trees) as chosen:
-        packed = _forest_on(chosen, model, trees, sparse=table.is_sparse)
+    with (
+        _choose_device(device, n_jobs, table, n_trees) as chosen,
+        _forest_on(chosen, model, trees, sparse=table.is_sparse) as packed,
+    ):
 
         def predict_block(rows: slice) -> Array:
             scores = chosen.xp.empty((model.n_outputs, rows.stop - rows.start))
             scores[...] = chosen.asarray(initial_scores(rows))
             if packed:
-                chosen.add_leaf_values(packed, blocks.read_rows(table, rows, chosen), scores, 0)
+                form = _for_block(model, packed, trees, table, scores.shape[1], chosen)
+                chosen.add_leaf_values(form, blocks.read_rows(table, rows, chosen), scores, 0)
             return finish(scores, chosen)
 
         return _join_blocks(model, predict_block, X, table, shape, dtype, n_trees, chosen)
 
 
-def _most_likely_class(scores: Array, device: Device) -> Array:
+def _for_block(
+    model: Model, packed: Forest, trees: slice, table: Table, n_rows: int, device: Device
+) -> Forest | ScanForest:
+    """The packed trees, or the same ones in the form for a scan if that is quicker."""
+    if device.kind != "cpu" or n_rows < scan_tables.LEAST_ROWS:
+        return packed
+    tables = model.sparse_scan_forest if table.is_sparse else model.dense_scan_forest
+    return scan_tables.quicker_form(packed, tables, trees, n_rows, table.dtype.itemsize)
+
+
+def _most_likely_class(scores: Array, device: Device | None = None) -> Array:
     return scores.argmax(axis=0) if len(scores) > 1 else scores[0] > 0
 
 
@@ -217,12 +263,18 @@ def _join_blocks(
     return result
 
 
-def _forest_on(device: Device, model: Model, trees: slice, *, sparse: bool) -> Forest | None:
+@contextmanager
+def _forest_on(
+    device: Device, model: Model, trees: slice, *, sparse: bool
+) -> Iterator[Forest | None]:
     """Some of the model's trees, packed and on the device; None if the model has no trees."""
     if not model.trees:
-        return None
-    packed = model.sparse_forest if sparse else model.dense_forest
-    return forest.to_device(forest.select_trees(packed, trees), device)
+        yield None
+        return
+    with model.gpu_copies.on(
+        device, model.sparse_forest if sparse else model.dense_forest
+    ) as packed:
+        yield forest.select_trees(packed, trees)
 
 
 def _choose_device(request: str, n_jobs: int | None, table: Table, walks_per_row: int) -> Device:

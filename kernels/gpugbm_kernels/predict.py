@@ -20,7 +20,7 @@ from gpugbm_kernels.intrinsics import float64_bits, inlined
 
 MISSING_RIGHT_BIT, CATEGORICAL_BIT, CHILD_SHIFT = 32, 33, 34
 MAX_NODES = 1 << (63 - CHILD_SHIFT)
-_LOW_HALF = 0xFFFFFFFF
+LOW_HALF = 0xFFFFFFFF
 
 
 class Nodes(NamedTuple):
@@ -57,7 +57,7 @@ class SparseRows(NamedTuple):
 
 @inlined
 def column_of(nodes: Nodes, node: int) -> int:
-    return uint64(nodes.descriptors[node] & _LOW_HALF)
+    return uint64(nodes.descriptors[node] & LOW_HALF)
 
 
 @inlined
@@ -98,7 +98,7 @@ def step(nodes: Nodes, node: int, value: float) -> int:
     """
     categorical = (nodes.descriptors[node] >> CATEGORICAL_BIT) & 1
     set_bits = float64_bits(nodes.thresholds[node])
-    is_covered = categorical & (value >= 0) & (value < (set_bits & _LOW_HALF))
+    is_covered = categorical & (value >= 0) & (value < (set_bits & LOW_HALF))
     code = int(value if is_covered else 0.0)
     word = nodes.category_sets[uint64(((set_bits >> 32) + (code >> 6)) & -is_covered)]
     is_unlisted = (value == value) & ~(word >> (code & 63))

@@ -1,125 +1,24 @@
-"""Walks rows down packed trees (see `predict`) on the CPU. `Device` documents the arguments.
+"""Spreads a batch's prediction over threads and tiles. `Device` documents the arguments.
 
-One row's walk is a chain of loads, each of which waits for the last. So several rows go down a tree
-in lockstep, without branches, and the core overlaps their loads. A whole *tile* of rows goes down
-one tree before the next, so that both stay in the cache.
+The trees are applied by `walk.py` or, if they come as a `ScanForest`, by `scan.py`.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba import types, uint64
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba import uint64
 
 from gpugbm_kernels.cpu.jit import kernel
+from gpugbm_kernels.cpu.scan import TILE_ROWS, ScanForest, scan_tiles
 from gpugbm_kernels.cpu.threads import Threads
-from gpugbm_kernels.intrinsics import inlined
-from gpugbm_kernels.predict import (
-    Forest,
-    Nodes,
-    SparseRows,
-    column_of,
-    descend,
-    numeric_step,
-    plain_step,
-    step,
-)
+from gpugbm_kernels.cpu.walk import LANES, walk_tiles
+from gpugbm_kernels.predict import Forest, SparseRows
 
-_LANES = 8  # rows in lockstep; x86 has the registers for no more
 _TILE_CELLS = 1 << 15  # about how many values of X a tile holds
 _MAX_TILE_ROWS = 512
 _MIN_WALKS_PER_THREAD = 1 << 15  # fewer take less time than starting a thread
 _NO_SCORES = np.empty((0, 0), np.float64)
 _NO_LEAVES = np.empty((0, 0), np.int32)
-
-
-@intrinsic
-def _new_lanes(typing: Any) -> Any:
-    """A pointer to `_LANES` uint64 on the stack, which the compiler keeps in registers."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = context.get_value_type(types.UniTuple(types.uint64, _LANES))
-        return cgutils.gep_inbounds(builder, cgutils.alloca_once(builder, room), 0, 0)
-
-    return types.CPointer(types.uint64)(), emit
-
-
-@inlined
-def _walk_in_lockstep(
-    take_step: Callable[[Nodes, int, float], int],
-    nodes: Nodes,
-    root: int,
-    n_steps: int,
-    tile: np.ndarray,
-    node_ids: np.ndarray,
-) -> None:
-    """Take each row of a tile `n_steps` down from `root`, and write its node to `node_ids`.
-
-    Rows after the last full set of `_LANES` stay at the root. `descend` finishes every walk.
-    """
-    lanes = _new_lanes()
-    n_even = len(tile) - len(tile) % _LANES
-    for first in range(0, n_even, _LANES):
-        for lane in range(_LANES):
-            lanes[lane] = root
-        for _ in range(n_steps):
-            for lane in range(_LANES):
-                node = lanes[lane]
-                value = tile[uint64(first + lane), column_of(nodes, node)]
-                lanes[lane] = take_step(nodes, node, value)
-        for lane in range(_LANES):
-            node_ids[uint64(first + lane)] = lanes[lane]
-    for row in range(n_even, len(tile)):
-        node_ids[row] = root
-
-
-@inlined
-def _has_missing(tile: np.ndarray) -> bool:
-    """Whether a tile has a NaN. Reading it in order also fills the cache faster than a walk."""
-    found = False
-    for cell in range(tile.size):
-        found |= tile.flat[cell] != tile.flat[cell]
-    return found
-
-
-@kernel
-def _walk(
-    forest: Forest,
-    rows: np.ndarray,
-    node_ids: np.ndarray,
-    scores: np.ndarray,
-    leaves: np.ndarray,
-    first: int,
-) -> None:
-    """Add to `scores` or write to `leaves`, whichever is not empty, from row `first` on.
-
-    `rows` is dense. `node_ids`, uint64 [row], is scratch whose length sets the size of a tile.
-    """
-    nodes = forest.nodes
-    for start in range(0, len(rows), len(node_ids)):
-        tile = rows[start : start + len(node_ids)]
-        size, offset = uint64(len(tile)), uint64(first + start)
-        # Looking for NaN pays only if the trees would read about every cache line of a row anyway.
-        may_have_missing = tile.shape[1] > 64 * len(forest.roots) or _has_missing(tile)
-        for tree, root in enumerate(forest.roots):
-            n_steps = forest.lockstep_depths[tree]
-            if forest.has_categories[tree]:
-                _walk_in_lockstep(step, nodes, root, n_steps, tile, node_ids)
-            elif may_have_missing:
-                _walk_in_lockstep(numeric_step, nodes, root, n_steps, tile, node_ids)
-            else:
-                _walk_in_lockstep(plain_step, nodes, root, n_steps, tile, node_ids)
-            if len(scores):
-                output = uint64(tree % len(scores))
-                for row in range(size):
-                    scores[output, offset + row] += nodes.values[
-                        descend(nodes, node_ids[row], tile, row)
-                    ]
-            else:
-                for row in range(size):
-                    leaves[tree, offset + row] = descend(nodes, node_ids[row], tile, row) - root
 
 
 @kernel
@@ -146,48 +45,67 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 
 def _tile_rows(n_columns: int) -> int:
-    return min(-(-_TILE_CELLS // (n_columns * _LANES)) * _LANES, _MAX_TILE_ROWS)
+    return min(-(-_TILE_CELLS // (n_columns * LANES)) * LANES, _MAX_TILE_ROWS)
 
 
-def _walk_on_threads(
+def _map_dense(
     threads: Threads,
-    forest: Forest,
+    function: Callable[[np.ndarray, int], None],
+    forest: Forest | ScanForest,
     rows: np.ndarray | SparseRows,
-    scores: np.ndarray,
-    leaves: np.ndarray,
-    first: int,
 ) -> None:
-    """Give each thread a range of rows. Sparse rows are made dense a tile at a time."""
-    least = _MIN_WALKS_PER_THREAD // len(forest.roots) + 1
-    if isinstance(rows, SparseRows):
-        sparse = SparseRows(*map(read_only, rows))
+    """Call `function(dense_rows, first_row)` for all rows, giving each thread a range of them.
 
-        def walk_sparse(start: int, stop: int) -> None:
-            node_ids = np.empty(min(_tile_rows(len(forest.columns)), stop - start), np.uint64)
-            dense = np.zeros((len(node_ids), len(forest.columns)), sparse.values.dtype)
-            for row in range(start, stop, len(node_ids)):
-                tile = dense[: stop - row]
-                _scatter(sparse, row, forest.compact_index, False, tile)
-                _walk(forest, read_only(tile), node_ids, scores, leaves, first + row)
-                _scatter(sparse, row, forest.compact_index, True, tile)
-
-        threads.map_ranges(walk_sparse, len(rows.indptr) - 1, least)
+    Sparse rows are made dense a tile at a time.
+    """
+    if isinstance(forest, ScanForest):
+        least = max(_MIN_WALKS_PER_THREAD // len(forest.trees), TILE_ROWS)
+    else:
+        least = _MIN_WALKS_PER_THREAD // len(forest.roots) + 1
+    if not isinstance(rows, SparseRows):
+        threads.map_ranges(lambda start, stop: function(rows[start:stop], start), len(rows), least)
         return
+    sparse, n_columns = SparseRows(*map(read_only, rows)), len(forest.columns)
+    tile_rows = TILE_ROWS if isinstance(forest, ScanForest) else _tile_rows(n_columns)
 
-    def walk_dense(start: int, stop: int) -> None:
-        node_ids = np.empty(_tile_rows(rows.shape[1]), np.uint64)
-        _walk(forest, read_only(rows[start:stop]), node_ids, scores, leaves, first + start)
+    def map_tiles(start: int, stop: int) -> None:
+        dense = np.zeros((min(tile_rows, stop - start), n_columns), sparse.values.dtype)
+        for row in range(start, stop, tile_rows):
+            tile = dense[: stop - row]
+            _scatter(sparse, row, forest.compact_index, False, tile)
+            function(tile, row)
+            _scatter(sparse, row, forest.compact_index, True, tile)
 
-    threads.map_ranges(walk_dense, len(rows), least)
+    threads.map_ranges(map_tiles, len(rows.indptr) - 1, least)
+
+
+def _walk(
+    forest: Forest, rows: np.ndarray, scores: np.ndarray, leaves: np.ndarray, first: int
+) -> None:
+    node_ids = np.empty(_tile_rows(rows.shape[1]), np.uint64)
+    walk_tiles(forest, read_only(rows), node_ids, scores, leaves, first)
 
 
 def add_leaf_values(
-    threads: Threads, forest: Forest, rows: np.ndarray | SparseRows, scores: np.ndarray, first: int
+    threads: Threads,
+    forest: Forest | ScanForest,
+    rows: np.ndarray | SparseRows,
+    scores: np.ndarray,
+    first: int,
 ) -> None:
-    _walk_on_threads(threads, forest, rows, scores, _NO_LEAVES, first)
+    def add(dense: np.ndarray, start: int) -> None:
+        if isinstance(forest, ScanForest):
+            scan_tiles(forest, dense, scores, first + start)
+        else:
+            _walk(forest, dense, scores, _NO_LEAVES, first + start)
+
+    _map_dense(threads, add, forest, rows)
 
 
 def find_leaves(
     threads: Threads, forest: Forest, rows: np.ndarray | SparseRows, leaves: np.ndarray
 ) -> None:
-    _walk_on_threads(threads, forest, rows, _NO_SCORES, leaves, 0)
+    def find(dense: np.ndarray, start: int) -> None:
+        _walk(forest, dense, _NO_SCORES, leaves, start)
+
+    _map_dense(threads, find, forest, rows)
