@@ -1,4 +1,4 @@
-"""CPU instructions that Python lacks: raw pointers, prefetching and atomics.
+"""CPU instructions that Python lacks: raw pointers, calls by address, prefetching and atomics.
 
 `memory` is always a pointer from `pointer` or `advance`, and `index` counts elements, not bytes.
 """
@@ -37,6 +37,25 @@ def pointer(typing: Any, array: Any) -> Any:
 def advance(typing: Any, memory: Any, index: Any) -> Any:
     """The pointer `memory + index`."""
     return memory(memory, types.int64), lambda _, builder, __, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def on_stack(typing: Any, value: Any) -> Any:
+    """A pointer to a copy of a value, which lasts until the calling function returns."""
+    return types.CPointer(value)(value), lambda _, builder, __, args: cgutils.alloca_once_value(
+        builder, args[0]
+    )
+
+
+@intrinsic
+def call_task(typing: Any, address: Any, memory: Any, task: Any, n_tasks: Any, width: Any) -> Any:
+    """Call a kernel of `cpu/stages.py`, at the address that `jit.address_of` gave for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        function = ir.FunctionType(cgutils.voidptr_t, [argument.type for argument in args[1:]])
+        builder.call(builder.inttoptr(args[0], function.as_pointer()), args[1:])
+
+    return types.void(types.int64, memory, types.int64, types.int64, types.int64), emit
 
 
 @intrinsic

@@ -33,13 +33,12 @@ def subroutine(function: Function) -> Function:
     return njit(**_OPTIONS, **options)(function)
 
 
-def inlined_early(function: Function) -> Function:
-    """Inline a large function into its one caller before LLVM sees either.
-
-    With `inlined`, LLVM would optimise the function and all that it calls once more on its own,
-    which only lengthens the compilation.
-    """
-    return njit(inline="always")(function)
+def address_of(compiled: Any, signature: tuple[types.Type, ...]) -> int:
+    """Compile a kernel, and return the address at which other kernels can call it as C would."""
+    if signature not in compiled.overloads:
+        compiled.compile(signature)
+    result = compiled.overloads[signature]
+    return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
 
 
 def any_layout(compiled: Any) -> Callable[..., None]:

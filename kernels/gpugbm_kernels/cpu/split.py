@@ -7,12 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from gpugbm_kernels.cpu.intrinsics import pointer
-from gpugbm_kernels.cpu.jit import subroutine
+from gpugbm_kernels.cpu.intrinsics import advance, pointer
 from gpugbm_kernels.intrinsics import float64_bits, float64_from_bits, inlined, int64
 from gpugbm_kernels.layout import BYTE_BINS, NONE, TreeBuffers
 from gpugbm_kernels.portable_math import ROUNDER
-from gpugbm_kernels.split.gain import NodeStats, Split, might_beat, no_split, scan_bins, stats_of
+from gpugbm_kernels.split.gain import (
+    NodeStats,
+    Split,
+    gain_of_children,
+    no_split,
+    raised_to,
+    scan_bins,
+    stats_of,
+    unbounded_gain,
+)
 from gpugbm_kernels.split.search import (
     bins_of,
     fill_zero_bin,
@@ -22,8 +30,15 @@ from gpugbm_kernels.split.search import (
     store_candidate,
 )
 
-_WINDOW = 32  # bins that one vectorised test can rule out
+_WINDOW = 32  # bins that one vectorised bound can rule out
+_FEW_BINS = 8  # so few are scanned sooner than a window is bounded
 _MAX_EXACT_SUM = 1 << 50  # below this, sums and their differences are exact as floats
+_BIN_MASK = BYTE_BINS - 1
+
+
+def make_scratch() -> np.ndarray:
+    """A thread's own memory for `_scan`."""
+    return np.zeros(2 * BYTE_BINS + BYTE_BINS // _WINDOW, np.int64)
 
 
 @inlined
@@ -33,20 +48,20 @@ def _small_float(value: int) -> float:
 
 
 @inlined
-def _any_promising(
-    stats: NodeStats, sums: Any, start: int, extra: tuple[int, int], to_beat: float
-) -> bool:
-    """Whether any cut in the window at `start` might beat `to_beat`. The loop is vectorised.
+def _bound_window(stats: NodeStats, sums: Any, start: int, extra: tuple[int, int]) -> int:
+    """The bits of a bound on the gains of a window's cuts, with the best one's bin in the low ones.
 
-    `sums` are the running sums of `_scan`, and `extra` is added to the left child.
+    Positive floats compare as their bits do, and only a maximum of integers is vectorised. `sums`
+    are the running sums of `_scan`, and `extra` is added to the left child.
     """
-    found, least = False, float(stats.min_hessian)
+    top, least = 0, float(stats.min_hessian)
     for bin_ in range(start, start + _WINDOW):
         left = _small_float(sums[bin_] + extra[0]), _small_float(sums[BYTE_BINS + bin_] + extra[1])
         right = float(stats.gradient) - left[0], float(stats.hessian) - left[1]
-        is_allowed = (left[1] >= least) & (right[1] >= least)
-        found |= is_allowed & might_beat(left, right, stats.reg_lambda, to_beat)
-    return found
+        numerator, denominator = unbounded_gain(left, right, stats.reg_lambda)
+        bits = float64_bits(numerator / denominator) & ~_BIN_MASK | bin_
+        top = max(top, bits & -int64((left[1] >= least) & (right[1] >= least)))
+    return top
 
 
 @inlined
@@ -58,43 +73,53 @@ def _sum_pairs(words: Any, n_bins: int) -> tuple[int, int]:
     return gradient, hessian
 
 
-@subroutine
+@inlined
 def _scan(
     stats: NodeStats,
     bins: np.ndarray,
     feature: np.record,
     feature_id: int,
     best: Split,
-    scratch: np.ndarray,
+    sums: Any,
     is_exact: bool,
 ) -> Split:
     """Return the better of `best` and one feature's best cut.
 
-    Most windows of bins have no cut as good as the best so far, and are skipped after a quick test.
-    That test needs floats, so it is used only if the tree's sums are exact as floats. `scratch`
-    holds the sums before each bin: `BYTE_BINS` gradients, and then the hessians.
+    Most windows of bins have no cut as good as the best so far, or as the feature's most promising
+    one, and are skipped. Their bounds need floats, and so sums that are exact as floats. `sums`
+    gets those before each bin, `BYTE_BINS` gradients and then the hessians, and then the bounds.
     """
-    missing, n_bins = missing_sums(bins, feature), int64(feature.n_bins)
-    words, sums = pointer(bins), pointer(scratch)
-    gradient = hessian = 0
-    for bin_ in range(n_bins):
-        sums[bin_], sums[BYTE_BINS + bin_] = gradient, hessian
-        gradient += words[2 * bin_]
-        hessian += words[2 * bin_ + 1]
-    for start in range(0, n_bins, _WINDOW):
-        # A last, short window also tests stale sums, which can only cause a needless scan.
-        if (
-            not is_exact
-            or _any_promising(stats, sums, start, (0, 0), best.children_gain)
-            or (
-                missing != (0, 0)
-                and _any_promising(stats, sums, start, missing, best.children_gain)
-            )
-        ):
-            stop, before = min(start + _WINDOW, n_bins), (sums[start], sums[BYTE_BINS + start])
-            best = scan_bins(
-                stats, bins, start, stop, before, missing, feature_id, feature.monotone, best
-            )
+    missing, n_bins, monotone = missing_sums(bins, feature), int64(feature.n_bins), feature.monotone
+    bounds, n_windows, size = advance(sums, 2 * BYTE_BINS), 1, n_bins
+    sums[0], sums[BYTE_BINS], bounds[0] = 0, 0, float64_bits(np.inf)
+    if is_exact and n_bins > _FEW_BINS:
+        n_windows, size = (n_bins + _WINDOW - 1) // _WINDOW, _WINDOW
+        words, gradient, hessian = pointer(bins), 0, 0
+        for bin_ in range(n_bins):
+            sums[bin_], sums[BYTE_BINS + bin_] = gradient, hessian
+            gradient += words[2 * bin_]
+            hessian += words[2 * bin_ + 1]
+        for bin_ in range(n_bins, n_windows * _WINDOW):
+            sums[BYTE_BINS + bin_] = stats.hessian  # This leaves no right child.
+        top, extra = 0, (0, 0)
+        for side in range(2 if missing[0] != 0 or missing[1] != 0 else 1):
+            added = missing if side else (0, 0)
+            for window in range(n_windows):
+                bound = _bound_window(stats, sums, window * _WINDOW, added)
+                bounds[window] = max(bounds[window], bound) if side else bound
+                if bound > top:
+                    top, extra = bound, added
+        if top <= float64_bits(best.children_gain):
+            return best
+        bin_ = top & _BIN_MASK
+        if bin_ < n_bins:
+            gradient, hessian = sums[bin_] + extra[0], sums[BYTE_BINS + bin_] + extra[1]
+            best = raised_to(best, gain_of_children(stats, gradient, hessian, monotone))
+    for window in range(n_windows):
+        if bounds[window] > float64_bits(best.children_gain):
+            start = window * size
+            stop, before = min(start + size, n_bins), (sums[start], sums[BYTE_BINS + start])
+            best = scan_bins(stats, bins, start, stop, before, missing, feature_id, monotone, best)
     return best
 
 
@@ -138,5 +163,5 @@ def search_numbers(
                     fill_zero_bin(stats, bins, feature, _sum_pairs(sums, int64(feature.size)))
                 if not feature.categorical and may_use(buffers, node, feature_id):
                     is_exact = state.sum_bound < _MAX_EXACT_SUM
-                    best = _scan(stats, bins, feature, feature_id, best, scratch, is_exact)
+                    best = _scan(stats, bins, feature, feature_id, best, pointer(scratch), is_exact)
         store_candidate(buffers.candidates[child, chunk], best)

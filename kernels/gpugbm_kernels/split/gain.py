@@ -18,7 +18,7 @@ from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import fma, inlined, int64
 from gpugbm_kernels.layout import NONE
 
-# Loosens `might_beat` by far more than its rounding error, so it never rejects a better split.
+# Loosens `unbounded_gain` by far more than its rounding error, so it never rejects a better split.
 _BOUND_SLACK = 1.0 - 2.0**-40
 # A gain below this fraction of the node's own leaf gain is taken for rounding error.
 _ROUNDING = 2.0**-44
@@ -105,26 +105,37 @@ def outranks(children_gain: float, feature: int, bin_: int, best: Split) -> bool
 
 
 @inlined
-def might_beat(left: Pair, right: Pair, reg_lambda: float, to_beat: float) -> bool:
-    """A quick test that is False only if the children's gain cannot exceed `to_beat`.
+def raised_to(best: Split, children_gain: float) -> Split:
+    """`best`, unless a split with this gain is known to exist and to be better.
 
-    It multiplies through by both denominators to avoid slow divisions. It can ignore `reg_alpha`
-    and the node's bounds, because they only ever lower a leaf gain.
+    Then no split, but one that any gain from `children_gain` up beats. So a search can skip more
+    cuts, and still finds the first of the best.
+    """
+    just_below = children_gain - abs(children_gain) * _ROUNDING
+    return Split(just_below, 0, 0, NONE, 0, 0) if just_below > best.children_gain else best
+
+
+@inlined
+def unbounded_gain(left: Pair, right: Pair, reg_lambda: float) -> Pair:
+    """The numerator and denominator of a little more than the children's gain.
+
+    It ignores `reg_alpha` and the node's bounds, because they only ever lower a leaf gain.
     """
     left_denominator, right_denominator = left[1] + reg_lambda, right[1] + reg_lambda
     numerator = fma(left[0] * left[0], right_denominator, right[0] * right[0] * left_denominator)
-    return numerator > left_denominator * right_denominator * (to_beat * _BOUND_SLACK)
+    return numerator, left_denominator * right_denominator * _BOUND_SLACK
 
 
 @inlined
 def _is_promising(stats: NodeStats, gradient: int, hessian: int, to_beat: float) -> bool:
-    """`might_beat`, for a left child with these sums."""
+    """A test without divisions, which is False only if this left child cannot beat `to_beat`."""
     right = float(stats.gradient - gradient), float(stats.hessian - hessian)
-    return might_beat((float(gradient), float(hessian)), right, stats.reg_lambda, to_beat)
+    bound = unbounded_gain((float(gradient), float(hessian)), right, stats.reg_lambda)
+    return bound[0] > bound[1] * to_beat
 
 
 @inlined
-def _children_gain(stats: NodeStats, gradient: int, hessian: int, monotone: int) -> float:
+def gain_of_children(stats: NodeStats, gradient: int, hessian: int, monotone: int) -> float:
     """For a left child with these sums; -inf if `min_child_weight` or `monotone` forbids it."""
     if min(hessian, stats.hessian - hessian) < stats.min_hessian:
         return -np.inf
@@ -161,14 +172,14 @@ def scan_bins(
     for unsigned in range(np.uint32(start), np.uint32(stop)):
         bin_ = int64(unsigned)
         if _is_promising(stats, gradient, hessian, best.children_gain):
-            children_gain = _children_gain(stats, gradient, hessian, monotone)
+            children_gain = gain_of_children(stats, gradient, hessian, monotone)
             if children_gain > best.children_gain:
                 heavier = not has_missing and hessian > stats.hessian - hessian
                 best = Split(children_gain, gradient, hessian, feature, bin_, 1 if heavier else 0)
         if has_missing:
             with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
             if _is_promising(stats, with_gradient, with_hessian, best.children_gain):
-                children_gain = _children_gain(stats, with_gradient, with_hessian, monotone)
+                children_gain = gain_of_children(stats, with_gradient, with_hessian, monotone)
                 if children_gain > best.children_gain:
                     best = Split(children_gain, with_gradient, with_hessian, feature, bin_, 1)
         gradient += bins[unsigned, 0]

@@ -23,7 +23,13 @@ from gpugbm_kernels.fixed_point import is_only_rounding_error
 from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.layout import NONE, TreeBuffers
 from gpugbm_kernels.sampling import is_feature_sampled
-from gpugbm_kernels.split.categorical import estimate_noise, scan_categories, write_category_set
+from gpugbm_kernels.split.categorical import (
+    CategoryOrder,
+    estimate_noise,
+    order_categories,
+    scan_categories,
+    write_category_set,
+)
 from gpugbm_kernels.split.gain import NodeStats, Split, no_split, outranks, split_gain, stats_of
 
 
@@ -126,45 +132,58 @@ def search_categories(buffers: TreeBuffers, child: int, chunk: int, buckets: Arr
 
 
 @inlined
+def best_candidate(buffers: TreeBuffers, child: int, n_chunks: int) -> tuple[Split, int]:
+    """The best of a child's first `n_chunks` candidates, and its chunk or NONE."""
+    best, best_chunk = Split(-np.inf, 0, 0, NONE, 0, 0), NONE
+    for chunk in range(0 if locate_child(buffers, child)[0] == NONE else n_chunks):
+        candidate = buffers.candidates[child, chunk]
+        feature, bin_ = int64(candidate.feature), int64(candidate.bin)
+        if feature != NONE and outranks(candidate.children_gain, feature, bin_, best):
+            gradient, hessian = candidate.left_gradient, candidate.left_hessian
+            missing_left, best_chunk = int64(candidate.missing_left), chunk
+            best = Split(candidate.children_gain, gradient, hessian, feature, bin_, missing_left)
+    return best, best_chunk
+
+
+@inlined
+def choose_categories(
+    buffers: TreeBuffers, child: int, order: CategoryOrder, split: Split
+) -> Split:
+    """Write a child's `TreeBuffers.category_sets`; return the split with true sums. Warp-wide."""
+    (node_id, slot), feature = locate_child(buffers, child), buffers.features[split.feature]
+    bins = buffers.histograms[slot][bins_of(feature)]
+    return write_category_set(order, bins, split, feature.n_bins, buffers.category_sets[node_id])
+
+
+@inlined
+def store_split(buffers: TreeBuffers, child: int, split: Split) -> None:
+    """Write a split to a child's node, unless it is not worth making."""
+    if split.feature == NONE:
+        return
+    node = buffers.nodes[locate_child(buffers, child)[0]]
+    if is_only_rounding_error(buffers, node, split.left_gradient, split.left_hessian):
+        return
+    node.gain = split_gain(stats_of(buffers.state[0], node), split.children_gain)
+    node.left_gradient = split.left_gradient
+    node.left_hessian = split.left_hessian
+    node.feature = split.feature
+    node.bin = split.bin
+    node.missing_left = split.missing_left
+
+
+@inlined
 def pick_split(buffers: TreeBuffers, child: int) -> None:
     """Write the best of a child's candidates to its node, unless none is worth making. Warp-wide.
 
-    For a categorical split, this also writes the node's `TreeBuffers.category_sets`.
+    For a categorical split, this also writes the node's `TreeBuffers.category_sets`. The order is
+    worked out again, which spares storing one with every candidate.
     """
-    node_id, slot = locate_child(buffers, child)
-    if node_id == NONE:
-        return
-    state, node = buffers.state[0], buffers.nodes[node_id]
-    stats = stats_of(state, node)
-    best = no_split(stats, state.min_gain)
-    for chunk in range(buffers.candidates.shape[1]):
-        candidate = buffers.candidates[child, chunk]
-        if candidate.feature != NONE and outranks(
-            candidate.children_gain, candidate.feature, candidate.bin, best
-        ):
-            best = Split(
-                candidate.children_gain,
-                candidate.left_gradient,
-                candidate.left_hessian,
-                int64(candidate.feature),
-                int64(candidate.bin),
-                int64(candidate.missing_left),
-            )
-    if best.feature == NONE:
-        return
-    feature = buffers.features[best.feature]
-    if feature.categorical:
-        bins, words = buffers.histograms[slot][bins_of(feature)], buffers.category_sets[node_id]
-        best = write_category_set(
-            stats, bins, estimate_noise(buffers, stats, slot), best, feature.n_bins, words
-        )
-    if not warp.is_leader() or is_only_rounding_error(
-        buffers, node, best.left_gradient, best.left_hessian
-    ):
-        return
-    node.gain = split_gain(stats, best.children_gain)
-    node.left_gradient = best.left_gradient
-    node.left_hessian = best.left_hessian
-    node.feature = best.feature
-    node.bin = best.bin
-    node.missing_left = best.missing_left
+    best, chunk = best_candidate(buffers, child, buffers.candidates.shape[1])
+    if chunk >= buffers.settings[0].n_chunks:
+        node_id, slot = locate_child(buffers, child)
+        stats = stats_of(buffers.state[0], buffers.nodes[node_id])
+        bins = buffers.histograms[slot][bins_of(buffers.features[best.feature])]
+        order = order_categories(stats, bins, estimate_noise(buffers, stats, slot))
+        best = choose_categories(buffers, child, order, best)
+    if warp.is_leader():
+        store_split(buffers, child, best)

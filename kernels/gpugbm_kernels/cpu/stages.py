@@ -1,0 +1,238 @@
+"""Divides each `layout.Stage` into *jobs*, and those into *tasks* that threads can do at once.
+
+A job's kernel is called as `kernel(arrays, task, n_tasks, width)`, where `arrays` points to the
+calling thread's `TreeArrays`. Each kernel is compiled on its own, and only for a fit that has work
+for it. So numeric data never waits for the categorical search to compile.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugbm_kernels import growth
+from gpugbm_kernels.cpu import categorical, exponents, fixed_point, histogram, partition, split
+from gpugbm_kernels.cpu.categorical import CategoryScratch
+from gpugbm_kernels.cpu.histogram import ActiveFeatures, LocalHistogram
+from gpugbm_kernels.cpu.intrinsics import pointer
+from gpugbm_kernels.cpu.jit import kernel
+from gpugbm_kernels.intrinsics import inlined
+from gpugbm_kernels.layout import BinnedMatrix, RowBuffers, Stage, TreeBuffers
+from gpugbm_kernels.split import search
+
+
+class Scratch(NamedTuple):
+    """A thread's working memory."""
+
+    # Shared by all threads.
+    packed: np.ndarray  # int64 [row]: see `cpu/fixed_point.py`
+    locks: np.ndarray  # int64 [build, group + 1, 2]: one for each group, and a last one for entries
+    active: ActiveFeatures
+    # As `RowBuffers.segments`, for the idle rows; see `cpu/partition.py`. Empty if there are few.
+    idle_segments: np.ndarray
+    orders: np.ndarray  # float64 [child, chunk, 4]: each categorical candidate's `CategoryOrder`
+    # The thread's own.
+    local: LocalHistogram
+    entry_sums: np.ndarray
+    sums: np.ndarray  # a numeric scan's running sums
+    categories: CategoryScratch
+
+
+TreeArrays = tuple[BinnedMatrix, RowBuffers, TreeBuffers, Scratch]
+
+
+class Job(NamedTuple):
+    """It has `n_tasks + tasks_per_build * STATE.n_builds` tasks, counted as it opens."""
+
+    kernel: Callable[[Any, int, int, int], None]
+    n_tasks: int = 0
+    tasks_per_build: int = 0
+
+
+def make_scratch(
+    bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, n_threads: int
+) -> list[Scratch]:
+    """One for each thread."""
+    n_children, n_chunks = buffers.candidates.shape
+    n_categorical_chunks = min(n_chunks - buffers.settings[0]["n_chunks"], n_threads)
+    shared = (
+        np.empty(rows.scores.shape[1], np.int64),
+        np.zeros((len(buffers.builds), len(bins.by_row) + 1, 2), np.int64),
+        histogram.activate_all(bins, buffers),
+        np.zeros_like(rows.segments[: None if buffers.settings[0]["has_idle_rows"] else 0]),
+        np.empty((n_children, n_categorical_chunks, 4)),
+    )
+    return [
+        Scratch(
+            *shared,
+            histogram.make_local_histogram(),
+            histogram.make_entry_sums(buffers.features),
+            split.make_scratch(),
+            categorical.make_scratch(buffers.features),
+        )
+        for _ in range(n_threads)
+    ]
+
+
+def plan_jobs(arrays: TreeArrays, n_threads: int) -> dict[Stage, list[Job]]:
+    """The jobs of each stage, in order. They are the same for every tree of a fit."""
+    bins, rows, buffers, scratch = arrays
+    n_slices, n_categorical_chunks = len(rows.segments), scratch.orders.shape[1]
+    has_repeats, has_entries = len(rows.repeats) > 0, len(bins.entry_starts) > 0
+    jobs = {
+        Stage.COUNT_EXPONENTS: [
+            Job(_count_exponents, n_slices),
+            Job(_count_repeated_exponents, n_slices * has_repeats),
+        ],
+        Stage.START_TREE: [Job(_start_tree, 1), Job(_pack_gradients, n_slices)],
+        Stage.BUILD_HISTOGRAMS: [
+            Job(_add_groups, tasks_per_build=len(bins.by_row) * n_slices),
+            Job(_add_entries, tasks_per_build=n_threads * has_entries),
+        ],
+        Stage.TOTAL_ROOT: [Job(_total_root, 1)],
+        Stage.SEARCH_NUMBERS: [
+            Job(_search_numbers, tasks_per_build=buffers.settings[0]["n_chunks"])
+        ],
+        Stage.SEARCH_CATEGORIES: [
+            Job(_search_categories, tasks_per_build=2 * n_categorical_chunks)
+        ],
+        Stage.PICK_SPLITS: [
+            Job(_pick_any_splits, tasks_per_build=2)
+            if n_categorical_chunks
+            else Job(_pick_numeric_splits, n_threads)
+        ],
+        Stage.CHOOSE_NODES: [Job(_choose_nodes, 1)],
+        Stage.PARTITION: [Job(_partition, n_slices + len(scratch.idle_segments))],
+        Stage.PLAN_BUILDS: [Job(_plan_builds, 1)],
+        Stage.REACH_LEAVES: [Job(_reach_leaves, n_slices + len(scratch.idle_segments))],
+    }
+    return {
+        stage: [job for job in listed if job.n_tasks or job.tasks_per_build]
+        for stage, listed in jobs.items()
+    }
+
+
+@inlined
+def _share(n_rows: int, task: int, n_tasks: int) -> slice:
+    return slice(n_rows * task // n_tasks, n_rows * (task + 1) // n_tasks)
+
+
+@kernel
+def _count_exponents(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, rows, buffers, scratch = arrays[0]
+    pairs = rows.gradients[buffers.state[0].output][_share(len(scratch.packed), task, n_tasks)]
+    exponents.count_exponents(pairs, scratch.local, buffers.exponents)
+
+
+@kernel
+def _count_repeated_exponents(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, rows, buffers, scratch = arrays[0]
+    row_slice = _share(len(scratch.packed), task, n_tasks)
+    pairs, repeats = rows.gradients[buffers.state[0].output][row_slice], rows.repeats[row_slice]
+    exponents.count_repeated_exponents(pairs, repeats, scratch.local, buffers.exponents[2:])
+
+
+@kernel
+def _start_tree(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, rows, buffers, scratch = arrays[0]
+    growth.start_tree(buffers, rows.segments, len(scratch.packed))
+
+
+@kernel
+def _pack_gradients(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, rows, buffers, scratch = arrays[0]
+    state, start, stop = buffers.state[0], rows.segments[task, 0, 0], rows.segments[task, 0, 1]
+    packed, scales = scratch.packed[start:stop], (state.gradient_scale, state.hessian_scale)
+    fixed_point.pack_gradients(rows.gradients[state.output][start:stop], scales, packed)
+    if len(scratch.idle_segments):
+        middle = start + partition.separate_idle_rows(packed, start, rows.order[0][start:stop])
+        rows.segments[task, 0, 1] = scratch.idle_segments[task, 0, 0] = middle
+        scratch.idle_segments[task, 0, 1] = stop
+
+
+@kernel
+def _add_groups(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    """A build's tasks are every group of its first part, every group of the next, and so on."""
+    bins, rows, buffers, scratch = arrays[0]
+    build_and_part, group = divmod(task, len(bins.by_row))
+    build, part = divmod(build_and_part, len(rows.segments))
+    columns = scratch.active.columns[group][: scratch.active.n_columns[group]]
+    lock = pointer(scratch.locks[build, group])
+    histogram.add_group(
+        bins, rows, buffers, build, group, columns, part, scratch.packed, scratch.local, lock
+    )
+
+
+@kernel
+def _add_entries(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    bins, rows, buffers, scratch = arrays[0]
+    n_parts = n_tasks // buffers.state[0].n_builds
+    build, part = divmod(task, n_parts)
+    lock = pointer(scratch.locks[build, len(bins.by_row)])
+    histogram.add_entries(bins, rows, buffers, build, part, n_parts, scratch.entry_sums, lock)
+
+
+@kernel
+def _total_root(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    bins, _, buffers, _ = arrays[0]
+    growth.total_root(buffers, bins.columns)
+
+
+@kernel
+def _search_numbers(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, _, buffers, scratch = arrays[0]
+    build, chunk = divmod(task, buffers.settings[0].n_chunks)
+    split.search_numbers(buffers, build, chunk, scratch.active.features, scratch.sums)
+
+
+@kernel
+def _search_categories(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, _, buffers, scratch = arrays[0]
+    child, chunk = divmod(task, scratch.orders.shape[1])
+    categorical.search_categories(buffers, child, chunk, scratch.orders[child], scratch.categories)
+
+
+@kernel
+def _pick_numeric_splits(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    buffers = arrays[0][2]
+    for child in range(task, 2 * buffers.state[0].n_builds, n_tasks):
+        best, _ = search.best_candidate(buffers, child, buffers.settings[0].n_chunks)
+        search.store_split(buffers, child, best)
+
+
+@kernel
+def _pick_any_splits(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, _, buffers, scratch = arrays[0]
+    categorical.pick_split(buffers, task, scratch.orders[task])
+
+
+@kernel
+def _choose_nodes(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    buffers = arrays[0][2]
+    growth.choose_nodes(buffers, width)
+    for split_id in range(buffers.state[0].n_splits):
+        growth.create_children(buffers, split_id)
+
+
+@kernel
+def _partition(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    """The first tasks have a row slice each. Any others have a row slice's idle rows."""
+    bins, rows, buffers, scratch = arrays[0]
+    are_idle, row_slice = divmod(task, len(rows.segments))
+    segments = scratch.idle_segments if are_idle else rows.segments
+    partition.partition(bins, rows, buffers, segments[row_slice])
+
+
+@kernel
+def _plan_builds(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    _, rows, buffers, _ = arrays[0]
+    for split_id in range(buffers.state[0].n_splits):
+        growth.plan_builds(buffers, rows.segments, split_id)
+
+
+@kernel
+def _reach_leaves(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    bins, rows, buffers, scratch = arrays[0]
+    are_idle, row_slice = divmod(task, len(rows.segments))
+    segments = scratch.idle_segments if are_idle else rows.segments
+    partition.reach_leaves(bins, rows, buffers, segments[row_slice], are_idle == 1)
