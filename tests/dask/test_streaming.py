@@ -98,7 +98,7 @@ def watching(files, sizes):
 
 
 def small_integers(number, n_rows):
-    return np.random.default_rng(number).integers(0, 4, (n_rows, 96), np.int8)
+    return np.random.default_rng(number).integers(0, 2, (n_rows, 192), np.int8)
 
 
 def small_model(n_blocks, n_rows):
@@ -112,7 +112,7 @@ def small_model(n_blocks, n_rows):
 
 def wide_blocks(n_blocks, n_rows):
     blocks = [dask.delayed(small_integers)(number, n_rows) for number in range(n_blocks)]
-    narrow = da.concatenate([da.from_delayed(one, (n_rows, 96), np.int8) for one in blocks])
+    narrow = da.concatenate([da.from_delayed(one, (n_rows, 192), np.int8) for one in blocks])
     return narrow.astype(float)
 
 
@@ -125,12 +125,15 @@ class TestSmallWorkers:
     @pytest.fixture(scope="class")
     @staticmethod
     def small_cluster():
-        with local_cluster(2, memory_limit="600MB", threads_per_worker=3) as cluster:
+        with local_cluster(2, memory_limit="660MB", threads_per_worker=3) as cluster:
             yield cluster
 
     @pytest.fixture
     def small_workers(self, small_cluster):
-        """Two processes of 600 MB. The test fails if a nanny kills one."""
+        """Two processes of 660 MB, of which Python and its libraries take over half.
+
+        The test fails if a nanny kills one.
+        """
         with Client(small_cluster) as client:
             processes = client.run(os.getpid)
             yield client
@@ -138,16 +141,16 @@ class TestSmallWorkers:
             eventually(lambda: not leftovers(client))
 
     def test_they_train_on_more_than_their_memory(self, small_workers):
-        model, expected = small_model(24, 70_000)
-        features = wide_blocks(24, 70_000)
-        assert features.nbytes > 2 * 600e6
+        model, expected = small_model(24, 36_000)
+        features = wide_blocks(24, 36_000)
+        assert features.nbytes > 2 * 660e6
         model.fit(features, features[:, 0] * features[:, 1])
         assert (fingerprint(model), len(model.report_.workers)) == (expected, 2)
 
     def test_data_that_one_of_them_has_spilled_is_shared_out(self, small_workers):
-        model, expected = small_model(60, 13_000)
+        model, expected = small_model(60, 7_200)
         features = small_workers.persist(
-            wide_blocks(60, 13_000), workers=[min(small_workers.nthreads())]
+            wide_blocks(60, 7_200), workers=[min(small_workers.nthreads())]
         )
         wait(features, timeout=120)
         small_workers.run(spill_all)
@@ -162,7 +165,7 @@ class TestSmallWorkers:
             ((in_client, rows[:, 0]), "the client's memory.*from files"),
             ((rows, in_client[:, 0]), "the client's memory.*from files"),
         ]:
-            with pytest.raises(MemoryError, match=rf"MB on tcp.* limit is 600 MB.*{cause}"):
+            with pytest.raises(MemoryError, match=rf"MB on tcp.* limit is 660 MB.*{cause}"):
                 DaskGBMRegressor(**SMALL).fit(*data)
 
 
