@@ -5,7 +5,7 @@ A build is divided into *parts*, which threads sum independently and then merge 
 Byte columns (`add_group`) are summed one group at a time, into a thread's own `LocalHistogram`. Its
 narrow table holds both sums of a bin in one word (see `cpu/fixed_point.py`), so a row costs one add
 for each column and the table stays in a near cache. Before a sum could overflow, the narrow table
-is emptied into a wide one, to which outliers go directly.
+is emptied into a wide one. Outliers go there directly, and where they are frequent, all rows do.
 
 Features that are stored as entries are summed by `add_entries`.
 
@@ -21,6 +21,7 @@ import numpy as np
 from gpugbm_kernels.binary_search import lower_bound
 from gpugbm_kernels.cpu.fixed_point import OUTLIER, Scales, quantise
 from gpugbm_kernels.cpu.intrinsics import (
+    add_at,
     advance,
     atomic_load,
     fetch_add,
@@ -31,7 +32,7 @@ from gpugbm_kernels.cpu.intrinsics import (
 from gpugbm_kernels.cpu.jit import kernel, subroutine
 from gpugbm_kernels.fixed_point import USUAL_BITS
 from gpugbm_kernels.growth import count_rows
-from gpugbm_kernels.intrinsics import inlined, int64
+from gpugbm_kernels.intrinsics import inlined, int64, select
 from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
@@ -51,6 +52,9 @@ _QUAD = 4  # the unrolled loop over columns can stop only after 4 * k or 4 * k +
 LOCAL_STRIDE = BYTE_BINS + 8
 _NARROW_ROWS = (1 << 31 - USUAL_BITS) - 1  # the most packed rows whose sums fit 32 bits
 _NEAR_PREFETCH_ROWS = 24  # any farther ahead would push the narrow table out of the nearest cache
+# Switching between the narrow and the wide table costs mispredicted branches. So the wide one is
+# left only after this many consecutive rows that are no outliers.
+_USUAL_RUN = 6
 _MIN_PART_ROWS = 4096  # a part with fewer rows does not pay for merging its table
 _MAX_LOCAL_ENTRY_BINS = 1 << 16  # a megabyte of sums, which stays in a core's cache
 
@@ -138,9 +142,9 @@ def _unpack_sums(narrow: Any, n_bins: int, wide: Any, keep_mask: int) -> None:
 
 @inlined
 def _add_cells(
-    narrow: Any, row_bytes: Any, active_columns: Any, n_columns: int, has_gaps: bool, word: int
+    table: Any, row_bytes: Any, active_columns: Any, n_columns: int, has_gaps: bool, value: Any
 ) -> None:
-    """Add one row's packed word to its cell in each active column.
+    """Add one row's packed word, or its pair of integers, to its cell in each active column.
 
     The loops have constant bounds and are unrolled completely, so each column's table is at a
     constant offset. So is each byte, unless the list of active columns `has_gaps`.
@@ -149,7 +153,7 @@ def _add_cells(
         if quad >= n_columns:
             break
         for i in range(quad, quad + _QUAD):
-            narrow[i * LOCAL_STRIDE + row_bytes[active_columns[i] if has_gaps else i]] += word
+            add_at(table, i * LOCAL_STRIDE + row_bytes[active_columns[i] if has_gaps else i], value)
             if i == quad and i + 1 == n_columns:
                 return
 
@@ -188,6 +192,32 @@ def _add_rows(
 
 
 @subroutine
+def _add_wide_rows(
+    group: np.ndarray,
+    active_columns: np.ndarray,
+    order: np.ndarray,
+    pairs: Any,
+    scales: Scales,
+    wide: Any,
+    start: int,
+) -> int:
+    """As `_add_rows`, to the `wide` table. It stops where outliers have become rare."""
+    group_bytes, width, rows = pointer(group), group.shape[1], pointer(order)
+    columns, n_usual = pointer(active_columns), 0
+    for i in range(start, len(order)):
+        if n_usual == _USUAL_RUN:
+            return i
+        later_row = int64(rows[i + _NEAR_PREFETCH_ROWS])
+        prefetch(group_bytes, later_row * width)
+        prefetch(pairs, 2 * later_row)
+        pair = quantise(pairs, int64(rows[i]), scales)
+        row_bytes = advance(group_bytes, int64(rows[i]) * width)
+        _add_cells(wide, row_bytes, columns, len(active_columns), True, pair)
+        n_usual = select(max(abs(pair[0]), abs(pair[1])) <= 1 << USUAL_BITS, n_usual + 1, 0)
+    return len(order)
+
+
+@subroutine
 def _add_segment(
     group: np.ndarray,
     active_columns: np.ndarray,
@@ -211,14 +241,8 @@ def _add_segment(
         reached = _add_rows(group, active_columns, order[:stop], packed, local.narrow, i)
         room, i = room - (reached - i), reached
         if i < stop:
-            gradient, hessian = quantise(pointer(pairs), int64(order[i]), scales)
-            row_bytes = pointer(group[order[i]])
-            for column in range(len(active_columns)):
-                cell = advance(
-                    wide, 2 * (column * LOCAL_STRIDE + row_bytes[active_columns[column]])
-                )
-                cell[0], cell[1] = cell[0] + gradient, cell[1] + hessian
-            i, spilled = i + 1, True
+            i = _add_wide_rows(group, active_columns, order, pointer(pairs), scales, wide, i)
+            spilled = True
     return room, spilled
 
 
@@ -362,15 +386,13 @@ def _add_row_entries(
         prefetch(floats, 2 * int64(rows[i + PREFETCH_ROWS]))
         prefetch(entries, starts[rows[i + PREFETCH_ROWS // 2]])
         row = int64(rows[i])
-        gradient, hessian = quantise(floats, row, scales)
-        if gradient == 0 and hessian == 0:
+        pair, entry, end = quantise(floats, row, scales), starts[row], starts[row + 1]
+        if pair[0] == 0 and pair[1] == 0:
             continue
-        entry, end = starts[row], starts[row + 1]
         if entry < end and entries[entry] < first:
             entry = lower_bound(entries, entry, end, first)
         while entry < end and entries[entry] < stop:
-            words[2 * int64(entries[entry])] += gradient
-            words[2 * int64(entries[entry]) + 1] += hessian
+            add_at(words, int64(entries[entry]), pair)
             entry += 1
 
 

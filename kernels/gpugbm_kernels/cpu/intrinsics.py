@@ -71,6 +71,22 @@ def prefetch(typing: Any, memory: Any, index: Any) -> Any:
 
 
 @intrinsic
+def add_at(typing: Any, memory: Any, index: Any, value: Any) -> Any:
+    """Add to element `index` of an array of int64, or in one instruction to one of int64 pairs."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        addend = args[2]
+        if isinstance(value, types.UniTuple):
+            addend = ir.Constant(ir.VectorType(_INT64, 2), ir.Undefined)
+            for at, half in enumerate(cgutils.unpack_tuple(builder, args[2])):
+                addend = builder.insert_element(addend, half, _INT32(at))
+        address = builder.gep(builder.bitcast(args[0], addend.type.as_pointer()), args[1:2])
+        builder.store(builder.add(builder.load(address, align=8), addend), address, align=8)
+
+    return types.void(memory, types.int64, value), emit
+
+
+@intrinsic
 def nearest_integer(typing: Any, value: Any) -> Any:
     """A float32 rounded to int64, ties to even, as CUDA's `__float2ll_rn` does."""
 
