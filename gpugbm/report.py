@@ -66,6 +66,8 @@ class Report:
         `dropped_rows`.
     seconds : dict
         For each phase, the time that the slowest worker took, since the workers last changed.
+        "compile" is the time in which Numba compiled kernels or loaded them, and no other phase
+        includes that.
     collective_calls, collective_bytes : int
         How often the workers exchanged data, and how many bytes each one contributed.
     notes : tuple of str

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from functools import partial
 
+import locket
 import numba
 import pytest
 
@@ -101,6 +102,36 @@ def test_no_writable_folder_gives_one_warning(run, tmp_path, monkeypatch):
         assert [run(), run()] == [False, False]
     [warning] = [each for each in caught if "gpugbm" in str(each.message)]
     assert str(tmp_path) in str(warning.message)
+
+
+def test_a_worker_waits_for_the_one_that_compiles(run, tmp_path):
+    run()
+    [index], [path] = tmp_path.rglob("*.nbi"), tmp_path.rglob("*.lock")
+    saved, other = index.read_bytes(), locket.lock_file(str(path))
+    index.unlink()
+
+    def finish():
+        index.write_bytes(saved)
+        other.release()
+
+    other.acquire()
+    threading.Timer(0.3, finish).start()
+    assert run()
+
+
+def test_a_worker_that_freezes_while_it_compiles_holds_nobody_up(run, tmp_path, monkeypatch):
+    run()
+    [index], [path] = tmp_path.rglob("*.nbi"), tmp_path.rglob("*.lock")
+    index.unlink()
+    monkeypatch.setattr(caching, "_WAIT_SECONDS", 0.1)
+    with locket.lock_file(str(path)):
+        assert not run()
+    assert run()
+
+
+def test_a_disk_without_locks(run, monkeypatch):
+    monkeypatch.setattr(locket, "_lock_file_non_blocking", disk_full)
+    assert [run(), run()] == [False, True]
 
 
 def test_without_the_jit_the_error_names_the_variable():

@@ -8,6 +8,7 @@ from typing import TypeVar
 from gpugbm.collective import Collective
 from gpugbm.job import CallbackResult, Observer, Progress, RoundResult
 from gpugbm.notices import Notice
+from gpugbm_kernels.caching import seconds_compiling
 
 Answer = TypeVar("Answer")
 
@@ -20,14 +21,17 @@ class ObserverProxy:
 
     def __init__(self, observer: Observer | None, collective: Collective) -> None:
         self._observer, self._collective = observer, collective
-        self.seconds: dict[str, float] = {}  # by phase, for `report_`
+        self.seconds = {"compile": 0.0}  # by phase, for `report_`
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Add the block's time to a phase."""
-        start = perf_counter()
+        """Add the block's time to a phase, except for what kernels took to compile or load."""
+        start, compiled = perf_counter(), seconds_compiling()
         yield
-        self.seconds[name] = self.seconds.get(name, 0.0) + perf_counter() - start
+        spent = perf_counter() - start
+        compiling = min(seconds_compiling() - compiled, spent)  # Another fit may have begun it.
+        self.seconds["compile"] += compiling
+        self.seconds[name] = self.seconds.get(name, 0.0) + spent - compiling
 
     def notify(self, notices: Iterable[Notice]) -> None:
         # Every rank lists them, since a generator may make collective calls as it goes.

@@ -2,7 +2,8 @@
 
 The `kernel` decorators of `cpu/jit.py` and `cuda/jit.py` compile every kernel through `cached`. The
 cache only saves time, so no fault in it is an error. A damaged entry is compiled and saved again,
-and a kernel that cannot be saved still runs.
+and a kernel that cannot be saved still runs. Of the workers that share a cache, one compiles each
+kernel while the others wait for it.
 """
 
 import hashlib
@@ -15,16 +16,55 @@ import uuid
 import warnings
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
+import locket
 from numba import config
+from numba.core.compiler_lock import global_compiler_lock
 
 from gpugbm_kernels.interrupts import deferring_interrupts
 
 _DEVICE_FOLDERS = {"cpu", "cuda"}
 _warning = threading.Lock()  # It is taken for good by the process's one warning.
+# How long a process waits for another to compile one kernel. The other may be frozen.
+_WAIT_SECONDS = 30.0
+
+
+class _Compiler:
+    """Wraps the compiling or loading of any kernel. Numba does that for one kernel at a time."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._locks = ExitStack()
+
+    def compile(self, original: Callable[..., Any], signature: object) -> Any:
+        # `original` calls LLVM both to compile and to load, and either can lose a Ctrl-C.
+        with deferring_interrupts(), global_compiler_lock, self._locks:
+            done = self.seconds - perf_counter()
+            try:
+                return original(signature)
+            finally:
+                self.seconds = done + perf_counter()
+
+    def load(self, original: Callable[..., Any], lock_path: str, *arguments: object) -> Any:
+        """Look in the cache. After a miss, hold the kernel's lock until it has been compiled."""
+        if (found := original(*arguments)) is not None:
+            return found
+        with suppress(OSError, locket.LockError):
+            self._locks.enter_context(locket.lock_file(lock_path, timeout=_WAIT_SECONDS))
+        return original(*arguments)
+
+
+_compiler = _Compiler()
+
+
+def seconds_compiling() -> float:
+    """How long this process has spent on compiling kernels, or on loading them, so far."""
+    return _compiler.seconds
 
 
 @cache
@@ -54,10 +94,14 @@ def cached(jit: Callable[..., Any], function: Callable[..., Any], folder: str) -
         _warn_once(f"{', '.join(filter(None, folders))} or the user's cache folder", "not writable")
     else:
         entries = compiled._cache
+        lock_path = str(Path(entries._cache_file._index_path).with_suffix(".lock"))
+        if Path(inspect.getfile(function)).is_relative_to(Path(__file__).parent):
+            # Numba may also compare the file's time, which the layers of an image do not keep.
+            entries._cache_file._source_stamp = None
         entries._cache_file = _CheckedFiles(entries._cache_file)
+        entries.load_overload = partial(_compiler.load, entries.load_overload, lock_path)
         entries.save_overload = partial(_save_or_warn, entries.save_overload, entries.cache_path)
-    # `compile` calls LLVM both to compile and to load from the cache, and either can lose a Ctrl-C.
-    compiled.compile = deferring_interrupts()(compiled.compile)
+    compiled.compile = partial(_compiler.compile, compiled.compile)
     return compiled
 
 

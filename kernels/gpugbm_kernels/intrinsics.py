@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
+from gpugbm_kernels.linking import LinkOnlyCompiler
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Widens any integer. In compiled code, `int(x)` keeps the width and signedness of an integer x.
@@ -21,7 +23,11 @@ def inlined(function: Function) -> Function:
     Division follows NumPy's rules, so it gives an infinity or NaN and never raises.
     """
     return register_jitable(
-        error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_rewrites=True
+        error_model="numpy",
+        forceinline=True,
+        no_cfunc_wrapper=True,
+        no_rewrites=True,
+        pipeline_class=LinkOnlyCompiler,
     )(function)
 
 

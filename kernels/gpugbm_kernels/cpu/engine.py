@@ -6,9 +6,11 @@ with all of it. The threads claim a job's tasks with an atomic counter. One that
 core delays nobody, unless it has claimed a task.
 """
 
+import os
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from math import isqrt
+from typing import Any
 
 import numpy as np
 from numba import typeof, types
@@ -86,13 +88,12 @@ class CpuEngine:
         scratch = stages.make_scratch(bins, rows, buffers, n_threads)
         self._active = scratch[0].active
         self._arrays = [(bins, rows, buffers, own) for own in scratch]
-        # A call through Numba's dispatcher would work out all the arrays' types each time.
-        arrays_type = typeof(self._arrays[0])
-        self._work = _work.compile((typeof(_LAST_JOB), arrays_type))  # type: ignore[attr-defined]
-        signature = types.CPointer(arrays_type), types.int64, types.int64, types.int64
+        self._work, find_kernel = _compile_work(typeof(self._arrays[0]))
+        jobs = list(stages.plan_jobs(self._arrays[0], n_threads).items())
+        # Workers that share a cache start with different stages, and so divide the compiling.
+        first = os.getpid() % len(jobs)
         self._jobs = {
-            stage: _make_schedule(jobs, signature)
-            for stage, jobs in stages.plan_jobs(self._arrays[0], n_threads).items()
+            stage: _make_schedule(own, find_kernel) for stage, own in jobs[first:] + jobs[:first]
         }
         self._queue: list[np.ndarray] = []  # parts of a schedule
         self._recordings: dict[Callable[[], None], np.ndarray] = {}
@@ -115,9 +116,6 @@ class CpuEngine:
             queue_work()
             self._recordings[queue_work] = np.concatenate(self._queue[before:])
 
-    def fetch(self, array: np.ndarray, length: int) -> np.ndarray:
-        return array[:length]
-
     def wait(self) -> None:
         if not self._queue:
             return
@@ -133,10 +131,21 @@ class CpuEngine:
         self._recordings.clear()
 
 
-def _make_schedule(jobs: list[stages.Job], signature: tuple[types.Type, ...]) -> np.ndarray:
+@cache
+def _compile_work(arrays: types.Type) -> tuple[Callable[..., None], Callable[[Any], int]]:
+    """`_work` for this type of `TreeArrays`, and what gives the address of a job's kernel for it.
+
+    A call through Numba's dispatcher would work out all the arrays' types each time.
+    """
+    signature = types.CPointer(arrays), types.int64, types.int64, types.int64
+    work = _work.compile((typeof(_LAST_JOB), arrays))  # type: ignore[attr-defined]
+    return work, cache(partial(address_of, signature=signature))
+
+
+def _make_schedule(jobs: list[stages.Job], find_kernel: Callable[[Any], int]) -> np.ndarray:
     schedule = np.zeros((len(jobs), _JOB_WORDS), np.int64)
     for row, job in zip(schedule, jobs, strict=True):
-        row[:_WIDTH] = address_of(job.kernel, signature), job.n_tasks, job.tasks_per_build
+        row[:_WIDTH] = find_kernel(job.kernel), job.n_tasks, job.tasks_per_build
     return schedule
 
 

@@ -12,6 +12,7 @@ from numba import njit, typeof, types
 
 from gpugbm_kernels.caching import cached
 from gpugbm_kernels.intrinsics import Function
+from gpugbm_kernels.linking import LinkOnlyCompiler
 
 # Numba's rewrite passes serve only array expressions, which kernels do not use, and are slow.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
@@ -27,16 +28,15 @@ def kernel(function: Function) -> Function:
 
 
 def subroutine(function: Function) -> Function:
-    """Compile a hot loop as a function of its own, so that it has the registers to itself."""
+    """Compile a hot loop as a function of its own, which LLVM inlines only where that pays."""
     # Unless it is set, `forceinline` is inherited from an `@inlined` caller.
     options = {"forceinline": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return njit(**_OPTIONS, **options)(function)
+    return njit(pipeline_class=LinkOnlyCompiler, **_OPTIONS, **options)(function)
 
 
 def address_of(compiled: Any, signature: tuple[types.Type, ...]) -> int:
     """Compile a kernel, and return the address at which other kernels can call it as C would."""
-    if signature not in compiled.overloads:
-        compiled.compile(signature)
+    compiled.compile(signature)
     result = compiled.overloads[signature]
     return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
 
