@@ -50,6 +50,11 @@ def _fit_and_predict(options: dict[str, Any]) -> Iterator[str]:
         classifier = GBMClassifier(subsample=0.5, colsample_bytree=0.5, **options)
         classifier.set_params(validation_fraction=0.2).fit(X, target).predict_proba(X)
     yield "classes, sampling and held-out rows"
+    # Each category has one row for each class, so the weights are found to be counts.
+    category, label = np.divmod(np.arange(_N_ROWS), 2)
+    grouped = GBMClassifier(categorical_features=[0], **options)
+    grouped.fit(category[:, None], label, sample_weight=counts)
+    yield "counts as weights"
     for objective in (*_LOSSES, lambda y, raw: (raw - y, np.ones_like(y))):
         GBMRegressor(objective=objective, **options).fit(X, y).predict(X)
     GBMRanker(**options).fit(X, labels, qid=np.arange(_N_ROWS) // 10)

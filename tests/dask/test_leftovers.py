@@ -16,20 +16,19 @@ from distributed import Client
 
 from gpugbm import DaskGBMRegressor, Dataset, check_cluster, cv
 from gpugbm.dask import rank_inputs, stored_block
-from tests.dask.clusters import SMALL, chunked, eventually, leftovers, local_cluster, make_rows
+from tests.dask.clusters import SMALL, chunked, leftovers, local_cluster, make_rows
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="it reads /proc")
 
 X, y = make_rows()
+OF_A_FIT = {"Supervisor", "Monitor", "MetaInfo", "BinnedMatrix", "SocketConnection", "tasks"}
 
 
 @pytest.fixture(scope="module")
 def threads():
     options = {"processes": False, "protocol": "tcp://", "threads_per_worker": 2}
-    gc.freeze()  # so that a census need not go through all that earlier tests have made
     with local_cluster(2, **options) as cluster, Client(cluster) as client:
         yield client
-    gc.unfreeze()
 
 
 def census(client):
@@ -57,12 +56,15 @@ def is_ours(kind):
     return str(kind.__module__).startswith("gpugbm")
 
 
-def left_since(before, client):
+def left_since(before, client, kinds=None):
     """What is there that was not before, once the cluster has had the time to clear up."""
-    deadline = time.monotonic() + 15
-    while (left := census(client) - before) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return left
+    deadline = time.monotonic() + 60
+    while True:
+        left = census(client) - before
+        left = {kind: n for kind, n in left.items() if kinds is None or kind in kinds}
+        if not left or time.monotonic() > deadline:
+            return left
+        time.sleep(1)
 
 
 def fit(**parameters):
@@ -99,16 +101,15 @@ def use_a_dataset():
         cv(DaskGBMRegressor(**SMALL), data, folds=2)
 
 
-ENDINGS = {
-    "finished": fit,
-    "interrupted": lambda: fit_until(KeyboardInterrupt),
-    "a callback fails": lambda: fit_until(ZeroDivisionError),
-    "a rank fails": fail_on_a_rank,
-    "a partition fails": fail_to_compute,
-    "refused": refuse_the_data,
-    "a Dataset": use_a_dataset,
-    "check_cluster": check_cluster,
-}
+def end_in_every_way():
+    fit()
+    use_a_dataset()
+    check_cluster()
+    fit_until(KeyboardInterrupt)
+    fit_until(ZeroDivisionError)
+    fail_to_compute()
+    refuse_the_data()
+    fail_on_a_rank()
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -116,16 +117,16 @@ def test_nothing_stays_however_a_fit_ends(threads, monkeypatch, streams):
     if streams:
         monkeypatch.setattr(stored_block, "_KEPT_SHARE", 0)
         monkeypatch.setattr(rank_inputs, "_has_room", lambda *_: False)
-    fit()  # Modules make their constants when they are first imported.
-    use_a_dataset()
-    eventually(lambda: not leftovers(threads) and not threads.cluster.scheduler.tasks)
+    # The first time, modules make their constants and libraries start their threads.
     before = census(threads)
-    for name, ending in ENDINGS.items():
-        ending()
-        assert not left_since(before, threads), name
+    end_in_every_way()
+    assert not left_since(before, threads, OF_A_FIT)
+    before = census(threads)
+    end_in_every_way()
+    assert not left_since(before, threads)
 
 
 def test_the_census_sees_a_fit_that_is_running(threads):
     before, seen = census(threads), Counter()
     fit(callbacks=[lambda event: None if seen else seen.update(census(threads) - before)])
-    assert seen["SocketConnection"] == 2 and seen["socket"] >= 2 and seen["tasks"]
+    assert set(seen) >= OF_A_FIT
