@@ -44,7 +44,7 @@ def example_arguments():
         category_sets=array("u4", 2),
         splits=i4,
         builds=array(layout.BUILD),
-        heap=i4,
+        queues=array("i4", 2),
         histograms=array("i8", 3),
         candidates=array(layout.CANDIDATE, 2),
     )
@@ -63,6 +63,7 @@ def example_arguments():
     return {
         "binning._bin_block": (block, features, i4, f8, bins, 0),
         "binning._bin_values": (f8, i4, features, f8, i4),
+        "column_sample._draw": (buffers, array(bool), i4, columns, columns, i4),
         "elementwise._exp": (f8,),
         "elementwise._log": (f8,),
         **dict.fromkeys(DERIVATIVES, (0.0, lines, f8, lines, array("i8", 3))),
@@ -81,11 +82,12 @@ def example_arguments():
         "hashes._mix_row_hashes": (i8, array("u4", 2)),
         "growth.choose_nodes": (rows, buffers, table, 0, 0),
         "growth.plan_leaves": (rows, buffers, table, 0),
-        "growth.plan_builds": (rows, buffers, table, 0),
-        "growth.start_tree": (rows, buffers, table),
+        "growth.plan_builds": (rows, buffers, table),
+        "growth.start_tree": (rows, buffers),
         "growth.total_root": (buffers, columns),
         "partition.partition": (bins, rows, buffers, table, 0),
         "partition.reach_leaves": (bins, rows, buffers, table, 0),
+        "partition.separate_idle_rows": (rows, buffers, table, 0),
         "predict._add_dense": (forest, block, 0, lines, 0),
         "predict._add_sparse": (forest, sparse, 0, lines, 0),
         "predict._find_dense": (forest, block, array("i4", 2)),
@@ -106,7 +108,7 @@ def example_arguments():
         "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
         "split.pick_splits": (buffers,),
         "split.search_categories": (buffers,),
-        "split.search_numbers": (buffers,),
+        "split.search_numbers": (buffers, i8, array(bool)),
     }
 
 
@@ -149,4 +151,5 @@ def test_histogram_kernels(arch, width, shares_bytes):
 
     source = histogram.source(width, launch_shapes.SHAPES.histogram_threads, shares_bytes)
     cubin = Program(source, "c++", ProgramOptions(arch=f"sm_{arch}")).compile("cubin").code
-    assert all(name in cubin for name in (b"add_bytes", b"add_entries", b"count_exponents"))
+    names = "add_bytes", "add_entries", "clear_builds", "count_exponents", "gather_columns"
+    assert all(name.encode() in cubin for name in names)

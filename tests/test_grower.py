@@ -24,6 +24,7 @@ SETTINGS = {
     "max_delta_step": {"max_delta_step": 150, "max_depth": 3},
     "max_leaves": {"max_leaves": 11, "max_depth": None},
     "best first": {"max_leaves": 23, "max_depth": None, "grow_policy": "lossguide"},
+    "best first, long": {"max_leaves": 90, "max_depth": None, "grow_policy": "lossguide"},
     "best first, shallow": {"max_leaves": 12, "grow_policy": "lossguide"},
     "monotone": {"monotone_constraints": [1, 1, 0, -1, -1, 0, 0]},
     "interactions": {"interaction_constraints": [[0, 2], [1, 2, 4]]},
@@ -108,6 +109,32 @@ def test_sums_are_exact_when_one_cell_takes_most_rows(device, either_storage, mo
     assert_sums_are_exact(X, rng, device.kind)
 
 
+@pytest.mark.parametrize(("n_columns", "spread"), [(3, 8), (40, 16), (9, 34)])
+def test_weights_of_any_spread_are_summed_exactly(device, either_storage, n_columns, spread):
+    """A GPU sums these in two or three digits. The heaviest rows are outliers even so."""
+    rng, n_rows = np.random.default_rng(spread), 1500
+    X = few_valued_columns(rng, n_rows, n_columns)
+    weight = 2.0 ** rng.uniform(-spread, 0, n_rows) * np.where(np.arange(n_rows) < 5, 2.0**19, 1)
+    data = {"X": X, "y": X[:, 0] + rng.normal(size=n_rows), "sample_weight": weight}
+    params = {"n_estimators": 1, "max_depth": 3, "min_child_weight": 0}
+    assert fit(data, device.kind, 2, **params).fingerprint == fit(data, **params).fingerprint
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_best_first_growth_breaks_ties_alike_in_any_batches(device, monkeypatch, seed):
+    """The target is a sum of bits with repeated weights, so many nodes have the same gain."""
+    rng = np.random.default_rng(seed)
+    X = np.arange(256)[:, None] >> np.arange(8) & 1
+    y = X @ rng.integers(1, 4, 8) + 8 * X[:, 0] * (X[:, 1] ^ X[:, 2])
+    params = {"max_depth": None, "max_leaves": int(rng.integers(40, 200)), "reg_lambda": 0}
+    data, params = {"X": X, "y": y}, {"n_estimators": 1, "grow_policy": "lossguide", **params}
+    expected = fit(data, **params).fingerprint
+    monkeypatch.setattr("gpugbm.training.capacity._LONE_CPU_LEAVES_PER_BUILD", 1)
+    for name in ("_BEST_FIRST_BUILDS", "_LONE_CPU_BEST_FIRST_BUILDS"):
+        monkeypatch.setattr(f"gpugbm.training.capacity.{name}", 7 + 20 * seed)
+    assert fit(data, device.kind, **params).fingerprint == expected
+
+
 @pytest.mark.parametrize("policy", ["depthwise", "lossguide"])
 @pytest.mark.parametrize("n_slots", [1, 3])
 def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_slots):
@@ -129,7 +156,7 @@ def test_a_small_histogram_pool_changes_nothing(device, monkeypatch, policy, n_s
 
 
 def test_a_large_best_first_tree_takes_few_steps(monkeypatch):
-    """A step replays the tree so far, so small batches would take quadratic time."""
+    """A step goes over the queue of all splits, so small batches would take quadratic time."""
     steps, more_steps = [], TreeGrower._more_steps
     monkeypatch.setattr("gpugbm.training.tree_grower._STEPS_PER_POLL", {"cpu": 1})
     monkeypatch.setattr(TreeGrower, "_replay", lambda self, queue_work: queue_work())
@@ -193,6 +220,28 @@ def test_columns_that_are_not_drawn_need_no_sums(monkeypatch, either_storage, n_
         expected = fit(data, **params).fingerprint
     assert fit(data, "cpu", 3, **params).fingerprint == expected
     assert fit_on_ranks(deal(data, [7000, 13_000], 2), **params).fingerprint == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n_columns", "share"), [(8, 0.02), (8, 0.9), (70, 0.3)])
+def test_a_gpu_leaves_out_idle_rows_and_columns_that_are_not_drawn(
+    either_storage, n_columns, share
+):
+    rng, n_rows = np.random.default_rng(n_columns), 700
+    wide = rng.integers(0, 300, n_rows)  # so many categories are stored as entries
+    dense, few = (
+        rng.integers(0, 30, (n_rows, n_columns)),
+        few_valued_columns(rng, n_rows, n_columns),
+    )
+    X = np.column_stack([wide, dense, few])
+    data = {"X": X, "y": np.nan_to_num(X[:, 1:]) @ rng.normal(size=2 * n_columns) + 20 * (wide % 2)}
+    params = {"n_estimators": 2, "max_depth": 3, "colsample_bytree": share, "subsample": 0.6}
+    params |= {"categorical_features": [0, 1, 4], "validation_fraction": 0.2}
+    ranks = deal(data, [450, 250], 2)
+    assert (
+        fit_on_ranks(ranks, ["cuda", "cpu"], **params).fingerprint
+        == fit(data, **params).fingerprint
+    )
 
 
 def test_categories_are_used_up_at_the_same_split_everywhere(device):
@@ -356,7 +405,7 @@ def test_no_garbage_is_collected_while_a_graph_is_recorded():
 
 @pytest.mark.gpu
 def test_the_collector_stays_off_until_the_last_of_two_overlapping_recordings_ends():
-    from gpugbm_kernels.cuda.engine import _collector_pause
+    from gpugbm_kernels.cuda.graphs import _collector_pause
 
     first = contextlib.ExitStack()
     first.enter_context(_collector_pause)

@@ -29,7 +29,10 @@ _MOST_BUILDS = 1024
 _CACHED_BATCH_BYTES = 1 << 22
 # Best-first growth fills a batch by speculation, so a larger one wastes more work.
 _BEST_FIRST_BUILDS, _LONE_CPU_BEST_FIRST_BUILDS = 32, 4
-# But each of its steps also goes over the whole tree so far. So a large tree gets batches that are
+# A lone CPU gains next to nothing for that waste. With 31 leaves, it would drop a tenth of its
+# splits in batches of four, and drops one in seventy in batches of two.
+_LONE_CPU_LEAVES_PER_BUILD = 16
+# But each step also goes over the queue of all splits. So a large tree gets batches that are
 # large enough to finish in about this many steps.
 _BEST_FIRST_STEPS = 64
 
@@ -98,7 +101,8 @@ def _capacity_for(
     most = min(_MOST_BUILDS, _BATCH_BYTES // histogram_bytes)
     wanted = _CACHED_BATCH_BYTES // histogram_bytes if lone_cpu else most
     if best_first:
-        wanted = min(wanted, _LONE_CPU_BEST_FIRST_BUILDS if lone_cpu else _BEST_FIRST_BUILDS)
+        few = min(_LONE_CPU_BEST_FIRST_BUILDS, max_leaves // _LONE_CPU_LEAVES_PER_BUILD)
+        wanted = min(wanted, few if lone_cpu else _BEST_FIRST_BUILDS)
         wanted = max(wanted, max_leaves // _BEST_FIRST_STEPS)
     # A node whose histogram was not kept needs two builds, one for each child.
     n_builds = max(2, min(widest, wanted, most))

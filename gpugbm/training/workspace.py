@@ -132,7 +132,7 @@ class Workspace:
             category_sets=xp.zeros((capacity.n_nodes, category_set_words(features)), np.uint32),
             splits=xp.zeros(capacity.n_nodes // 2, np.int32),
             builds=xp.zeros(capacity.n_builds, BUILD),
-            heap=xp.zeros(capacity.max_leaves + 1 if capacity.best_first else 0, np.int32),
+            queues=xp.zeros((2, capacity.max_leaves - 1 if capacity.best_first else 0), np.int32),
             histograms=xp.zeros((capacity.n_builds + capacity.n_kept, n_bins, 2), np.int64),
             candidates=xp.zeros((2 * capacity.n_builds, all_chunks), CANDIDATE),
         )

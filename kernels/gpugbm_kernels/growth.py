@@ -7,7 +7,7 @@ its levels. It reads and writes `TreeBuffers`, and never touches a row. A step c
     create_children   fills in the two children of one split
     plan_builds       once the rows are partitioned, says which child is summed from its rows
 
-The first is serial. The other two may run for all of a step's splits in parallel.
+The first is warp-wide (see `warp`). The other two may run for all of a step's splits in parallel.
 
 A histogram that is kept in a slot saves work later: only the node's smaller child is then built,
 and subtraction turns the slot into the larger child's histogram. Slots are handed out until none is
@@ -16,12 +16,14 @@ left, and both children of a node without one are built.
 
 import numpy as np
 
+from gpugbm_kernels import lockstep, warp
+from gpugbm_kernels.best_first import enqueue_new_nodes
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.fixed_point import choose_scales
-from gpugbm_kernels.intrinsics import inlined
+from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.layout import NONE, TreeBuffers
 from gpugbm_kernels.sampling import mix
-from gpugbm_kernels.split.gain import solve_leaf, stats_of, sum_bins
+from gpugbm_kernels.split.gain import solve_leaf, stats_of
 
 
 @inlined
@@ -45,11 +47,13 @@ def _set_sums(state: np.record, node: np.record, gradient: int, hessian: int) ->
 
 @inlined
 def start_tree(buffers: TreeBuffers, segments: Array, n_rows: int) -> None:
-    """Choose the scales, create the root with all rows, and make it the only build.
+    """Choose the scales, create the root with all rows, and make it the only build. Warp-wide.
 
     If a gradient is not finite there is no build, and so the tree ends here.
     """
     choose_scales(buffers)
+    if not warp.is_leader():
+        return
     state, root = buffers.state[0], buffers.nodes[0]
     weight_scale = np.float64(state.gradient_scale) / np.float64(state.hessian_scale)
     bound = buffers.settings[0].max_delta_step * weight_scale
@@ -59,7 +63,7 @@ def start_tree(buffers: TreeBuffers, segments: Array, n_rows: int) -> None:
     buffers.builds[0].node, buffers.builds[0].sibling = 0, NONE
     state.n_nodes = 1
     state.n_builds = 0 if state.overflowed else 1
-    state.next_node = state.n_passes = 0
+    state.n_splits = state.next_node = state.n_passes = state.n_queued = 0
     state.next_slot = root.slot + 1
     n_slices = len(segments)
     for row_slice in range(n_slices):
@@ -69,131 +73,91 @@ def start_tree(buffers: TreeBuffers, segments: Array, n_rows: int) -> None:
 
 @inlined
 def total_root(buffers: TreeBuffers, columns: Array) -> None:
-    """Set the root's sums from its histogram, once that has been summed over the ranks.
+    """Set the root's sums from its histogram, once that has been summed over the ranks. Warp-wide.
 
     Any one feature's bins add up to them. The first feature of the first byte column is used: there
     always is one, if only a dummy, and unlike a feature with entries it has every row in a bin.
     """
-    first = columns[0]
-    stop = first.offset + min(first.size, 1 << first.bits)
-    gradient, hessian = sum_bins(buffers.histograms[0], first.offset, stop)
-    _set_sums(buffers.state[0], buffers.nodes[0], gradient, hessian)
+    first, gradient, hessian = columns[0], 0, 0
+    bins = buffers.histograms[0][first.offset :]
+    for bin_ in warp.strided(min(first.size, 1 << first.bits)):
+        gradient, hessian = gradient + bins[bin_, 0], hessian + bins[bin_, 1]
+    gradient, hessian = warp.reduce_sum(gradient), warp.reduce_sum(hessian)
+    if warp.is_leader():
+        _set_sums(buffers.state[0], buffers.nodes[0], gradient, hessian)
 
 
 @inlined
-def _schedule_split(buffers: TreeBuffers, node_id: int, width: int) -> bool:
-    """Add a node to this step's splits. Return False if its builds would exceed `width`."""
-    state, node, max_depth = buffers.state[0], buffers.nodes[node_id], buffers.settings[0].max_depth
+def _needs_of_split(buffers: TreeBuffers, node: np.record) -> tuple[int, bool]:
+    """How many builds a node's children need, and whether they could use a spare slot."""
+    max_depth = buffers.settings[0].max_depth
     heavier = max(node.left_hessian, node.hessian - node.left_hessian)
     # The children need histograms only if one of them could be split in turn.
-    if node.depth + 1 < max_depth and heavier // 2 >= state.min_hessian:
-        n_builds = 2 if node.slot == NONE else 1
-        if state.n_builds + n_builds > width:
-            return False
-        node.first_build = state.n_builds
-        state.n_builds += n_builds
-        # Those are worth keeping only if the grandchildren could be split too.
-        if node.depth + 2 < max_depth and state.next_slot < len(buffers.histograms):
-            node.spare_slot = state.next_slot
-            state.next_slot += 1
-    node.left = state.n_nodes
-    state.n_nodes += 2
-    buffers.splits[state.n_splits] = node_id
-    state.n_splits += 1
-    return True
+    if node.depth + 1 >= max_depth or heavier // 2 < buffers.state[0].min_hessian:
+        return 0, False
+    # Those are worth keeping only if the grandchildren could be split too.
+    return 2 if node.slot == NONE else 1, node.depth + 2 < max_depth
 
 
 @inlined
-def _comes_first(nodes: Array, one: int, other: int) -> bool:
-    """The order of best-first growth. Ties go by path, as node indices depend on batching."""
-    if nodes[one].gain != nodes[other].gain:
-        return nodes[one].gain > nodes[other].gain
-    return nodes[one].path_hash < nodes[other].path_hash
-
-
-@inlined
-def _push(nodes: Array, heap: Array, size: int, node_id: int) -> int:
-    """Put a node on the binary heap `heap[:size]` if it has a split, and return the new size."""
-    if nodes[node_id].feature == NONE:
-        return size
-    hole = size
-    while hole > 0 and _comes_first(nodes, node_id, heap[(hole - 1) >> 1]):
-        heap[hole] = heap[(hole - 1) >> 1]
-        hole = (hole - 1) >> 1
-    heap[hole] = node_id
-    return size + 1
-
-
-@inlined
-def _pop(nodes: Array, heap: Array, size: int) -> int:
-    """Remove `heap[0]`, and return the new size."""
-    size -= 1
-    last, hole = heap[size], 0
-    while 2 * hole + 1 < size:
-        child = 2 * hole + 1
-        if child + 1 < size and _comes_first(nodes, heap[child + 1], heap[child]):
-            child += 1
-        if not _comes_first(nodes, heap[child], last):
-            break
-        heap[hole] = heap[child]
-        hole = child
-    heap[hole] = last
-    return size
-
-
-@inlined
-def _choose_best_first(buffers: TreeBuffers, width: int) -> None:
-    """Choose several nodes for one step, and yet grow exactly the best-first tree.
-
-    Splitting one node in each step would leave a GPU idle. So each pass replays best-first growth
-    from the root over the nodes known so far, and splits the unsplit nodes that it meets. The first
-    of those is certain to be in the tree. The others are speculative: the children of an earlier
-    one may turn out to have higher gains, and use up `max_leaves` first.
-
-    Each pass marks the splits that it keeps. When one meets no unsplit node, it has marked the tree
-    that splitting one node at a time would have grown.
-    """
-    state, nodes, heap = buffers.state[0], buffers.nodes, buffers.heap
-    max_leaves = buffers.settings[0].max_leaves
-    state.n_passes += 1
-    size = _push(nodes, heap, 0, 0)
-    for _ in range(max_leaves - 1):
-        if size == 0:
-            break
-        node_id = heap[0]
-        size = _pop(nodes, heap, size)
-        node = nodes[node_id]
-        if node.left == NONE:
-            # Speculation stops in time to leave room for a whole tree of certain splits.
-            may_speculate = state.n_nodes + 2 * max_leaves < len(nodes)
-            if state.n_builds > 0 and not may_speculate:
-                break
-            if not _schedule_split(buffers, node_id, width):
-                break
-        elif node.first_build != NONE:
-            for child in range(node.left, node.left + 2):
-                size = _push(nodes, heap, size, child)
-        node.kept_in_pass = state.n_passes
+def _has_room(buffers: TreeBuffers, n_nodes: int, n_builds: int) -> bool:
+    """Whether another split may follow those that have led to this many nodes, and builds."""
+    settings = buffers.settings[0]
+    if not settings.best_first:
+        return n_nodes < 2 * settings.max_leaves - 1
+    # Speculation stops in time to leave room for a whole tree of certain splits.
+    return n_builds == 0 or n_nodes + 2 * settings.max_leaves < len(buffers.nodes)
 
 
 @inlined
 def choose_nodes(buffers: TreeBuffers, width: int) -> None:
     """Fill `buffers.splits` with this step's nodes, whose children need at most `width` builds.
 
-    Depth-wise growth takes nodes in the order of their creation, until the batch is full.
+    It takes the nodes that are waiting to be split until the batch is full: in the order of their
+    creation in depth-wise growth, and in that of `best_first` otherwise.
     """
-    settings, state = buffers.settings[0], buffers.state[0]
-    state.n_splits = state.n_builds = 0
-    if settings.best_first:
-        _choose_best_first(buffers, width)
-        return
-    for node_id in range(state.next_node, state.n_nodes):
-        node = buffers.nodes[node_id]
-        if node.feature != NONE and state.n_nodes < 2 * settings.max_leaves - 1:
-            if not _schedule_split(buffers, node_id, width):
-                break
-            node.kept_in_pass = state.n_passes
-        state.next_node = node_id + 1
+    state, nodes, best_first = buffers.state[0], buffers.nodes, buffers.settings[0].best_first
+    first, old_nodes = state.next_node, state.n_nodes
+    n_items = old_nodes - first
+    if state.n_builds == 0:  # The last step searched no node, so the tree is finished.
+        n_items = 0
+    elif best_first:
+        enqueue_new_nodes(buffers)
+        n_items = state.n_queued
+    n_splits = n_builds = n_considered = 0
+    queue, next_slot = buffers.queues[state.n_passes & 1], state.next_slot
+    for i in lockstep.items(n_items):
+        node_id = 0 if i >= n_items else int64(queue[i]) if best_first else first + i
+        node = nodes[node_id]
+        is_waiting = i < n_items and node.feature != NONE and node.left == NONE
+        if lockstep.count(is_waiting)[1] == 0:
+            n_considered += lockstep.count(i < n_items)[1]
+            continue
+        n_needed, wants_slot = _needs_of_split(buffers, node) if is_waiting else (0, False)
+        # Each lane supposes that the lanes below it make their splits. If one of those does not
+        # fit, no later one does.
+        split = n_splits + lockstep.count(is_waiting)[0]
+        build = n_builds + lockstep.count(n_needed > 0)[0] + lockstep.count(n_needed > 1)[0]
+        slot, left = next_slot + lockstep.count(wants_slot)[0], old_nodes + 2 * split
+        fits = build + n_needed <= width and _has_room(buffers, left, build)
+        is_split = is_waiting and fits
+        if is_split:
+            buffers.splits[split], node.left, node.kept_in_pass = node_id, left, state.n_passes
+            node.first_build = build if n_needed else NONE
+            node.spare_slot = slot if wants_slot and slot < len(buffers.histograms) else NONE
+        n_splits += lockstep.count(is_split)[1]
+        n_builds += lockstep.count(is_split and n_needed > 0)[1]
+        n_builds += lockstep.count(is_split and n_needed > 1)[1]
+        next_slot += lockstep.count(is_split and wants_slot)[1]
+        n_considered += lockstep.count(i < n_items and fits)[1]
+        if lockstep.count(not fits)[1]:
+            break
+    warp.sync()
+    if warp.is_leader():
+        state.n_splits, state.n_builds, state.next_slot = n_splits, n_builds, next_slot
+        state.n_nodes = old_nodes + 2 * n_splits
+        state.next_node = old_nodes if best_first else first + n_considered
+    warp.sync()
 
 
 @inlined

@@ -10,7 +10,9 @@ The kernels use these words:
     step         one pass of the growing loop: split some nodes, then search their children
     build        a histogram that a step sums from rows; a step's builds are its batch
     slot         an index into `TreeBuffers.histograms`
-    row slice    consecutive rows of a rank, which one CPU thread works on at a time; a GPU has one
+    idle row     one without gradients, as it is held out or `subsample` did not draw it
+    row slice    consecutive rows of a rank, which one CPU thread works on at a time; a GPU has two
+                 in another sense, the second for its idle rows and the first for all others
     segment      the rows of one node within one row slice
     chunk        the features that one CPU task or one warp searches for a node's best split
 """
@@ -86,6 +88,8 @@ NODE = _record(
     spare_slot="i4",  # a second slot for its children, as only one of them can inherit `slot`
     first_build="i4",  # its children's first build in the batch, or NONE if they need none
     kept_in_pass="i4",  # its split is part of the tree only if this equals `STATE.n_passes`
+    place="i4",  # in best-first growth: its index in the queue
+    least_gain="f8",  # in best-first growth: the lowest gain of the node and its ancestors
 )
 # The histogram of `node` is summed from its rows. That of `sibling`, unless it is NONE, is then the
 # parent's histogram minus this one.
@@ -113,8 +117,7 @@ SETTINGS = _record(
     # Whether the smaller child is the one with fewer rows. Only a lone rank knows that without an
     # allreduce, so several ranks compare hessian sums instead.
     smaller_by_rows="i8",
-    # Whether many rows have no gradient, as they are held out or `subsample` did not draw them.
-    has_idle_rows="i8",
+    has_idle_rows="i8",  # whether many rows are idle
     extra_bits="i8",  # more fixed-point precision, for sample weights that vary widely
     max_row_bits="i8",  # the most bits of one row's value for which the sum of all fits an int64
     repeats_per_observation="f8",  # how many `RowBuffers.repeats` make one observation
@@ -131,7 +134,7 @@ STATE = _record(
     seed="i8",
     learning_rate="f8",
     # Set by `fixed_point.choose_scales`: the powers of two that turn gradients and hessians into
-    # integers, and other values in those units. cuda/histogram.cu reads the scales as one float2.
+    # integers, and other values in those units.
     gradient_scale="f4",
     hessian_scale="f4",
     reg_lambda="f8",
@@ -142,12 +145,16 @@ STATE = _record(
     row_hessian="f8",  # roughly the hessian of a typical row
     sum_bound="f8",  # no sum of gradients or of hessians is larger in magnitude, rounding aside
     overflowed="i8",  # how many gradients and hessians are not finite
+    n_digits="i8",  # how many digits of `USUAL_BITS` it takes to hold nearly every row's values
+    first_exponent="i8",  # all finite, normal values have exponent fields in this range
+    stop_exponent="i8",
     # Kept up by `growth`.
     n_nodes="i8",
     n_splits="i8",  # in this step
     n_builds="i8",  # in this step
     n_passes="i8",  # passes of best-first growth so far; 0 in depth-wise growth
-    next_node="i8",  # the first node that depth-wise growth has not considered yet
+    n_queued="i8",  # nodes in the queue of best-first growth
+    next_node="i8",  # the first node that has not been considered, or queued, yet
     next_slot="i8",  # the first free slot
 )
 
@@ -207,7 +214,7 @@ class TreeBuffers(NamedTuple):
     category_sets: Array  # uint32 [node, word]: a bit for each category that its split sends left
     splits: Array  # int32 [split]: the nodes that this step splits
     builds: Array  # BUILD [build]: this step's batch
-    heap: Array  # int32: the priority queue of nodes in best-first growth
+    queues: Array  # int32 [2, place]: nodes in the order of `best_first`; passes take turns
     # Build b is summed into slot b. The slots from len(builds) on keep histograms for later steps.
     histograms: Array  # int64 [slot, bin, 2]
     candidates: Array  # CANDIDATE [child, chunk]; see `split.search`

@@ -9,6 +9,7 @@ from numba import uint64
 
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import inlined, int64
+from gpugbm_kernels.layout import TreeBuffers
 
 _ODD = 0x2545F4914F6CDD1D
 _SALT = 0x1E3779B97F4A7C15
@@ -65,6 +66,15 @@ def _draw_position(seed: int, scope: int, identity: int, position: int, n: int) 
 def is_in_tree(settings: np.record, seed: int, feature: int, n_features: int) -> bool:
     """Whether `colsample_bytree` keeps a feature."""
     return _draw_position(seed, 0, 0, feature, n_features) < settings.features_per_tree
+
+
+@inlined
+def is_needed(buffers: TreeBuffers, feature: int) -> bool:
+    """Whether the tree reads a feature's histograms: to split on it, or to measure the noise."""
+    for i in range(len(buffers.noise_features) if len(buffers.categorical) else 0):
+        if buffers.noise_features[i] == feature:
+            return True
+    return is_in_tree(buffers.settings[0], buffers.state[0].seed, feature, len(buffers.features))
 
 
 @inlined

@@ -1,7 +1,7 @@
 // Builds histograms on a GPU: the sums of a node's gradients and hessians in each bin. layout.py
 // explains the arrays. histogram.py launches the kernels, and defines WIDTH (the byte columns in a
-// group), THREADS (in a thread block), SHARES_BYTES (whether any byte has several features), and
-// the constants that come from layout.py and fixed_point.py.
+// group), THREADS (in a thread block), SHARES_BYTES (whether any byte has several features), the
+// constants that come from layout.py and fixed_point.py, and `State`, which is layout.STATE.
 //
 // add_bytes and add_entries both take:
 //
@@ -9,7 +9,7 @@
 //   gradients   [output, row]: gradient and hessian
 //   spans       [build + 1]: the rows of build b start at order[spans[b].first], and
 //               spans[b].before counts the rows of all earlier builds; see cuda/growth.py
-//   output, scale_pair   pointers into TreeBuffers.state, so that one CUDA graph serves every tree
+//   state       TreeBuffers.state, which is read here so that one CUDA graph serves every tree
 //   histograms  [build, bin, 2], zeroed: the only array that they write, always with atomic adds
 //
 // They divide the rows of all builds evenly among their threads, so the GPU is as busy on a
@@ -24,11 +24,13 @@ struct Column { int64 offset; int size, bits, first, n_features; };  // layout.C
 // A thread block sums into a table in shared memory, int [bin, 2, bank]. A bin's gradient and
 // hessian for one bank are a *cell*, and bank k belongs to column k % WIDTH of the group.
 constexpr int BANKS = 32;
+constexpr int COPIES = BANKS / WIDTH;  // of each column
 constexpr int WARPS = THREADS / BANKS;
 constexpr int BIN_WORDS = 2 * BANKS;  // the words of one bin
 constexpr int TABLE = BYTE_BINS * BIN_WORDS;
 constexpr int WORDS = WIDTH > 4 ? 2 : 1;  // a lane loads this many 4-byte words of a row at once
 struct __align__(4 * WORDS) Load { unsigned words[WORDS]; };
+struct __align__(WIDTH < 16 ? WIDTH : 16) Row { unsigned words[WIDTH / 4]; };  // of one group
 constexpr int AHEAD = 4;  // rows whose loads a thread has in flight, to hide their latency
 // A cell below SPILL cannot overflow while it takes in TILE more values that are not outliers.
 constexpr int SPILL = 1 << 30;
@@ -38,6 +40,27 @@ constexpr int TILE = SPILL >> USUAL_BITS;
 __device__ __forceinline__ float2 scaled(float2 pair, float2 scales) {
   float hessian = pair.y * scales.y;
   return make_float2(pair.x * scales.x, pair.y > 0.f ? fmaxf(hessian, 1.f) : hessian);
+}
+
+// 2 ** (USUAL_BITS * place), for a place of either sign.
+__device__ __forceinline__ float place_value(int place) {
+  return __int_as_float((127 + USUAL_BITS * place) << 23);
+}
+
+// The digit of `value` at `place`, unrounded. Digits are signed, and once rounded they add up to
+// the rounded value. In base 100, 2,768.4 would be 28 * 100 - 32. Every operation here is exact.
+__device__ __forceinline__ float digit_of(float value, int place, bool is_highest) {
+  const float shifted = __fmul_rn(value, place_value(-place));
+  const float higher = is_highest ? 0.f : rintf(__fmul_rn(shifted, place_value(-1)));
+  return fmaf(higher, -place_value(1), shifted);
+}
+
+// What the pass for `place` sums of a row. One that needs over `n_digits` is an outlier in pass 0.
+__device__ __forceinline__ float2 digits_of(float2 value, int place, int n_digits) {
+  if (fmaxf(fabsf(value.x), fabsf(value.y)) > place_value(n_digits))
+    return place == 0 ? value : make_float2(0.f, 0.f);
+  const bool is_highest = place == n_digits - 1;
+  return make_float2(digit_of(value.x, place, is_highest), digit_of(value.y, place, is_highest));
 }
 
 // Adds to one bin of a histogram in global memory.
@@ -77,12 +100,13 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
 // bin, and makes one atomic add for them. With two fields of 4 bits, for example, the column's bin
 // 18 is value 2 of the upper field, and sums the cells of the bytes 0x20 to 0x2F.
 __device__ __forceinline__ void flush_fields(
-    int* table, const Column& column, uint64* histogram, int threshold) {
+    int* table, const Column& column, uint64* histogram, int threshold, int64 unit) {
   const int lane = threadIdx.x % BANKS, warp = threadIdx.x / BANKS, bits = column.bits;
   const bool has_fields = bits < BYTE_BITS, moves_all = threshold == 1;
   for (int bin = warp; has_fields && moves_all && bin < column.size; bin += WARPS) {
     const int shift = (bin >> bits) * bits, field = (bin & ((1 << bits) - 1)) << shift;
     int64 gradient = 0, hessian = 0;
+#pragma unroll 2  // any further, and add_bytes would spill registers
     for (int others = 0; others < BYTE_BINS >> bits; others++) {
       // Spread the bits of `others` around the field, to get each byte that has this value in it.
       const int below = others & ((1 << shift) - 1);
@@ -90,54 +114,69 @@ __device__ __forceinline__ void flush_fields(
       gradient += cell[0];
       hessian += cell[BANKS];
     }
-    add_wide(histogram + 2 * (column.offset + bin), gradient, hessian);
+    add_wide(histogram + 2 * (column.offset + bin), gradient * unit, hessian * unit);
   }
   __syncthreads();
   for (int byte = warp; has_fields && byte < BYTE_BINS; byte += WARPS) {
     int* cell = table + byte * BIN_WORDS + lane;
     if (max(abs(cell[0]), abs(cell[BANKS])) < threshold) continue;
-    if (!moves_all) add_fields(histogram, column, byte, cell[0], cell[BANKS]);
+    if (!moves_all) add_fields(histogram, column, byte, cell[0] * unit, cell[BANKS] * unit);
     cell[0] = cell[BANKS] = 0;
   }
 }
 
-// Moves to the histogram every cell with a sum of magnitude `threshold` or more, and zeroes it. All
-// threads of the thread block must call it. A warp takes one bin at a time, and each lane reads its
-// own bank. Neighbouring lanes then swap one value, so that each atomic instruction adds a bin's
-// gradient and hessian together, which lie in one memory sector:
+// Moves to the histogram, times `unit`, every bin that has a cell with a sum of magnitude
+// `threshold` or more, and zeroes its cells. All threads of the thread block must call it. A warp
+// takes COPIES bins at a time, and each lane adds up the copies of one column, from its own bank
+// on. Neighbouring lanes then swap one value, so that each atomic instruction adds a bin's gradient
+// and hessian together, which lie in one memory sector:
 //
 //                  even lane           odd lane
 //   first add      even's gradient     even's hessian
 //   second add     odd's gradient      odd's hessian
 __device__ __forceinline__ void flush(
-    int* table, const Column* columns, uint64* histogram, int threshold) {
+    int* table, const Column* columns, uint64* histogram, int threshold, int64 unit) {
   const int lane = threadIdx.x % BANKS, side = lane % 2;
   const Column& column = columns[lane % WIDTH];
   const int size = SHARES_BYTES && column.bits < BYTE_BITS ? 0 : column.size;
   uint64* even = histogram + 2 * columns[(lane - side) % WIDTH].offset + side;
   uint64* odd = histogram + 2 * columns[(lane - side + 1) % WIDTH].offset + side;
   __syncthreads();
-  if (SHARES_BYTES) flush_fields(table, column, histogram, threshold);
-  for (int bin = threadIdx.x / BANKS; bin < BYTE_BINS; bin += WARPS) {
-    int* cell = table + bin * BIN_WORDS + lane;
-    const int gradient = cell[0], hessian = cell[BANKS];
-    const bool moves = bin < size && max(abs(gradient), abs(hessian)) >= threshold;
+  if (SHARES_BYTES) flush_fields(table, column, histogram, threshold, unit);
+  if (SHARES_BYTES && COPIES > 1) __syncthreads();  // Another warp may read the cells just zeroed.
+  for (int bin = threadIdx.x / WIDTH; bin < BYTE_BINS; bin += THREADS / WIDTH) {
+    int* cells = table + bin * BIN_WORDS;
+    int64 gradient = 0, hessian = 0;
+    int largest = 0;
+#pragma unroll
+    for (int copy = 0; copy < COPIES; copy++) {
+      const int* cell = cells + (lane ^ copy * WIDTH);
+      gradient += cell[0];
+      hessian += cell[BANKS];
+      largest = max(largest, max(abs(cell[0]), abs(cell[BANKS])));
+    }
+    const bool moves = bin < size && largest >= threshold;
     if (!__any_sync(~0u, moves)) continue;
-    if (moves) cell[0] = cell[BANKS] = 0;
-    const int kept = moves ? (side ? hessian : gradient) : 0;
-    const int traded = __shfl_xor_sync(~0u, moves ? (side ? gradient : hessian) : 0, 1);
-    if (const int sum = side ? traded : kept) atomicAdd(even + 2 * bin, (uint64)(int64)sum);
-    if (const int sum = side ? kept : traded) atomicAdd(odd + 2 * bin, (uint64)(int64)sum);
+#pragma unroll
+    for (int copy = 0; copy < COPIES; copy++)
+      if (moves) cells[lane ^ copy * WIDTH] = cells[(lane ^ copy * WIDTH) + BANKS] = 0;
+    const int64 kept = moves ? (side ? hessian : gradient) : 0;
+    const int64 traded = __shfl_xor_sync(~0u, moves ? (side ? gradient : hessian) : 0, 1);
+    if (const uint64 sum = side ? traded : kept) atomicAdd(even + 2 * bin, sum * unit);
+    if (const uint64 sum = side ? kept : traded) atomicAdd(odd + 2 * bin, sum * unit);
   }
   __syncthreads();
 }
 
 // Sums the byte columns. `bins` is BinnedMatrix.by_row, and `columns` is BinnedMatrix.columns.
 //
-// The work is the rows of all builds, once for each group. A thread block takes a consecutive share
-// of it, at least `min_rows` long, and flushes its table whenever the build or the group changes.
 // It adds to 32-bit cells in shared memory, where an atomic add is a single instruction. Outliers
-// go straight to the 64-bit sums.
+// go straight to the 64-bit sums, at some thirty times the cost. So if they would be many, values
+// are cut into `state->n_digits` digits, which are summed in *passes* of their own.
+//
+// The work is the rows of all builds, once for each group and pass. A thread block takes a
+// consecutive share of it, at least `min_rows` long, and flushes its table whenever the build, the
+// group or the pass changes.
 //
 // A lane loads eight bytes of a row (four if WIDTH is 4), and adds to one column in each *turn*.
 // The lanes of a warp take their bytes in different orders, byte `turn ^ twist` in each turn, so
@@ -149,25 +188,26 @@ __device__ __forceinline__ void flush(
 //   bank in turn 0   0  8 16 24 |  1  9 17 25 | ... |  7 15 23 31
 //   bank in turn 1   1  9 17 25 |  0  8 16 24 | ... |  6 14 22 30
 //
-// A narrower group has BANKS / WIDTH copies of each column, which meet again in the histogram.
+// A narrower group has COPIES of each column, which meet again in `flush`.
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
     const Load* __restrict__ bins, const Column* __restrict__ columns,
     const unsigned* __restrict__ order, const float2* __restrict__ gradients,
-    const Span* __restrict__ spans, const int64* __restrict__ output,
-    const float2* __restrict__ scale_pair, uint64* histograms,
-    int64 n_rows, int64 n_bins, int n_groups, int n_builds, int min_rows) {
+    const Span* __restrict__ spans, const State* __restrict__ state, uint64* histograms,
+    int64 n_rows, int64 n_bins, int n_groups, int min_rows) {
   extern __shared__ int table[];
   constexpr int BYTES = 4 * WORDS, LANES = WIDTH / BYTES, ROWS_AT_ONCE = THREADS / LANES;
-  const int64 total = spans[n_builds].before;
-  const int64 share = max((int64)min_rows, (total * n_groups + gridDim.x - 1) / gridDim.x);
+  const int n_digits = state->n_digits;
+  const unsigned total = spans[state->n_builds].before;  // No row is in two builds.
+  const int64 work = (int64)total * n_groups * n_digits;
+  const int64 share = max((int64)min_rows, (work + gridDim.x - 1) / gridDim.x);
   int64 at = blockIdx.x * share;
-  const int64 end = min(at + share, total * n_groups);
+  const int64 end = min(at + share, work);
   if (at >= end) return;
 
   for (int cell = threadIdx.x; cell < TABLE; cell += THREADS) table[cell] = 0;
   __syncthreads();
-  const float2* pairs = gradients + *output * n_rows;
-  const float2 scales = *scale_pair;
+  const float2* pairs = gradients + state->output * n_rows;
+  const float2 scales = make_float2(state->gradient_scale, state->hessian_scale);
   const int lane = threadIdx.x % BANKS, piece = lane % LANES, twist = lane / (BANKS / BYTES);
   // A cell is at the byte offset bin * 256 + bank * 4, so one __byte_perm puts it together: byte 0
   // from `banks`, byte 1 from the loaded word, and zeros above. In turn 1, lane 1 has bank 9 and
@@ -181,8 +221,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
   }
 
   while (at < end) {
-    // Take as much of this share as lies in one group and one build.
-    const int group = at / total, build = build_at(spans, n_builds, at % total);
+    // Take as much of this share as lies in one group, one pass and one build.
+    const int pass = at / total, group = pass / n_digits, place = pass % n_digits;
+    const int build = build_at(spans, state->n_builds, at % total);
     const int64 skipped = at % total - spans[build].before;
     const int n = min(end - at, spans[build + 1].before - spans[build].before - skipped);
     const unsigned* rows = order + spans[build].first + skipped;
@@ -203,9 +244,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
           load[k] = loads[(uint64)row * LANES];
         }
 #pragma unroll
+        for (int k = 0; k < AHEAD; k++) pair[k] = scaled(pair[k], scales);
+        if (n_digits > 1) {
+#pragma unroll
+          for (int k = 0; k < AHEAD; k++) pair[k] = digits_of(pair[k], place, n_digits);
+        }
+#pragma unroll
         for (int k = 0; k < AHEAD; k++) {
           if (first + k * ROWS_AT_ONCE >= size) break;
-          const float2 value = scaled(pair[k], scales);
+          const float2 value = pair[k];
           if (fmaxf(fabsf(value.x), fabsf(value.y)) <= 1 << USUAL_BITS) {
             const int gradient = __float2int_rn(value.x), hessian = __float2int_rn(value.y);
 #pragma unroll
@@ -231,9 +278,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
         }
       }
       // Between tiles, only cells that could overflow are moved; after the last tile, all are.
-      // Padding columns are never flushed, but only the last group has them, so no real column
+      // Padding columns are never flushed, but they come after all others, so no real column
       // inherits their cells.
-      flush(table, group_columns, histogram, left > TILE ? SPILL : 1);
+      flush(table, group_columns, histogram, left > TILE ? SPILL : 1, 1ll << USUAL_BITS * place);
     }
     at += n;
   }
@@ -245,18 +292,49 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
 extern "C" __global__ void add_entries(
     const int64* __restrict__ starts, const unsigned* __restrict__ entries,
     const unsigned* __restrict__ order, const float2* __restrict__ gradients,
-    const Span* __restrict__ spans, const int64* __restrict__ output,
-    const float2* __restrict__ scale_pair, uint64* histograms,
-    int64 n_rows, int64 n_bins, int n_builds, int lanes) {
+    const Span* __restrict__ spans, const State* __restrict__ state, uint64* histograms,
+    int64 n_rows, int64 n_bins, int lanes) {
+  const int n_builds = state->n_builds;
+  const float2 scales = make_float2(state->gradient_scale, state->hessian_scale);
   const int64 thread = (int64)blockIdx.x * blockDim.x + threadIdx.x;
   const int64 total = spans[n_builds].before, stride = (int64)gridDim.x * blockDim.x / lanes;
   for (int64 at = thread / lanes; at < total; at += stride) {
     const int build = build_at(spans, n_builds, at);
     const unsigned row = order[spans[build].first + at - spans[build].before];
-    const float2 value = scaled(gradients[*output * n_rows + row], *scale_pair);
+    const float2 value = scaled(gradients[state->output * n_rows + row], scales);
     for (int64 entry = starts[row] + thread % lanes; entry < starts[row + 1]; entry += lanes)
       add_wide(histograms + 2 * (build * n_bins + entries[entry]),
                __float2ll_rn(value.x), __float2ll_rn(value.y));
+  }
+}
+
+// Zeroes the histograms of this step's builds. A memset in a CUDA graph would have a fixed length,
+// and so clear a whole batch even in a step that has nothing to build.
+extern "C" __global__ void clear_builds(
+    const State* __restrict__ state, uint4* __restrict__ histograms, int64 n_bins) {
+  const int64 stop = state->n_builds * n_bins, stride = (int64)gridDim.x * blockDim.x;
+  for (int64 bin = (int64)blockIdx.x * blockDim.x + threadIdx.x; bin < stop; bin += stride)
+    histograms[bin] = make_uint4(0, 0, 0, 0);
+}
+
+// Copies the byte columns `sources` from `by_column` into groups, as in BinnedMatrix.by_row, for
+// the root's rows: those of the first span. A thread takes one row. See column_sample.py.
+extern "C" __global__ void gather_columns(
+    const unsigned char* __restrict__ by_column, const int* __restrict__ sources,
+    const unsigned* __restrict__ order, const Span* __restrict__ spans,
+    const State* __restrict__ state, Row* __restrict__ by_row, int64 n_rows, int n_groups) {
+  const int64 stop = spans[state->n_builds].before, stride = (int64)gridDim.x * blockDim.x;
+  for (int group = 0; group < n_groups; group++, sources += WIDTH, by_row += n_rows) {
+    const unsigned char* column[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) column[i] = by_column + sources[i] * n_rows;
+    for (int64 at = (int64)blockIdx.x * blockDim.x + threadIdx.x; at < stop; at += stride) {
+      const unsigned row = order[at];
+      Row bytes = {};
+#pragma unroll
+      for (int i = 0; i < WIDTH; i++) bytes.words[i / 4] |= (unsigned)column[i][row] << i % 4 * 8;
+      by_row[row] = bytes;
+    }
   }
 }
 
@@ -264,12 +342,12 @@ extern "C" __global__ void add_entries(
 // Each thread block counts in shared memory first. Most lanes of a warp see the same exponent, and
 // their atomic adds would collide, so one lane counts for all that agree with it.
 extern "C" __global__ void count_exponents(
-    const uint2* __restrict__ gradients, const int64* __restrict__ output, uint64* exponents,
+    const uint2* __restrict__ gradients, const State* __restrict__ state, uint64* exponents,
     int64 n_rows) {
   __shared__ int counts[2 * N_EXPONENTS];
   for (int at = threadIdx.x; at < 2 * N_EXPONENTS; at += blockDim.x) counts[at] = 0;
   __syncthreads();
-  const uint2* pairs = gradients + *output * n_rows;
+  const uint2* pairs = gradients + state->output * n_rows;
   const int lane = threadIdx.x % BANKS;
   const int64 stride = (int64)gridDim.x * blockDim.x;
   // A warp loops for as long as its lane 0 has a row, as all lanes must take part in the ballot.

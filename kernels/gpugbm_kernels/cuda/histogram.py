@@ -18,6 +18,7 @@ from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
     N_EXPONENTS,
+    STATE,
     BinnedMatrix,
     RowBuffers,
     TreeBuffers,
@@ -25,6 +26,7 @@ from gpugbm_kernels.layout import (
 from gpugbm_kernels.warp import WARP_SIZE
 
 _TABLE_BYTES = BYTE_BINS * WARP_SIZE * 8  # two int32 for each bin in each shared-memory bank
+_C_TYPES = {"i8": "long long", "f8": "double", "f4": "float"}
 
 
 def source(width: int, threads: int, shares_bytes: bool) -> str:
@@ -43,6 +45,8 @@ def source(width: int, threads: int, shares_bytes: bool) -> str:
         "USUAL_BITS": USUAL_BITS,
     }
     header = "".join(f"constexpr int {name} = {value};\n" for name, value in constants.items())
+    fields = "".join(f"{_C_TYPES[STATE[name].str[1:]]} {name}; " for name in STATE.names or ())
+    header += f"struct State {{ {fields}}};\n"
     return header + Path(__file__).with_suffix(".cu").read_text("utf-8")
 
 
@@ -51,55 +55,58 @@ def _module(width: int, threads: int, shares_bytes: bool) -> cp.RawModule:
     return cp.RawModule(code=source(width, threads, shares_bytes))
 
 
-def _clear(array: Array) -> None:
-    array.data.memset_async(0, array.nbytes, cp.cuda.get_current_stream())
-
-
 class HistogramBuilder:
     """Queues the stages `COUNT_EXPONENTS` and `BUILD_HISTOGRAMS` on the current stream."""
 
-    def __init__(self, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers) -> None:
-        self._bins, self._rows, self._buffers = bins, rows, buffers
+    def __init__(
+        self, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, spans: Array
+    ) -> None:
+        self._bins, self._rows, self._buffers, self._spans = bins, rows, buffers, spans
         self._threads = SHAPES.histogram_threads
-        shares_bytes = bool((bins.columns.get()["bits"] < BYTE_BITS).any())
-        module = _module(bins.by_row.shape[2], self._threads, shares_bytes)
-        self._add_bytes, self._add_entries, self._count_exponents = map(
-            module.get_function, ("add_bytes", "add_entries", "count_exponents")
-        )
+        masks = buffers.features.get()["mask"]  # A whole byte's is 255, and that of entries is -1.
+        shares_bytes = bool((masks % BYTE_BINS != BYTE_BINS - 1).any())
+        self._module = _module(bins.by_row.shape[2], self._threads, shares_bytes)
+        self._add_bytes = self._module.get_function("add_bytes")
         self._add_bytes.max_dynamic_shared_size_bytes = _TABLE_BYTES
         self._n_rows = np.int64(rows.scores.shape[1])
-        self._output = buffers.state["output"]  # on the device, so one graph serves every output
-        self._row_grid = (grid_to_fill(SHAPES.row_blocks_per_sm),)
+        self._n_groups = np.int32(len(bins.by_row))
+        self._row_blocks = grid_to_fill(SHAPES.row_blocks_per_sm)
 
     def count_exponents(self) -> None:
         """Overwrite `buffers.exponents` with the counts for this rank's rows."""
-        exponents = self._buffers.exponents
-        _clear(exponents)
-        arguments = self._rows.gradients, self._output, exponents, self._n_rows
-        self._count_exponents(self._row_grid, (BLOCK_DIM,), arguments)
-        if len(self._rows.repeats):
-            launch(count_repeated_exponents, self._row_grid, BLOCK_DIM, self._rows, self._buffers)
+        rows, state, exponents = self._rows, self._buffers.state, self._buffers.exponents
+        exponents.data.memset_async(0, exponents.nbytes, cp.cuda.get_current_stream())
+        self._launch("count_exponents", rows.gradients, state, exponents, self._n_rows)
+        if len(rows.repeats):
+            launch(count_repeated_exponents, self._row_blocks, BLOCK_DIM, rows, self._buffers)
 
-    def build(self, spans: Array, width: int) -> None:
-        """Overwrite `buffers.histograms[:width]` with the sums of the rows that `spans` lists."""
-        bins, rows, histograms = self._bins, self._rows, self._buffers.histograms
-        _clear(histograms[:width])
-        scales = self._buffers.state["gradient_scale"]  # read as a float2, with `hessian_scale`
-        common = rows.order, rows.gradients, spans, self._output, scales, histograms
-        sizes = self._n_rows, np.int64(histograms.shape[1])
-        counts = map(np.int32, (len(bins.by_row), width, SHAPES.histogram_min_rows))
+    def gather_columns(self, sources: Array) -> None:
+        """Overwrite `bins.by_row` with these byte columns, once the spans list the root's rows."""
+        source = self._bins.by_column, sources, self._rows.order, self._spans, self._buffers.state
+        self._launch("gather_columns", *source, self._bins.by_row, self._n_rows, self._n_groups)
+
+    def build(self) -> None:
+        """Overwrite the histograms of this step's builds with the sums of the spans' rows."""
+        bins, rows = self._bins, self._rows
+        state, histograms = self._buffers.state, self._buffers.histograms
+        n_bins = np.int64(histograms.shape[1])
+        self._launch("clear_builds", state, histograms, n_bins)
+        common = rows.order, rows.gradients, self._spans, state, histograms, self._n_rows, n_bins
+        min_rows = np.int32(SHAPES.histogram_min_rows)
         self._add_bytes(
             (grid_to_fill(SHAPES.histogram_blocks_per_sm),),
             (self._threads,),
-            (bins.by_row, bins.columns, *common, *sizes, *counts),
+            (bins.by_row, bins.columns, *common, self._n_groups, min_rows),
             shared_mem=_TABLE_BYTES,
         )
         if len(bins.entries):
             # Threads for each row: its average number of entries, rounded down to a power of two.
             lanes = min(WARP_SIZE, 1 << (len(bins.entries) // int(self._n_rows) // 2).bit_length())
-            counts = map(np.int32, (width, lanes))
-            arguments = bins.entry_starts, bins.entries, *common, *sizes, *counts
-            self._add_entries(self._row_grid, (BLOCK_DIM,), arguments)
+            self._launch("add_entries", bins.entry_starts, bins.entries, *common, np.int32(lanes))
+
+    def _launch(self, name: str, *arguments: Array) -> None:
+        """Launch a kernel whose threads stride over its work."""
+        self._module.get_function(name)((self._row_blocks,), (BLOCK_DIM,), arguments)
 
 
 @kernel

@@ -1,15 +1,18 @@
 """The three stages of the split search on a GPU. `split.search` explains children and chunks.
 
 The unit of work is a warp, whose lanes share one feature's bins. Warps never wait for each other.
+
+A lane scans consecutive bins, but a warp reads global memory fastest if neighbouring lanes take
+neighbouring words. So a feature's bins are first loaded that way into shared memory: *staged*.
 """
 
 import numpy as np
 
-from gpugbm_kernels import warp
 from gpugbm_kernels.cuda.jit import cuda, device_function, kernel
 from gpugbm_kernels.cuda.warp import FULL_MASK, prefix_count, prefix_sum
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.layout import N_BUCKETS, NONE, TreeBuffers
+from gpugbm_kernels.intrinsics import int64
+from gpugbm_kernels.layout import BYTE_BINS, N_BUCKETS, NONE, TreeBuffers
 from gpugbm_kernels.split import search
 from gpugbm_kernels.split.gain import (
     NodeStats,
@@ -24,32 +27,85 @@ from gpugbm_kernels.warp import WARP_SIZE
 
 # Thread blocks are small, as these kernels need many registers and have little work to spread.
 WARPS_PER_BLOCK = 4
+_STAGED_BINS = BYTE_BINS + 1  # the most that a numeric feature has, with that of missing values
+_AHEAD = 4  # words whose loads a lane has in flight, to hide their latency
 
 
 @device_function
-def _subtract_or_keep(
-    buffers: TreeBuffers, child: int, node: np.record, feature: np.record, bins: Array
-) -> None:
-    """Bring one feature's `bins` up to date for a child. Warp-wide.
+def _stage(words: Array, source: int, minus: int, target: int, n_words: int, staged: Array) -> None:
+    """Stage `n_words` of `words` from `source` on, less those at `minus`, and store at `target`.
 
-    For the sibling, they still hold the parent's sums, so the built child's sums are subtracted.
-    For the built child, they are copied to its slot, if any, before the next step overwrites them.
+    `minus` and `target` may be NONE. Warp-wide.
     """
-    if child & 1:
-        built = buffers.histograms[child >> 1][search.bins_of(feature)]
-        for word in range(cuda.laneid, 2 * feature.size, WARP_SIZE):
-            bins[word >> 1, word & 1] -= built[word >> 1, word & 1]
-    elif node.slot != NONE:
-        kept = buffers.histograms[node.slot][search.bins_of(feature)]
-        for word in range(cuda.laneid, 2 * feature.size, WARP_SIZE):
-            kept[word >> 1, word & 1] = bins[word >> 1, word & 1]
-    cuda.syncwarp()
+    loaded = cuda.local.array(_AHEAD, np.int64)
+    first, side = int64(cuda.laneid), cuda.laneid & 1
+    while first < n_words:  # Numba would make far more instructions of a `range` with a step.
+        for k in range(_AHEAD):
+            word = first + k * WARP_SIZE
+            loaded[k] = words[np.uint64(source + word)] if word < n_words else 0
+        for k in range(_AHEAD):
+            word = first + k * WARP_SIZE
+            loaded[k] -= words[np.uint64(minus + word)] if word < n_words and minus != NONE else 0
+        for k in range(_AHEAD):
+            word = first + k * WARP_SIZE
+            if word < n_words:
+                staged[np.uint64((first >> 1) + k * WARP_SIZE // 2), side] = loaded[k]
+                if target != NONE:
+                    words[np.uint64(target + word)] = loaded[k]
+        first += _AHEAD * WARP_SIZE
+
+
+@device_function
+def _my_bins(n_bins: int) -> tuple[int, int]:
+    """This lane's start and stop. An odd length spreads the lanes over the shared-memory banks."""
+    length = (n_bins + WARP_SIZE - 1) >> 5 | 1
+    start = min(cuda.laneid * length, n_bins)
+    return start, min(start + length, n_bins)
+
+
+@device_function
+def _complete_bins(
+    buffers: TreeBuffers,
+    words: Array,
+    stats: NodeStats,
+    feature: np.record,
+    build: int,
+    slot: int,
+    kept_slot: int,
+    staged: Array,
+) -> None:
+    """Work out a child's bins for one feature, and store them in `kept_slot` unless it is NONE.
+
+    The sibling's `slot` still holds the parent's sums, so the build's are subtracted. The bins of a
+    numeric feature are left in `staged`, and a larger one passes through it in pieces. Warp-wide.
+    """
+    histograms, gradient, hessian = buffers.histograms, 0, 0
+    n_bins, first = histograms.shape[1], feature.offset
+    while first < feature.offset + feature.size:
+        size = min(_STAGED_BINS, feature.offset + feature.size - first)
+        minus = NONE if slot == build else 2 * (build * n_bins + first)
+        target = NONE if kept_slot == NONE else 2 * (kept_slot * n_bins + first)
+        cuda.syncwarp()
+        _stage(words, 2 * (slot * n_bins + first), minus, target, 2 * size, staged)
+        cuda.syncwarp()
+        first += size
+        if feature.byte_column == NONE:
+            start, stop = _my_bins(size)
+            more = sum_bins(staged, start, stop)
+            gradient, hessian = gradient + more[0], hessian + more[1]
+    if feature.byte_column == NONE:
+        summed = prefix_sum(gradient)[1], prefix_sum(hessian)[1]
+        if cuda.laneid == 0:
+            search.fill_zero_bin(stats, histograms[slot][feature.offset :], feature, summed)
+            if not feature.categorical:
+                search.fill_zero_bin(stats, staged, feature, summed)
+        cuda.syncwarp()
 
 
 @device_function
 def _scan(stats: NodeStats, bins: Array, feature: np.record, feature_id: int, best: Split) -> Split:
     """The better of this lane's `best` and the cuts in its range of the bins. Warp-wide."""
-    start, stop = warp.lane_range(cuda.laneid, feature.n_bins)
+    start, stop = _my_bins(feature.n_bins)
     gradient, hessian = sum_bins(bins, start, stop)
     before = prefix_sum(gradient)[0], prefix_sum(hessian)[0]
     missing = search.missing_sums(bins, feature)
@@ -57,7 +113,9 @@ def _scan(stats: NodeStats, bins: Array, feature: np.record, feature_id: int, be
 
 
 @device_function
-def _search_child(buffers: TreeBuffers, child: int, chunk: int) -> None:
+def _search_child(
+    buffers: TreeBuffers, words: Array, is_needed: Array, child: int, chunk: int, staged: Array
+) -> None:
     """Write one child's candidate for the features chunk, chunk + n_chunks and so on. Warp-wide."""
     node_id, slot = search.locate_child(buffers, child)
     if node_id == NONE:
@@ -65,21 +123,20 @@ def _search_child(buffers: TreeBuffers, child: int, chunk: int) -> None:
     state, node = buffers.state[0], buffers.nodes[node_id]
     stats = stats_of(state, node)
     best = no_split(stats, state.min_gain)
+    settings = buffers.settings[0]
+    # The built child's sums are kept in its slot, if any, before the next step overwrites them. The
+    # sibling's are read again only by a categorical search, or if its children get histograms.
+    is_read_again = len(buffers.categorical) > 0 or node.depth + 1 < settings.max_depth
+    kept_slot = node.slot if is_read_again else NONE
     # A node too light for two children will never be split, so its histogram is not needed.
     if node.hessian // 2 >= state.min_hessian:
-        for feature_id in range(chunk, len(buffers.features), buffers.settings[0].n_chunks):
+        for feature_id in range(chunk, len(buffers.features), settings.n_chunks):
+            if not is_needed[feature_id]:
+                continue
             feature = buffers.features[feature_id]
-            bins = buffers.histograms[slot][search.bins_of(feature)]
-            _subtract_or_keep(buffers, child, node, feature, bins)
-            if feature.byte_column == NONE:
-                start, stop = warp.lane_range(cuda.laneid, feature.size)
-                gradient, hessian = sum_bins(bins, start, stop)
-                summed = prefix_sum(gradient)[1], prefix_sum(hessian)[1]
-                if cuda.laneid == 0:
-                    search.fill_zero_bin(stats, bins, feature, summed)
-                cuda.syncwarp()
+            _complete_bins(buffers, words, stats, feature, child >> 1, slot, kept_slot, staged)
             if not feature.categorical and search.may_use(buffers, node, feature_id):
-                best = _scan(stats, bins, feature, feature_id, best)
+                best = _scan(stats, staged, feature, feature_id, best)
     # Each lane has its own best. A butterfly exchange of only what `outranks` compares tells all
     # lanes the winner, and the first lane that holds it writes the whole split.
     winner = best
@@ -95,15 +152,17 @@ def _search_child(buffers: TreeBuffers, child: int, chunk: int) -> None:
 
 
 @kernel
-def search_numbers(buffers: TreeBuffers) -> None:
+def search_numbers(buffers: TreeBuffers, words: Array, is_needed: Array) -> None:
     """One warp for each build and chunk: completes both children's bins, and writes candidates.
 
-    It completes the bins of categorical features too, which the next stage searches.
+    It completes the bins of categorical features too, which the next stage searches. `words` is
+    `buffers.histograms` flattened, and `is_needed` is that of `ColumnSample`.
     """
+    staged = cuda.shared.array((WARPS_PER_BLOCK, _STAGED_BINS, 2), np.int64)
     build, chunk = divmod(cuda.grid(1) >> 5, buffers.settings[0].n_chunks)
     if build < buffers.state[0].n_builds:
         for child in range(2 * build, 2 * build + 2):
-            _search_child(buffers, child, chunk)
+            _search_child(buffers, words, is_needed, child, chunk, staged[cuda.threadIdx.x >> 5])
 
 
 @kernel

@@ -1,9 +1,9 @@
 """Operations across the lanes of a warp. All 32 lanes must call each of them together.
 
-Importing this module also gives the functions of `gpugbm_kernels.warp` their bodies for the GPU.
+Importing this module also gives the functions of `warp` and `lockstep` their bodies for the GPU.
 """
 
-from gpugbm_kernels import warp
+from gpugbm_kernels import lockstep, warp
 from gpugbm_kernels.cuda.jit import cuda, device_function, replaces
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.warp import WARP_SIZE
@@ -26,6 +26,16 @@ def prefix_count(predicate: bool) -> tuple[int, int]:
     """In how many lanes below this one the predicate holds, and in how many of all lanes."""
     votes = cuda.ballot_sync(FULL_MASK, predicate)
     return cuda.popc(votes & cuda.lanemask_lt()), cuda.popc(votes)
+
+
+@replaces(lockstep.items)
+def _items(n: int) -> range:
+    return range(cuda.laneid, (n + WARP_SIZE - 1) & -WARP_SIZE, WARP_SIZE)
+
+
+@replaces(lockstep.count)
+def _count(predicate: bool) -> tuple[int, int]:
+    return prefix_count(predicate)
 
 
 @replaces(warp.my_lanes)
