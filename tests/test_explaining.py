@@ -8,7 +8,14 @@ import pytest
 from gpugbm.data.schema import Schema
 from gpugbm.model.shap_paths import gauss_legendre
 from gpugbm.model.tree import LEAF
-from tests.forests import chain_tree, child_for, coded_schema, random_booster, random_rows
+from tests.forests import (
+    chain_tree,
+    child_for,
+    coded_schema,
+    random_booster,
+    random_rows,
+    random_tree,
+)
 
 
 def expected_value(tree, row, known, node=0):
@@ -62,8 +69,9 @@ def test_contributions_sum_to_the_raw_score_at_any_depth(device, n_features):
     trees = [chain_tree(rng, n_features, depth) for depth in (150, 0, 2)]
     booster = random_booster(schema=Schema(n_features), trees=trees, link="exp")
     X = rng.uniform(rng.uniform(-3, 1, (12, 1)), 4, (12, n_features))
-    total = booster.predict_contributions(X, device=device.kind).sum(axis=1)
-    np.testing.assert_allclose(total, booster.predict(X, raw=True), rtol=0, atol=1e-12)
+    values = booster.predict_contributions(X, device=device.kind)
+    np.testing.assert_allclose(values.sum(axis=1), booster.predict(X, raw=True), rtol=0, atol=1e-12)
+    np.testing.assert_array_equal(values, booster.predict_contributions(X, device="cpu"))
 
 
 def test_nodes_without_cover_do_no_harm(device):
@@ -97,6 +105,19 @@ def test_contributions_have_the_same_bits_in_any_company(device, dtype, monkeypa
     np.testing.assert_array_equal(booster.predict_contributions(X, device=device.kind), alone)
     monkeypatch.setattr(f"gpugbm_kernels.{device.kind}.shap._STACK_CELLS", 2000)
     np.testing.assert_array_equal(booster.predict_contributions(X, device=device.kind), alone)
+
+
+@pytest.mark.gpu
+def test_a_node_costs_a_gpu_few_instructions_and_sectors():
+    schema = Schema(28)
+    tree = random_tree(np.random.default_rng(0), schema, 8, split_chance=1)
+    booster, X = random_booster(schema=schema, trees=[tree]), random_rows(schema, 64)
+    with pytest.importorskip("softgpu").profile() as counted:
+        booster.predict_contributions(X, device="cuda")
+    [counts] = (counts for name, counts in counted.kernels if "explain" in name)
+    # Sectors triple if the compiler lets the threads of a warp diverge around the shuffles.
+    n_visits = len(X) * len(tree.left)
+    assert 0 < counts["instructions"] < 475 * n_visits and counts["sectors"] < 9 * n_visits
 
 
 @pytest.mark.parametrize("n_points", [1, 2, 7, 100])

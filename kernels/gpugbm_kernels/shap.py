@@ -84,7 +84,24 @@ def _follow(
 
 
 @inlined
-def _enter(
+def entering_changes(paths: Paths, node: int, t: float) -> tuple[float, float]:
+    """The factor on the product at the point `t`: if a row follows this edge, or departs here."""
+    zero_fraction = paths.zero_fraction[node]
+    before = fma(paths.earlier_zero_fraction[node], 1.0 - t, t)
+    return fma(zero_fraction, 1.0 - t, t) / before, zero_fraction * (1.0 - t) / before
+
+
+@inlined
+def leaving_changes(paths: Paths, node: int, t: float) -> tuple[float, float]:
+    """What this edge adds to (o - z) / f at the point `t`, in the same two cases."""
+    zero_fraction, earlier = paths.zero_fraction[node], paths.earlier_zero_fraction[node]
+    before = (1.0 - earlier) / fma(earlier, 1.0 - t, t)
+    if_follows = (1.0 - zero_fraction) / fma(zero_fraction, 1.0 - t, t) - before
+    return if_follows, -1.0 / (1.0 - t) - before
+
+
+@inlined
+def enter(
     paths: Paths, node: int, depth: int, value: float, points: Array, lanes: LaneRange, stack: Stack
 ) -> None:
     """Go down the edge into `node`: replace its column's f in the product, and start its total.
@@ -93,13 +110,9 @@ def _enter(
     on this column. The three factors are worked out once, and each lane only picks one.
     """
     cover_fraction = paths.cover_fraction[node]
-    zero_fraction = paths.zero_fraction[node]
     earlier = paths.earlier_depth[node]
     for point in range(len(points)):
-        t = points[point]
-        before = fma(paths.earlier_zero_fraction[node], 1.0 - t, t)
-        if_follows = fma(zero_fraction, 1.0 - t, t) / before
-        if_departs = zero_fraction * (1.0 - t) / before
+        if_follows, if_departs = entering_changes(paths, node, points[point])
         for lane in range(lanes.start, lanes.stop):
             change = if_departs if stack.one_fraction[earlier, lane] else cover_fraction
             change = if_follows if stack.one_fraction[depth, lane] else change
@@ -110,7 +123,7 @@ def _enter(
 
 
 @inlined
-def _leave(
+def leave(
     paths: Paths,
     node: int,
     depth: int,
@@ -123,14 +136,9 @@ def _leave(
 
     `column_values`, float64 [row], holds the Shapley values of the column that the edge splits on.
     """
-    zero_fraction = paths.zero_fraction[node]
-    earlier_zero_fraction = paths.earlier_zero_fraction[node]
     earlier = paths.earlier_depth[node]
     for point in range(len(points)):
-        t = points[point]
-        before = (1.0 - earlier_zero_fraction) / fma(earlier_zero_fraction, 1.0 - t, t)
-        if_follows = (1.0 - zero_fraction) / fma(zero_fraction, 1.0 - t, t) - before
-        if_departs = -1.0 / (1.0 - t) - before
+        if_follows, if_departs = leaving_changes(paths, node, points[point])
         for lane in range(lanes.start, lanes.stop):
             change = if_departs if stack.one_fraction[earlier, lane] else 0.0
             change = if_follows if stack.one_fraction[depth, lane] else change
@@ -165,14 +173,14 @@ def explain(
         while depth:
             _follow(nodes, paths, node, depth, rows, lanes, stack.one_fraction)
             value = nodes.values[node] if is_leaf(nodes, node) else 0.0
-            _enter(paths, node, depth, value, points, lanes, stack)
+            enter(paths, node, depth, value, points, lanes, stack)
             if not is_leaf(nodes, node):
                 node, depth = left_of(nodes, node), depth + one
                 continue
             while depth:  # up to the first right child that is still to be visited
                 parent = paths.parent[node]
                 column_values = shap_values[tree % len(shap_values), column_of(nodes, parent)]
-                _leave(paths, node, depth, points, lanes, stack, column_values)
+                leave(paths, node, depth, points, lanes, stack, column_values)
                 if node == left_of(nodes, parent):
                     node += one
                     break
