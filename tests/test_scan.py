@@ -74,6 +74,12 @@ def test_a_forest_without_splits_and_codes_that_no_set_covers():
     assert_scans_as_the_twin(random_booster(schema=coded_schema())._model.trees, X)
 
 
+def test_a_column_may_have_splits_of_both_kinds():
+    rng, schemas = np.random.default_rng(0), (Schema(1), Schema(1, categories={0: (0, 1, 2)}))
+    trees = [random_tree(rng, schema, 3) for schema in schemas]
+    assert_scans_as_the_twin(trees, random_rows(schemas[1], 50))
+
+
 def test_a_batch_is_scanned_unless_it_uses_little_of_the_model(monkeypatch):
     booster = random_booster(rounds=150, outputs=2, depth=5, values=MANY, best_iteration=99)
     X, scanned = random_rows(booster._model.schema, 700, MANY), []

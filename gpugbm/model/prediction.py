@@ -59,6 +59,8 @@ def predict_class_codes(model: Model, X: Any, **options: Any) -> Array:
     scores = _predict_if_few(model, IDENTITY, X, **options)
     if scores is None:
         return _map_scores(model, _most_likely_class, (), np.intp, X, **options)
+    if scores.size == 1:  # Python compares one number in a fifth of NumPy's time.
+        return np.array([scores.item() > 0], np.intp)
     return _most_likely_class(scores.T).astype(np.intp)
 
 

@@ -3,6 +3,8 @@
 `gpugbm_kernels/cpu/scan.py` explains the algorithm, and its words *byte column* and *label*.
 """
 
+import platform
+
 import numpy as np
 
 from gpugbm_kernels import predict
@@ -14,6 +16,7 @@ from gpugbm_kernels.predict import Forest, Nodes
 _SCANNED_LEVELS = 7
 LEAST_ROWS = 128  # Fewer leave most of a tile empty, and do not repay making the tables.
 _MOST_SPARSE_COLUMNS = 1 << 13  # With these, a tile of sparse rows takes 16 MB when it is dense.
+_BYTES_PER_VECTOR = 32 if platform.machine().lower() in ("x86_64", "amd64") else 16
 
 
 def quicker_form(
@@ -29,6 +32,7 @@ def quicker_form(
     n_steps = forest.lockstep_depths @ np.where(forest.has_categories, 3.0, 1.2)
     walking = n_rows * (n_steps + 0.5 * len(chosen))
     by_tile = 0.007 * itemsize * len(tables.thresholds) + 0.014 * chosen["n_splits"].sum()
+    by_tile *= 32 / _BYTES_PER_VECTOR
     by_row = 0.8 * len(tables.byte_columns) + 0.6 * len(chosen) + 1.4 * chosen["n_steps"].sum()
     scanning = (n_rows + -n_rows % scan.TILE_ROWS) * by_tile + n_rows * by_row
     pays = scanning < walking and len(tables.columns) <= _MOST_SPARSE_COLUMNS

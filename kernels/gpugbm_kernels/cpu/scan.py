@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int8, int32, uint8, uint32
 
-from gpugbm_kernels.cpu.intrinsics import advance, pointer
+from gpugbm_kernels.cpu.intrinsics import advance, pointer, prefetch
 from gpugbm_kernels.cpu.jit import kernel, subroutine
 from gpugbm_kernels.cpu.walk import stack_array
 from gpugbm_kernels.intrinsics import inlined, int64
@@ -41,6 +41,8 @@ from gpugbm_kernels.intrinsics import inlined, int64
 TILE_ROWS = 256  # On AVX2 their labels fill half of the vector registers.
 MAX_SPLITS, THRESHOLDS_PER_BYTE, SETS_PER_BYTE = 255, 127, 7
 THRESHOLDS_PER_PASS = 4  # over a tile's values
+# Columns. A processor does not foresee reads that go down the columns of wide rows.
+_AHEAD = 32
 
 # `start:stop` is its part of `thresholds` or, if it is categorical, of `lookup`.
 BYTE_COLUMN = np.dtype(
@@ -96,10 +98,12 @@ def _encode(
         values[row] = 0
     for at in range(len(byte_columns)):
         one, out = byte_columns[at], advance(tile_bytes, at * TILE_ROWS)
-        if at == 0 or one.column != byte_columns[at - 1].column:
+        last = byte_columns[max(at - 1, 0)]
+        if at == 0 or one.column != last.column or one.is_categorical != last.is_categorical:
             column = advance(tile, int64(one.column) * strides[1])
             for row in range(n_rows):
                 values[row] = column[row * strides[0]]
+                prefetch(column, row * strides[0] + _AHEAD * strides[1])
             if one.is_categorical:
                 n_codes = int32(one.stop - one.start) - 2
                 for row in range(n_rows):

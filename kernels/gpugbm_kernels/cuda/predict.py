@@ -12,7 +12,7 @@ from gpugbm_kernels.intrinsics import inlined
 from gpugbm_kernels.predict import Forest, SparseRows, branching_step, column_of, descend, is_leaf
 from gpugbm_kernels.warp import WARP_SIZE
 
-_FULL_GRID = 1 << 18  # about as many threads as the largest GPUs hold at once
+_FULL_GRID = 1 << 17  # 32 warps for each multiprocessor of a large GPU, which hide a walk's waits
 
 
 @inlined
@@ -77,8 +77,10 @@ def _kernels(name: str, leaf_of: Any) -> tuple[Any, Any]:
             if n_lanes == 1:
                 score += value
             else:
-                for source in range(cuda.laneid - lane, cuda.laneid - lane + n_lanes):
+                source = cuda.laneid - lane
+                while source < cuda.laneid - lane + n_lanes:  # A `range` takes twice the work.
                     score += cuda.shfl_sync(FULL_MASK, value, source)
+                    source += 1
         if has_score and lane == 0:
             scores[output, first + row] = score
 
