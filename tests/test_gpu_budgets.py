@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bench.generators import Dense
-from gpugbm import GBMClassifier
+from gpugbm import GBMClassifier, GBMRanker
 from gpugbm.model.tree import Tree
 
 pytestmark = pytest.mark.gpu
@@ -138,8 +138,20 @@ def test_the_search_moves_a_histogram_about_twice():
     counts, (X, _) = count_a_tree(SMALL), tall_rows(SMALL)
     n_bins = sum(min(256, len(np.unique(column))) for column in X.T)
     n_histograms = (depths_of(counts.tree) < DEPTH).sum()
-    moved = counts.total("sectors", ["search_numbers", "pick_splits"])
+    moved = counts.total("sectors", ["search_numbers", "pick_numeric_splits"])
     assert within("sectors, over the histograms'", moved / (n_histograms * n_bins / 2), 3)
+
+
+def test_ranking_reads_few_sectors():
+    rng = np.random.default_rng(0)
+    qid = np.repeat(np.arange(12), rng.integers(2, 240, 12))
+    X, y = rng.normal(size=(len(qid), 1)), rng.integers(0, 5, len(qid))
+    with pytest.importorskip("softgpu").profile() as counted:
+        GBMRanker(n_estimators=1, max_depth=1, device="cuda").fit(X, y, qid=qid)
+    kernels = dict(counted.kernels)
+    sectors = kernels["_sort_by_counting"]["sectors"] + kernels["_write_lambdas"]["sectors"]
+    assert within("sectors per row, to sort and to sum pairs", sectors / len(qid), 25)
+    assert kernels["_write_lambdas"]["stack_bytes"] == 0
 
 
 def serial_instructions(counts):

@@ -84,6 +84,21 @@ def test_gradients_are_the_slow_twins_with_the_same_bits_anywhere(device, scatte
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("longest", [40, 2500], ids=["counted", "sorted"])
+def test_a_gpu_orders_queries_of_any_length(longest):
+    import cupy as cp
+
+    from gpugbm_kernels.cuda.ranking import sort_queries
+
+    sizes = [1, 33, longest, 2]
+    query, starts = np.repeat(range(4), sizes), np.cumsum([0, *sizes])
+    scores = np.random.default_rng(0).normal(size=len(query)).round()  # with zeros of both signs
+    order = cp.zeros(len(query), np.int64)
+    sort_queries(*map(cp.asarray, (scores, starts, query)), order)
+    np.testing.assert_array_equal(order.get(), np.lexsort((-scores, query)))
+
+
 def test_a_huge_query_is_not_quadratic():
     rng = np.random.default_rng(0)
     n = 300_000  # all its pairs would take minutes

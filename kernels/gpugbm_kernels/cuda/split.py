@@ -176,6 +176,15 @@ def search_categories(buffers: TreeBuffers) -> None:
 
 
 @kernel
+def pick_numeric_splits(buffers: TreeBuffers) -> None:
+    """`pick_splits` for data without categories, which is spared compiling their search."""
+    child = cuda.grid(1) >> 5
+    if child < 2 * buffers.state[0].n_builds and cuda.laneid == 0:
+        best, _ = search.best_candidate(buffers, child, buffers.candidates.shape[1])
+        search.store_split(buffers, child, best)
+
+
+@kernel
 def pick_splits(buffers: TreeBuffers) -> None:
     """One warp for each child: writes its best split to its node."""
     child = cuda.grid(1) >> 5

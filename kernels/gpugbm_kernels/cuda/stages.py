@@ -55,7 +55,10 @@ class StageLauncher:
             case Stage.SEARCH_CATEGORIES:
                 self._launch_warps(split.search_categories, 2 * width * self._n_categorical_chunks)
             case Stage.PICK_SPLITS:
-                self._launch_warps(split.pick_splits, 2 * width)
+                pick = (
+                    split.pick_splits if self._n_categorical_chunks else split.pick_numeric_splits
+                )
+                self._launch_warps(pick, 2 * width)
             case Stage.CHOOSE_NODES:
                 launch(
                     growth.choose_nodes, 1, WARP_SIZE, rows, buffers, spans, width, self._tile_size
