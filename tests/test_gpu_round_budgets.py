@@ -1,6 +1,7 @@
 """What a round and a fit may cost the host of a GPU, in counts that the emulator takes."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 
@@ -60,3 +61,23 @@ def test_a_round_of_many_large_trees_is_read_in_parts(monkeypatch):
     classes = np.digitize(y, [-1, 1])
     waits, _ = count_the_last_round(GBMClassifier(**TINY), classes, eval_set=[(X, classes)])
     assert waits == 2
+
+
+@pytest.fixture(scope="module")
+def wide():
+    """More rows than the ring of pinned buffers holds, if those are small, and a partial tile."""
+    return np.random.default_rng(1).normal(size=(10_001, 28)).astype(np.float32)
+
+
+@pytest.mark.parametrize("container", [np.asarray, pd.DataFrame], ids=["by row", "by column"])
+def test_host_rows_cross_the_bus_once_and_are_binned_in_tiles(wide, container, monkeypatch):
+    monkeypatch.setattr("gpugbm_kernels.cuda.transfers._BUFFER_BYTES", 1 << 16)
+    rows = container(np.asfortranarray(wide)) if container is pd.DataFrame else wide
+    model = GBMRegressor(n_estimators=1, max_depth=2, max_bin=16, device="cuda")
+    with pytest.importorskip("softgpu").profile() as counted:
+        found = model.fit(rows, wide[:, -1]).booster_.fingerprint
+    assert found == model.set_params(device="cpu").fit(rows, wide[:, -1]).booster_.fingerprint
+    assert wide.nbytes < counted.host["bytes_to_device"] <= 1.25 * wide.nbytes
+    kernels = dict(counted.kernels)
+    assert kernels["_bin_block"]["sectors"] <= 25 * len(wide)
+    assert kernels["_write_sort_keys"]["sectors"] <= 14 * len(wide)

@@ -25,7 +25,7 @@ from gpugbm.data.exact_sums import integer_weights
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.quantiles import OrderStatistics, distinct_keys, from_keys, to_keys
 from gpugbm.data.tables.base import Table
-from gpugbm_kernels.device import Array, Device, to_host
+from gpugbm_kernels.device import LONG_RUN, Array, Device, to_host
 from gpugbm_kernels.layout import BYTE_BINS
 
 _HEAVY_BINS = 4  # a value is heavy if its weight would fill more bins than this
@@ -38,6 +38,7 @@ _MANY_COLUMNS, _FULL_SHARE, _LEAST_BINS = 8192, 64, 8
 # bounds on that budget.
 _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 24, 1 << 29
 _MOST_BATCH_COLUMNS = 4096
+_SORT_BYTES = 48  # for each key that a GPU sorts at once: its copies, and those of its index
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,10 @@ def find_cuts(
     has_float64 = any(table.dtype == np.float64 for table in tables)
     is_sparse = any(table.is_sparse for table in tables)
     n_cells = sum(table.n_entries for table in tables)
-    # A key, its weight, and the temporary arrays of `_read_sparse_keys`.
-    cell_bytes = (8 if has_float64 else 4) + 8 * (weights is not None) + 32 * is_sparse
-    budget = np.clip(n_cells + 32 * info.n_rows, _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES)
-    if (free := device.memory_if_short(2 * int(budget))) is not None:  # a sort may need a copy
+    budget = _batch_bytes(tables)
+    if (free := device.memory_if_short(2 * budget)) is not None:  # a sort may need a copy
         budget = max(free // 2, 1)
-    n_batches = -(-n_cells * cell_bytes // int(budget))
+    n_batches = -(-n_cells * _cell_bytes(tables, weights is not None) // budget)
     # All ranks must use keys of one width, and take the same columns in each batch.
     has_float64, n_batches = collective.allreduce(np.array([has_float64, max(n_batches, 1)]), "max")
 
@@ -87,6 +86,25 @@ def find_cuts(
         batches.append(_cut_batch(statistics, n_columns, info.n_global_rows, max_bin))
         del keys, statistics  # before the next batch is allocated
     return Cuts(*map(np.concatenate, zip(*batches, strict=True)))
+
+
+def sorting_bytes(tables: Sequence[Table], is_weighted: bool) -> int:
+    """Roughly the most memory that `find_cuts` takes on a GPU for dense tables."""
+    n_rows, n_cells = sum(one.n_rows for one in tables), sum(one.n_entries for one in tables)
+    cell_bytes = _cell_bytes(tables, is_weighted)
+    n_keys = min(max(_batch_bytes(tables) // cell_bytes, n_rows), n_cells)
+    return cell_bytes * n_keys + _SORT_BYTES * (n_rows if n_rows >= LONG_RUN else n_keys)
+
+
+def _cell_bytes(tables: Sequence[Table], is_weighted: bool) -> int:
+    """A key, its weight, and the temporary arrays of `_read_sparse_keys`."""
+    key_bytes = max((table.dtype.itemsize for table in tables), default=4)
+    return key_bytes + 8 * is_weighted + 32 * any(table.is_sparse for table in tables)
+
+
+def _batch_bytes(tables: Sequence[Table]) -> int:
+    wanted = sum(table.n_entries + 32 * table.n_rows for table in tables)
+    return min(max(wanted, _LEAST_BATCH_BYTES), _MOST_BATCH_BYTES)
 
 
 def _read_dense_keys(

@@ -4,6 +4,7 @@ partitions  --prepare-->  BinnedDataset  --boost-->  trees
 
 prepare.py           the first stage: reads, checks and bins the rows, by way of `gpugbm.data`
 binned_shard.py      a rank's part of a `Dataset`, which is binned once for many fits
+upload.py            keeps host rows on a GPU until they are binned, if it has room
 fit_checks.py        checks the targets and early stopping before any work
 memory.py            refuses a fit that cannot fit in memory
 splitting.py         if the job holds rows out, makes its folds and checks them

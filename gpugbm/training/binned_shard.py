@@ -12,7 +12,7 @@ import numpy as np
 from gpugbm.backend import wait_for_all_streams
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout, lay_out_bins
-from gpugbm.data.binned_matrix import bin_rows, move_bins
+from gpugbm.data.binned_matrix import move_bins
 from gpugbm.data.cuts import find_cuts
 from gpugbm.data.partition import Partition
 from gpugbm.data.schema import Schema
@@ -22,6 +22,7 @@ from gpugbm.params import Params
 from gpugbm.training.data_digest import digest_data, hash_binned_rows
 from gpugbm.training.dataset import BinnedDataset
 from gpugbm.training.memory import check_memory, tree_bytes
+from gpugbm.training.upload import UploadedTables
 from gpugbm_kernels.device import Device, is_on_gpu
 from gpugbm_kernels.layout import BinnedMatrix
 
@@ -53,15 +54,19 @@ class BinnedShard:
             partitions, params.categorical_features, collective, self.notices
         )
         self.schema, self.info = schema, info = shard.schema, shard.info  # without targets
-        cuts = find_cuts(shard.tables, info, schema.n_features, params.max_bin, device, collective)
+        uploaded = UploadedTables(shard.tables, info.weight is not None, device)
+        cuts = find_cuts(
+            uploaded.tables, info, schema.n_features, params.max_bin, device, collective
+        )
         self.layout = lay_out_bins(cuts, schema, info.n_global_rows)
         self.n_nonzero = cuts.n_nonzero
         is_numeric = self.layout.features["categorical"] == 0
         self.has_cuts_by_weight = bool(cuts.is_by_weight[is_numeric].any())
 
         needs = tree_bytes(params, info, cuts.n_nonzero, self.layout, device, collective)
+        uploaded.make_room(needs["bins"])
         check_memory({"bins": needs["bins"]}, device)
-        self._bins = bin_rows(shard.tables, self.layout, device)
+        self._bins = uploaded.bin_rows(self.layout)
         self.mismatches = gather_mismatches(shard.tables, collective)
         n_given_rows = sum(collective.allgather(self.targets.n_rows))
         self.summary = BinnedSummary(schema, self.layout, n_given_rows)

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import lay_out_bins
-from gpugbm.data.binned_matrix import bin_rows
 from gpugbm.data.classes import check_class_weight, refuse_zero_class_weight, with_class_weight
 from gpugbm.data.cuts import find_cuts
 from gpugbm.data.meta_info import MetaInfo
@@ -29,6 +28,7 @@ from gpugbm.training.dataset import BinnedDataset, EvalDataset
 from gpugbm.training.fit_checks import check_early_stopping, check_targets
 from gpugbm.training.memory import check_memory, row_state_bytes, tree_bytes
 from gpugbm.training.observer_proxy import ObserverProxy
+from gpugbm.training.upload import UploadedTables, is_to_upload, upload
 from gpugbm_kernels.device import Device
 
 _CUTS_DIFFER = Notice(
@@ -69,16 +69,18 @@ def prepare(
         observer.notify(check_early_stopping(job, shard, eval_shards, device, collective))
 
     with observer.phase("cuts"):
+        uploaded = UploadedTables(tables, info.weight is not None, device)
         kept = carryover.find_cuts(schema, info.n_global_rows, collective) if carryover else None
         cuts = kept or find_cuts(
-            tables, info, schema.n_features, params.max_bin, device, collective
+            uploaded.tables, info, schema.n_features, params.max_bin, device, collective
         )
         layout = lay_out_bins(cuts, schema, info.n_global_rows)
         needs |= tree_bytes(params, info, cuts.n_nonzero, layout, device, collective)
+        uploaded.make_room(sum(needs.values()))
         check_memory(needs, device)
 
     with observer.phase("bin"):
-        bins = bin_rows(tables, layout, device)
+        bins = uploaded.bin_rows(layout)
         mismatches = gather_mismatches(tables, collective)
         raw_tables = tables if job.continues_a_model else None
         return BinnedDataset(schema, info, layout, bins, mismatches, raw_tables, cuts), [
@@ -186,6 +188,9 @@ def _convert_eval_set(
         # That must not change a checkpoint's name, so with checkpoints it is hashed as dense.
         hashed = [table.as_given() if job.has_checkpoints else table for table in shard.tables]
         row_hash = hash_eval_rows(shard.info, hashed, device)
-    tables = tuple(table.on(device) for table in shard.tables)
+    tables = tuple(
+        upload(table, device) if is_to_upload(table, device) else table.on(device)
+        for table in shard.tables
+    )
     mismatches = gather_mismatches(shard.tables, collective)
     return EvalDataset(name, shard.info.on(device), tables, mismatches, row_hash)

@@ -15,6 +15,8 @@ import numpy as np
 Array: TypeAlias = Any
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# From so many keys in the average run, a GPU sorts each run by itself, and not all of them at once.
+LONG_RUN = 1 << 14
 
 
 class Device(Protocol):

@@ -28,13 +28,29 @@ def sort_runs(
 ) -> None:
     def sort(first: int, last: int) -> None:
         for run in map(slice, starts[first:last], starts[first + 1 : last + 1]):
-            if weights is not None:
-                np.cumsum(weights[run][keys[run].argsort()], out=weights[run])
-            keys[run].sort()
+            if weights is None:
+                keys[run].sort()
+            else:
+                np.cumsum(weights[run][_sort_with_order(keys[run])], out=weights[run])
 
     # NumPy releases the GIL only while it sorts, so with short runs threads would contend for it.
     n_runs = len(starts) - 1
     threads.map_ranges(sort, n_runs, 1 if len(keys) > _LONG_RUN * n_runs else n_runs + 1)
+
+
+def _sort_with_order(keys: np.ndarray) -> np.ndarray:
+    """Sort the keys in place, and return where each came from."""
+    if keys.itemsize == 8 or len(keys) < _LONG_RUN:
+        order = keys.argsort()
+        keys[:] = keys[order]
+        return order
+    # NumPy sorts integers several times as fast as indices, so each index goes below its key.
+    packed = np.left_shift(keys, 32, dtype=np.int64)
+    packed |= np.arange(len(keys), dtype=np.uint32)
+    packed.sort()
+    np.right_shift(packed, 32, out=keys, casting="unsafe")
+    packed &= 0xFFFFFFFF
+    return packed
 
 
 @kernel

@@ -106,6 +106,7 @@ class CudaDevice:
     wait_for_all_streams = staticmethod(graphs.wait_for_all_streams)
     asarray = staticmethod(cp.asarray)
     fetch = staticmethod(transfers.fetch)
+    upload = staticmethod(transfers.upload)
     wait = staticmethod(transfers.wait)
     make_recorder = graphs.GraphRecorder
     find_largest = staticmethod(sums.find_largest)

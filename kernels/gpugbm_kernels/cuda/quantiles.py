@@ -1,39 +1,52 @@
 """Sorted runs of keys, from which cuts are read. See `Device`.
 
-A *run* is the keys of one column. Many runs lie end to end in one array. In each
-kernel, a thread writes one key, one search's result, or one run's distinct keys.
+A *run* is the keys of one column. Many runs lie end to end in one array.
 """
 
 import cupy as cp
 import numpy as np
+from numba import uint32
 
 from gpugbm_kernels import binary_search
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
-from gpugbm_kernels.device import Array
-
-_LONG_RUN = 1 << 14  # keys in the average run, from which a sort for each beats sorting them all
+from gpugbm_kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, TILE_SHAPE, cell_to_load
+from gpugbm_kernels.device import LONG_RUN, Array
 
 
 @kernel
 def _write_sort_keys(block: Array, keys: Array) -> None:
-    column, row = divmod(cuda.grid(1), len(block))
-    if column < len(keys):
-        keys[column, row] = binary_search.sort_key(block[row, column], keys.itemsize)
+    """A thread block takes a tile, and writes a column of it at a time."""
+    tile = cuda.shared.array(TILE_SHAPE, np.int64)
+    down, across = divmod(cuda.blockIdx.x, -(-len(keys) // TILE_COLUMNS))
+    rows, columns = down * TILE_ROWS, across * TILE_COLUMNS
+    source, target = block[rows:, columns:], keys[columns:, rows:]
+    for turn in range(TILE_COLUMNS):
+        row, column = cell_to_load(block, turn)
+        if row < len(source) and column < len(target):
+            tile[column, row] = binary_search.sort_key(source[row, column], keys.itemsize)
+    cuda.syncthreads()
+    row = uint32(cuda.threadIdx.x)
+    for column in range(TILE_COLUMNS):
+        if row < len(source) and column < len(target):
+            target[column, row] = tile[column, row]
 
 
 def write_sort_keys(block: Array, keys: Array) -> None:
     if block.size:
-        launch(_write_sort_keys, grid_for(block.size), BLOCK_DIM, block, keys)
+        n_tiles = grid_for(len(block)) * -(-len(keys) // TILE_COLUMNS)
+        launch(_write_sort_keys, n_tiles, TILE_ROWS, block, keys)
 
 
 def sort_runs(keys: Array, starts: np.ndarray, weights: Array | None) -> None:
     if not len(keys):
         return
-    if len(keys) >= _LONG_RUN * (len(starts) - 1):
+    if len(keys) >= LONG_RUN * (len(starts) - 1):
         for run in map(slice, starts[:-1], starts[1:]):
-            if weights is not None:
-                weights[run] = cp.cumsum(weights[run][keys[run].argsort()])
-            keys[run].sort()
+            if weights is None:
+                keys[run].sort()
+            else:
+                order = keys[run].argsort()
+                keys[run], weights[run] = keys[run][order], cp.cumsum(weights[run][order])
         return
     # Sort all keys at once, and then by run. CuPy's sorts are stable, so each run stays in order.
     bounds = cp.asarray(starts)
