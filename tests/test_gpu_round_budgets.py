@@ -1,11 +1,14 @@
 """What a round and a fit may cost the host of a GPU, in counts that the emulator takes."""
 
+import gc
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
 
-from gpugbm import EvalSet, GBMClassifier, GBMRegressor, Quantile
+from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor, Quantile
+from gpugbm.training import prepare, upload
 
 pytestmark = pytest.mark.gpu
 
@@ -81,3 +84,54 @@ def test_host_rows_cross_the_bus_once_and_are_binned_in_tiles(wide, container, m
     kernels = dict(counted.kernels)
     assert kernels["_bin_block"]["sectors"] <= 25 * len(wide)
     assert kernels["_write_sort_keys"]["sectors"] <= 14 * len(wide)
+
+
+def test_the_copy_gives_way_if_the_bins_need_its_room(monkeypatch):
+    binned, bin_rows = [], upload.bin_rows
+
+    def short_of_memory(tables, *arguments):
+        binned.append(tables[0].on_gpu)
+        if tables[0].on_gpu:
+            raise MemoryError
+        return bin_rows(tables, *arguments)
+
+    model = GBMRegressor(n_estimators=1, max_depth=2, max_bin=16, device="cpu")
+    expected = model.fit(X, y).booster_.fingerprint
+    monkeypatch.setattr(upload, "bin_rows", short_of_memory)
+    assert model.set_params(device="cuda").fit(X, y).booster_.fingerprint == expected
+    assert binned == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:The eval set .* has a base_margin")
+@pytest.mark.parametrize("case", ["refit", "auc", "ranking"])
+def test_the_memory_check_foresees_the_peak(wide, case, monkeypatch):
+    import cupy
+
+    profile, estimates = pytest.importorskip("softgpu").profile, []
+    monkeypatch.setattr(prepare, "check_memory", lambda needs, _: estimates.append(needs))
+    # At this size, the blocks and batches of the first stage would outweigh the rows.
+    monkeypatch.setattr("gpugbm.data.cuts._LEAST_BATCH_BYTES", 1)
+    monkeypatch.setattr("gpugbm_kernels.cuda.quantiles.LONG_RUN", 1)
+    monkeypatch.setattr(upload, "is_to_upload", lambda *_: False)
+    rows, noise = wide[:, :4], wide[:, 4].astype(float)
+    grades = np.digitize(rows[:, 0] + noise, [-1, 0, 1])
+    model, target, arguments = {
+        "refit": (GBMRegressor(objective=Quantile(0.8)), noise, {"sample_weight": abs(noise)}),
+        # With margins, as after many trees, few predictions tie.
+        "auc": (
+            GBMClassifier(eval_metric="auc"),
+            grades > 1,
+            {"eval_set": [EvalSet(rows, grades > 1, base_margin=noise)]},
+        ),
+        "ranking": (GBMRanker(), grades, {"qid": np.arange(len(rows)) // 10}),
+    }[case]
+    model.set_params(n_estimators=1, max_depth=2, max_bin=16, device="cuda")
+    with cupy.cuda.using_allocator(None):
+        model.fit(rows, target, **arguments)  # Compiling leaves garbage that holds on to arrays.
+        gc.collect()
+        with profile() as before:
+            pass
+        with profile() as counted:
+            model.fit(rows, target, **arguments)
+    peak = counted.host["peak_bytes"] - before.host["peak_bytes"]
+    assert 0.85 * peak < sum(estimates[-1].values()) < 1.05 * peak

@@ -26,6 +26,8 @@ from gpugbm_kernels.device import Array, to_host
 
 # Takes the true positives and the false positives, both float64 [point], and returns an area.
 AreaFunction = Callable[[Array, Array], float]
+# The sort's order and the curve's arrays, if few predictions tie.
+SCRATCH_BYTES = 56
 
 
 class OneClassError(ValueError):

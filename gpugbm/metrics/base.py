@@ -51,3 +51,7 @@ class MetricSpec:
     make_evaluator: Callable[[EvalData], Evaluator]
     greater_is_better: bool = False
     needs_calibration: bool = False  # It judges the probabilities, and not only their order.
+    # Roughly what it allocates beyond a mean, for each of a rank's rows, and for each row that it
+    # gathers from all ranks.
+    bytes_per_row: int = 0
+    bytes_per_global_row: int = 0

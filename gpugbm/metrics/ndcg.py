@@ -20,6 +20,8 @@ from gpugbm.metrics.base import EvalData, Evaluator
 from gpugbm.metrics.ties import differs_from_previous, prefix_sums, tie_bounds
 from gpugbm_kernels.device import Array, Device, to_host
 
+SCRATCH_BYTES = 48  # for each row: its query, its places and its gain, and the runs of ties
+
 
 class Ndcg:
     """An evaluator of the queries' mean NDCG. A query's weight is the mean of its rows' weights.

@@ -51,7 +51,9 @@ def _resolve(metric: Any, params: Params, objective: Objective) -> tuple[str, Me
         if match := _NDCG.fullmatch(metric):
             k = int(match[2]) if match[2] else None
             return metric, MetricSpec(
-                partial(ndcg.make_evaluator, k, bool(match[1])), greater_is_better=True
+                partial(ndcg.make_evaluator, k, bool(match[1])),
+                greater_is_better=True,
+                bytes_per_row=ndcg.SCRATCH_BYTES,
             )
         choices = ["ndcg", "ndcg@k", "ndcg_exp", "ndcg_exp@k"]
     else:
@@ -82,14 +84,19 @@ def _built_in(trained: Objective) -> dict[str, MetricSpec]:
     return of_losses | _CLASSIFICATION if is_classifier else _REGRESSION | of_losses
 
 
+def _area_under(area: auc.AreaFunction) -> MetricSpec:
+    make_evaluator = partial(auc.make_evaluator, area)
+    return MetricSpec(
+        make_evaluator, greater_is_better=True, bytes_per_global_row=auc.SCRATCH_BYTES
+    )
+
+
 _REGRESSION = {"rmse": MetricSpec(means.RootMeanSquaredError)}
 _CLASSIFICATION = {
     "error_rate": MetricSpec(partial(means.Mean, means.is_wrong), needs_calibration=True),
     "accuracy": MetricSpec(
         partial(means.Mean, means.is_correct), greater_is_better=True, needs_calibration=True
     ),
-    "roc_auc": MetricSpec(partial(auc.make_evaluator, auc.roc_auc), greater_is_better=True),
-    "average_precision": MetricSpec(
-        partial(auc.make_evaluator, auc.average_precision), greater_is_better=True
-    ),
+    "roc_auc": _area_under(auc.roc_auc),
+    "average_precision": _area_under(auc.average_precision),
 }

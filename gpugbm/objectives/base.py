@@ -47,6 +47,7 @@ class Objective:
     # Whether a row's gradients are computed without a look at other rows. They can then be computed
     # for held-out rows too and be discarded, which is cheaper than picking out the training rows.
     is_pointwise: ClassVar[bool] = True
+    scratch_bytes: ClassVar[int] = 0  # for each row, roughly what `gradient_function` allocates
 
     def __init__(self, given: Any = None) -> None:
         """`given` is an instance of `setting_type`, or None for that class's default."""

@@ -19,6 +19,7 @@ class HuberLoss(Objective):
     xgboost_objective = "reg:squarederror"
     setting_type = Huber
     is_pointwise = False
+    scratch_bytes = 8  # the scaled weights
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         factors = super().gradient_factors(info, collective)

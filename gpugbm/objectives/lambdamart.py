@@ -18,6 +18,7 @@ class LambdaMartLoss(Objective):
     xgboost_objective = "rank:ndcg"
     fits_intercept = False
     is_pointwise = False
+    scratch_bytes = 104  # five arrays that last, and eight in each round
 
     def check_target(self, target: Array) -> None:
         if target.size and not 0 <= float(target.min()) <= float(target.max()) <= 31:

@@ -11,11 +11,16 @@ from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.tables.base import Table
+from gpugbm.metrics import resolve_metrics
+from gpugbm.objectives import Objective, resolve_objective
+from gpugbm.objectives.links import IDENTITY
 from gpugbm.params import Params
 from gpugbm.training.capacity import buffer_bytes, plan_capacity
 from gpugbm_kernels.cpu.host_memory import free_memory
-from gpugbm_kernels.device import Device
+from gpugbm_kernels.device import Array, Device, is_on_gpu
 from gpugbm_kernels.layout import NONE
+
+EvalArrays = tuple[MetaInfo, Sequence[Table]]  # one eval set
 
 _REMEDIES = {
     "bins": "add workers, or drop rows or columns",
@@ -26,25 +31,56 @@ _REMEDIES = {
     "nodes": "set max_depth or max_leaves",
 }
 _OUTPUT_BYTES = 16  # for each output of a row: a float64 score, and a float32 gradient and hessian
-# A row's three items in `RowBuffers.order`, and its fixed-point gradient or its leaf.
+# A row's three items in `RowBuffers.order`, and its fixed-point gradient on a CPU or its target
+# on a GPU.
 _ORDER_BYTES = 20
 _ROW_NUMBER_BYTES = 8  # Only row sampling needs each row's global number.
+_REFIT_BYTES = 16  # a row's leaf, and its residual's key and group
+_REFIT_WEIGHT_BYTES = 16  # its weight as an integer, and the copy that a selection overwrites
+_LOG_BYTES = 16  # a loss's clipped value, and the log of that
 _HELD_OUT_BYTES = 4  # a row's item in the list of the fold that holds it out
 _ENTRY_BYTES = 8  # An entry takes 4, and has a copy while the blocks' entries are concatenated.
 
 
 def row_state_bytes(
-    params: Params, info: MetaInfo, eval_tables: Sequence[Table], device: Device
+    params: Params, info: MetaInfo, eval_sets: Sequence[EvalArrays], device: Device
 ) -> dict[str, int]:
     """What is known before the cuts are: the arrays with an item per row, and the eval sets."""
-    n_outputs = info.n_outputs
-    per_row = n_outputs * _OUTPUT_BYTES + _ORDER_BYTES + _ROW_NUMBER_BYTES * (params.subsample < 1)
-    copied = [table for table in eval_tables if table.on_gpu != (device.kind == "cuda")]
+    objective = resolve_objective(params, info.n_classes)
+    per_row = info.n_outputs * _OUTPUT_BYTES + _ORDER_BYTES + objective.scratch_bytes
+    per_row += _ROW_NUMBER_BYTES * (params.subsample < 1)
+    if objective.leaf_quantile is not None:
+        per_row += _REFIT_BYTES + _REFIT_WEIGHT_BYTES * (info.weight is not None)
     return {
-        "rows' state": info.n_rows * per_row,
-        "eval sets": sum(table.n_entries * table.dtype.itemsize for table in copied)
-        + sum(table.n_rows * n_outputs * _OUTPUT_BYTES for table in eval_tables),
+        "rows' state": info.n_rows * per_row + _bytes_to_move([info.weight], device),
+        "eval sets": _eval_bytes(params, objective, eval_sets, device),
     }
+
+
+def _eval_bytes(
+    params: Params, objective: Objective, eval_sets: Sequence[EvalArrays], device: Device
+) -> int:
+    """All eval sets' arrays, and the scratch of the largest, as they are measured in turn."""
+    lasting = scratch = 0
+    for info, tables in eval_sets:
+        specs = resolve_metrics(params, objective).values()
+        copied = [table for table in tables if table.on_gpu != (device.kind == "cuda")]
+        lasting += sum(table.n_entries * table.dtype.itemsize for table in copied)
+        scores = 8 * info.n_outputs * info.n_rows
+        lasting += scores + _bytes_to_move([info.target, info.weight], device)
+        # A loss takes an array like the scores. A link takes another, and its losses take logs.
+        of_means = scores if objective.link == IDENTITY else 2 * scores + _LOG_BYTES * info.n_rows
+        of_sorts = max(
+            spec.bytes_per_row * info.n_rows + spec.bytes_per_global_row * info.n_global_rows
+            for spec in specs
+        )
+        scratch = max(scratch, of_means + of_sorts)
+    return lasting + scratch
+
+
+def _bytes_to_move(arrays: list[Array | None], device: Device) -> int:
+    on_gpu = device.kind == "cuda"
+    return sum(one.nbytes for one in arrays if one is not None and is_on_gpu(one) != on_gpu)
 
 
 def fold_bytes(params: Params, info: MetaInfo, n_folds: int, device: Device) -> dict[str, int]:

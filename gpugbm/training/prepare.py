@@ -14,7 +14,6 @@ from gpugbm.data.cuts import find_cuts
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.partition import Partition
 from gpugbm.data.shard import Shard, gather_mismatches, read_eval_shard, read_training_shard
-from gpugbm.data.tables.base import Table
 from gpugbm.job import Job
 from gpugbm.model.class_labels import check_storable
 from gpugbm.notices import Notice
@@ -26,7 +25,7 @@ from gpugbm.training.constraints import check_constraints
 from gpugbm.training.data_digest import hash_eval_rows
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
 from gpugbm.training.fit_checks import check_early_stopping, check_targets
-from gpugbm.training.memory import check_memory, row_state_bytes, tree_bytes
+from gpugbm.training.memory import EvalArrays, check_memory, row_state_bytes, tree_bytes
 from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.upload import UploadedTables, is_to_upload, upload
 from gpugbm_kernels.device import Device
@@ -62,7 +61,7 @@ def prepare(
             _check_late_class_weight(params, shard.info)
         eval_shards = _read_eval_sets(job, shard, eval_partitions, collective)
         _check_job(params, shard, eval_shards, notices, collective, observer)
-        needs = row_state_bytes(params, shard.info, _tables_of(eval_shards), device)
+        needs = row_state_bytes(params, shard.info, _arrays_of(eval_shards), device)
         check_memory(needs, device)
         schema, tables, info = shard.schema, shard.tables, shard.info.on(device)
         shard = Shard(schema, tables, info)
@@ -113,7 +112,7 @@ def _prepare_binned(
         training = Shard(job.schema or shard.schema, (), weighted)
         eval_shards = _read_eval_sets(job, training, eval_partitions, collective)
         _check_job(params, training, eval_shards, notices, collective, observer)
-        needs = row_state_bytes(params, info, _tables_of(eval_shards), device)
+        needs = row_state_bytes(params, info, _arrays_of(eval_shards), device)
         needs |= tree_bytes(params, info, shard.n_nonzero, shard.layout, device, collective)
         if shard.is_on(device):
             del needs["bins"]
@@ -174,8 +173,8 @@ def _check_job(
     observer.notify(notices)
 
 
-def _tables_of(shards: Mapping[str, Shard]) -> list[Table]:
-    return [table for shard in shards.values() for table in shard.tables]
+def _arrays_of(shards: Mapping[str, Shard]) -> list[EvalArrays]:
+    return [(shard.info, shard.tables) for shard in shards.values()]
 
 
 def _convert_eval_set(
