@@ -4,8 +4,7 @@ import cupy as cp
 
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, grid_for, kernel, launch
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.eval_rows import BRANCH, EvalRows, child_of, value_of, write_branch
-from gpugbm_kernels.layout import NONE
+from gpugbm_kernels.eval_rows import BRANCH, EvalRows, child_of, is_split, value_of, write_branch
 
 
 @kernel
@@ -14,7 +13,7 @@ def _write_branches(
 ) -> None:
     node_id = cuda.grid(1)
     if node_id < states[0].n_nodes:
-        write_branch(states[0], nodes[node_id], features, edges, branches[node_id])
+        write_branch(states[0], nodes, node_id, features, edges, branches)
 
 
 def list_branches(states: Array, nodes: Array, features: Array, edges: Array) -> Array:
@@ -29,7 +28,7 @@ def _add_grown_tree(
 ) -> None:
     row, node_id = cuda.grid(1), 0
     if row < rows.n_rows:
-        while branches[node_id].left != NONE:
+        while is_split(branches, node_id):
             value = value_of(rows, row, branches[node_id].feature)
             node_id = child_of(branches, category_sets, node_id, value)
         scores[states[0].fold, states[0].output, rows.first + row] += branches[node_id].value
