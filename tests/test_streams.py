@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from gpugbm import GBMRegressor, Metric
+from gpugbm.backend import select_device
 from gpugbm.data.adapters import open_adapter
 from gpugbm.data.blocks import ALL
 from gpugbm.data.schema import Schema
@@ -149,3 +150,26 @@ def test_other_threads_of_a_fit_read_its_table_only_after_the_callers_work(cupy)
         table = read_adapter(open_adapter(filled_late(X)), Schema(X.shape[1], None))
         found = helper.submit(lambda: table.dense(ALL, ALL).get()).result()
     np.testing.assert_array_equal(found, X)
+
+
+def test_a_graph_keeps_its_temporaries_and_records_no_allocation(cupy):
+    pool, was_capturing, kept = cupy.cuda.MemoryPool(), [], []
+
+    def allocate(n_bytes):
+        was_capturing.append(cupy.cuda.get_current_stream().is_capturing())
+        return pool.malloc(n_bytes)
+
+    def work():
+        kept.append(values + 0)  # As the first call keeps its memory, the recorded one needs more.
+        values[...] = 2 * (kept[-1] + 1)
+
+    with select_device("cuda", None) as device, cupy.cuda.using_allocator(allocate):
+        values, recorder = cupy.zeros(1000), device.make_recorder()
+        recorder.replay(work)
+        was_capturing.clear()
+        recorder.replay(work)
+        assert was_capturing and not any(was_capturing)
+        others = [cupy.full(1000, -1.0) for _ in range(4)]
+        recorder.replay(work)
+        assert len(kept) == 2 and (values == 14).all() and (cupy.stack(others) == -1).all()
+        recorder.close()

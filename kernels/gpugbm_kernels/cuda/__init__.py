@@ -3,7 +3,6 @@
 Every allocation goes through CuPy, and every launch goes to CuPy's current stream.
 """
 
-import threading
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Self
@@ -29,22 +28,8 @@ from gpugbm_kernels.cuda import (
     sums,
     transfers,
 )
+from gpugbm_kernels.cuda.streams import stream_of_thread
 from gpugbm_kernels.device import Item, Result
-
-_per_thread = threading.local()
-
-
-def _stream_of_thread() -> cp.cuda.Stream:
-    """Return the calling thread's stream on the current GPU, creating it on first use.
-
-    Streams are reused because CuPy's pool keeps freed memory by stream: with a new stream for each
-    fit, the memory of earlier fits would be stranded.
-    """
-    streams = vars(_per_thread)
-    name = f"stream_{cp.cuda.runtime.getDevice()}"
-    if name not in streams:
-        streams[name] = cp.cuda.Stream(non_blocking=True)
-    return streams[name]
 
 
 class CudaDevice:
@@ -71,7 +56,7 @@ class CudaDevice:
         `__exit__` restores the caller's stream itself.
         """
         self.callers_stream = cp.cuda.get_current_stream()
-        self._stream = _stream_of_thread() if self._has_own_stream else self.callers_stream
+        self._stream = stream_of_thread("fit") if self._has_own_stream else self.callers_stream
         if self._stream != self.callers_stream:
             self._stream.wait_event(self.callers_stream.record())
         self._stream.__enter__()

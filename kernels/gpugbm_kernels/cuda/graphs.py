@@ -7,6 +7,8 @@ from typing import Any
 
 import cupy as cp
 
+from gpugbm_kernels.cuda.streams import stream_of_thread
+
 _recording_locks: dict[int, threading.Lock] = {}
 
 
@@ -44,6 +46,16 @@ def wait_for_all_streams() -> None:
         cp.cuda.runtime.deviceSynchronize()
 
 
+def _allocate_unrecorded(allocate: Callable[[int], Any], n_bytes: int) -> Any:
+    """An allocator such as RMM's queues work on the current stream, which no graph may capture."""
+    if not cp.cuda.get_current_stream().is_capturing():
+        return allocate(n_bytes)
+    with stream_of_thread("allocate") as stream:
+        block = allocate(n_bytes)
+        stream.synchronize()  # Other streams may then use the block.
+    return block
+
+
 class GraphRecorder:
     """Implements `gpugbm_kernels.device.Recorder`, on the stream that is current when it is made.
 
@@ -57,7 +69,7 @@ class GraphRecorder:
         allocate, blocks = cp.cuda.get_allocator(), []
 
         def allocate_and_hold(n_bytes: int) -> Any:
-            blocks.append(allocate(n_bytes))
+            blocks.append(_allocate_unrecorded(allocate, n_bytes))
             return blocks[-1]
 
         self._pool, self._blocks = cp.cuda.MemoryPool(allocate_and_hold), blocks
