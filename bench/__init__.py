@@ -1,4 +1,4 @@
-"""Times gpugbm beside its *peers*, XGBoost and LightGBM. Run ``python -m bench --help``.
+"""Times gpugbm beside its *peers*, XGBoost, LightGBM and oneDAL. Run ``python -m bench --help``.
 
 A *workload* is a shape of data with the settings to fit it, and a *problem* is a workload with its
 rows. A *study* is one experiment. It yields *records*: dicts that are printed and saved as JSON.

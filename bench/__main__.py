@@ -25,7 +25,7 @@ def _make_parser() -> argparse.ArgumentParser:
     studies = "\n".join(f"  {name:9}{study.purpose}" for name, study in STUDIES.items())
     parser = argparse.ArgumentParser(
         prog="python -m bench",
-        description=f"Time gpugbm beside XGBoost and LightGBM.\n\nstudies:\n{studies}",
+        description=f"Time gpugbm beside XGBoost, LightGBM and oneDAL.\n\nstudies:\n{studies}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
     )

@@ -53,7 +53,10 @@ def _measure(
     """Yield a record for each problem. The fits of all libraries on all problems take turns."""
     loaded = [problem.load().on(options.device) for problem in problems]
     results = [
-        {name: _warm_up(name, problem, data, options) for name in libraries.choose(options)}
+        {
+            name: _warm_up(name, problem, data, options)
+            for name in libraries.choose(options, problem.workload)
+        }
         for problem, data in zip(problems, loaded, strict=True)
     ]
     fits = {

@@ -44,7 +44,7 @@ def fit_gpugbm(
 
 def fit_estimator(estimator: Any, workload: Workload, data: Data, options: Options) -> FittedModel:
     eval_set = [(data.X_test, data.y_test)] if workload.evaluates else None
-    estimator.fit(data.X, data.y, eval_set=eval_set)
+    estimator.fit(data.X, data.y, sample_weight=data.weight, eval_set=eval_set)
     booster, report = estimator.booster_, estimator.report_
 
     def predict(X: Any, n_rounds: int = 0) -> Any:
@@ -70,7 +70,7 @@ def fit_xgboost(
     to_bins = partial(xgboost.QuantileDMatrix, **matrix, nthread=options.threads)
 
     def bin_all() -> tuple[Any, list[Any]]:
-        rows = to_bins(data.X, data.y)
+        rows = to_bins(data.X, data.y, weight=data.weight)
         if not workload.evaluates:
             return rows, []
         return rows, [(to_bins(data.X_test, data.y_test, ref=rows), "test")]
@@ -99,7 +99,9 @@ def fit_lightgbm(
 
     def bin_all() -> tuple[Any, list[Any]]:
         categorical: Any = list(workload.categorical) or "auto"
-        rows = lightgbm.Dataset(data.X, data.y, categorical_feature=categorical, params=params)
+        rows = lightgbm.Dataset(
+            data.X, data.y, weight=data.weight, categorical_feature=categorical, params=params
+        )
         rows.construct()
         if not workload.evaluates:
             return rows, []
@@ -118,12 +120,43 @@ def lightgbm_predictor(booster: Any, options: Options) -> Callable[..., Any]:
     )
 
 
-FITS = {"gpugbm": fit_gpugbm, "xgboost": fit_xgboost, "lightgbm": fit_lightgbm}
+def fit_onedal(
+    workload: Workload, data: Data, options: Options, on_round: OnRound = None
+) -> FittedModel:
+    """It has no callbacks, so `on_round` is never called."""
+    import daal4py
+
+    daal4py.daalinit(options.threads)
+    task, n_classes = "classification" if workload.n_classes else "regression", workload.n_classes
+    training = getattr(daal4py, f"gbt_{task}_training")(**settings.for_onedal(workload))
+    model = training.compute(data.X, data.y[:, None]).model
+
+    def predict(X: Any, n_rounds: int = 0) -> Any:
+        shared = {"fptype": "float", "nIterations": n_rounds}
+        if not n_classes:
+            return daal4py.gbt_regression_prediction(**shared).compute(X, model).prediction[:, 0]
+        wanted = {"resultsToEvaluate": "computeClassProbabilities"}
+        prediction = daal4py.gbt_classification_prediction(n_classes, **shared, **wanted)
+        return prediction.compute(X, model).probabilities
+
+    return FittedModel(predict)
 
 
-def choose(options: Options) -> list[str]:
-    """The libraries asked for, or all installed ones. LightGBM's wheels cannot run on CUDA."""
-    if options.libraries:
-        return list(options.libraries)
-    names = [name for name in FITS if find_spec(name)]
-    return [name for name in names if name != "lightgbm" or options.device == "cpu"]
+FITS = {
+    "gpugbm": fit_gpugbm,
+    "xgboost": fit_xgboost,
+    "lightgbm": fit_lightgbm,
+    "onedal": fit_onedal,
+}
+
+
+def choose(options: Options, plain_fits_of: Workload | None = None) -> list[str]:
+    """The libraries asked for, or all installed ones. LightGBM's wheels cannot run on CUDA.
+
+    oneDAL takes part only in plain local fits, and only of the workloads that suit it.
+    """
+    names = [name for name in FITS if find_spec("daal4py" if name == "onedal" else name)]
+    if options.device != "cpu":
+        names = [name for name in names if name not in ("lightgbm", "onedal")]
+    suits = plain_fits_of is not None and settings.suits_onedal(plain_fits_of)
+    return [name for name in options.libraries or names if name != "onedal" or suits]

@@ -11,7 +11,17 @@ import joblib
 
 import gpugbm
 
-_PACKAGES = ("numpy", "numba", "xgboost", "lightgbm", "catboost", "dask", "distributed", "cupy")
+_PACKAGES = (
+    "numpy",
+    "numba",
+    "xgboost",
+    "lightgbm",
+    "catboost",
+    "dask",
+    "distributed",
+    "cupy",
+    "daal",
+)
 
 
 def describe(device: str) -> dict[str, Any]:

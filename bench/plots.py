@@ -13,8 +13,8 @@ from bench.trial import Record
 
 Records = Sequence[Record]
 
-_NAMES = {"gpugbm": "gpugbm", "xgboost": "XGBoost", "lightgbm": "LightGBM"}
-_COLOURS = {"gpugbm": "#0b6fb8", "xgboost": "#e08a1e", "lightgbm": "#8c8c8c"}
+_NAMES = {"gpugbm": "gpugbm", "xgboost": "XGBoost", "lightgbm": "LightGBM", "onedal": "oneDAL"}
+_COLOURS = {"gpugbm": "#0b6fb8", "xgboost": "#e08a1e", "lightgbm": "#8c8c8c", "onedal": "#5a9e6f"}
 _MIN_SHARE = 0.02  # of a bar, below which a part joins "other"
 
 

@@ -10,12 +10,14 @@ has a minimum row count above one. What still differs:
   take steps of different lengths and the losses after a few rounds differ.
 - Each library has its own way of finding sets of categories, and of guarding them against noise.
 - XGBoost reads an absent entry of a sparse matrix as missing, and the others as zero.
-- XGBoost predicts in float32, and the others in float64.
+- XGBoost and oneDAL predict in float32, and the others in float64.
+- oneDAL has no minimum hessian sum.
 """
 
 from typing import Any
 
 from bench.workloads import Workload
+from gpugbm import Quantile
 
 _MAX_BIN = 256
 _LEARNING_RATE = 0.1
@@ -24,20 +26,27 @@ _MIN_CHILD_WEIGHT = 1.0
 
 
 def for_gpugbm(workload: Workload, device: str, threads: int | None) -> dict[str, Any]:
-    return _shared(workload, device) | {
-        "n_estimators": workload.n_rounds,
-        "max_depth": workload.max_depth,
-        "max_leaves": workload.max_leaves,
-        "categorical_features": list(workload.categorical) or "auto",
-        "n_jobs": threads,
-        "verbose": False,
-    }
+    objective = {"objective": Quantile(workload.quantile)} if workload.quantile else {}
+    return (
+        _shared(workload, device)
+        | objective
+        | {
+            "n_estimators": workload.n_rounds,
+            "max_depth": workload.max_depth,
+            "max_leaves": workload.max_leaves,
+            "categorical_features": list(workload.categorical) or "auto",
+            "n_jobs": threads,
+            "verbose": False,
+        }
+    )
 
 
 def for_xgboost(workload: Workload, device: str, threads: int | None) -> dict[str, Any]:
+    level = workload.quantile
     return {
         **_shared(workload, device),
         **_objective(workload, "reg:squarederror", "binary:logistic", "multi:softprob"),
+        **({"objective": "reg:quantileerror", "quantile_alpha": level} if level else {}),
         "tree_method": "hist",
         "max_depth": workload.max_depth or 0,
         "max_leaves": workload.max_leaves or 0,
@@ -54,9 +63,10 @@ def for_xgboost_matrix(workload: Workload) -> dict[str, Any]:
 
 
 def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:
-    depth = workload.max_depth
+    depth, level = workload.max_depth, workload.quantile
     return {
         **_objective(workload, "regression", "binary", "multiclass"),
+        **({"objective": "quantile", "alpha": level} if level else {}),
         "learning_rate": _LEARNING_RATE,
         "max_bin": _MAX_BIN,
         "max_depth": depth or -1,
@@ -71,6 +81,27 @@ def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:
         "n_jobs": threads,
         "verbosity": -1,
     }
+
+
+def for_onedal(workload: Workload) -> dict[str, Any]:
+    return {
+        **({"nClasses": workload.n_classes} if workload.n_classes else {}),
+        "fptype": "float",
+        "splitMethod": "inexact",
+        "maxBins": _MAX_BIN,
+        "minBinSize": 1,
+        "maxIterations": workload.n_rounds,
+        "maxTreeDepth": workload.max_depth,
+        "shrinkage": _LEARNING_RATE,
+        "lambda_": _L2,
+        "minObservationsInLeafNode": 1,
+    }
+
+
+def suits_onedal(workload: Workload) -> bool:
+    """Whether it is a plain fit by depth of dense numbers, as oneDAL can do no other."""
+    features = workload.max_leaves, workload.evaluates, workload.share < 1, workload.categorical
+    return not any((*features, workload.row_entries, workload.weight_bits, workload.quantile))
 
 
 def _shared(workload: Workload, device: str) -> dict[str, Any]:

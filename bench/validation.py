@@ -66,6 +66,8 @@ _CROSS_VALIDATIONS = {"gpugbm": _cv_gpugbm, "xgboost": _cv_xgboost, "lightgbm": 
 def time_cross_validation(options: Options) -> Iterator[Record]:
     """Yield a record for each workload. One plain fit of gpugbm takes its turn with the others."""
     for problem in workloads.choose(options, _WORKLOADS):
+        if problem.workload.weight_bits:
+            raise ValueError("The cv study takes no workload that has weights.")
         runs: dict[str, Callable[[Workload, Data, Options], object]]
         runs = {name: _CROSS_VALIDATIONS[name] for name in libraries.choose(options)}
         runs["one fit"] = libraries.fit_gpugbm

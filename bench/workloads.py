@@ -31,6 +31,8 @@ class Workload:
     n_levels: int | None = None  # set for one-hot columns
     n_nearly_zero: int = 0
     row_entries: int | None = None  # a row's stored values; set for a sparse matrix
+    weight_bits: int = 0  # The weights halve this many times from the last row to the first.
+    quantile: float | None = None  # set for the quantile loss
     origin: str = "generated"
 
     @property
@@ -50,6 +52,7 @@ class Data:
     y: Any
     X_test: Any
     y_test: Any
+    weight: Any = None
 
     def on(self, device: str) -> Self:
         return self if device == "cpu" else type(self)(*map(to_gpu, vars(self).values()))
@@ -64,8 +67,9 @@ class Problem:
     n_test_rows: int
 
     def load(self) -> Data:
-        n_rows = self.workload.n_rows
-        return Data(*self.source.rows(0, n_rows), *self.test_rows())
+        n_rows, bits = self.workload.n_rows, self.workload.weight_bits
+        weight = np.exp2(np.linspace(-bits, 0, n_rows, dtype=np.float32)) if bits else None
+        return Data(*self.source.rows(0, n_rows), *self.test_rows(), weight)
 
     def test_rows(self) -> tuple[Any, np.ndarray]:
         return self.source.rows(self.workload.n_rows, self.workload.n_rows + self.n_test_rows)
@@ -101,12 +105,24 @@ _ALL = (
     replace(_TALL, name="categories", n_features=16, n_rounds=30, categorical=(0, 2, 4, 6)),
     replace(_TALL, name="onehot", n_rows=200_000, n_features=200, n_levels=20, max_depth=6),
     replace(_SPARSE, name="words", n_rows=200_000, n_features=5000, n_rounds=20),
+    replace(_TALL, name="weighted", n_rounds=50, weight_bits=16),
+    replace(_TALL, name="quantile", n_classes=0, n_rounds=30, quantile=0.5),
     replace(_SMALL, name="huge", n_rows=517_806, n_features=4719, n_nearly_zero=1024, n_rounds=5),
     _SPARSE,
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}
 HEADLINE = ("tall", "wide", "classes", "deep", "small")  # those in the geometric mean
-USUAL = (*HEADLINE, "leafwise", "eval", "sampled", "thinned", "categories", "onehot", "words")
+USUAL: tuple[str, ...] = (
+    *HEADLINE,
+    "leafwise",
+    "eval",
+    "sampled",
+    "thinned",
+    "categories",
+    "onehot",
+    "words",
+)
+USUAL += "weighted", "quantile"
 # The sizes that replace those above on a GPU.
 _ON_GPU: dict[str, dict[str, Any]] = {
     "tall": {"n_rows": 10_500_000},
@@ -120,6 +136,8 @@ _ON_GPU: dict[str, dict[str, Any]] = {
     "categories": {"n_rows": 10_500_000},
     "onehot": {"n_rows": 2_000_000},
     "words": {"n_rows": 2_000_000},
+    "weighted": {"n_rows": 10_500_000},
+    "quantile": {"n_rows": 10_500_000},
 }
 
 
@@ -175,4 +193,4 @@ def to_gpu(array: Any) -> Any:
     """A sparse matrix stays on the host, as XGBoost takes none from a GPU."""
     import cupy
 
-    return array if sparse.issparse(array) else cupy.asarray(array)
+    return array if array is None or sparse.issparse(array) else cupy.asarray(array)

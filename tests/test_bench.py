@@ -33,7 +33,7 @@ def run(tmp_path):
 def test_all_libraries_learn_about_as_well(run):
     for record in run("compare", "-w", "tall", "classes", "small", *workloads.USUAL[5:]):
         results = record["libraries"]
-        assert list(results) == ["gpugbm", "xgboost", "lightgbm"]
+        assert list(results)[:3] == ["gpugbm", "xgboost", "lightgbm"]  # oneDAL is optional.
         ours, n_classes = results["gpugbm"], record["n_classes"]
         for result in results.values():
             assert {"fit_seconds", "tree_seconds", "predict_seconds", "row_seconds"} < set(result)

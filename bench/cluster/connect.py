@@ -68,6 +68,8 @@ def persist(client: Client, problem: Problem, device: str, per_worker: int = 4) 
     `per_worker` is the number of partitions in each run.
     """
     workload = problem.workload
+    if workload.weight_bits:
+        raise ValueError(f"The workload {workload.name} has weights, and runs only locally.")
     rows = _persist_rows(client, problem, 0, workload.n_rows, device, per_worker)
     if not workload.evaluates:
         return Data(*rows, None, None)
