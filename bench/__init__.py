@@ -10,6 +10,7 @@ trial.py                   times fits in turns, with clock.py and memory.py
 compare.py, curves.py, real_frames.py, stages.py, startup.py, sweep.py, cluster/
                            the measurements themselves
 league.py                  the search beside CatBoost, with a command line of its own
+prediction.py              batches and single rows beside oneDAL and ONNX Runtime, likewise
 tables.py, plots.py        records as text, and as figures
 machine.py, processes.py   describe the hardware, and run a study in a new process
 """

@@ -161,11 +161,12 @@ def explains_keywords(method: Callable[Arguments, Result]) -> Callable[Arguments
 
     @wraps(method)
     def wrapper(*arguments: Any, **keywords: Any) -> Result:
-        owner = type(arguments[0]).__name__
-        if method.__name__ != "__init__":
-            owner += f".{method.__name__}"
-        if message := explain_unknown(owner, keywords, known):
-            raise TypeError(message)
+        if keywords:  # The check would add a fifth to the time for predicting a row.
+            owner = type(arguments[0]).__name__
+            if method.__name__ != "__init__":
+                owner += f".{method.__name__}"
+            if message := explain_unknown(owner, keywords, known):
+                raise TypeError(message)
         return method(*arguments, **keywords)
 
     return wrapper
