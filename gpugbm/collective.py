@@ -1,4 +1,4 @@
-"""The two operations by which ranks combine what they know: allreduce and allgather.
+"""The operations by which ranks combine what they know: allreduce, reduce-scatter and allgather.
 
 Training calls them without knowing what carries them. A local fit has a `SingleRank`, and the
 implementations for a cluster are in `gpugbm.cluster`. Every rank must make the same calls in the
@@ -45,6 +45,12 @@ class Collective(ABC):
             self._allreduce(array, reduction)
         return array
 
+    def reduce_scatter(self, array: Array) -> None:
+        """As `allreduce`, but only `array[rank]` gets its sums. The rest is left undefined."""
+        self.calls += 1
+        self.bytes += array.nbytes
+        self._reduce_scatter(array)
+
     def allgather(self, value: Value) -> list[Value]:
         """Every rank's small, picklable value, in the order of the ranks."""
         if self.size == 1:
@@ -59,6 +65,9 @@ class Collective(ABC):
     def _allreduce(self, array: Array, reduction: Reduction) -> None: ...
 
     @abstractmethod
+    def _reduce_scatter(self, array: Array) -> None: ...
+
+    @abstractmethod
     def _allgather(self, value: Value) -> list[Value]: ...
 
 
@@ -71,6 +80,9 @@ class SingleRank(Collective):
         super().__init__(rank=0, size=1)
 
     def _allreduce(self, array: Array, reduction: Reduction) -> None:
+        pass
+
+    def _reduce_scatter(self, array: Array) -> None:
         pass
 
     def _allgather(self, value: Value) -> list[Value]:

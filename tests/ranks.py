@@ -34,6 +34,11 @@ class ThreadRank(Collective):
         else:
             array[...] = total
 
+    def _reduce_scatter(self, array):
+        self._allreduce(array, "sum")
+        for rank in set(range(self.size)) - {self.rank}:
+            array[rank] = -(7**20)  # Nothing may depend on the other ranks' shares.
+
     def _allgather(self, value):
         return [pickle.loads(sent) for sent in self._exchange("gather", pickle.dumps(value))]
 

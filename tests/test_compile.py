@@ -35,6 +35,7 @@ def example_arguments():
         settings=array(layout.SETTINGS),
         state=array(layout.STATE),
         features=features,
+        is_held=array(bool),
         categorical=i4,
         noise_features=i4,
         interactions=table,
@@ -47,6 +48,7 @@ def example_arguments():
         queues=array("i4", 2),
         histograms=array("i8", 3),
         candidates=array(layout.CANDIDATE, 2),
+        proposals=array("i8", 3),
     )
     nodes = predict.Nodes(f8, i8, f8, i8)
     forest, sparse = (
@@ -85,6 +87,8 @@ def example_arguments():
         "growth.plan_builds": (rows, buffers, table),
         "growth.start_tree": (rows, buffers),
         "growth.total_root": (buffers, columns),
+        "packing._pack": (buffers.histograms, table, array("i8", 4)),
+        "packing._unpack": (buffers.histograms, i8, buffers.histograms),
         "partition.partition": (bins, rows, buffers, table, 0),
         "partition.reach_leaves": (bins, rows, buffers, table, 0),
         "partition.separate_idle_rows": (rows, buffers, table, 0),
@@ -107,6 +111,7 @@ def example_arguments():
         "sums._sum_in_units": (lines, i8, 0, table),
         "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
         "split.pick_numeric_splits": (buffers,),
+        "split.accept_proposals": (buffers,),
         "split.pick_splits": (buffers,),
         "split.search_categories": (buffers,),
         "split.search_numbers": (buffers, i8, array(bool)),

@@ -1,4 +1,4 @@
-"""The host transport: allreduce and allgather in host memory, as exchanges between pairs of ranks.
+"""The host transport: the collectives in host memory, as exchanges between pairs of ranks.
 
 The first 2**k ranks, for the largest k that fits, form a hypercube. Each of them exchanges with one
 neighbour in each dimension. Each rank outside the cube first hands its array to a partner inside,
@@ -8,7 +8,7 @@ and at the end is handed the result. With six ranks, the four steps are:
 
 Neighbours swap small arrays whole (recursive doubling). Of a large one each sums only a half, and
 they swap the halves back later (reduce-scatter, then allgather), so that a rank in the cube sends
-less than twice the array, however many ranks there are.
+less than twice the array, however many ranks there are. A reduce-scatter is the first half of that.
 
 The arrays are int64, but nearly all values of a histogram fit int32. Sums therefore travel packed,
 in about half the bytes:
@@ -20,6 +20,7 @@ in about half the bytes:
 
 import pickle
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -47,7 +48,7 @@ _VECTOR_RUN = 64  # values that are packed by vector instructions before any is 
 #               number of pickled bytes
 _LENGTH, _CALL_TAG, _ENCODING, _HEADER_WORDS = 0, 1, 2, 3
 _UNPACKED = -1
-_ALLGATHER_TAG = -1  # an allreduce's tag is made from its size and reduction, and is not negative
+_ALLGATHER_TAG = -1  # the tag of another call is made from its size and kind, and is not negative
 
 
 def peers_of(rank: int, size: int) -> list[int]:
@@ -87,14 +88,43 @@ class HostCollective(Collective):
         if not is_on_gpu(array):
             self._reduce(values, reduction)
             return
-        if len(self._host_copy) < len(values):
-            self._host_copy = np.empty(len(values), np.int64)
-        on_host = values.get(out=self._host_copy[: len(values)])
+        on_host = self._download(values)
         self._reduce(on_host, reduction)
         values.set(on_host)
 
+    def _reduce_scatter(self, array: Array) -> None:
+        shares = array.reshape(self.size, -1)
+        on_host = self._download(shares) if is_on_gpu(array) else shares
+        self._call_tag, self._may_pack = 3 * shares.size + 2, True
+        for start in range(0, shares.shape[1], _BATCH_SIZE):
+            self._scatter_batch(on_host[:, start : start + _BATCH_SIZE])
+        if is_on_gpu(array):
+            shares[self.rank].set(on_host[self.rank])
+
+    def _download(self, values: Array) -> np.ndarray:
+        if len(self._host_copy) < values.size:
+            self._host_copy = np.empty(values.size, np.int64)
+        return values.get(out=self._host_copy[: values.size].reshape(values.shape))
+
+    def _scatter_batch(self, shares: np.ndarray) -> None:
+        """A rank in the cube ends up with its own share and its partner's, which it passes on."""
+        partner, held = self._partner, list(range(self.size))
+        if partner is not None:
+            for share in shares:
+                sent, into = (share, None) if self._is_outside_cube else (None, share)
+                self._exchange_values(partner, sent, into, "sum")
+        for bit, neighbour in reversed([*enumerate(reversed(self._neighbours))]):
+            theirs = [shares[rank] for rank in held if (rank ^ self.rank) >> bit & 1]
+            held = [rank for rank in held if not (rank ^ self.rank) >> bit & 1]
+            for sent, into in zip_longest(theirs, (shares[rank] for rank in held)):
+                self._exchange_values(neighbour, sent, into, "sum")
+        if partner is not None:
+            share = shares[self.rank | _cube_size(self.size)]
+            sent, into = (None, share) if self._is_outside_cube else (share, None)
+            self._exchange_values(partner, sent, into, "copy")
+
     def _reduce(self, values: np.ndarray, reduction: Reduction) -> None:
-        self._call_tag = 2 * len(values) + (reduction == "max")
+        self._call_tag = 3 * len(values) + (reduction == "max")
         # Low bits and corrections can be added separately, but cannot be compared separately.
         self._may_pack = reduction == "sum"
         for start in range(0, len(values), _BATCH_SIZE):

@@ -5,6 +5,7 @@ The communicator is non-blocking and every wait is a poll, so that a rank can al
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import monotonic, sleep
 
 import cupy as cp
@@ -16,6 +17,8 @@ from gpugbm.cluster.cancellation import AttemptCancelled, CancellationToken
 from gpugbm.cluster.sockets import PeerUnreachable
 from gpugbm.collective import Collective, Reduction, Value
 from gpugbm_kernels.device import Array, is_on_gpu
+
+NcclCall = Callable[..., None]  # one of a communicator's collectives
 
 _SUCCESS, _IN_PROGRESS = 0, 7  # ncclResult_t
 _OPERATIONS = {"sum": nccl.SUM, "max": nccl.MAX}
@@ -60,7 +63,7 @@ class NcclCollective(Collective):
         self._poll(lambda: True, check_deadline)
         # NCCL connects at the first collective, which must not be one that a graph captures.
         trial = cp.ones(1, np.int64)
-        self._enqueue(trial, "sum", check_deadline)
+        self._enqueue(partial(self._communicator.allreduce, trial, trial), "sum", check_deadline)
         stream = cp.cuda.get_current_stream()
         self._poll(lambda: stream.done, check_deadline)
 
@@ -78,16 +81,22 @@ class NcclCollective(Collective):
         if not is_on_gpu(array):
             self._host._allreduce(array, reduction)
         elif array.size:
-            self._enqueue(array, reduction, self._token.note_waiting)
-            if not cp.cuda.get_current_stream().is_capturing():
-                self.wait()
+            self._run(self._communicator.allreduce, array, array, reduction)
+
+    def _reduce_scatter(self, array: Array) -> None:
+        self._run(self._communicator.reduce_scatter, array, array[self.rank], "sum")
 
     def _allgather(self, value: Value) -> list[Value]:
         return self._host._allgather(value)
 
-    def _enqueue(self, array: Array, reduction: Reduction, on_wait: Callable[[], None]) -> None:
+    def _run(self, call: NcclCall, sent: Array, received: Array, reduction: Reduction) -> None:
+        self._enqueue(partial(call, sent, received), reduction, self._token.note_waiting)
+        if not cp.cuda.get_current_stream().is_capturing():
+            self.wait()
+
+    def _enqueue(self, call: NcclCall, reduction: Reduction, on_wait: Callable[[], None]) -> None:
         operation, stream = _OPERATIONS[reduction], cp.cuda.get_current_stream().ptr
-        self._call(lambda: self._communicator.allreduce(array, array, operation, stream=stream))
+        self._call(lambda: call(operation, stream=stream))
         self._poll(lambda: True, on_wait)  # a non-blocking call reaches its stream only later
 
     def _poll(self, is_done: Callable[[], bool], on_wait: Callable[[], None]) -> None:

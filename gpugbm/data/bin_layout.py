@@ -35,6 +35,9 @@ _ENTRY_COST = 32  # adding one entry to a histogram takes as long as adding this
 # Flags that are rarely set are summed faster from shared bytes, but take up to 16 times the memory
 # of entries there. So they get at most this many bytes of a row.
 _MOST_RARE_BYTES = 128
+# The noise in a node is estimated from the differences between neighbouring bins of a few numeric
+# features. With fewer bins than this, neighbours differ by more than noise.
+_MOST_NOISE_FEATURES, _LEAST_NOISE_BINS = 4, 24
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,18 @@ class BinLayout:
     def n_bins(self) -> int:
         """The length of a histogram."""
         return len(self.edges)
+
+    @property
+    def category_set_words(self) -> int:
+        """How many uint32 it takes to have a bit for each bin of any categorical feature."""
+        return -(-int((self.features["size"] * self.features["categorical"]).max()) // 32)
+
+    @property
+    def noise_features(self) -> np.ndarray:
+        """The numeric features that have the most bins, as int32."""
+        n_bins = self.features["n_bins"] * (self.features["categorical"] == 0)
+        finest = np.argsort(-n_bins, kind="stable")[:_MOST_NOISE_FEATURES]
+        return finest[n_bins[finest] >= _LEAST_NOISE_BINS].astype(np.int32)
 
     def edges_of(self, feature: int) -> np.ndarray:
         """The lower edge of each of a feature's bins: -inf, and then its cuts. Or its codes."""

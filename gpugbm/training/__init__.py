@@ -16,6 +16,7 @@ folds.py             the rows that each fold trains on and holds out
 out_of_fold.py       the held-out rows' predictions
 round_grower.py      one round: the gradients, then a tree for each output
 tree_grower.py       one tree: queues the kernels and the allreduces
+column_shares.py     sums histograms over the ranks; with wide data, each gets a share of them
 recording.py         replays recorded work, allreduces included
 workspace.py         allocates the arrays that a tree is grown in
 capacity.py          decides how many nodes and histograms those hold

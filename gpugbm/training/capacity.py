@@ -5,8 +5,6 @@ The sizes affect memory and speed, but never the tree that is grown.
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.limits import MAX_LEAVES
@@ -114,16 +112,14 @@ def _capacity_for(
     )
 
 
-def buffer_bytes(capacity: Capacity, layout: BinLayout, n_slices: int = 1) -> dict[str, int]:
+def buffer_bytes(
+    capacity: Capacity, layout: BinLayout, n_slices: int = 1, n_packed_bins: int = 0
+) -> dict[str, int]:
     """The memory that a capacity takes, by what it is for."""
-    set_bytes = 4 * category_set_words(layout.features)
+    set_bytes = 4 * layout.category_set_words
     per_node = NODE.itemsize + _NODE_EXTRA_BYTES + n_slices * _SEGMENT_BYTES + set_bytes
+    n_bins = (capacity.n_builds + capacity.n_kept) * layout.n_bins
     return {
-        "histograms": (capacity.n_builds + capacity.n_kept) * layout.n_bins * _BIN_BYTES,
+        "histograms": (n_bins + capacity.n_builds * n_packed_bins) * _BIN_BYTES,
         "nodes": capacity.n_nodes * per_node,
     }
-
-
-def category_set_words(features: np.ndarray) -> int:
-    """How many uint32 it takes to have a bit for each bin of any categorical feature."""
-    return -(-int((features["size"] * features["categorical"]).max()) // 32)

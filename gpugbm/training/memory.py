@@ -16,6 +16,7 @@ from gpugbm.objectives import Objective, resolve_objective
 from gpugbm.objectives.links import IDENTITY
 from gpugbm.params import Params
 from gpugbm.training.capacity import buffer_bytes, plan_capacity
+from gpugbm.training.column_shares import SharePlan
 from gpugbm_kernels.cpu.host_memory import free_memory
 from gpugbm_kernels.device import Array, Device, is_on_gpu
 from gpugbm_kernels.layout import NONE
@@ -110,7 +111,9 @@ def tree_bytes(
     entries_per_row = n_nonzero[features["byte_column"] == NONE].sum() / info.n_global_rows
     per_row = layout.byte_columns.size + layout.n_byte_columns + entries_per_row * _ENTRY_BYTES
     n_slices, _ = device.count_slices_and_chunks(info.n_rows, len(features))
-    return {"bins": int(info.n_rows * per_row), **buffer_bytes(capacity, layout, n_slices)}
+    n_packed_bins = SharePlan(params, layout, collective.size).n_packed_bins
+    buffers = buffer_bytes(capacity, layout, n_slices, n_packed_bins)
+    return {"bins": int(info.n_rows * per_row), **buffers}
 
 
 def check_memory(needs: dict[str, int], device: Device) -> None:

@@ -17,6 +17,7 @@ from gpugbm.data.bin_layout import BinLayout
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm.training.capacity import Capacity
+from gpugbm.training.column_shares import HistogramExchange
 from gpugbm.training.eval_scores import EvalScores
 from gpugbm.training.memory import check_memory
 from gpugbm.training.quantile_leaves import QuantileLeaves
@@ -89,6 +90,7 @@ class TreeGrower:
         state["fold"], state["output"] = fold, output
         state["seed"], state["learning_rate"] = seed, learning_rate
         self._engine.begin(self._state)
+        self._exchange.begin_tree(seed)
         n_nodes = capacity.n_nodes
         if not capacity.has_fixed_steps:
             n_nodes = self._run_steps()
@@ -134,9 +136,9 @@ class TreeGrower:
         self._engine.run(Stage.COUNT_EXPONENTS)
         self._allreduce(self._buffers.exponents)
         self._engine.run(Stage.START_TREE)
-        self._build_histograms(1)
+        n_builds = self._build_histograms(1)
         self._engine.run(Stage.TOTAL_ROOT)
-        self._search_splits(1)
+        self._search_splits(n_builds)
         n_steps = capacity.max_depth - 1
         if not capacity.has_fixed_steps:
             n_steps = min(n_steps, capacity.n_builds.bit_length())
@@ -152,21 +154,30 @@ class TreeGrower:
         self._engine.run(Stage.CHOOSE_NODES, width)
         self._engine.run(Stage.PARTITION, width)
         self._engine.run(Stage.PLAN_BUILDS, width)
-        self._build_histograms(width)
-        self._search_splits(width)
+        self._search_splits(self._build_histograms(width))
 
-    def _build_histograms(self, width: int) -> None:
+    def _build_histograms(self, width: int) -> int:
+        """Returns the most builds that there can be, as far as the host knows by now."""
         self._engine.run(Stage.BUILD_HISTOGRAMS, width)
         if self._sums_on_host:  # The host waits anyway, so it can learn how many to send.
-            width = self._fetch_state()["n_builds"]
+            width = int(self._fetch_state()["n_builds"])
         if width:
-            self._allreduce(self._buffers.histograms[:width])
+            self._exchange.sum(self._buffers.histograms[:width])
+        return width
 
     def _search_splits(self, width: int) -> None:
+        if not width:
+            return
+        proposals = self._buffers.proposals[: 2 * width]
+        if len(proposals):
+            proposals.fill(0)
         self._engine.run(Stage.SEARCH_NUMBERS, width)
         if len(self._buffers.categorical):
             self._engine.run(Stage.SEARCH_CATEGORIES, width)
         self._engine.run(Stage.PICK_SPLITS, width)
+        if len(proposals):
+            self._allreduce(proposals)
+            self._engine.run(Stage.ACCEPT_PROPOSALS, width)
 
     def _leaves(self) -> None:
         """Make the last splits, whose children need no histograms, and take each row to a leaf."""
@@ -207,6 +218,13 @@ class TreeGrower:
         self._capacity = capacity
         rows, self._buffers = self._workspace.allocate(capacity)
         self._engine = self._device.make_engine(self._bins, rows, self._buffers)
+        self._exchange = HistogramExchange(
+            self._workspace.shares,
+            capacity.n_builds,
+            self._buffers.is_held,
+            self._device,
+            self._collective,
+        )
         self._stage_recorder = RankRecorder(self._engine, self._collective)
         self._tree_recorder = RankRecorder(self._device.make_recorder(), self._collective)
 
@@ -214,7 +232,7 @@ class TreeGrower:
         """The old ones are freed first, so that the two never take memory together."""
         capacity = self._workspace.plan(outgrown=self._capacity)
         self.close()
-        del self._engine, self._buffers, self._stage_recorder, self._tree_recorder
+        del self._engine, self._buffers, self._exchange, self._stage_recorder, self._tree_recorder
         check_memory(self._workspace.count_bytes(capacity), self._device)
         self._allocate(capacity)
 

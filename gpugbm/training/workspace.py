@@ -9,7 +9,8 @@ from gpugbm.collective import Collective
 from gpugbm.data.exact_sums import bits_per_row
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.params import Params
-from gpugbm.training.capacity import Capacity, buffer_bytes, category_set_words, plan_capacity
+from gpugbm.training.capacity import Capacity, buffer_bytes, plan_capacity
+from gpugbm.training.column_shares import SharePlan, count_drawn
 from gpugbm.training.constraints import interaction_groups, monotone_directions
 from gpugbm.training.count_weights import Repeats
 from gpugbm.training.dataset import BinnedDataset
@@ -20,15 +21,13 @@ from gpugbm_kernels.layout import (
     N_EXPONENTS,
     NODE,
     PREFETCH_ROWS,
+    PROPOSAL_WORDS,
     SETTINGS,
     STATE,
     RowBuffers,
     TreeBuffers,
 )
 
-# The noise in a node is estimated from the differences between neighbouring bins of a few numeric
-# features. With fewer bins than this, neighbours differ by more than noise.
-_MOST_NOISE_FEATURES, _LEAST_NOISE_BINS = 4, 24
 _MOST_CATEGORICAL_CHUNKS = 64
 # The usual precision of the gradients covers weights that differ by up to 2 to this power. Each
 # further doubling takes one more bit, or the light rows would round to zero.
@@ -74,6 +73,7 @@ class Workspace:
         self._n_slices, self._n_chunks = device.count_slices_and_chunks(
             dataset.info.n_rows, dataset.schema.n_features
         )
+        self.shares = SharePlan(params, dataset.layout, collective.size)
         self._statistics = statistics
         self._has_repeats = any(one.repeats for one in statistics)
         self._fold: int | None = None  # the one that the settings and the repeats are of
@@ -108,7 +108,7 @@ class Workspace:
         )
 
     def count_bytes(self, capacity: Capacity) -> dict[str, int]:
-        return buffer_bytes(capacity, self._layout, self._n_slices)
+        return buffer_bytes(capacity, self._layout, self._n_slices, self.shares.n_packed_bins)
 
     def allocate(self, capacity: Capacity) -> tuple[RowBuffers, TreeBuffers]:
         params, schema, device = self._params, self._dataset.schema, self._device
@@ -116,6 +116,8 @@ class Workspace:
         features["monotone"] = monotone_directions(params.monotone_constraints, schema)
         categorical = np.flatnonzero(features["categorical"]).astype(np.int32)
         all_chunks = self._n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
+        n_words, n_shares = self._layout.category_set_words, self.shares.n_shares
+        n_proposals = 2 * capacity.n_builds if n_shares > 1 else 0
         settings = [self._make_settings(capacity, one) for one in self._statistics]
         self._settings_by_fold = [device.asarray(one) for one in settings]
         self._settings, self._fold = device.asarray(settings[0].copy()), None
@@ -123,18 +125,20 @@ class Workspace:
             settings=self._settings,
             state=xp.zeros(1, STATE),
             features=device.asarray(features),
+            is_held=xp.ones(len(features), bool),
             categorical=device.asarray(categorical),
-            noise_features=device.asarray(_choose_noise_features(features)),
+            noise_features=device.asarray(self._layout.noise_features),
             interactions=device.asarray(interaction_groups(params.interaction_constraints, schema)),
             exponents=xp.zeros((4 if self._has_repeats else 2, N_EXPONENTS), np.int64),
             nodes=xp.zeros(capacity.n_nodes, NODE),
             counts=xp.zeros(capacity.n_nodes, np.int64),
-            category_sets=xp.zeros((capacity.n_nodes, category_set_words(features)), np.uint32),
+            category_sets=xp.zeros((capacity.n_nodes, n_words), np.uint32),
             splits=xp.zeros(capacity.n_nodes // 2, np.int32),
             builds=xp.zeros(capacity.n_builds, BUILD),
             queues=xp.zeros((2, capacity.max_leaves - 1 if capacity.best_first else 0), np.int32),
             histograms=xp.zeros((capacity.n_builds + capacity.n_kept, n_bins, 2), np.int64),
             candidates=xp.zeros((2 * capacity.n_builds, all_chunks), CANDIDATE),
+            proposals=xp.zeros((n_proposals, n_shares, PROPOSAL_WORDS + n_words), np.int64),
         )
         segments = xp.zeros((self._n_slices, capacity.n_nodes, 2), np.int32)
         return self.rows._replace(segments=segments), buffers
@@ -142,7 +146,7 @@ class Workspace:
     def _make_settings(self, capacity: Capacity, statistics: RowStatistics) -> np.ndarray:
         """A `SETTINGS` record, as an array of one."""
         params, dataset, repeats = self._params, self._dataset, statistics.repeats
-        features_per_tree = max(1, int(params.colsample_bytree * dataset.schema.n_features))
+        features_per_tree = count_drawn(params, dataset.schema.n_features)
         features_per_level = max(1, int(params.colsample_bylevel * features_per_tree))
         values = {
             "reg_lambda": params.reg_lambda,
@@ -161,16 +165,10 @@ class Workspace:
             "features_per_tree": features_per_tree,
             "features_per_level": features_per_level,
             "features_per_node": max(1, int(params.colsample_bynode * features_per_level)),
+            "rank": self._collective.rank,
             "n_chunks": self._n_chunks,
         }
         return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS)
-
-
-def _choose_noise_features(features: np.ndarray) -> np.ndarray:
-    """The numeric features that have the most bins."""
-    n_bins = features["n_bins"] * (features["categorical"] == 0)
-    finest = np.argsort(-n_bins, kind="stable")[:_MOST_NOISE_FEATURES]
-    return finest[n_bins[finest] >= _LEAST_NOISE_BINS].astype(np.int32)
 
 
 def _weight_spread_bits(weight: Array | None, collective: Collective) -> int:

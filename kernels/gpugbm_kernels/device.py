@@ -231,6 +231,15 @@ class Device(Protocol):
         all ranks. `row_numbers`, int64 [row], holds those numbers.
         """
 
+    def pack_bins(self, histograms: Array, positions: Array, packed: Array) -> None:
+        """Set `packed[share, build, i]` to `histograms[build, positions[share, i]]`.
+
+        All three are int64. `positions` may be longer than `packed` is.
+        """
+
+    def unpack_bins(self, share: Array, positions: Array, histograms: Array) -> None:
+        """The reverse of `pack_bins`, for one share and its positions."""
+
     def count_slices_and_chunks(self, n_rows: int, n_features: int) -> tuple[int, int]:
         """Return how many row slices and feature chunks suit this device; see `layout`."""
 

@@ -31,6 +31,7 @@ BYTE_BITS = 8
 BYTE_BINS = 1 << BYTE_BITS
 PREFETCH_ROWS = 64  # the farthest that a CPU loop reads ahead; `RowBuffers.order` is padded by it
 N_EXPONENTS = 256  # values of a float32's exponent field
+PROPOSAL_WORDS = 6  # the fields of a split in `TreeBuffers.proposals`
 N_BUCKETS = 64  # a categorical search sorts a feature's categories into this many buckets
 
 
@@ -124,6 +125,7 @@ SETTINGS = _record(
     features_per_tree="i8",  # these three are the `colsample_*` parameters, as counts
     features_per_level="i8",
     features_per_node="i8",
+    rank="i8",
     n_chunks="i8",  # chunks in the search for numeric splits
 )
 # What belongs to the tree that is being grown.
@@ -202,6 +204,8 @@ class TreeBuffers(NamedTuple):
     settings: Array  # SETTINGS [1]
     state: Array  # STATE [1]
     features: Array  # FEATURE [feature]
+    # Whether this rank gets all ranks' sums of a feature. With wide data, each gets only a share.
+    is_held: Array  # bool [feature]
     categorical: Array  # int32: the indices of the categorical features
     noise_features: Array  # int32: the numeric features that `split.categorical` measures noise on
     # A bit for each interaction constraint that lists the feature. Without constraints, no words.
@@ -218,6 +222,8 @@ class TreeBuffers(NamedTuple):
     # Build b is summed into slot b. The slots from len(builds) on keep histograms for later steps.
     histograms: Array  # int64 [slot, bin, 2]
     candidates: Array  # CANDIDATE [child, chunk]; see `split.search`
+    # Empty unless the ranks search different features; see `split.proposals`.
+    proposals: Array  # int64 [child, rank, word]
 
 
 class Stage(IntEnum):
@@ -238,3 +244,4 @@ class Stage(IntEnum):
     PARTITION = 8  # divide those nodes' rows between their children
     PLAN_BUILDS = 9  # decide which children's histograms are built from rows
     REACH_LEAVES = 10  # add the leaves' values to the raw scores, and count the leaves' rows
+    ACCEPT_PROPOSALS = 11  # after `PICK_SPLITS`, if ranks search different features: agree

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gpugbm.cluster.allreduce import HostCollective, peers_of
-from tests.cluster.threaded_ranks import on_ranks, run_connected
+from gpugbm.cluster.allreduce import peers_of
+from tests.cluster.threaded_ranks import count_sent, on_ranks
 
 INT32 = np.iinfo(np.int32)
 
@@ -43,6 +43,19 @@ def test_allreduce_equals_numpy(size):
         assert all(np.array_equal(result[call], expected) for result in results)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4, 6, 7, 13])
+@pytest.mark.parametrize("length", [1, 1025, 140_001])
+def test_reduce_scatter_gives_each_rank_the_sums_of_its_share(size, length):
+    def shares_of(rank):
+        return values_of(rank, size * length, 0.03).reshape(size, length)
+
+    def scatter(collective):
+        collective.reduce_scatter(shares := shares_of(collective.rank))
+        return shares[collective.rank]
+
+    assert np.array_equal(on_ranks(size, scatter), sum(map(shares_of, range(size))))
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 6, 64])
 def test_allgather_is_in_rank_order(size):
     values = [{"rank": rank, "text": "é" * rank**2} for rank in range(size)]
@@ -50,20 +63,8 @@ def test_allgather_is_in_rank_order(size):
 
 
 def test_a_large_allreduce_sends_the_array_about_once_in_each_direction_as_int32():
-    class Counting:
-        def __init__(self, connection):
-            self.connection, self.sent = connection, 0
-
-        def exchange(self, packet, *, receive):
-            self.sent += packet.nbytes
-            return self.connection.exchange(packet, receive=receive)
-
-    def count(rank, connections):
-        counting = {peer: Counting(connection) for peer, connection in connections.items()}
-        HostCollective(rank, 16, counting).allreduce(np.ones((100, 1000), np.int64))
-        return sum(connection.sent for connection in counting.values())
-
-    assert max(future.result() for future in run_connected(16, count)) < 2 * 4 * 100_000
+    sent = count_sent(16, lambda ours: ours.allreduce(np.ones((100, 1000), np.int64)))
+    assert max(sent) < 2 * 4 * 100_000
 
 
 def test_a_device_array_is_reduced_in_place(device):

@@ -35,3 +35,23 @@ def on_ranks(size, function):
     """Each rank's result of `function(collective)`."""
     futures = run_connected(size, lambda rank, peers: function(HostCollective(rank, size, peers)))
     return [future.result() for future in futures]
+
+
+class Counting:
+    def __init__(self, connection):
+        self.connection, self.sent = connection, 0
+
+    def exchange(self, packet, *, receive):
+        self.sent += 0 if packet is None else packet.nbytes
+        return self.connection.exchange(packet, receive=receive)
+
+
+def count_sent(size, function):
+    """How many bytes each rank sends in `function(collective)`."""
+
+    def count(rank, connections):
+        counting = {peer: Counting(connection) for peer, connection in connections.items()}
+        function(HostCollective(rank, size, counting))
+        return sum(connection.sent for connection in counting.values())
+
+    return [future.result() for future in run_connected(size, count)]

@@ -173,7 +173,7 @@ BOUNDED_ELSEWHERE = {
         "dask/versions _known result",
     ],
     "the rank's cancellation, which the client's deadlines bring about": [
-        "cluster/nccl _allreduce wait",
+        "cluster/nccl _run wait",
         "cluster/nccl _poll while",
         "dask/channel _listen while",
         "dask/channel send_last wait_for",

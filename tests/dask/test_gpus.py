@@ -370,6 +370,18 @@ def test_every_feature_over_nccl(client, name):
     assert assert_matches_a_local_fit(name, device="cuda", timeout=120).report_.transport == "nccl"
 
 
+@pytest.mark.parametrize("drawn", [1.0, 0.6])
+def test_wide_data_is_scattered_over_nccl(client, drawn):
+    rng = np.random.default_rng(0)
+    wide = np.column_stack([rng.random((600, 120)), rng.integers(0, 40, 600)])
+    target = wide[:, ::7].sum(axis=1) + wide[:, -1] % 2
+    params = {"n_estimators": 3, "max_depth": 2, "categorical_features": [120]}
+    model = DaskGBMRegressor(colsample_bytree=drawn, device="cuda", **params)
+    model.fit(*chunked(300, wide, target))
+    assert model.report_.transport == "nccl"
+    assert fingerprint(model) == fingerprint(local_twin(model, wide, target))
+
+
 def test_with_nccl_the_host_still_waits_once_a_round(client):
     """Each rank counts on its own thread, as no callback holds the ranks at the same point."""
     pytest.importorskip("softgpu")

@@ -17,6 +17,7 @@ from gpugbm_kernels.cpu import (
     eval_rows,
     gradients,
     hashes,
+    packing,
     predict,
     quantiles,
     ranking,
@@ -89,6 +90,8 @@ class CpuDevice(Threads):
     compute_softmax_gradients = gradients.compute_softmax_gradients
     store_gradients = gradients.store_gradients
     sample_rows = gradients.sample_rows
+    pack_bins = staticmethod(packing.pack_bins)
+    unpack_bins = staticmethod(packing.unpack_bins)
     count_slices_and_chunks = engine.count_slices_and_chunks
     make_engine = engine.make_engine
     write_residuals = refit.write_residuals

@@ -39,6 +39,7 @@ from gpugbm_kernels.layout import (
     GROUP_WIDTH,
     NONE,
     PREFETCH_ROWS,
+    SETTINGS,
     BinnedMatrix,
     RowBuffers,
     TreeBuffers,
@@ -78,21 +79,28 @@ def activate_all(bins: BinnedMatrix, buffers: TreeBuffers) -> ActiveFeatures:
 
 def activate_tree_sample(buffers: TreeBuffers, active: ActiveFeatures) -> None:
     """Set `active` to the sample of the tree that is about to be grown."""
-    if buffers.settings[0]["features_per_tree"] == len(buffers.features):
+    n_drawn, n_features = buffers.settings[0]["features_per_tree"], len(buffers.features)
+    if n_drawn == n_features:
         return
-    _mark_drawn(buffers.settings, buffers.state, active.features)
+    active.features[:] = draw_features(n_features, n_drawn, buffers.state[0]["seed"])
     if len(buffers.categorical):
         active.features[buffers.noise_features] = True
     _list_columns(buffers, active)
-    # The allreduce covers the bins of inactive features too. Stale sums there would be added up
-    # again in every step, until the histograms could no longer be sent as 32-bit integers.
-    buffers.histograms[: len(buffers.builds)] = 0
+
+
+def draw_features(n_features: int, n_drawn: int, seed: int) -> np.ndarray:
+    """Which features `colsample_bytree` keeps for the tree with this seed: bool [feature]."""
+    settings, drawn = np.zeros(1, SETTINGS), np.ones(n_features, bool)
+    settings["features_per_tree"] = n_drawn
+    if n_drawn < n_features:
+        _mark_drawn(settings, int(seed), drawn)
+    return drawn
 
 
 @kernel
-def _mark_drawn(settings: np.ndarray, states: np.ndarray, drawn: np.ndarray) -> None:
+def _mark_drawn(settings: np.ndarray, seed: int, drawn: np.ndarray) -> None:
     for feature in range(len(drawn)):
-        drawn[feature] = is_in_tree(settings[0], states[0].seed, feature, len(drawn))
+        drawn[feature] = is_in_tree(settings[0], seed, feature, len(drawn))
 
 
 def _list_columns(buffers: TreeBuffers, active: ActiveFeatures) -> None:

@@ -146,7 +146,7 @@ def search_numbers(
         if node.hessian // 2 >= state.min_hessian:
             start, stop = n_features * chunk // n_chunks, n_features * (chunk + 1) // n_chunks
             for feature_id in range(start, stop):
-                if not is_active[feature_id]:
+                if not (is_active[feature_id] and buffers.is_held[feature_id]):
                     continue
                 feature = buffers.features[feature_id]
                 bins = histograms[slot][bins_of(feature)]

@@ -101,6 +101,7 @@ def plan_jobs(arrays: TreeArrays, n_threads: int) -> dict[Stage, list[Job]]:
             if n_categorical_chunks
             else Job(_pick_numeric_splits, n_threads)
         ],
+        Stage.ACCEPT_PROPOSALS: [Job(_accept_proposals, int(len(buffers.proposals) > 0))],
         Stage.CHOOSE_NODES: [Job(_choose_nodes, 1)],
         Stage.PARTITION: [Job(_partition, n_slices + len(scratch.idle_segments))],
         Stage.PLAN_BUILDS: [Job(_plan_builds, 1)],
@@ -204,6 +205,13 @@ def _pick_numeric_splits(arrays: Any, task: int, n_tasks: int, width: int) -> No
 def _pick_any_splits(arrays: Any, task: int, n_tasks: int, width: int) -> None:
     _, _, buffers, scratch = arrays[0]
     categorical.pick_split(buffers, task, scratch.orders[task])
+
+
+@kernel
+def _accept_proposals(arrays: Any, task: int, n_tasks: int, width: int) -> None:
+    buffers = arrays[0][2]
+    for child in range(2 * buffers.state[0].n_builds):
+        search.accept_proposal(buffers, child)
 
 
 @kernel

@@ -18,6 +18,7 @@ from gpugbm_kernels.cuda import (
     gradients,
     graphs,
     hashes,
+    packing,
     predict,
     quantiles,
     ranking,
@@ -117,6 +118,8 @@ class CudaDevice:
     compute_softmax_gradients = staticmethod(gradients.compute_softmax_gradients)
     store_gradients = staticmethod(gradients.store_gradients)
     sample_rows = staticmethod(gradients.sample_rows)
+    pack_bins = staticmethod(packing.pack_bins)
+    unpack_bins = staticmethod(packing.unpack_bins)
     count_slices_and_chunks = staticmethod(stages.count_slices_and_chunks)
     make_engine = engine.CudaEngine
     write_residuals = staticmethod(refit.write_residuals)

@@ -131,7 +131,7 @@ def _search_child(
     # A node too light for two children will never be split, so its histogram is not needed.
     if node.hessian // 2 >= state.min_hessian:
         for feature_id in range(chunk, len(buffers.features), settings.n_chunks):
-            if not is_needed[feature_id]:
+            if not (is_needed[feature_id] and buffers.is_held[feature_id]):
                 continue
             feature = buffers.features[feature_id]
             _complete_bins(buffers, words, stats, feature, child >> 1, slot, kept_slot, staged)
@@ -190,3 +190,10 @@ def pick_splits(buffers: TreeBuffers) -> None:
     child = cuda.grid(1) >> 5
     if child < 2 * buffers.state[0].n_builds:
         search.pick_split(buffers, child)
+
+
+@kernel
+def accept_proposals(buffers: TreeBuffers) -> None:
+    """One thread for each child."""
+    if cuda.grid(1) < 2 * buffers.state[0].n_builds:
+        search.accept_proposal(buffers, cuda.grid(1))

@@ -59,6 +59,8 @@ class StageLauncher:
                     split.pick_splits if self._n_categorical_chunks else split.pick_numeric_splits
                 )
                 self._launch_warps(pick, 2 * width)
+            case Stage.ACCEPT_PROPOSALS:
+                self._launch_warps(split.accept_proposals, -(-2 * width // WARP_SIZE))
             case Stage.CHOOSE_NODES:
                 launch(
                     growth.choose_nodes, 1, WARP_SIZE, rows, buffers, spans, width, self._tile_size

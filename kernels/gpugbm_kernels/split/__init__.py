@@ -3,6 +3,7 @@
     gain.py          leaf weights, the gain of a split, and the scan over a feature's bins
     categorical.py   puts a feature's categories in an order that the same scan can use
     search.py        which features a node may use, and the choice among their best splits
+    proposals.py     the choice among ranks that have searched different features
 
 `cpu/split.py` and `cuda/split.py` spread the numeric features over threads.
 """

@@ -31,6 +31,7 @@ from gpugbm_kernels.split.categorical import (
     write_category_set,
 )
 from gpugbm_kernels.split.gain import NodeStats, Split, no_split, outranks, split_gain, stats_of
+from gpugbm_kernels.split.proposals import read_best_proposal, write_proposal
 
 
 @inlined
@@ -90,7 +91,9 @@ def _may_interact(nodes: Array, interactions: Array, node: np.record, feature: i
 
 @inlined
 def may_use(buffers: TreeBuffers, node: np.record, feature: int) -> bool:
-    """Whether column sampling and the interaction constraints let a node split on a feature."""
+    """Whether this rank is to try a feature: it holds it, and sampling and constraints allow it."""
+    if not buffers.is_held[feature]:
+        return False
     seed, n_features = buffers.state[0].seed, len(buffers.features)
     return is_feature_sampled(
         buffers.settings[0], seed, node, feature, n_features
@@ -132,9 +135,14 @@ def search_categories(buffers: TreeBuffers, child: int, chunk: int, buckets: Arr
 
 
 @inlined
+def _worst() -> Split:
+    return Split(-np.inf, 0, 0, NONE, 0, 0)
+
+
+@inlined
 def best_candidate(buffers: TreeBuffers, child: int, n_chunks: int) -> tuple[Split, int]:
     """The best of a child's first `n_chunks` candidates, and its chunk or NONE."""
-    best, best_chunk = Split(-np.inf, 0, 0, NONE, 0, 0), NONE
+    best, best_chunk = _worst(), NONE
     for chunk in range(0 if locate_child(buffers, child)[0] == NONE else n_chunks):
         candidate = buffers.candidates[child, chunk]
         feature, bin_ = int64(candidate.feature), int64(candidate.bin)
@@ -152,15 +160,38 @@ def choose_categories(
     """Write a child's `TreeBuffers.category_sets`; return the split with true sums. Warp-wide."""
     (node_id, slot), feature = locate_child(buffers, child), buffers.features[split.feature]
     bins = buffers.histograms[slot][bins_of(feature)]
-    return write_category_set(order, bins, split, feature.n_bins, buffers.category_sets[node_id])
+    split = write_category_set(order, bins, split, feature.n_bins, buffers.category_sets[node_id])
+    warp.sync()
+    return split
 
 
 @inlined
 def store_split(buffers: TreeBuffers, child: int, split: Split) -> None:
-    """Write a split to a child's node, unless it is not worth making."""
+    """Write a child's best split to its node, or propose it if other ranks have other features."""
     if split.feature == NONE:
         return
-    node = buffers.nodes[locate_child(buffers, child)[0]]
+    node_id = locate_child(buffers, child)[0]
+    if len(buffers.proposals):
+        own = buffers.proposals[child, buffers.settings[0].rank]
+        write_proposal(own, split, buffers.category_sets[node_id])
+    else:
+        _accept_split(buffers, buffers.nodes[node_id], split)
+
+
+@inlined
+def accept_proposal(buffers: TreeBuffers, child: int) -> None:
+    """Write the best split that any rank has proposed for a child to its node."""
+    node_id = locate_child(buffers, child)[0]
+    if node_id == NONE:
+        return
+    best = read_best_proposal(buffers.proposals[child], _worst(), buffers.category_sets[node_id])
+    if best.feature != NONE:
+        _accept_split(buffers, buffers.nodes[node_id], best)
+
+
+@inlined
+def _accept_split(buffers: TreeBuffers, node: np.record, split: Split) -> None:
+    """If the best split is not worth making, no other takes its place."""
     if is_only_rounding_error(buffers, node, split.left_gradient, split.left_hessian):
         return
     node.gain = split_gain(stats_of(buffers.state[0], node), split.children_gain)
