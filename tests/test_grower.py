@@ -8,6 +8,7 @@ import scipy.sparse
 from gpugbm import GBMRegressor
 from gpugbm.model.tree import LEAF
 from gpugbm.training.tree_grower import TreeGrower
+from gpugbm_kernels.collector import collector_pause
 from gpugbm_kernels.cpu import CpuDevice
 from tests.reference import ReferenceGrower
 from tests.training import awkward_columns, deal, few_valued_columns, fit, fit_on_ranks, signal_of
@@ -403,13 +404,10 @@ def test_no_garbage_is_collected_while_a_graph_is_recorded():
     assert gc.isenabled()
 
 
-@pytest.mark.gpu
-def test_the_collector_stays_off_until_the_last_of_two_overlapping_recordings_ends():
-    from gpugbm_kernels.cuda.graphs import _collector_pause
-
+def test_the_collector_stays_off_until_the_last_of_two_overlapping_pauses_ends():
     first = contextlib.ExitStack()
-    first.enter_context(_collector_pause)
-    with _collector_pause:
+    first.enter_context(collector_pause)
+    with collector_pause:
         first.close()
         assert not gc.isenabled()
     assert gc.isenabled()

@@ -15,7 +15,7 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.limits import MAX_LEAVES
-from gpugbm.model.tree import LEAF, Tree
+from gpugbm.model.tree import Tree
 from gpugbm.training.capacity import Capacity
 from gpugbm.training.column_shares import HistogramExchange
 from gpugbm.training.eval_scores import EvalScores
@@ -23,7 +23,7 @@ from gpugbm.training.memory import check_memory
 from gpugbm.training.quantile_leaves import QuantileLeaves
 from gpugbm.training.recording import RankRecorder, wait_for_device
 from gpugbm.training.workspace import Workspace
-from gpugbm_kernels.cpu.tree_arrays import fill_tree_arrays, order_breadth_first
+from gpugbm_kernels.cpu.tree_arrays import fill_tree_arrays, list_categories, order_breadth_first
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import STATE, BinnedMatrix, Stage
 
@@ -290,13 +290,11 @@ class TreeGrower:
 def _read_categories(
     split_features: np.ndarray, indices: np.ndarray, bit_sets: np.ndarray, features: np.ndarray
 ) -> dict[int, np.ndarray]:
-    """The codes that go left at each categorical split: the bit set 0b1101 gives 0, 2 and 3."""
-    of_node = features[split_features]
-    nodes = np.flatnonzero((split_features != LEAF) & (of_node["categorical"] != 0))
-    # All splits are unpacked at once, as a call for each would take as long as growing the tree.
-    bits = np.unpackbits(bit_sets[indices[nodes]].view(np.uint8), axis=1, bitorder="little")
-    splits, codes = np.nonzero(bits.view(bool))
-    is_category = codes < of_node["n_bins"][nodes][splits]  # The next bit is for missing values.
-    codes = codes[is_category].astype(np.int32)
-    starts = np.searchsorted(splits[is_category], np.arange(len(nodes) + 1)).tolist()
-    return {node: codes[starts[at] : starts[at + 1]] for at, node in enumerate(nodes.tolist())}
+    """The codes that go left at each categorical split."""
+    most_splits = len(indices) // 2
+    splits = np.empty((most_splits, 3), np.int64)
+    codes = np.empty(most_splits * 32 * bit_sets.shape[1] + 1, np.int32)
+    n_splits = list_categories(split_features, indices, bit_sets, features, splits, codes)
+    listed = splits[:n_splits].tolist()
+    codes = codes[: listed[-1][2] if listed else 0].copy()
+    return {node: codes[start:stop] for node, start, stop in listed}

@@ -26,6 +26,7 @@ import locket
 from numba import config
 from numba.core.compiler_lock import global_compiler_lock
 
+from gpugbm_kernels.collector import collector_pause
 from gpugbm_kernels.interrupts import deferring_interrupts
 
 _DEVICE_FOLDERS = {"cpu", "cuda"}
@@ -42,8 +43,9 @@ class _Compiler:
         self._locks = ExitStack()
 
     def compile(self, original: Callable[..., Any], signature: object) -> Any:
-        # `original` calls LLVM both to compile and to load, and either can lose a Ctrl-C.
-        with deferring_interrupts(), global_compiler_lock, self._locks:
+        # `original` calls LLVM both to compile and to load, and either can lose a Ctrl-C. It makes
+        # so many objects that collecting garbage would add a tenth to its time.
+        with deferring_interrupts(), global_compiler_lock, collector_pause, self._locks:
             done = self.seconds - perf_counter()
             try:
                 return original(signature)

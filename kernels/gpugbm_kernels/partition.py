@@ -17,6 +17,7 @@ children need no histograms is not partitioned: `REACH_LEAVES` applies it as it 
 from typing import NamedTuple
 
 import numpy as np
+from numba import uint64
 
 from gpugbm_kernels.binary_search import lower_bound
 from gpugbm_kernels.device import Array
@@ -33,9 +34,9 @@ class SplitRule(NamedTuple):
     byte_column: int
     mask: int
     shift: int
-    # These two bins are shifted to their field of the byte, which saves shifting each row's byte.
+    # These two are shifted to their field of the byte, which saves shifting each row's byte.
     first_right: int  # the first bin that goes right
-    also_left: int  # the bin of missing values if they go left, else NONE
+    n_right: int  # how many go right: that of missing values is the last, unless it goes left
     is_categorical: bool
     categories: Array  # uint32 [word]: a bit for each bin that goes left
     offset: int
@@ -65,7 +66,7 @@ def rule_of(buffers: TreeBuffers, node_id: int) -> SplitRule:
         int64(feature.mask),
         shift,
         int64(node.bin) << shift,
-        int64(feature.n_bins) << shift if node.missing_left else NONE,
+        (int64(feature.n_bins) - node.bin + 1 - node.missing_left) << shift,
         feature.categorical != 0,
         buffers.category_sets[node_id],
         feature.offset,
@@ -83,8 +84,8 @@ def is_numeric_byte(rule: SplitRule) -> bool:
 @inlined
 def byte_goes_left(rule: SplitRule, stored: int) -> bool:
     """Apply a numeric split to a row's byte, or to the bin of its entry, without a branch."""
-    field = stored & rule.mask
-    return (field < rule.first_right) | (field == rule.also_left)
+    # Unsigned, the difference is huge for a bin below `first_right`.
+    return uint64((stored & rule.mask) - rule.first_right) >= uint64(rule.n_right)
 
 
 @inlined

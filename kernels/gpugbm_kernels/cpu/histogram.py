@@ -5,7 +5,8 @@ A build is divided into *parts*, which threads sum independently and then merge 
 Byte columns (`add_group`) are summed one group at a time, into a thread's own `LocalHistogram`. Its
 narrow table holds both sums of a bin in one word (see `cpu/fixed_point.py`), so a row costs one add
 for each column and the table stays in a near cache. Before a sum could overflow, the narrow table
-is emptied into a wide one. Outliers go there directly, and where they are frequent, all rows do.
+is emptied into a wide one. Outliers go there directly, and where they are frequent, all rows do. A
+node of very few rows skips both tables.
 
 Features that are stored as entries are summed by `add_entries`.
 
@@ -56,6 +57,7 @@ _NEAR_PREFETCH_ROWS = 24  # any farther ahead would push the narrow table out of
 # Switching between the narrow and the wide table costs mispredicted branches. So the wide one is
 # left only after this many consecutive rows that are no outliers.
 _USUAL_RUN = 6
+_FEW_ROWS = 64  # so few are added to a histogram sooner than a thread's table is merged into it
 _MIN_PART_ROWS = 4096  # a part with fewer rows does not pay for merging its table
 _MAX_LOCAL_ENTRY_BINS = 1 << 16  # a megabyte of sums, which stays in a core's cache
 
@@ -311,6 +313,31 @@ def _merge(
                 wide[word] = 0
 
 
+@subroutine
+def _add_few_rows(
+    group: np.ndarray,
+    columns: np.ndarray,
+    active_columns: np.ndarray,
+    order: np.ndarray,
+    pairs: Any,
+    scales: Scales,
+    histogram: Any,
+) -> None:
+    """Add a segment's rows straight to the `histogram`, a feature at a time within each row."""
+    for row in order:
+        pair, row_bytes = quantise(pairs, int64(row), scales), pointer(group[row])
+        for index in active_columns:
+            column, byte = columns[np.uint64(index)], int64(row_bytes[index])
+            n_values = 1 << column.bits
+            if n_values >= column.size > 0:
+                add_at(histogram, column.offset + byte, pair)
+                continue
+            first = column.offset
+            for _ in range(column.n_features):
+                add_at(histogram, first + (byte & (n_values - 1)), pair)
+                first, byte = first + n_values, byte >> column.bits
+
+
 @inlined
 def _acquire_histogram(lock: Any) -> int:
     """Wait for this part's turn to merge its sums, and return the `keep_mask` to merge them with.
@@ -350,13 +377,25 @@ def add_group(
     row slice. A small one has fewer, and its other tasks return at once.
     """
     state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
-    n_parts = max(1, min(n_slices, count_rows(rows.segments, node_id) // _MIN_PART_ROWS))
+    n_rows = count_rows(rows.segments, node_id)
+    n_parts = max(1, min(n_slices, n_rows // _MIN_PART_ROWS))
     if part >= n_parts or not len(active_columns):
         return
     columns = bins.columns[group * bins.by_row.shape[2] :]
     order_buffer = rows.order[order_buffer_of(buffers.nodes[node_id])]
     pairs = rows.gradients[state.output]
     scales = state.gradient_scale, state.hessian_scale
+    histogram, sums = buffers.histograms[build], pointer(buffers.histograms[build])
+    if n_rows <= _FEW_ROWS:
+        for index in active_columns:
+            words = advance(sums, 2 * columns[index].offset)
+            for word in range(2 * columns[index].size):
+                words[word] = 0
+        for segment in rows.segments[:, node_id]:
+            order = order_buffer[segment[0] : segment[1]]
+            group_bytes, floats = bins.by_row[group], pointer(pairs)
+            _add_few_rows(group_bytes, columns, active_columns, order, floats, scales, sums)
+        return
     room, spilled = int64(_NARROW_ROWS), False
     for row_slice in range(part, n_slices, n_parts):
         start, end = rows.segments[row_slice, node_id, 0], rows.segments[row_slice, node_id, 1]
@@ -365,9 +404,7 @@ def add_group(
             bins.by_row[group], active_columns, order, pairs, scales, packed, local, room
         )
         spilled |= used_wide
-    _merge(
-        local, spilled, columns, active_columns, buffers.histograms[build], _acquire_histogram(lock)
-    )
+    _merge(local, spilled, columns, active_columns, histogram, _acquire_histogram(lock))
     _release_histogram(lock, n_parts)
 
 
@@ -420,7 +457,8 @@ def add_entries(
     Their bins follow those of the byte columns. If the bins are few, as for some categorical
     features, a part is a share of the rows: it is summed in `local_sums`, which is zero between
     tasks, and then merged. Otherwise `local_sums` is empty and a part is a share of the bins: it
-    reads all rows and sums straight into the histogram, with no need for the lock.
+    reads all rows and sums straight into the histogram, with no need for the lock. So does a lone
+    part.
     """
     state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
     histogram, last = buffers.histograms[build], bins.columns[len(bins.by_column) - 1]
@@ -428,8 +466,10 @@ def add_entries(
     if len(local_sums):
         n_rows = count_rows(rows.segments, node_id)
         n_parts = max(1, min(n_parts, n_slices, n_rows // _MIN_PART_ROWS))
-        if part >= n_parts:
-            return
+    if part >= n_parts:
+        return
+    merges = len(local_sums) > 0 and n_parts > 1
+    if merges:
         sums, row_slices = local_sums, range(part, n_slices, n_parts)
     else:
         n_bins = len(histogram) - first
@@ -444,7 +484,7 @@ def add_entries(
         start, end = rows.segments[row_slice, node_id, 0], rows.segments[row_slice, node_id, 1]
         order = order_buffer[start:end]
         _add_row_entries(bins, order, pairs, scales, sums, first)
-    if len(local_sums):
+    if merges:
         keep_mask = _acquire_histogram(lock)
         own = pointer(local_sums)
         total = pointer(histogram[first:])

@@ -6,6 +6,7 @@ This runs on the host, whichever device grew the tree.
 import numpy as np
 
 from gpugbm_kernels.cpu.jit import kernel
+from gpugbm_kernels.intrinsics import int64
 from gpugbm_kernels.layout import NONE
 
 
@@ -59,3 +60,32 @@ def fill_tree_arrays(
         threshold[i] = 0.0 if split_feature.categorical else edges[split_feature.offset + node.bin]
         gain[i] = node.gain * (hessian_scale / (gradient_scale * gradient_scale))
         count[i] = count[child] + count[child + 1]
+
+
+@kernel
+def list_categories(
+    split_features: np.ndarray,
+    node_ids: np.ndarray,
+    category_sets: np.ndarray,
+    features: np.ndarray,
+    splits: np.ndarray,
+    codes: np.ndarray,
+) -> int:
+    """List the codes that go left at each categorical split, and return the number of splits.
+
+    The bit set 0b1101 gives 0, 2 and 3. `splits`, int64 [split, 3], gets each one's index in
+    `node_ids`, and where its codes start and stop in `codes`,
+    which needs room for one more.
+    """
+    n_splits = n_codes = 0
+    for i in range(len(node_ids)):
+        if split_features[i] == NONE or not features[split_features[i]].categorical:
+            continue
+        words, start = category_sets[node_ids[i]], n_codes
+        # A later bit is for missing values.
+        for code in range(np.uint32(features[split_features[i]].n_bins)):
+            codes[np.uint64(n_codes)] = code
+            n_codes += int64(words[code >> 5]) >> (int64(code) & 31) & 1
+        splits[n_splits, 0], splits[n_splits, 1], splits[n_splits, 2] = i, start, n_codes
+        n_splits += 1
+    return n_splits

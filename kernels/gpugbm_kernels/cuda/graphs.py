@@ -1,12 +1,12 @@
 """Records work as CUDA graphs, each of which then takes the host a single launch."""
 
-import gc
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import cupy as cp
 
+from gpugbm_kernels.collector import collector_pause
 from gpugbm_kernels.cuda.streams import stream_of_thread
 
 _recording_locks: dict[int, threading.Lock] = {}
@@ -15,29 +15,6 @@ _recording_locks: dict[int, threading.Lock] = {}
 def _recording_lock() -> threading.Lock:
     """The current GPU's lock. Synchronising a GPU would spoil any thread's recording on it."""
     return _recording_locks.setdefault(cp.cuda.runtime.getDevice(), threading.Lock())
-
-
-class _CollectorPause:
-    """While any thread is inside, Python collects no garbage. Its switch is process-wide."""
-
-    def __init__(self) -> None:
-        self._lock, self._n_inside, self._was_enabled = threading.Lock(), 0, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._n_inside:
-                self._was_enabled = gc.isenabled()
-                gc.disable()
-            self._n_inside += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._n_inside -= 1
-            if not self._n_inside and self._was_enabled:
-                gc.enable()
-
-
-_collector_pause = _CollectorPause()
 
 
 def wait_for_all_streams() -> None:
@@ -85,7 +62,7 @@ class GraphRecorder:
         else:
             if self._graphs[queue_work] is None:
                 # The garbage collector may free arrays, which RMM would do on the captured stream.
-                with _collector_pause, _recording_lock():
+                with collector_pause, _recording_lock():
                     self._graphs[queue_work] = self._record(queue_work)
             self._graphs[queue_work].launch(self._stream)
 
