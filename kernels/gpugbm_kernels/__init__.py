@@ -9,11 +9,14 @@ that a tree is grown in and the words for them. A tree then passes through:
 
     fixed_point.py                     gradients and hessians become integers
     growth.py                          which nodes are split next, and which histograms they need
+    best_first.py                      the order of the splits, if the best leaf is to come first
     cpu/ and cuda/histogram.py         a node's gradients and hessians are summed by bin
     split/                             each node's best split is found
     partition.py                       a node's rows are divided between its children
     refit.py, selection.py             for a quantile loss, the leaves get their rows' quantiles
     eval_rows.py, sums.py              the eval sets go down the tree, and their losses are summed
+
+`caching.py`, `linking.py` and `interrupts.py` adapt Numba's compiler and its cache.
 
 Shapes are written as the names of an array's axes: `float64 [output, row]`.
 """

@@ -1,20 +1,27 @@
-"""Compiles the functions that kernels call only as far as LLVM's IR, which kernels then link.
+"""Spares Numba's compiler for CPUs work that kernels do not need.
 
-Numba would optimise each one and generate its machine code, and do both again within each of its
-callers. Python never calls these functions, so only the last time counts, and the others would
-add a quarter to the time of compiling.
+Numba would optimise each function that a kernel calls and generate its machine code, and do both
+again within each of its callers. Python never calls these functions, so they stop at LLVM's IR,
+and only the kernel that links them goes further.
+
+The compilers are for Numba's option `pipeline_class`, which a GPU's compiler ignores.
 """
 
 from typing import Any
 
+from numba import typeof, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.extending import models, register_model
 
 
-class _Library(JITCodeLibrary):
+class _KernelLibrary(JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
+        """Skip these passes, as those over the whole module repeat them."""
         module.data_layout = self._codegen._data_layout
 
+
+class _LinkOnlyLibrary(_KernelLibrary):
     def _optimize_final_module(self) -> None:
         """Set a copy aside for the callers, and leave LLVM no function to generate code for."""
         self._for_callers = self._final_module.clone()
@@ -31,9 +38,41 @@ class _Library(JITCodeLibrary):
         return self._for_callers
 
 
-class LinkOnlyCompiler(Compiler):
-    """For Numba's option `pipeline_class`, which a GPU's compiler ignores."""
+class KernelCompiler(Compiler):
+    _library_class = _KernelLibrary
 
     def compile_extra(self, function: Any) -> Any:
-        self.state.library = _Library(self.state.targetctx.codegen(), function.__qualname__)
+        library = self._library_class(self.state.targetctx.codegen(), function.__qualname__)
+        library.enable_object_caching()
+        self.state.library = library
         return super().compile_extra(function)
+
+
+class LinkOnlyCompiler(KernelCompiler):
+    _library_class = _LinkOnlyLibrary
+
+
+class _WholeTuple(types.NamedTuple):
+    """A named tuple that functions are passed as one value."""
+
+
+@register_model(_WholeTuple)
+class _WholeTupleModel(models.TupleModel):
+    def get_argument_type(self) -> Any:
+        return self.get_value_type()
+
+    def as_argument(self, builder: Any, value: Any) -> Any:
+        return value
+
+    def from_argument(self, builder: Any, value: Any) -> Any:
+        return value
+
+
+def typeof_whole(value: Any) -> types.Type:
+    """The type of nested named tuples of arrays, for kernels that hand them on to many functions.
+
+    Numba would take such a tuple apart at each call, into a dozen arguments for each of its arrays.
+    """
+    if not isinstance(value, tuple):
+        return typeof(value)
+    return _WholeTuple([typeof_whole(item) for item in value], type(value))

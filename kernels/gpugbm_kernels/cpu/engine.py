@@ -28,6 +28,7 @@ from gpugbm_kernels.cpu.jit import address_of, kernel
 from gpugbm_kernels.cpu.stages import TreeArrays
 from gpugbm_kernels.cpu.threads import Threads
 from gpugbm_kernels.layout import BinnedMatrix, RowBuffers, Stage, TreeBuffers
+from gpugbm_kernels.linking import typeof_whole
 
 # The int64 fields of a job, which take a cache line:
 #     _KERNEL                the address of its kernel
@@ -55,7 +56,7 @@ def _work(schedule: np.ndarray, arrays: TreeArrays) -> None:
     next one, as only then is its number of tasks known. The last job has no tasks, so any thread
     that returns knows that all work is done.
     """
-    state, at = arrays[2].state[0], on_stack(arrays)
+    state, at = arrays.buffers.state[0], on_stack(arrays)
     opens = fetch_add(pointer(schedule), _ARRIVED, 1) == 0
     for row in schedule:
         job = pointer(row)
@@ -87,8 +88,8 @@ class CpuEngine:
         n_threads = _count_threads(threads, rows.scores.shape[1], len(buffers.features))
         scratch = stages.make_scratch(bins, rows, buffers, n_threads)
         self._active = scratch[0].active
-        self._arrays = [(bins, rows, buffers, own) for own in scratch]
-        self._work, find_kernel = _compile_work(typeof(self._arrays[0]))
+        self._arrays = [TreeArrays(bins, rows, buffers, own) for own in scratch]
+        self._work, find_kernel = _compile_work(typeof_whole(self._arrays[0]))
         jobs = list(stages.plan_jobs(self._arrays[0], n_threads).items())
         # Workers that share a cache start with different stages, and so divide the compiling.
         first = os.getpid() % len(jobs)

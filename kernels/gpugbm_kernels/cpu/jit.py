@@ -12,7 +12,7 @@ from numba import njit, typeof, types
 
 from gpugbm_kernels.caching import cached
 from gpugbm_kernels.intrinsics import Function
-from gpugbm_kernels.linking import LinkOnlyCompiler
+from gpugbm_kernels.linking import KernelCompiler, LinkOnlyCompiler
 
 # Numba's rewrite passes serve only array expressions, which kernels do not use, and are slow.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
@@ -24,7 +24,9 @@ def kernel(function: Function) -> Function:
     Allocation needs Numba's runtime, which is turned off because threads would contend for the
     reference counts of the arrays that they share.
     """
-    return cached(partial(njit, nogil=True, **_OPTIONS), function, "cpu")
+    return cached(
+        partial(njit, nogil=True, pipeline_class=KernelCompiler, **_OPTIONS), function, "cpu"
+    )
 
 
 def subroutine(function: Function) -> Function:

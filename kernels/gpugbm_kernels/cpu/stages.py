@@ -38,7 +38,11 @@ class Scratch(NamedTuple):
     categories: CategoryScratch
 
 
-TreeArrays = tuple[BinnedMatrix, RowBuffers, TreeBuffers, Scratch]
+class TreeArrays(NamedTuple):
+    bins: BinnedMatrix
+    rows: RowBuffers
+    buffers: TreeBuffers
+    scratch: Scratch
 
 
 class Job(NamedTuple):
@@ -195,7 +199,7 @@ def _search_categories(arrays: Any, task: int, n_tasks: int, width: int) -> None
 
 @kernel
 def _pick_numeric_splits(arrays: Any, task: int, n_tasks: int, width: int) -> None:
-    buffers = arrays[0][2]
+    buffers = arrays[0].buffers
     for child in range(task, 2 * buffers.state[0].n_builds, n_tasks):
         best, _ = search.best_candidate(buffers, child, buffers.settings[0].n_chunks)
         search.store_split(buffers, child, best)
@@ -209,14 +213,14 @@ def _pick_any_splits(arrays: Any, task: int, n_tasks: int, width: int) -> None:
 
 @kernel
 def _accept_proposals(arrays: Any, task: int, n_tasks: int, width: int) -> None:
-    buffers = arrays[0][2]
+    buffers = arrays[0].buffers
     for child in range(2 * buffers.state[0].n_builds):
         search.accept_proposal(buffers, child)
 
 
 @kernel
 def _choose_nodes(arrays: Any, task: int, n_tasks: int, width: int) -> None:
-    buffers = arrays[0][2]
+    buffers = arrays[0].buffers
     growth.choose_nodes(buffers, width)
     for split_id in range(buffers.state[0].n_splits):
         growth.create_children(buffers, split_id)
