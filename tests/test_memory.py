@@ -14,7 +14,6 @@ from gpugbm.training import prepare
 from gpugbm.training.capacity import plan_capacity
 from gpugbm.training.train import train
 from gpugbm_kernels.cpu import CpuDevice
-from gpugbm_kernels.layout import FEATURE
 
 
 def peak_of(fit):
@@ -93,7 +92,7 @@ def test_sparse_memory_follows_the_entries():
 
 
 def test_histograms_are_bounded_at_any_depth_and_width():
-    binning = type("Binning", (), {"n_bins": 4719 * 256, "features": np.zeros(4719, FEATURE)})
+    binning = type("Binning", (), {"n_bins": 4719 * 256, "category_set_words": 0})
     for lone_cpu in (True, False):
         device = type("Device", (), {"kind": "cpu" if lone_cpu else "cuda"})
         plan = partial(plan_capacity, Params(max_depth=12), 517_806, binning, device)

@@ -1,8 +1,7 @@
 """The search for categorical splits on a CPU. `split/categorical.py` has the method and formulas.
 
-Its sums of floats must have the bits that a GPU's warp gives them: each of 32 lanes adds up a range
-of the bins, and then the lanes' sums are added in order (see `warp.py`). Here the lanes lie side by
-side, so that vector instructions advance several at once. Seven bins in three lanes would be:
+The lanes whose order of adding it must keep lie side by side here, so that vector instructions
+advance several at once. Seven bins in three lanes would be:
 
     lane      0  1  2
     step 0    0  3  6
@@ -25,7 +24,7 @@ from gpugbm_kernels.layout import BYTE_BINS, N_BUCKETS, NONE, TreeBuffers
 from gpugbm_kernels.split import categorical, search
 from gpugbm_kernels.split.categorical import CategoryOrder, Sums
 from gpugbm_kernels.split.gain import NodeStats, Split, no_split, raised_to, scan_bins, stats_of
-from gpugbm_kernels.warp import WARP_SIZE
+from gpugbm_kernels.warp import WARP_SIZE, lane_length
 
 _N_SUMS = 3  # the most that a lane keeps at once
 _RELATIVE_ERROR = 2.0**-44  # far more than a category adds to the rounding error of any sum here
@@ -54,8 +53,8 @@ def make_scratch(features: np.ndarray) -> CategoryScratch:
 
 @inlined
 def _count_steps_and_lanes(n_bins: int) -> tuple[int, int]:
-    """As `warp.lane_range` divides them, but without the lanes that get none."""
-    n_steps = (n_bins + WARP_SIZE - 1) >> 5
+    """The lanes that get no bin are left out."""
+    n_steps = lane_length(n_bins)
     return n_steps, n_bins if n_steps == 1 else (n_bins + n_steps - 1) // n_steps
 
 
@@ -215,7 +214,7 @@ def _scan_categories(
     feature: int,
     best: Split,
 ) -> Split:
-    """As `categorical.scan_categories`, once the order and the cells' `effects` are known."""
+    """The better of `best` and this feature's best set, given its order and cells' `effects`."""
     n_steps, n_lanes = _count_steps_and_lanes(size)
     sums, zoom = pointer(buckets), categorical.WHOLE_RANGE
     while True:
@@ -296,7 +295,7 @@ def search_categories(
 
 @inlined
 def pick_split(buffers: TreeBuffers, child: int, orders: np.ndarray) -> None:
-    """As `search.pick_split`, with the `orders` that the search has left."""
+    """Store the best of a child's candidates, given the `orders` that the search has left."""
     n_chunks = buffers.settings[0].n_chunks
     best, chunk = search.best_candidate(buffers, child, n_chunks + len(orders))
     if chunk >= n_chunks:

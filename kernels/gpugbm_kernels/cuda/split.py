@@ -1,4 +1,4 @@
-"""The three stages of the split search on a GPU. `split.search` explains children and chunks.
+"""The stages of the split search on a GPU. `split.search` explains children and chunks.
 
 The unit of work is a warp, whose lanes share one feature's bins. Warps never wait for each other.
 
@@ -8,6 +8,7 @@ neighbouring words. So a feature's bins are first loaded that way into shared me
 
 import numpy as np
 
+from gpugbm_kernels.cuda import categorical
 from gpugbm_kernels.cuda.jit import cuda, device_function, kernel
 from gpugbm_kernels.cuda.warp import FULL_MASK, prefix_count, prefix_sum
 from gpugbm_kernels.device import Array
@@ -172,7 +173,7 @@ def search_categories(buffers: TreeBuffers) -> None:
     n_chunks = buffers.candidates.shape[1] - buffers.settings[0].n_chunks
     child, chunk = divmod(cuda.grid(1) >> 5, n_chunks)
     if child < 2 * buffers.state[0].n_builds:
-        search.search_categories(buffers, child, chunk, buckets[cuda.threadIdx.x >> 5])
+        categorical.search_categories(buffers, child, chunk, buckets[cuda.threadIdx.x >> 5])
 
 
 @kernel
@@ -189,7 +190,7 @@ def pick_splits(buffers: TreeBuffers) -> None:
     """One warp for each child: writes its best split to its node."""
     child = cuda.grid(1) >> 5
     if child < 2 * buffers.state[0].n_builds:
-        search.pick_split(buffers, child)
+        categorical.pick_split(buffers, child)
 
 
 @kernel

@@ -5,7 +5,6 @@ Importing this module also gives the functions of `warp` and `lockstep` their bo
 
 from gpugbm_kernels import lockstep, warp
 from gpugbm_kernels.cuda.jit import cuda, device_function, replaces
-from gpugbm_kernels.device import Array
 from gpugbm_kernels.warp import WARP_SIZE
 
 FULL_MASK = 0xFFFFFFFF  # names all lanes in a warp-level operation
@@ -38,11 +37,6 @@ def _count(predicate: bool) -> tuple[int, int]:
     return prefix_count(predicate)
 
 
-@replaces(warp.my_lanes)
-def _my_lanes() -> range:
-    return range(cuda.laneid, cuda.laneid + 1)
-
-
 @replaces(warp.strided)
 def _strided(n: int) -> range:
     return range(cuda.laneid, n, WARP_SIZE)
@@ -67,11 +61,6 @@ def _reduce_max(value: float) -> float:
     for level in range(5):
         value = max(value, cuda.shfl_xor_sync(FULL_MASK, value, 1 << level))
     return value
-
-
-@replaces(warp.atomic_add)
-def _atomic_add(table: Array, i: int, j: int, amount: int) -> None:
-    cuda.atomic.add(table, (i, j), amount)
 
 
 @replaces(warp.sync)

@@ -5,5 +5,5 @@
     search.py        which features a node may use, and the choice among their best splits
     proposals.py     the choice among ranks that have searched different features
 
-`cpu/split.py` and `cuda/split.py` spread the numeric features over threads.
+`split.py` and `categorical.py`, in both `cpu/` and `cuda/`, spread the features over threads.
 """

@@ -3,18 +3,21 @@
 The usual method sorts a feature's categories by gradient / hessian and scans them in that order.
 With many categories, it always finds a set that fits the noise. So this search shrinks them first:
 
-- `estimate_noise` measures how much the node's gradients vary by chance.
-- `order_categories` compares the spread between the categories with that, and chooses a prior. A
-  category's *effect* is how far its gradient / hessian lies from the average, shrunk by the prior:
-  the more so the fewer rows it has, and the less the categories differ beyond chance.
-- `scan_categories` sums the categories into `N_BUCKETS` buckets by effect, which takes the place of
-  a sort, and scans the buckets as if they were a numeric feature's bins.
+- `noise_from` measures how much the node's gradients vary by chance.
+- `choose_prior` compares the spread between the categories with that. A category's *effect* is how
+  far its gradient / hessian lies from the average, shrunk by the prior: the more so the fewer rows
+  it has, and the less the categories differ beyond chance.
+- The categories are summed into `N_BUCKETS` buckets by effect, which takes the place of a sort, and
+  the buckets are scanned as if they were a numeric feature's bins.
 - `write_category_set` turns the winning cut into a set. Shrinking only chooses the split: the
   children get their true sums.
 
+This module has the formulas, and `cpu/categorical.py` and `cuda/categorical.py` have the loops. A
+sum of floats depends on its order, so both add as a warp does: each of 32 lanes adds up its own
+range of the bins (`warp.lane_range`), and then the lanes' sums are added in order.
+
 `bins` is one feature's part of a histogram, int64 [bin, 2], in which missing values are one more
-category. The functions that take it are warp-wide (see `warp`), and every lane gets the result.
-`tests/reference_categories.py` does the same in plain NumPy.
+category. `tests/reference_categories.py` does the whole search in plain NumPy.
 """
 
 import math
@@ -26,7 +29,7 @@ from gpugbm_kernels import warp
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import fma, inlined, int64, select
 from gpugbm_kernels.layout import N_BUCKETS, TreeBuffers
-from gpugbm_kernels.split.gain import NodeStats, Pair, Split, scan_bins
+from gpugbm_kernels.split.gain import NodeStats, Pair, Split
 
 # Up to this many categories are not shrunk: so few fit noise no better than numeric cuts do.
 _FREE_CATEGORIES = 8.0
@@ -238,7 +241,7 @@ def split_at(split: Split, bucket: int, zoom: Zoom) -> Split:
 
 
 @inlined
-def _pair(bins: Array, bin_: int) -> Pair:
+def pair_of(bins: Array, bin_: int) -> Pair:
     return float(bins[bin_, 0]), float(bins[bin_, 1])
 
 
@@ -252,7 +255,7 @@ def _goes_left(order: CategoryOrder, category: Pair, first_right: int) -> bool:
 def write_category_set(
     order: CategoryOrder, bins: Array, split: Split, n_categories: int, words: Array
 ) -> Split:
-    """Turn a split from `scan_categories` into a set, and return it with its true sums.
+    """Turn a split from `split_at` into a set, and return it with its true sums. Warp-wide.
 
     `words`, uint32 [word], gets a bit for each category that goes left; each lane writes whole
     words.
@@ -261,120 +264,12 @@ def write_category_set(
     for word in warp.strided(len(words)):
         bits = 0
         for category in range(np.uint32(32 * word), np.uint32(min(32 * word + 32, len(bins)))):
-            mask = -int64(_goes_left(order, _pair(bins, category), split.bin))
+            mask = -int64(_goes_left(order, pair_of(bins, category), split.bin))
             bits |= mask & (1 << (int64(category) & 31))
             gradient += mask & bins[category, 0]
             hessian += mask & bins[category, 1]
         words[word] = np.uint32(bits)
     gradient, hessian = warp.reduce_sum(gradient), warp.reduce_sum(hessian)
-    missing = _pair(bins, n_categories) if n_categories < len(bins) else (0.0, 0.0)
+    missing = pair_of(bins, n_categories) if n_categories < len(bins) else (0.0, 0.0)
     missing_left = 1 if _goes_left(order, missing, split.bin) else 0
     return Split(split.children_gain, gradient, hessian, split.feature, 0, missing_left)
-
-
-@inlined
-def _totals(sums: Sums) -> Sums:
-    return warp.reduce_sum(sums[0]), warp.reduce_sum(sums[1]), warp.reduce_sum(sums[2])
-
-
-@inlined
-def _compare_bins(bins: Array, start: int, stop: int, mean: float) -> Sums:
-    """The sums of `add_bin` over a numeric feature's `bins[start:stop]`."""
-    sums, last = (0.0, 0.0, 0.0), (0.0, 0.0)
-    for bin_ in range(start, stop):
-        gradient, hessian = _pair(bins, bin_)
-        if hessian <= 0.0:
-            continue
-        earlier = start - 1
-        # The first pair may begin in another lane's range.
-        while last[1] == 0.0 and earlier >= 0:
-            other = _pair(bins, earlier)
-            if other[1] > 0.0:
-                last = other[0] / other[1], other[1]
-            earlier -= 1
-        this = gradient / hessian, hessian
-        sums, last = add_bin(sums, this, last, mean), this
-    return sums
-
-
-@inlined
-def estimate_noise(buffers: TreeBuffers, stats: NodeStats, slot: int) -> float:
-    """The noise of the node whose histogram is in `slot`. Warp-wide."""
-    histogram, mean, total = buffers.histograms[slot], mean_of(stats), (0.0, 0.0, 0.0)
-    for index in buffers.noise_features:
-        feature = buffers.features[index]
-        bins = histogram[feature.offset :]
-        sums = 0.0, 0.0, 0.0
-        for lane in warp.my_lanes():
-            start, stop = warp.lane_range(lane, feature.n_bins)
-            sums = added(sums, _compare_bins(bins, start, stop, mean))
-        total = added(total, _totals(sums))
-    return noise_from(buffers, stats, total)
-
-
-@inlined
-def order_categories(stats: NodeStats, bins: Array, noise: float) -> CategoryOrder:
-    """Choose a feature's prior, and find its centre and the range of its effects."""
-    centre, sums = mean_of(stats), (0.0, 0.0, 0.0)
-    for lane in warp.my_lanes():
-        (start, stop), own = warp.lane_range(lane, len(bins)), (0.0, 0.0, 0.0)
-        for category in range(start, stop):
-            own = add_to_spread(own, _pair(bins, category), centre)
-        sums = added(sums, own)
-    sums = _totals(sums)
-    if not is_spread_enough(sums, noise):
-        return CategoryOrder(centre, 0.0, 0.0, 0.0)
-    prior = choose_prior(stats, sums, noise)
-    if prior > 0.0:
-        sums = 0.0, 0.0, 0.0
-        for lane in warp.my_lanes():
-            (start, stop), own = warp.lane_range(lane, len(bins)), (0.0, 0.0, 0.0)
-            for category in range(start, stop):
-                own = add_to_centre(own, _pair(bins, category), prior)
-            sums = added(sums, own)
-        centre = centre_from(_totals(sums))
-    lowest = highest = 0.0
-    for category in warp.strided(len(bins)):
-        effect = effect_of(_pair(bins, category), centre, prior)
-        lowest, highest = min(lowest, effect), max(highest, effect)
-    return order_from(centre, prior, -warp.reduce_max(-lowest), warp.reduce_max(highest))
-
-
-@inlined
-def _fill_buckets(order: CategoryOrder, bins: Array, zoom: Zoom, buckets: Array) -> None:
-    """Overwrite `buckets` with the sums of the categories' shrunk gradients and their hessians."""
-    warp.sync()
-    for bucket in warp.strided(N_BUCKETS):
-        buckets[bucket, 0] = buckets[bucket, 1] = 0
-    warp.sync()
-    for category in warp.strided(len(bins)):
-        gradient, hessian = bins[category, 0], bins[category, 1]
-        if gradient != 0 or hessian != 0:
-            effect = effect_of(_pair(bins, category), order.centre, order.prior)
-            bucket = bucket_of(order, effect, zoom)
-            warp.atomic_add(buckets, bucket, 0, shrunk_gradient(order, gradient, hessian, effect))
-            warp.atomic_add(buckets, bucket, 1, hessian)
-    warp.sync()
-
-
-@inlined
-def scan_categories(
-    stats: NodeStats, bins: Array, noise: float, feature: int, buckets: Array, best: Split
-) -> Split:
-    """Return the better of `best` and this feature's best set of categories.
-
-    In such a split, `bin` is the first `_position` that goes right, and the sums are shrunk ones.
-    `buckets` is scratch that the lanes share: int64 [N_BUCKETS, 2].
-    """
-    order = order_categories(stats, bins, noise)
-    if order.buckets_per_unit == 0.0:
-        return best
-    zoom = WHOLE_RANGE
-    while True:
-        _fill_buckets(order, bins, zoom, buckets)
-        closer = zoom_in(stats, buckets, zoom)
-        if closer[1] == zoom[1]:
-            break
-        zoom = closer
-    best = scan_bins(stats, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
-    return split_at(best, best.bin, zoom) if best.feature == feature else best

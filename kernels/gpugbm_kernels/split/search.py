@@ -7,12 +7,9 @@ A step searches two nodes for each build `b`, which are numbered as its *childre
                       slot that was their parent's
 
 The features are searched in chunks, in parallel, and each chunk writes its best split to
-`TreeBuffers.candidates[child, chunk]`. The first `SETTINGS.n_chunks` are numeric: `cpu/split.py`
-and `cuda/split.py` search those, with `gain.scan_bins`. The rest are categorical, and are searched
-here. `pick_split` then takes the best candidate.
-
-A *warp-wide* function is called by all 32 lanes of a GPU's warp together, or by one CPU thread that
-does the work of them all; see `warp.py`.
+`TreeBuffers.candidates[child, chunk]`. The first `SETTINGS.n_chunks` are numeric, and the rest are
+categorical: of `n` such chunks, chunk `c` has the categorical features c, c + n, c + 2 * n and so
+on. The best candidate is then stored in the node.
 """
 
 import numpy as np
@@ -25,12 +22,9 @@ from gpugbm_kernels.layout import NONE, TreeBuffers
 from gpugbm_kernels.sampling import is_feature_sampled
 from gpugbm_kernels.split.categorical import (
     CategoryOrder,
-    estimate_noise,
-    order_categories,
-    scan_categories,
     write_category_set,
 )
-from gpugbm_kernels.split.gain import NodeStats, Split, no_split, outranks, split_gain, stats_of
+from gpugbm_kernels.split.gain import NodeStats, Split, outranks, split_gain, stats_of
 from gpugbm_kernels.split.proposals import read_best_proposal, write_proposal
 
 
@@ -111,30 +105,6 @@ def store_candidate(candidate: np.record, split: Split) -> None:
 
 
 @inlined
-def search_categories(buffers: TreeBuffers, child: int, chunk: int, buckets: Array) -> None:
-    """Write the candidate of one child for one categorical chunk. Warp-wide.
-
-    Of `n` such chunks, chunk `c` has the categorical features c, c + n, c + 2 * n and so on.
-    `buckets` is scratch that the lanes share: int64 [N_BUCKETS, 2].
-    """
-    node_id, slot = locate_child(buffers, child)
-    if node_id == NONE:
-        return
-    state, node, n_chunks = buffers.state[0], buffers.nodes[node_id], buffers.settings[0].n_chunks
-    stats = stats_of(state, node)
-    best = no_split(stats, state.min_gain)
-    if node.hessian // 2 >= state.min_hessian:
-        noise = estimate_noise(buffers, stats, slot)
-        for i in range(chunk, len(buffers.categorical), buffers.candidates.shape[1] - n_chunks):
-            feature = int64(buffers.categorical[i])
-            if may_use(buffers, node, feature):
-                bins = buffers.histograms[slot][bins_of(buffers.features[feature])]
-                best = scan_categories(stats, bins, noise, feature, buckets, best)
-    if warp.is_leader():
-        store_candidate(buffers.candidates[child, n_chunks + chunk], best)
-
-
-@inlined
 def _worst() -> Split:
     return Split(-np.inf, 0, 0, NONE, 0, 0)
 
@@ -200,21 +170,3 @@ def _accept_split(buffers: TreeBuffers, node: np.record, split: Split) -> None:
     node.feature = split.feature
     node.bin = split.bin
     node.missing_left = split.missing_left
-
-
-@inlined
-def pick_split(buffers: TreeBuffers, child: int) -> None:
-    """Write the best of a child's candidates to its node, unless none is worth making. Warp-wide.
-
-    For a categorical split, this also writes the node's `TreeBuffers.category_sets`. The order is
-    worked out again, which spares storing one with every candidate.
-    """
-    best, chunk = best_candidate(buffers, child, buffers.candidates.shape[1])
-    if chunk >= buffers.settings[0].n_chunks:
-        node_id, slot = locate_child(buffers, child)
-        stats = stats_of(buffers.state[0], buffers.nodes[node_id])
-        bins = buffers.histograms[slot][bins_of(buffers.features[best.feature])]
-        order = order_categories(stats, bins, estimate_noise(buffers, stats, slot))
-        best = choose_categories(buffers, child, order, best)
-    if warp.is_leader():
-        store_split(buffers, child, best)
