@@ -8,9 +8,11 @@ such rows one by one would cost a mispredicted branch each, at every level. So t
 their own, which are partitioned like the others, and which no histogram reads.
 """
 
+from typing import Any
+
 import numpy as np
 
-from gpugbm_kernels.cpu.intrinsics import fetch_add, pointer, prefetch
+from gpugbm_kernels.cpu.intrinsics import advance, fetch_add, pointer, prefetch
 from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.intrinsics import inlined, int64
 from gpugbm_kernels.layout import NONE, PREFETCH_ROWS, BinnedMatrix, RowBuffers, TreeBuffers
@@ -41,6 +43,18 @@ def separate_idle_rows(packed: np.ndarray, first: int, order: np.ndarray) -> int
     return n_summed
 
 
+@inlined
+def _prefetch_bins(bins: BinnedMatrix, rule: SplitRule, later_rows: Any) -> None:
+    """Start loading what `goes_left` will read for the rows that come after `later_rows[0]`."""
+    far_row = int64(later_rows[PREFETCH_ROWS])
+    if rule.byte_column != NONE:
+        prefetch(pointer(bins.by_column), rule.byte_column * bins.by_column.shape[1] + far_row)
+    else:
+        starts = pointer(bins.entry_starts)
+        prefetch(starts, far_row)
+        prefetch(pointer(bins.entries), starts[later_rows[PREFETCH_ROWS // 2]])
+
+
 @subroutine
 def _partition_segment(
     bins: BinnedMatrix, rule: SplitRule, source: np.ndarray, target: np.ndarray
@@ -63,6 +77,7 @@ def _partition_segment(
             n_left += byte_goes_left(rule, int64(column[row]))
     else:
         for i in range(len(source)):
+            _prefetch_bins(bins, rule, advance(rows, i))
             row = rows[i]
             out[n_left] = out[len(source) - 1 - i + n_left] = row
             n_left += goes_left(bins, rule, int64(row))
@@ -106,26 +121,24 @@ def _send_to_leaves(
     `is_counted` marks are counted, or all if it is empty.
     """
     rows, raw_scores, n_left, n_rows = pointer(order), pointer(scores), 0, 0
-    marks = pointer(is_counted)
-    values = nodes[right].value, nodes[left].value
-    # The common case has a loop without branches, in which the left leaf is `right - 1`.
-    if left != right and is_numeric_byte(rule) and not len(leaves):
-        column = pointer(bins.by_column[rule.byte_column])
-        for i in range(len(order)):
-            prefetch(column, int64(rows[i + PREFETCH_ROWS]))
-            prefetch(raw_scores, int64(rows[i + PREFETCH_ROWS]))
-            went_left = byte_goes_left(rule, int64(column[rows[i]]))
-            raw_scores[rows[i]] += nodes[np.uint32(right - went_left)].value
-            count = int64(marks[rows[i]]) if len(is_counted) else 1
-            n_left, n_rows = n_left + (went_left & count), n_rows + count
-        return n_left, n_rows - n_left
+    marks, row_leaves = pointer(is_counted), pointer(leaves)
+    is_split, is_plain = left != right, is_numeric_byte(rule)
+    column = advance(pointer(bins.by_column), rule.byte_column * bins.by_column.shape[1])
+    # No branch here depends on the row. If there are two leaves, the left is `right - 1`.
     for i in range(len(order)):
-        row = int64(rows[i])
-        went_left = left == right or goes_left(bins, rule, row)
+        row, later_row, went_left = int64(rows[i]), int64(rows[i + PREFETCH_ROWS]), False
+        if is_split and is_plain:
+            prefetch(column, later_row)
+            went_left = byte_goes_left(rule, int64(column[row]))
+        elif is_split:
+            _prefetch_bins(bins, rule, advance(rows, i))
+            went_left = goes_left(bins, rule, row)
         if len(leaves):
-            leaves[row] = left if went_left else right
+            prefetch(row_leaves, later_row)
+            row_leaves[row] = right - went_left
         else:
-            raw_scores[row] += values[1] if went_left else values[0]
+            prefetch(raw_scores, later_row)
+            raw_scores[row] += nodes[np.uint32(right - went_left)].value
         count = int64(marks[row]) if len(is_counted) else 1
         n_left, n_rows = n_left + (went_left & count), n_rows + count
     return n_left, n_rows - n_left
