@@ -494,3 +494,18 @@ def test_a_dataset_refuses_what_contradicts_it():
         with pytest.raises(ValueError, match="The Dataset has 600 rows, but groups has 10"):
             cv(GBMRegressor(max_bin=64), dataset, groups=EVERY[:10])
         assert cv(GBMRegressor(**SMALL, max_bin=64), dataset).best_iteration == 7
+
+
+def test_earlier_folds_are_waited_for_before_the_users_objective_runs(monkeypatch):
+    """On a GPU that call waits for the device too, but in a way that notices no silent peer."""
+    calls, rows = [], np.arange(40.0)
+    monkeypatch.setattr(
+        "gpugbm.training.round_grower.wait_for_device", lambda *_: calls.append("wait")
+    )
+
+    def objective(y, raw):
+        calls.append("objective")
+        return raw - y, np.ones_like(y)
+
+    cv(GBMRegressor(objective=objective, n_estimators=1, device="cpu"), rows[:, None], rows, 3)
+    assert calls[:5] == ["objective", "wait", "objective", "wait", "objective"]

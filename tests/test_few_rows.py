@@ -125,6 +125,7 @@ def test_any_column_of_polars(name):
         *(pl.Series([LONG_ID, None, 1], dtype=kind) for kind in (pl.Int64, pl.Int128, pl.Object)),
         pl.Series([None, 0.1, 2.5], dtype=pl.Float32),
         pl.Series([True, None, False]),
+        *(pl.Series([2**31 - 1, None, 1]).cast(kind) for kind in (pl.Date, pl.Duration)),
         *(pl.Series(COLUMNS[name]) for name in ("None", "decimals", "bytes", "lists", "dates")),
     ]
     for values in columns:

@@ -114,6 +114,10 @@ def _read_lists(X: list[Any], schema: Schema) -> np.ndarray | None:
 def _read_polars(frame: Any, schema: Schema) -> np.ndarray | None:
     if not _are_few_objects(*frame.shape) or frame.width != schema.n_features:
         return None
+    # Polars would raise an error of its own for a time that Python cannot hold.
+    kinds: set[Any] = set(map(type, frame.dtypes))
+    if any(kind.is_temporal() or kind.is_nested() for kind in kinds):
+        return None
     return _encode_by_label(tuple(frame.columns), list(map(list, frame.rows())), schema)
 
 

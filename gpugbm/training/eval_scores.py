@@ -1,6 +1,6 @@
 """The raw scores of an eval set's rows, which each tree is added to as soon as it is grown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -22,13 +22,24 @@ class EvalScores:
         # those of a stored table, which only a CPU has.
         is_stored = any(table.is_stored for table in dataset.tables)
         self._blocks = None if is_stored else list(self._read_blocks())
+        self._trees: list[tuple[Array, Array, Array]] = []  # those that have yet to be added
 
     def add_grown_tree(self, buffers: TreeBuffers, branches: Array) -> None:
         """`branches` are from `Device.list_branches`. This can be recorded."""
-        for rows in self._read_blocks() if self._blocks is None else self._blocks:
-            self._device.add_grown_tree(
-                buffers.state, branches, buffers.category_sets, rows, self._by_fold
-            )
+        if self._blocks is not None:
+            self._add([(buffers.state, branches, buffers.category_sets)], self._blocks)
+            return
+        # A stored table is read from its file, so that is done once for a round's trees.
+        sets = buffers.category_sets[: len(branches)]
+        self._trees.append((buffers.state.copy(), branches, sets.copy()))
+        if len(self._trees) == len(self.scores):
+            self._add(self._trees, self._read_blocks())
+            self._trees.clear()
+
+    def _add(self, trees: list[tuple[Array, Array, Array]], blocks: Iterable[EvalRows]) -> None:
+        for rows in blocks:
+            for tree in trees:
+                self._device.add_grown_tree(*tree, rows, self._by_fold)
 
     def _read_blocks(self) -> Iterator[EvalRows]:
         xp, first = self._device.xp, 0

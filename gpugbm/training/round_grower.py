@@ -16,7 +16,7 @@ from gpugbm.training.count_weights import find_repeats
 from gpugbm.training.dataset import BinnedDataset
 from gpugbm.training.eval_scores import EvalScores
 from gpugbm.training.quantile_leaves import QuantileLeaves
-from gpugbm.training.recording import RankRecorder
+from gpugbm.training.recording import RankRecorder, wait_for_device
 from gpugbm.training.tree_grower import TreeGrower
 from gpugbm.training.workspace import Workspace, describe_rows
 from gpugbm_kernels.device import Array, Device
@@ -130,6 +130,8 @@ class RoundGrower:
             if self._objective.is_pointwise:
                 self._recorder.replay(self._compute_gradients, fold)
             else:
+                if fold:  # These may wait for the device too, but would not notice a silent peer.
+                    wait_for_device(self._device, self._collective)
                 self._compute_gradients(fold)
             if self._row_numbers is not None:
                 seed, share = self._seed(fold, index, "rows"), self._params.subsample

@@ -35,6 +35,8 @@ _TREE_DTYPES = {"feature": "i4", "threshold": "f8", "missing_left": "?", "left":
 _TREE_DTYPES |= {"value": "f8", "gain": "f8", "count": "i8", "cover": "f8"}
 # The most pinned memory that unread trees take, which only a round of many large trees reaches.
 _MOST_FETCHED_BYTES = 1 << 26
+# A launch blocks once CUDA's queue is full, and the rank would then not notice a silent peer.
+_MOST_QUEUED_TREES = 32
 # Sums of leaf values below this stay finite. That matters because infinite scores lead to NaN,
 # which the two devices would treat differently.
 _MOST_LEAF_VALUE = 1e300
@@ -209,7 +211,8 @@ class TreeGrower:
             self._trees.append(self._read_tree(*fetched))
             return
         self._fetched.append(fetched)
-        if len(self._fetched) * sum(array.nbytes for array in fetched) > _MOST_FETCHED_BYTES:
+        n_bytes = len(self._fetched) * sum(array.nbytes for array in fetched)
+        if n_bytes > _MOST_FETCHED_BYTES or len(self._fetched) == _MOST_QUEUED_TREES:
             self._read_fetched()
 
     # The buffers start small, and are replaced when a tree fills them.

@@ -20,6 +20,7 @@ from gpugbm.dask import rank_inputs, reading, stored_block, worker_memory
 from gpugbm.data.scratch import ScratchFile
 from gpugbm.data.stored import StoredAdapter
 from gpugbm.training import prepare
+from gpugbm.training.eval_scores import EvalScores
 from tests import standins
 from tests.dask.clusters import (
     SMALL,
@@ -451,3 +452,14 @@ def test_blocks_on_a_gpu(tight, files, library):
     local = local_twin(model, frame, target, eval_set=[(frame, target)])
     assert (fingerprint(model), model.evals_result_) == (fingerprint(local), local.evals_result_)
     assert sizes[0]
+
+
+def test_a_stored_eval_set_is_read_once_for_all_trees_of_a_round(tight, monkeypatch):
+    reads, read_blocks = [], EvalScores._read_blocks
+    monkeypatch.setattr(EvalScores, "_read_blocks", lambda own: reads.append(1) or read_blocks(own))
+    targets = np.column_stack([y, -y, y**2])
+    data = lazy_rows()[0], *chunked(500, targets)
+    model = DaskGBMRegressor(**SMALL).fit(*data, eval_set=[data])
+    assert len(reads) == SMALL["n_estimators"] * len(model.report_.workers)
+    local = local_twin(model, X, targets, eval_set=[(X, targets)])
+    assert model.evals_result_ == local.evals_result_
