@@ -15,6 +15,7 @@ from gpugbm_kernels.split.gain import (
     NodeStats,
     Split,
     gain_of_children,
+    is_promising,
     no_split,
     raised_to,
     scan_bins,
@@ -65,12 +66,28 @@ def _bound_window(stats: NodeStats, sums: Any, start: int, extra: tuple[int, int
 
 
 @inlined
-def _sum_pairs(words: Any, n_bins: int) -> tuple[int, int]:
-    """`gain.sum_bins` through a pointer, whose known stride lets the loop be vectorised."""
-    gradient = hessian = 0
-    for bin_ in range(n_bins):
+def _complete_entries(
+    stats: NodeStats, bins: np.ndarray, feature: np.record, to_beat: float
+) -> bool:
+    """Fill in the zero bin of a feature that has entries, and return whether a cut might be best.
+
+    One side of any cut has only some of the other bins, so its sums lie in a rectangle: between
+    those of their negative and of their positive values. The gain is convex, and so is highest in a
+    corner. In a small node, that rules out most features of sparse data.
+    """
+    words, gradient, hessian, most_gradient, most_hessian = pointer(bins), 0, 0, 0, 0
+    words[2 * feature.zero_bin] = words[2 * feature.zero_bin + 1] = 0
+    for bin_ in range(int64(feature.size)):
         gradient, hessian = gradient + words[2 * bin_], hessian + words[2 * bin_ + 1]
-    return gradient, hessian
+        most_gradient += max(words[2 * bin_], 0)
+        most_hessian += max(words[2 * bin_ + 1], 0)
+    fill_zero_bin(stats, bins, feature, (gradient, hessian))
+    most_hessian, found = min(most_hessian, stats.hessian - stats.min_hessian), False
+    for corner in range(4 if most_hessian >= stats.min_hessian else 0):
+        side_gradient = most_gradient if corner & 1 else gradient - most_gradient
+        side_hessian = most_hessian if corner & 2 else stats.min_hessian
+        found |= is_promising(stats, side_gradient, side_hessian, to_beat)
+    return found
 
 
 @inlined
@@ -159,8 +176,9 @@ def search_numbers(
                     kept = pointer(histograms[node.slot][bins_of(feature)])
                     for word in range(2 * feature.size):
                         kept[word] = sums[word]
-                if feature.byte_column == NONE:
-                    fill_zero_bin(stats, bins, feature, _sum_pairs(sums, int64(feature.size)))
+                has_entries, to_beat = feature.byte_column == NONE, best.children_gain
+                if has_entries and not _complete_entries(stats, bins, feature, to_beat):
+                    continue
                 if not feature.categorical and may_use(buffers, node, feature_id):
                     is_exact = state.sum_bound < _MAX_EXACT_SUM
                     best = _scan(stats, bins, feature, feature_id, best, pointer(scratch), is_exact)

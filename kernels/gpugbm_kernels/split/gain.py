@@ -127,7 +127,7 @@ def unbounded_gain(left: Pair, right: Pair, reg_lambda: float) -> Pair:
 
 
 @inlined
-def _is_promising(stats: NodeStats, gradient: int, hessian: int, to_beat: float) -> bool:
+def is_promising(stats: NodeStats, gradient: int, hessian: int, to_beat: float) -> bool:
     """A test without divisions, which is False only if this left child cannot beat `to_beat`."""
     right = float(stats.gradient - gradient), float(stats.hessian - hessian)
     bound = unbounded_gain((float(gradient), float(hessian)), right, stats.reg_lambda)
@@ -171,14 +171,14 @@ def scan_bins(
     # An unsigned index spares Numba's check for negative ones.
     for unsigned in range(np.uint32(start), np.uint32(stop)):
         bin_ = int64(unsigned)
-        if _is_promising(stats, gradient, hessian, best.children_gain):
+        if is_promising(stats, gradient, hessian, best.children_gain):
             children_gain = gain_of_children(stats, gradient, hessian, monotone)
             if children_gain > best.children_gain:
                 heavier = not has_missing and hessian > stats.hessian - hessian
                 best = Split(children_gain, gradient, hessian, feature, bin_, 1 if heavier else 0)
         if has_missing:
             with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
-            if _is_promising(stats, with_gradient, with_hessian, best.children_gain):
+            if is_promising(stats, with_gradient, with_hessian, best.children_gain):
                 children_gain = gain_of_children(stats, with_gradient, with_hessian, monotone)
                 if children_gain > best.children_gain:
                     best = Split(children_gain, with_gradient, with_hessian, feature, bin_, 1)
