@@ -13,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from bench.clock import timed
+from gpugbm.training.recording import RankRecorder
 
 
 def seconds_per_stage(fit: Callable[[], object], device: str) -> dict[str, float]:
@@ -41,7 +42,7 @@ def seconds_per_stage(fit: Callable[[], object], device: str) -> dict[str, float
 
     with (
         patch.object(engine, "run", run_alone),
-        patch.object(engine, "replay", lambda _, queue_work: queue_work()),
+        patch.object(RankRecorder, "replay", lambda _, work, *arguments: work(*arguments)),
         timing_gradients("compute_gradients"),
         timing_gradients("compute_softmax_gradients"),
     ):

@@ -1,6 +1,7 @@
 """The command line: `python -m gpugbm warm-up`."""
 
 import argparse
+import warnings
 from time import perf_counter
 
 from gpugbm.warm_up import warm_up
@@ -14,6 +15,8 @@ def main() -> None:
     command.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     device = parser.parse_args().device
 
+    warnings.simplefilter("ignore")  # The fits are toys.
+    warnings.filterwarnings("error", "gpugbm cannot save")  # They would then all be in vain.
     start = perf_counter()
     try:
         for step in warm_up(device):

@@ -1,6 +1,5 @@
 """Fills the compilers' caches, by running a tiny fit of each kind that has kernels of its own."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +15,9 @@ _LOSSES = ("absolute_error", "huber", "poisson", "gamma", "tweedie")
 
 def warm_up(request: str) -> Iterator[str]:
     """Yield a description of each step once it is done. A GPU's users also predict on the CPU."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "gpugbm cannot save")  # or all this would be in vain
-        for kind in dict.fromkeys([select_device(request, None).kind, "cpu"]):
-            for step in _fit_and_predict({"n_estimators": 2, "device": kind}):
-                yield f"{kind}: {step}"
+    for kind in dict.fromkeys([select_device(request, None).kind, "cpu"]):
+        for step in _fit_and_predict({"n_estimators": 2, "device": kind}):
+            yield f"{kind}: {step}"
 
 
 def _fit_and_predict(options: dict[str, Any]) -> Iterator[str]:

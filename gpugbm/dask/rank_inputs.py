@@ -32,7 +32,7 @@ from gpugbm.dask.worker_memory import (
 from gpugbm.training.memory import megabytes
 
 _CODE_BYTES = 300_000_000  # what a worker may still take to import gpugbm and compile its kernels
-_IDLE_BYTES = 200_000_000  # a worker that has imported gpugbm, and holds no data
+_IDLE_BYTES = 330_000_000  # a worker that has imported gpugbm, and holds no data
 _MESSAGE_BYTES = 50_000_000  # Dask sends several results at once, up to this much
 # Of a worker's limit: what it may take in or send at once, however full it is.
 _SMALL_SHARE = 0.05

@@ -19,7 +19,7 @@ from gpugbm import DaskGBMRegressor, Dataset, GBMRegressor
 from gpugbm.dask import rank_inputs, reading, stored_block, worker_memory
 from gpugbm.data.scratch import ScratchFile
 from gpugbm.data.stored import StoredAdapter
-from gpugbm.training import prepare
+from gpugbm.training import upload
 from gpugbm.training.eval_scores import EvalScores
 from tests import standins
 from tests.dask.clusters import (
@@ -389,7 +389,7 @@ def test_a_lost_worker_costs_no_fit(tight, expected, monkeypatch, phase):
     if phase == "reading":
         monkeypatch.setattr(stored_block, "store", after(stored_block.store))
     elif phase == "binning":
-        monkeypatch.setattr(prepare, "bin_rows", after(prepare.bin_rows))
+        monkeypatch.setattr(upload, "bin_rows", after(upload.bin_rows))
     model = DaskGBMRegressor(**SMALL, callbacks=callbacks).fit(*lazy_rows())
     assert fingerprint(model) == expected
     assert victim[0] not in {worker.address for worker in model.report_.workers}
