@@ -23,8 +23,8 @@ from gpugbm_kernels.cpu.histogram import draw_features
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import PROPOSAL_WORDS
 
-# Dealing costs two copies and a second collective in each step, and a message for each share. That
-# pays from about 64 columns of 256 bins on, and from four such columns in each share.
+# Dealing costs two copies and a second collective in each step, and a message for each share. So it
+# is left to data of at least 64 columns of 256 bins, with four such columns in each share.
 _LEAST_BINS, _LEAST_SHARE_BINS = 1 << 14, 1 << 10
 _BINS_PER_PROPOSAL_WORD = 32  # With fewer, the proposals would add over a tenth to the traffic.
 

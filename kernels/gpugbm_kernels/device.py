@@ -76,7 +76,7 @@ class Device(Protocol):
     def add_leaf_values(self, forest: Any, rows: Array, scores: Array, first: int) -> None:
         """Add a forest's predictions for a block of rows to their raw scores, tree by tree.
 
-        forest  `predict.Forest`; tree `t` belongs to output `t % n_outputs`
+        forest  `predict.Forest`, or a CPU's `ScanForest`; tree `t` is of output `t % n_outputs`
         rows    float32 or float64 [row, column], or `predict.SparseRows`
         scores  float64 [output, row], updated from row `first` on
         """
