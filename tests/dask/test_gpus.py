@@ -20,7 +20,9 @@ from gpugbm import (
     DaskGBMRegressor,
     Dataset,
     EvalSet,
+    GBMSearchCV,
     check_cluster,
+    cv,
 )
 from gpugbm.dask.attempt import run_ranks
 from gpugbm.dask.connections import open_collective
@@ -436,3 +438,37 @@ def test_a_fit_grows_from_one_gpu_to_four_loses_one_and_is_drained_to_two():
     scripts.assert_is_the_local_model(model, X, y)
     scripts.assert_has_grown_lost_and_drained(model)
     assert model.report_.transport == "nccl"
+
+
+def test_a_dataset_cv_and_a_search_follow_their_gpus():
+    from dask_cuda import LocalCUDACluster, utils
+
+    if utils.get_n_gpus() < 3:
+        pytest.skip("needs three GPUs")
+
+    def grow_and_drain():
+        joined = scripts.after(client, "join", 2)
+        client.cluster.scale(3)
+        yield joined
+        drained = scripts.after(client, "drain")
+        client.retire_workers([min(client.nthreads())])
+        yield drained
+
+    grid, endless = {"max_depth": [1, 2]}, TINY | {"n_estimators": 10**6, "device": "cuda"}
+    cluster = LocalCUDACluster(n_workers=1, **LOCAL_ONLY)
+    with cluster, Client(cluster) as client, Dataset(*chunked(100, X, y), max_bin=32) as data:
+        script = scripts.Script(grow_and_drain(), pause=1)
+        result = cv(DaskGBMRegressor(**endless, callbacks=[script]), data, folds=2)
+        search = GBMSearchCV(DaskGBMRegressor(**TINY, device="cuda"), grid, folds=2).fit(data)
+        chosen = max(client.nthreads())
+        confined = DaskGBMRegressor(**TINY, device="cuda", workers=[chosen])
+        confined.fit(*chunked(100, X, y))
+    local = confined.to_local().set_params(device="cpu")
+    assert scripts.trained_on(confined) == {chosen}
+    assert fingerprint(confined) == fingerprint(local.fit(X, y))
+    local_search = GBMSearchCV(local, grid, folds=2).fit(X, y)
+    assert fingerprint(search.best_estimator_) == fingerprint(local_search.best_estimator_)
+    local.set_params(n_estimators=len(next(iter(result.scores.values()))))
+    assert fingerprint(result.estimator) == fingerprint(cv(local, X, y, folds=2).estimator)
+    report = result.estimator.report_
+    assert (report.transport, len(report.workers)) == ("nccl", 2)
