@@ -201,7 +201,7 @@ def test_threads_may_share_out_entries_either_way(monkeypatch, most_own_bins):
     with monkeypatch.context() as patch:
         patch.setattr("gpugbm.data.bin_layout._ENTRY_COST", 10**6)
         expected = fit(data, n_estimators=2).fingerprint
-    monkeypatch.setattr("gpugbm_kernels.cpu.histogram._MAX_LOCAL_ENTRY_BINS", most_own_bins)
+    monkeypatch.setattr("gpugbm_kernels.cpu.entries._MAX_LOCAL_ENTRY_BINS", most_own_bins)
     assert fit(data, "cpu", 3, n_estimators=2).fingerprint == expected
 
 
@@ -217,7 +217,7 @@ def test_columns_that_are_not_drawn_need_no_sums(monkeypatch, either_storage, n_
     params = {"n_estimators": 8, "colsample_bytree": share, "subsample": 0.8, "max_depth": 4}
     data, params["categorical_features"] = {"X": X, "y": y}, range(0, n_columns, 2)
     with monkeypatch.context() as patch:
-        patch.setattr("gpugbm_kernels.cpu.histogram.activate_tree_sample", lambda *given: None)
+        patch.setattr("gpugbm_kernels.cpu.column_sample.activate_tree_sample", lambda *given: None)
         expected = fit(data, **params).fingerprint
     assert fit(data, "cpu", 3, **params).fingerprint == expected
     assert fit_on_ranks(deal(data, [7000, 13_000], 2), **params).fingerprint == expected

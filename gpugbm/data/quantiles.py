@@ -45,8 +45,8 @@ def distinct_keys(keys: np.ndarray, missing: int) -> np.ndarray:
 class OrderStatistics:
     """Answers questions about the order of keys, as if all ranks' keys were sorted together.
 
-    It holds several independent runs of keys, one for each column. Run `r`
-    consists of `keys[starts[r]:starts[r + 1]]` of every rank.
+    It holds several independent runs of keys, one for each column. Run `r` consists of
+    `keys[starts[r]:starts[r + 1]]` of every rank.
 
     The methods answer many questions at once: question `i` is about the run `runs[i]`. Arguments
     and results are int64 host arrays. All ranks must ask the same questions together, and they get

@@ -19,7 +19,7 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.params import Params
-from gpugbm_kernels.cpu.histogram import draw_features
+from gpugbm_kernels.cpu.column_sample import draw_features
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import PROPOSAL_WORDS
 

@@ -63,9 +63,9 @@ def _draw_position(seed: int, scope: int, identity: int, position: int, n: int) 
 
 
 @inlined
-def is_in_tree(settings: np.record, seed: int, feature: int, n_features: int) -> bool:
+def is_in_tree(n_drawn: int, seed: int, feature: int, n_features: int) -> bool:
     """Whether `colsample_bytree` keeps a feature."""
-    return _draw_position(seed, 0, 0, feature, n_features) < settings.features_per_tree
+    return _draw_position(seed, 0, 0, feature, n_features) < n_drawn
 
 
 @inlined
@@ -74,7 +74,8 @@ def is_needed(buffers: TreeBuffers, feature: int) -> bool:
     for i in range(len(buffers.noise_features) if len(buffers.categorical) else 0):
         if buffers.noise_features[i] == feature:
             return True
-    return is_in_tree(buffers.settings[0], buffers.state[0].seed, feature, len(buffers.features))
+    n_drawn = buffers.settings[0].features_per_tree
+    return is_in_tree(n_drawn, buffers.state[0].seed, feature, len(buffers.features))
 
 
 @inlined

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numba import typeof, types
 
-from gpugbm_kernels.cpu import histogram, stages
+from gpugbm_kernels.cpu import column_sample, stages
 from gpugbm_kernels.cpu.intrinsics import (
     atomic_load,
     call_task,
@@ -102,7 +102,7 @@ class CpuEngine:
     def begin(self, state: np.ndarray) -> None:
         self._buffers.state[:] = state
         self._buffers.exponents.fill(0)
-        histogram.activate_tree_sample(self._buffers, self._active)
+        column_sample.activate_tree_sample(self._buffers, self._active)
 
     def run(self, stage: Stage, width: int = 0) -> None:
         jobs = self._jobs[stage].copy()

@@ -8,7 +8,7 @@ for each column and the table stays in a near cache. Before a sum could overflow
 is emptied into a wide one. Outliers go there directly, and where they are frequent, all rows do. A
 node of very few rows skips both tables.
 
-Features that are stored as entries are summed by `add_entries`.
+Features that are stored as entries are summed by `cpu/entries.py`.
 
 In the loops below, `order` is a segment of `RowBuffers.order`, `group` is one group of
 `BinnedMatrix.by_row`, `pairs` is one output's `RowBuffers.gradients`, and `packed` is the same as
@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpugbm_kernels.binary_search import lower_bound
 from gpugbm_kernels.cpu.fixed_point import OUTLIER, Scales, quantise
 from gpugbm_kernels.cpu.intrinsics import (
     add_at,
@@ -30,7 +29,7 @@ from gpugbm_kernels.cpu.intrinsics import (
     prefetch,
     yield_core,
 )
-from gpugbm_kernels.cpu.jit import kernel, subroutine
+from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.fixed_point import USUAL_BITS
 from gpugbm_kernels.growth import count_rows
 from gpugbm_kernels.intrinsics import inlined, int64, select
@@ -38,17 +37,13 @@ from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
     GROUP_WIDTH,
-    NONE,
-    PREFETCH_ROWS,
-    SETTINGS,
     BinnedMatrix,
     RowBuffers,
     TreeBuffers,
 )
 from gpugbm_kernels.partition import order_buffer_of
-from gpugbm_kernels.sampling import is_in_tree
 
-_QUAD = 4  # the unrolled loop over columns can stop only after 4 * k or 4 * k + 1 of them
+QUAD = 4  # the unrolled loop over columns can stop only after 4 * k or 4 * k + 1 of them
 # Words from one column's table to the next. It is a cache line more than the bins need, as with a
 # power of two the same bin of all columns would compete for a few cache sets.
 LOCAL_STRIDE = BYTE_BINS + 8
@@ -58,68 +53,7 @@ _NEAR_PREFETCH_ROWS = 24  # any farther ahead would push the narrow table out of
 # left only after this many consecutive rows that are no outliers.
 _USUAL_RUN = 6
 _FEW_ROWS = 64  # so few are added to a histogram sooner than a thread's table is merged into it
-_MIN_PART_ROWS = 4096  # a part with fewer rows does not pay for merging its table
-_MAX_LOCAL_ENTRY_BINS = 1 << 16  # a megabyte of sums, which stays in a core's cache
-
-
-class ActiveFeatures(NamedTuple):
-    """The features that the current tree needs histograms of: all, or its sample of them."""
-
-    features: np.ndarray  # bool [feature]
-    columns: np.ndarray  # int64 [group, column in group]: the columns to sum first, ascending
-    n_columns: np.ndarray  # int64 [group]: how many to sum
-
-
-def activate_all(bins: BinnedMatrix, buffers: TreeBuffers) -> ActiveFeatures:
-    """Return an `ActiveFeatures` that has every feature."""
-    n_groups, _, width = bins.by_row.shape
-    features, columns = np.ones(len(buffers.features), bool), np.empty((n_groups, width), np.int64)
-    active = ActiveFeatures(features, columns, np.empty(n_groups, np.int64))
-    _list_columns(buffers, active)
-    return active
-
-
-def activate_tree_sample(buffers: TreeBuffers, active: ActiveFeatures) -> None:
-    """Set `active` to the sample of the tree that is about to be grown."""
-    n_drawn, n_features = buffers.settings[0]["features_per_tree"], len(buffers.features)
-    if n_drawn == n_features:
-        return
-    active.features[:] = draw_features(n_features, n_drawn, buffers.state[0]["seed"])
-    if len(buffers.categorical):
-        active.features[buffers.noise_features] = True
-    _list_columns(buffers, active)
-
-
-def draw_features(n_features: int, n_drawn: int, seed: int) -> np.ndarray:
-    """Which features `colsample_bytree` keeps for the tree with this seed: bool [feature]."""
-    settings, drawn = np.zeros(1, SETTINGS), np.ones(n_features, bool)
-    settings["features_per_tree"] = n_drawn
-    if n_drawn < n_features:
-        _mark_drawn(settings, int(seed), drawn)
-    return drawn
-
-
-@kernel
-def _mark_drawn(settings: np.ndarray, seed: int, drawn: np.ndarray) -> None:
-    for feature in range(len(drawn)):
-        drawn[feature] = is_in_tree(settings[0], seed, feature, len(drawn))
-
-
-def _list_columns(buffers: TreeBuffers, active: ActiveFeatures) -> None:
-    """Fill in the columns of `active` from its features.
-
-    Inactive columns fill a group's list up to a length at which `_add_cells` can stop. So the
-    active columns 2, 5, 6 become 0, 2, 5, 6, while a list of four or five stays as it is.
-    """
-    byte_columns = buffers.features["byte_column"][active.features]
-    is_active = np.zeros(active.columns.shape, bool)
-    is_active.flat[byte_columns[byte_columns != NONE]] = True
-    is_active[0, 0] = True  # `growth.total_root` reads this column
-    counts = is_active.sum(axis=1, keepdims=True)
-    n_fillers = np.where(counts % _QUAD == 1, 0, -counts % _QUAD)
-    is_summed = is_active | (np.cumsum(~is_active, axis=1) <= n_fillers)
-    active.columns[:] = np.argsort(~is_summed, kind="stable")
-    active.n_columns[:] = is_summed.sum(axis=1)
+MIN_PART_ROWS = 4096  # a part with fewer rows does not pay for merging its table
 
 
 class LocalHistogram(NamedTuple):
@@ -159,10 +93,10 @@ def _add_cells(
     The loops have constant bounds and are unrolled completely, so each column's table is at a
     constant offset. So is each byte, unless the list of active columns `has_gaps`.
     """
-    for quad in range(0, GROUP_WIDTH, _QUAD):
+    for quad in range(0, GROUP_WIDTH, QUAD):
         if quad >= n_columns:
             break
-        for i in range(quad, quad + _QUAD):
+        for i in range(quad, quad + QUAD):
             add_at(table, i * LOCAL_STRIDE + row_bytes[active_columns[i] if has_gaps else i], value)
             if i == quad and i + 1 == n_columns:
                 return
@@ -339,7 +273,7 @@ def _add_few_rows(
 
 
 @inlined
-def _acquire_histogram(lock: Any) -> int:
+def acquire_histogram(lock: Any) -> int:
     """Wait for this part's turn to merge its sums, and return the `keep_mask` to merge them with.
 
     `lock` is a ticket lock: it points at how many parts have arrived, and how many have left. The
@@ -352,7 +286,7 @@ def _acquire_histogram(lock: Any) -> int:
 
 
 @inlined
-def _release_histogram(lock: Any, n_parts: int) -> None:
+def release_histogram(lock: Any, n_parts: int) -> None:
     """Let the next part merge. The last one resets the lock for the next step."""
     if fetch_add(lock, 1, 1) == n_parts - 1:
         lock[0] = lock[1] = 0
@@ -378,7 +312,7 @@ def add_group(
     """
     state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
     n_rows = count_rows(rows.segments, node_id)
-    n_parts = max(1, min(n_slices, n_rows // _MIN_PART_ROWS))
+    n_parts = max(1, min(n_slices, n_rows // MIN_PART_ROWS))
     if part >= n_parts or not len(active_columns):
         return
     columns = bins.columns[group * bins.by_row.shape[2] :]
@@ -404,90 +338,5 @@ def add_group(
             bins.by_row[group], active_columns, order, pairs, scales, packed, local, room
         )
         spilled |= used_wide
-    _merge(local, spilled, columns, active_columns, histogram, _acquire_histogram(lock))
-    _release_histogram(lock, n_parts)
-
-
-def make_entry_sums(features: np.ndarray) -> np.ndarray:
-    """A thread's own int64 [bin, 2] for `add_entries`, or an empty array if there are too many."""
-    n_bins = features["size"][features["byte_column"] == NONE].sum()
-    return np.zeros((n_bins if n_bins <= _MAX_LOCAL_ENTRY_BINS else 0, 2), np.int64)
-
-
-@subroutine
-def _add_row_entries(
-    bins: BinnedMatrix,
-    order: np.ndarray,
-    pairs: np.ndarray,
-    scales: Scales,
-    sums: np.ndarray,
-    first: int,
-) -> None:
-    """Add those of the rows' entries that fall in `sums`, which holds the bins from `first` on."""
-    entries, starts, rows = pointer(bins.entries), pointer(bins.entry_starts), pointer(order)
-    floats, words, stop = pointer(pairs), advance(pointer(sums), -2 * first), first + len(sums)
-    for i in range(len(order)):
-        prefetch(starts, int64(rows[i + PREFETCH_ROWS]))
-        prefetch(floats, 2 * int64(rows[i + PREFETCH_ROWS]))
-        prefetch(entries, starts[rows[i + PREFETCH_ROWS // 2]])
-        row = int64(rows[i])
-        pair, entry, end = quantise(floats, row, scales), starts[row], starts[row + 1]
-        if pair[0] == 0 and pair[1] == 0:
-            continue
-        if entry < end and entries[entry] < first:
-            entry = lower_bound(entries, entry, end, first)
-        while entry < end and entries[entry] < stop:
-            add_at(words, int64(entries[entry]), pair)
-            entry += 1
-
-
-@inlined
-def add_entries(
-    bins: BinnedMatrix,
-    rows: RowBuffers,
-    buffers: TreeBuffers,
-    build: int,
-    part: int,
-    n_parts: int,
-    local_sums: np.ndarray,
-    lock: Any,
-) -> None:
-    """Sum one part of a build's entries into `buffers.histograms[build]`.
-
-    Their bins follow those of the byte columns. If the bins are few, as for some categorical
-    features, a part is a share of the rows: it is summed in `local_sums`, which is zero between
-    tasks, and then merged. Otherwise `local_sums` is empty and a part is a share of the bins: it
-    reads all rows and sums straight into the histogram, with no need for the lock. So does a lone
-    part.
-    """
-    state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
-    histogram, last = buffers.histograms[build], bins.columns[len(bins.by_column) - 1]
-    first = last.offset + last.size
-    if len(local_sums):
-        n_rows = count_rows(rows.segments, node_id)
-        n_parts = max(1, min(n_parts, n_slices, n_rows // _MIN_PART_ROWS))
-    if part >= n_parts:
-        return
-    merges = len(local_sums) > 0 and n_parts > 1
-    if merges:
-        sums, row_slices = local_sums, range(part, n_slices, n_parts)
-    else:
-        n_bins = len(histogram) - first
-        first, stop = first + n_bins * part // n_parts, first + n_bins * (part + 1) // n_parts
-        sums, row_slices = histogram[first:stop], range(0, n_slices, 1)
-        for word in range(sums.size):
-            pointer(sums)[word] = 0
-    order_buffer = rows.order[order_buffer_of(buffers.nodes[node_id])]
-    pairs = rows.gradients[state.output]
-    scales = state.gradient_scale, state.hessian_scale
-    for row_slice in row_slices:
-        start, end = rows.segments[row_slice, node_id, 0], rows.segments[row_slice, node_id, 1]
-        order = order_buffer[start:end]
-        _add_row_entries(bins, order, pairs, scales, sums, first)
-    if merges:
-        keep_mask = _acquire_histogram(lock)
-        own = pointer(local_sums)
-        total = pointer(histogram[first:])
-        for word in range(local_sums.size):
-            total[word], own[word] = (total[word] & keep_mask) + own[word], 0
-        _release_histogram(lock, n_parts)
+    _merge(local, spilled, columns, active_columns, histogram, acquire_histogram(lock))
+    release_histogram(lock, n_parts)

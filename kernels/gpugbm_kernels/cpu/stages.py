@@ -11,9 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugbm_kernels import growth
-from gpugbm_kernels.cpu import categorical, exponents, fixed_point, histogram, partition, split
+from gpugbm_kernels.cpu import (
+    categorical,
+    column_sample,
+    entries,
+    exponents,
+    fixed_point,
+    histogram,
+    partition,
+    split,
+)
 from gpugbm_kernels.cpu.categorical import CategoryScratch
-from gpugbm_kernels.cpu.histogram import ActiveFeatures, LocalHistogram
+from gpugbm_kernels.cpu.column_sample import ActiveFeatures
+from gpugbm_kernels.cpu.histogram import LocalHistogram
 from gpugbm_kernels.cpu.intrinsics import pointer
 from gpugbm_kernels.cpu.jit import kernel
 from gpugbm_kernels.intrinsics import inlined
@@ -62,7 +72,7 @@ def make_scratch(
     shared = (
         np.empty(rows.scores.shape[1], np.int64),
         np.zeros((len(buffers.builds), len(bins.by_row) + 1, 2), np.int64),
-        histogram.activate_all(bins, buffers),
+        column_sample.activate_all(bins, buffers),
         np.zeros_like(rows.segments[: None if buffers.settings[0]["has_idle_rows"] else 0]),
         np.empty((n_children, n_categorical_chunks, 4)),
     )
@@ -70,7 +80,7 @@ def make_scratch(
         Scratch(
             *shared,
             histogram.make_local_histogram(),
-            histogram.make_entry_sums(buffers.features),
+            entries.make_entry_sums(buffers.features),
             split.make_scratch(),
             categorical.make_scratch(buffers.features),
         )
@@ -174,7 +184,7 @@ def _add_entries(arrays: Any, task: int, n_tasks: int, width: int) -> None:
     n_parts = n_tasks // buffers.state[0].n_builds
     build, part = divmod(task, n_parts)
     lock = pointer(scratch.locks[build, len(bins.by_row)])
-    histogram.add_entries(bins, rows, buffers, build, part, n_parts, scratch.entry_sums, lock)
+    entries.add_entries(bins, rows, buffers, build, part, n_parts, scratch.entry_sums, lock)
 
 
 @kernel
