@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xgboost
 
-from gpugbm import Booster, EvalSet, GBMRegressor
+from gpugbm import Booster, Dataset, EvalSet, GBMRegressor
 from gpugbm.objectives import Objective, links, registry
 from gpugbm_kernels.intrinsics import inlined
 
@@ -83,3 +83,14 @@ def test_with_another_link_it_inherits_nothing_that_assumes_the_identity(monkeyp
 def test_its_loss_is_a_metric_for_other_objectives():
     model = GBMRegressor(eval_metric="expectile", device="cpu", **SMALL)
     assert len(model.fit(X, y, eval_set=[(X, y)]).evals_result_["validation_0"]["expectile"]) == 4
+
+
+def test_a_margin_needs_a_column_for_each_of_its_outputs(monkeypatch):
+    monkeypatch.setattr(ExpectileLoss, "count_outputs", lambda self, info: 2)
+    model, message = GBMRegressor(objective="expectile", device="cpu"), "1 column.* 2 output"
+    with pytest.raises(ValueError, match=message):
+        model.fit(X, y, base_margin=y)
+    with pytest.raises(ValueError, match=message), Dataset(X, y, base_margin=y) as data:
+        model.fit(data)
+    with pytest.raises(ValueError, match=f"eval set 'validation_0'.*{message}"):
+        model.fit(X, y, base_margin=X[:, :2], eval_set=[EvalSet(X, y, base_margin=y)])

@@ -41,6 +41,7 @@ class MetaInfo:
     groups: np.ndarray | None = None  # int64 [row], on the host; numbered as `qid` is
     folds: np.ndarray | None = None  # int64 [row], on the host; -1 is in no fold
     given_rows: tuple[GivenRows, ...] = ()  # of the same partitions as `row_ranges`
+    n_outputs: int = 0  # raw scores per row; 0 until the objective has counted them
 
     @property
     def n_rows(self) -> int:
@@ -50,12 +51,13 @@ class MetaInfo:
     def n_classes(self) -> int | None:
         return None if self.classes is None else len(self.classes)
 
-    @property
-    def n_outputs(self) -> int:
-        """Raw scores per row: one for each target, or for each class if there are over two."""
-        if self.classes is not None and len(self.classes) > 2:
-            return len(self.classes)
-        return len(self.target)
+    def with_outputs(self, n_outputs: int) -> "MetaInfo":
+        """For a model with so many raw scores per row. Raises unless any margin has as many."""
+        if self.base_margin is not None and (width := len(self.base_margin)) != n_outputs:
+            raise ValueError(
+                f"base_margin has {width} column(s), but the model has {n_outputs} output(s)."
+            )
+        return replace(self, n_outputs=n_outputs)
 
     def on(self, device: Device) -> "MetaInfo":
         """With the arrays that every round reads, the targets and weights, on a device."""

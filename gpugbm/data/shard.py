@@ -127,7 +127,7 @@ class GivenTargets:
         ]
         agreed = _find_classes(_with_rows(collective.allgather(mine)), task, classes, notices)
         target = _join_targets(mine, read, agreed, self._width)
-        return _check_margin_width(replace(info, target=target, classes=agreed))
+        return replace(info, target=target, classes=agreed)
 
     def fetch(self, name: str) -> dict[int, np.ndarray]:
         """Each partition's y or groups as a host array, by the partition's index."""
@@ -157,7 +157,9 @@ def read_eval_shard(
     if (width := builder.widths["y"]) != (n_targets := len(training.target)):
         with error_context(builder.location):
             raise ValueError(f"y has {width} column(s), but {n_targets} in the training data.")
-    return builder.build(schema, training.classes)
+    shard = builder.build(schema, training.classes)
+    with error_context(builder.location):
+        return replace(shard, info=shard.info.with_outputs(training.n_outputs))
 
 
 def gather_mismatches(tables: Sequence[Table], collective: Collective) -> frozenset[Mismatch]:
@@ -242,9 +244,7 @@ class _ShardBuilder:
         if not self._has_task:
             return info
         summaries = [partition.summary for partition in self.partitions]
-        target = _join_targets(summaries, read, classes, self.widths["y"])
-        with error_context(self.location):
-            return _check_margin_width(replace(info, target=target))
+        return replace(info, target=_join_targets(summaries, read, classes, self.widths["y"]))
 
     def _check_widths_agree(self) -> None:
         first = self.summaries[0]
@@ -296,14 +296,6 @@ def _join_targets(
             with error_context(summary.location):
                 targets.append(class_codes(values.labels, values.labels_in_use, classes)[None])
     return concatenate_rows(targets, np.empty((width, 0)))
-
-
-def _check_margin_width(info: MetaInfo) -> MetaInfo:
-    if info.base_margin is not None and (width := len(info.base_margin)) != info.n_outputs:
-        raise ValueError(
-            f"base_margin has {width} column(s), but the model has {info.n_outputs} output(s)."
-        )
-    return info
 
 
 def _number_rows(

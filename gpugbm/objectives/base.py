@@ -44,9 +44,13 @@ class Objective:
     leaf_quantile: float | None = None
     fits_intercept: ClassVar[bool] = True  # False if `base_score` and `intercepts` are always zero
     has_own_metric: ClassVar[bool] = True  # False if `default_metric` only stands in for the loss
+    # Whether every row's hessian is exactly one before its weight, so that their sum counts rows.
+    has_unit_hessian: ClassVar[bool] = False
     # Whether a row's gradients are computed without a look at other rows. They can then be computed
     # for held-out rows too and be discarded, which is cheaper than picking out the training rows.
     is_pointwise: ClassVar[bool] = True
+    # Whether each output predicts the same column of y, which most metrics take for granted.
+    predicts_targets: bool = True
     scratch_bytes: ClassVar[int] = 0  # for each row, roughly what `gradient_function` allocates
 
     def __init__(self, given: Any = None) -> None:
@@ -60,11 +64,24 @@ class Objective:
         return None if self.setting_type is None else self.setting
 
     @classmethod
+    def accepts(cls, given: Any) -> bool:
+        """Whether a user's value is a setting of this objective."""
+        return cls.setting_type is not None and isinstance(given, cls.setting_type)
+
+    @classmethod
     def supports(cls, n_classes: int | None) -> bool:
         """Whether it can fit so many classes. The number is None unless the task has classes."""
         return True
 
     # The labels.
+
+    def count_outputs(self, info: MetaInfo) -> int:
+        """How many raw scores a row has, which becomes `info.n_outputs`. It may refuse y's shape.
+
+        The default is one for each target, or for each class if there are over two.
+        """
+        n_classes = info.n_classes or 0
+        return n_classes if n_classes > 2 else len(info.target)
 
     def check_target(self, target: Array) -> None:
         """Raise ValueError if the loss is not defined for one of these finite targets."""
@@ -142,4 +159,5 @@ class Objective:
     def can_evaluate(self, trained: "Objective") -> bool:
         """Whether `loss` is defined for the targets and predictions of a fit with `trained`."""
         # Another link limits the predictions, as a log link makes them positive.
-        return trained.task == self.task and self.link in (IDENTITY, trained.link)
+        is_in_range = self.link in (IDENTITY, trained.link)
+        return trained.task == self.task and trained.predicts_targets and is_in_range

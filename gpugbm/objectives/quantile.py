@@ -22,6 +22,7 @@ class QuantileLoss(Objective):
     name = "quantile"
     xgboost_objective = "reg:squarederror"
     setting_type: ClassVar[type | None] = Quantile
+    has_unit_hessian = True
 
     def __init__(self, given: Any = None) -> None:
         super().__init__(given)

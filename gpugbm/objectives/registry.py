@@ -1,5 +1,7 @@
 """The table of built-in objectives, and the ways to find one in it."""
 
+from typing import Any
+
 from gpugbm.objectives.base import Objective
 from gpugbm.objectives.custom import CustomObjective
 from gpugbm.objectives.huber import HuberLoss
@@ -33,7 +35,7 @@ def resolve_objective(params: Params, n_classes: int | None) -> Objective:
     for candidate in candidates:
         if isinstance(chosen, str) and chosen == candidate.name:
             return candidate()
-        if candidate.setting_type and isinstance(chosen, candidate.setting_type):
+        if candidate.accepts(chosen):
             return candidate(chosen)
     choices = ", ".join(repr(candidate.name) for candidate in candidates)
     if params.task != "ranking":  # A user's function is not told the queries.
@@ -41,6 +43,11 @@ def resolve_objective(params: Params, n_classes: int | None) -> Objective:
             return CustomObjective(chosen, default=candidates[0]())
         choices += " or a function (y_true, raw_prediction) -> (gradient, hessian)"
     raise ValueError(f"objective for {params.task} must be {choices}, not {chosen!r}")
+
+
+def objective_for(setting: Any) -> Objective | None:
+    """The objective that a setting such as `Huber(2.0)` stands for; None for any other value."""
+    return next((one(setting) for one in OBJECTIVES if one.accepts(setting)), None)
 
 
 def find_objective_type(name: str, link: Link) -> type[Objective]:

@@ -12,6 +12,7 @@ from gpugbm_kernels.intrinsics import inlined
 class SquaredErrorLoss(Objective):
     name = "squared_error"
     xgboost_objective = "reg:squarederror"
+    has_unit_hessian = True
 
     def base_score(self, info: MetaInfo, device: Device, collective: Collective) -> np.ndarray:
         return info.target_means(collective)

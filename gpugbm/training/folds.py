@@ -76,7 +76,8 @@ def select_info(info: MetaInfo, rows: Array, device: Device, collective: Collect
 
     target, weight, margin, qid = map(take, (info.target, info.weight, info.base_margin, info.qid))
     row_ranges = tuple(ranges[start] for start, _ in mine)
-    return MetaInfo(target, weight, margin, qid, info.classes, row_ranges, n_global_rows)
+    selected = MetaInfo(target, weight, margin, qid, info.classes, row_ranges, n_global_rows)
+    return selected.with_outputs(info.n_outputs)
 
 
 def spread(values: Array, rows: Array | None, n_rows: int, filler: float, device: Device) -> Array:

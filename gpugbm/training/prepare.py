@@ -57,10 +57,11 @@ def prepare(
         notices: list[Notice] = []
         to_read = params if job.folds is None else replace(params, class_weight=None)
         shard = read_training_shard(data, to_read, collective, notices, job.schema, job.classes)
+        shard = replace(shard, info=_count_outputs(params, shard.info))
         if job.folds is not None:
             _check_late_class_weight(params, shard.info)
         eval_shards = _read_eval_sets(job, shard, eval_partitions, collective)
-        _check_job(params, shard, eval_shards, notices, collective, observer)
+        _check_job(job, shard, eval_shards, notices, collective, observer)
         needs = row_state_bytes(params, shard.info, _arrays_of(eval_shards), device)
         check_memory(needs, device)
         schema, tables, info = shard.schema, shard.tables, shard.info.on(device)
@@ -101,6 +102,7 @@ def _prepare_binned(
     with observer.phase("read"):
         notices: list[Notice] = []
         info = shard.targets.add_to(shard.info, params.task, job.classes, collective, notices)
+        info = _count_outputs(params, info)
         _check_late_class_weight(params, info)
         class_weight = params.class_weight if job.folds is None else None
         weighted = with_class_weight(info, class_weight, collective)
@@ -111,7 +113,7 @@ def _prepare_binned(
 
         training = Shard(job.schema or shard.schema, (), weighted)
         eval_shards = _read_eval_sets(job, training, eval_partitions, collective)
-        _check_job(params, training, eval_shards, notices, collective, observer)
+        _check_job(job, training, eval_shards, notices, collective, observer)
         needs = row_state_bytes(params, info, _arrays_of(eval_shards), device)
         needs |= tree_bytes(params, info, shard.n_nonzero, shard.layout, device, collective)
         if shard.is_on(device):
@@ -128,6 +130,10 @@ def _prepare_binned(
             _convert_eval_set(name, eval_shard, job, device, collective)
             for name, eval_shard in eval_shards.items()
         ]
+
+
+def _count_outputs(params: Params, info: MetaInfo) -> MetaInfo:
+    return info.with_outputs(resolve_objective(params, info.n_classes).count_outputs(info))
 
 
 def _check_late_class_weight(params: Params, info: MetaInfo) -> None:
@@ -156,7 +162,7 @@ def _read_eval_sets(
 
 
 def _check_job(
-    params: Params,
+    job: Job,
     shard: Shard,
     eval_shards: Mapping[str, Shard],
     notices: list[Notice],
@@ -164,7 +170,7 @@ def _check_job(
     observer: ObserverProxy,
 ) -> None:
     """Check the objective and the constraints against the data, and send all notices so far."""
-    info = shard.info
+    params, info = job.params, shard.info
     objective = resolve_objective(params, info.n_classes)
     check_storable(info.classes)
     eval_infos = {name: one.info for name, one in eval_shards.items()}

@@ -185,7 +185,8 @@ def test_equal_query_ids_get_equal_numbers():
 def load_with_eval(training, evaluation, **params):
     params, alone = Params(**params), SingleRank()
     shard = read_training_shard([training], params, alone, [])
-    return read_eval_shard("valid", [evaluation], params.task, shard.schema, shard.info, alone)
+    info = shard.info.with_outputs(1)
+    return read_eval_shard("valid", [evaluation], params.task, shard.schema, info, alone)
 
 
 def test_eval_sets_are_read_under_the_training_schema_and_classes():
@@ -273,7 +274,6 @@ def test_errors_name_the_partition(change, params, message):
         ([Partition(X[:0], [])], {}, "0 sample"),
         ([Partition(X, Y, np.zeros(4))], {}, "weight is zero"),
         ([Partition(X, Y, Y)], CLASSIFY, "only one class, 1,"),
-        ([Partition(X, Y, base_margin=X)], CLASSIFY, "base_margin has 2 column.* 1 output"),
         ([Partition(X, Y)], {**CLASSIFY, "class_weight": {"1": 2}}, "class_weight names '1'"),
         ([Partition(np.broadcast_to(0.0, (2**31, 1)), Y)], {}, "rows on one worker are more than"),
         ([Partition(np.broadcast_to(0.0, (4, MAX_COLUMNS + 1)), Y)], {}, "columns are more than"),
