@@ -57,6 +57,12 @@ def test_a_model_comes_back_to_the_bit(path, way):
         np.testing.assert_equal(ours.categories, theirs.categories)
 
 
+@pytest.mark.parametrize("setting", [None, 0.5, [0.1, 0.9], {"distribution": "normal", "scale": 1}])
+def test_an_objectives_setting_comes_back(path, setting):
+    booster = random_booster(objective="quantile", objective_setting=setting)
+    assert reloaded(booster, path)._model.objective_setting == setting
+
+
 def test_the_file_is_strict_json_and_outlives_reformatting(path):
     booster = rich_booster()
     booster.save(str(path))

@@ -16,6 +16,7 @@ from gpugbm.model import class_labels, forest, scan_tables, shap_paths
 from gpugbm.model.gpu_copies import GpuCopies
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm.objectives.links import Link
+from gpugbm.objectives.registry import find_objective_type
 from gpugbm_kernels.cpu.scan import ScanForest
 from gpugbm_kernels.predict import Forest
 
@@ -38,8 +39,9 @@ class Model:
         The columns and categories of the training data.
     objective : str
         The name of the objective that it was trained with.
-    objective_setting : float or None
-        That objective's setting, such as a quantile's level, if it has one.
+    objective_setting : float, list, dict or None
+        That objective's setting as plain JSON: a number, such as a quantile's level, a list of
+        several, or a dict if the setting has several fields.
     link : Link
         Turns raw scores into predictions.
     base_score : float64 [output]
@@ -56,7 +58,7 @@ class Model:
         self,
         schema: Schema,
         objective: str,
-        objective_setting: float | None,
+        objective_setting: Any,
         link: Link,
         base_score: Any,
         classes: Any = None,
@@ -124,9 +126,14 @@ class Model:
     @property
     def objective_text(self) -> str:
         """The objective as a user would pass it: 'poisson', or Quantile(0.9)."""
-        if self.objective_setting is None:
+        setting = self.objective_setting
+        setting_type = find_objective_type(self.objective, self.link).setting_type
+        if setting is None or setting_type is None:
             return repr(self.objective)
-        return f"{self.objective.title()}({self.objective_setting!r})"
+        if not isinstance(setting, dict):
+            return f"{setting_type.__name__}({setting!r})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in sorted(setting.items()))
+        return f"{setting_type.__name__}({arguments})"
 
     # Packing takes longer than predicting a few rows, so each form is made once, on the host.
 
@@ -222,7 +229,7 @@ class Model:
         return digest.hexdigest()
 
     @property
-    def _fixed_fields(self) -> tuple[str, float | None, Link, np.ndarray, np.ndarray | None]:
+    def _fixed_fields(self) -> tuple[str, Any, Link, np.ndarray, np.ndarray | None]:
         """The constructor's arguments that stay the same from the first round to the last."""
         return self.objective, self.objective_setting, self.link, self.base_score, self.classes
 

@@ -176,9 +176,7 @@ def _from_list(document: dict[str, Any], name: str, dtype: type) -> np.ndarray:
 
 def _check_model(model: Model) -> None:
     require(isinstance(model.objective, str), "the objective is not a name")
-    if (setting := model.objective_setting) is not None:
-        is_number = type(setting) in _JSON_TYPES["f"] and math.isfinite(setting)
-        require(is_number, "the objective's setting is not a number")
+    require(_is_setting(model.objective_setting), "the objective's setting is malformed")
     require(model.n_outputs > 0, "it has no outputs")
     require(len(model.trees) % model.n_outputs == 0, "the last round lacks trees")
     if model.best_iteration is not None:
@@ -193,6 +191,19 @@ def _check_model(model: Model) -> None:
             _check_tree(tree, model.schema)
         except ValueError as error:
             raise ValueError(f"in tree {index}, {error}") from None
+
+
+def _is_setting(setting: Any) -> bool:
+    """Whether it is None, a number, a list of numbers, or a dict of numbers and names."""
+
+    def is_number(value: Any) -> bool:
+        return type(value) in _JSON_TYPES["f"] and math.isfinite(value)
+
+    if isinstance(setting, dict):
+        return all(isinstance(value, str) or is_number(value) for value in setting.values())
+    if isinstance(setting, list):
+        return all(map(is_number, setting))
+    return setting is None or is_number(setting)
 
 
 def _check_tree(tree: Tree, schema: Schema) -> None:
