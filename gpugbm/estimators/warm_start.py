@@ -143,4 +143,5 @@ class WarmStart:
 
 
 def _kind_of(model: Model) -> str:
-    return f"the objective {model.objective_text} with {model.n_outputs} output(s)"
+    outputs = "label(s)" if model.is_multilabel else "output(s)"
+    return f"the objective {model.objective_text} with {model.n_outputs} {outputs}"

@@ -15,7 +15,7 @@ from gpugbm.data.tables.base import Mismatch
 from gpugbm.model import class_labels, forest, scan_tables, shap_paths
 from gpugbm.model.gpu_copies import GpuCopies
 from gpugbm.model.tree import LEAF, Tree
-from gpugbm.objectives.links import Link
+from gpugbm.objectives.links import LOGIT, Link
 from gpugbm.objectives.registry import find_objective_type
 from gpugbm_kernels.cpu.scan import ScanForest
 from gpugbm_kernels.predict import Forest
@@ -81,6 +81,11 @@ class Model:
     @cached_property
     def n_outputs(self) -> int:
         return len(self.base_score)
+
+    @cached_property
+    def is_multilabel(self) -> bool:
+        """Whether each output says if a row has one label. `classes` then numbers the labels."""
+        return self.classes is not None and self.link == LOGIT and self.n_outputs > 1
 
     @property
     def n_rounds(self) -> int:
