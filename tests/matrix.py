@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpugbm import Huber, Quantile, Tweedie
+from gpugbm import Huber, Metric, Quantile, Tweedie
 from tests.training import awkward_columns, few_valued_columns, signal_of
 
 N_ROWS = 2400
@@ -25,6 +25,29 @@ OBJECTIVES = {"regression": "squared_error", "classification": "log_loss", "rank
 def lopsided(y, raw):
     weight = 1.0 + 3.0 * (raw < y)
     return weight * (raw - y), weight
+
+
+def mean_and_spread(y, raw):
+    gradient = raw.copy()
+    gradient[:, 0] -= y
+    gradient[:, 1] -= abs(raw[:, 0] - y)
+    return gradient, 0 * raw + 1
+
+
+mean_and_spread.base_score = [0.5, 2.0]
+
+
+def error_of_mean(y, predicted, sample_weight=None):
+    return np.average(abs(predicted[:, 0] - y), weights=sample_weight)
+
+
+def adjacent_pairs(y, raw, qid):
+    """Squared error in the difference between each row and the next of its query."""
+    excess = (raw[1:] - raw[:-1] - (y[1:] - y[:-1])) * (qid[1:] == qid[:-1])
+    gradient = 0 * raw
+    gradient[1:] += excess
+    gradient[:-1] -= excess
+    return gradient, 0 * raw + 2
 
 
 @dataclass
@@ -105,6 +128,10 @@ FEATURES = {
     "class weights": Feature("classes", {"class_weight": "balanced"}),
     "regularised": Feature(params={"reg_alpha": 3, "min_split_loss": 2, "max_delta_step": 1.5}),
     "custom objective": Feature(params={"objective": lopsided}),
+    "custom outputs": Feature(
+        params={"objective": mean_and_spread, "eval_metric": Metric(error_of_mean)}
+    ),
+    "custom ranking": Feature("relevance", {"objective": adjacent_pairs}),
     "two targets": Feature("two numbers"),
     "absolute error": Feature(params={"objective": "absolute_error"}, weights=False),
     "quantile": Feature(params={"objective": Quantile(0.9), "monotone_constraints": {1: 1}}),

@@ -1,4 +1,4 @@
-"""Gives each rank whole queries, for the ranking objective and NDCG.
+"""Gives each rank whole queries, for a ranker's objective and metrics.
 
 A row's gradient depends on all rows of its query, but a query's rows may lie on several ranks. So
 each rank works on its gathered rows: its own, and other ranks' rows of the same queries. It then
@@ -9,6 +9,7 @@ values travel in one buffer that an allreduce fills in.
     row number     0  1  2     3  4
     qid            7  7  9     9  5     rows 2 and 3 are shared
     gathered rows  0 1 | 2 3   4 | 2 3  ordered by qid, then by row number
+    ids            7     9     5   9
     query          0 0   1 1   0   1 1
     starts         0 2 4       0 1 3
 """
@@ -57,6 +58,7 @@ class Queries:
         self._sent = device.asarray(sent)
         # For each gathered row, its index among this rank's rows followed by the shared buffer.
         self._origins = device.asarray(origins[by_query])
+        self.ids = device.asarray(my_ids)  # int64 [query]: its qid
         self.query = device.asarray(self._host_query)  # int64 [gathered row]: its query, from 0
         self.starts = device.asarray(self._host_starts)  # int64 [query + 1]: its first gathered row
         self._order = device.xp.arange(len(origins))

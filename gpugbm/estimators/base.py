@@ -44,6 +44,7 @@ from gpugbm.metrics import resolve_metrics
 from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_contributions, tree_range
 from gpugbm.objectives import Objective, resolve_objective
+from gpugbm.objectives.custom import pin_base_score
 from gpugbm.params import Params, Task
 from gpugbm.report import Report
 
@@ -189,6 +190,7 @@ class GBM(Parameters, BaseEstimator):
         values = {field.name: given[field.name] for field in fields(Params) if field.name in given}
         if isinstance(self.max_depth, str) and self.max_depth == "auto":
             values["max_depth"] = Params.max_depth if self.max_leaves is None else None
+        values["objective"] = pin_base_score(values["objective"])
         values["random_state"] = _seed_of(self.random_state)
         return Params(task=self._task, **values)
 

@@ -184,8 +184,9 @@ class GBMRanker(GBM):
 
     Parameters
     ----------
-    objective : "ndcg", default="ndcg"
-        The measure of a query's order that training maximises.
+    objective : "ndcg" or callable, default="ndcg"
+        The measure of a query's order that training maximises, or a function
+        ``(y_true, raw_prediction, qid) -> (gradient, hessian)``, which is given whole queries.
     """
 
     _task = "ranking"

@@ -35,19 +35,31 @@ class OneClassError(ValueError):
 
 
 def make_evaluator(area: AreaFunction, data: EvalData) -> Evaluator:
-    """An evaluator of the area. With over two classes, it is the mean of each one-vs-rest area.
+    """An evaluator of the area, or of its mean over the outputs if there are several.
+
+    An output is then a class against the rest, or one label of many. Those for which the eval set
+    has no positive or no negative row are left out of the mean.
 
     The order of all rows matters, so every rank gathers the whole eval set and computes the same
-    value. Classes that the eval set lacks are left out of the mean.
+    value.
     """
-    xp, ((labels,), weight) = data.device.xp, data.gather_truth()
-    present = np.unique(to_host(labels)).astype(int).tolist()
-    if len(present) < 2:
+    xp, (target, weight) = data.device.xp, data.gather_truth()
+    # Each curve's output, with the labels and the one among them that is positive.
+    curves = []
+    for column, labels in enumerate(target):
+        present = np.unique(to_host(labels)).astype(int).tolist()
+        if len(present) < 2:
+            continue
+        if len(target) == 1 and data.info.n_classes != 2:
+            curves += [(label, labels, label) for label in present]
+        else:
+            curves.append((column, labels, 1))
+    if not curves:
         raise OneClassError(
             f"The eval set {data.name!r} has one class only; AUC and average precision need two."
         )
 
-    def one_vs_rest(label: int, predicted: Array) -> float:
+    def measure(predicted: Array, labels: Array, label: int) -> float:
         order = xp.argsort(0.0 - predicted)  # from the highest prediction down
         bounds = tie_bounds(xp, differs_from_previous(predicted[order]))
         positive = labels[order] == label
@@ -67,9 +79,8 @@ def make_evaluator(area: AreaFunction, data: EvalData) -> Evaluator:
 
     def evaluate(predicted: Array) -> float:
         all_rows = data.gather(predicted)
-        if len(all_rows) == 1:
-            return one_vs_rest(1, all_rows[0])
-        return math.fsum(one_vs_rest(label, all_rows[label]) for label in present) / len(present)
+        areas = [measure(all_rows[output], labels, label) for output, labels, label in curves]
+        return math.fsum(areas) / len(areas)
 
     return evaluate
 

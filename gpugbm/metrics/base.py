@@ -7,6 +7,7 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.queries import Queries
 from gpugbm_kernels.device import Array, Device
 
 
@@ -21,10 +22,10 @@ class EvalData:
         self.device, self.collective = device, collective
 
     def gather(self, values: Array) -> Array:
-        """Join all ranks' float64 [k, row] in the user's order of rows, on every rank."""
+        """Join all ranks' float64 or int64 [k, row] in the user's order of rows, on every rank."""
         if self.collective.size == 1 and len(self.info.row_ranges) == 1:
             return values
-        whole, done = self.device.xp.zeros((len(values), self.info.n_global_rows)), 0
+        whole, done = self.device.xp.zeros((len(values), self.info.n_global_rows), values.dtype), 0
         for rows in self.info.row_ranges:
             whole[:, rows.start : rows.stop] = values[:, done : done + len(rows)]
             done += len(rows)
@@ -36,6 +37,13 @@ class EvalData:
         """The targets and the weights of all ranks' rows."""
         weight = None if self.info.weight is None else self.gather(self.info.weight[None])[0]
         return self.gather(self.info.target), weight
+
+    def gather_qid(self) -> Array:
+        """The queries of all ranks' rows: int64 [row]."""
+        return self.gather(self.device.asarray(self.info.qid)[None])[0]
+
+    def make_queries(self) -> Queries:
+        return Queries(self.info.qid, self.info.row_numbers(), self.device, self.collective)
 
 
 # Takes this rank's predictions on the target's scale, float64 [output, row], and returns the
@@ -55,3 +63,6 @@ class MetricSpec:
     # gathers from all ranks.
     bytes_per_row: int = 0
     bytes_per_global_row: int = 0
+    # Raises ValueError if the metric is undefined for one of the targets, float64 [target, row].
+    check_target: Callable[[Array], None] | None = None
+    function: Callable[..., float] | None = None  # the user's; None for a built-in metric

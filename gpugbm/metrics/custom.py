@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from gpugbm.backend import user_code
 from gpugbm.checks import check_flag
 from gpugbm.metrics.base import EvalData, Evaluator
+from gpugbm.params import Task
+from gpugbm.user_functions import accepts, explaining_arguments, qid_parameter
 from gpugbm_kernels.device import Array, to_host
 
 
@@ -24,6 +25,7 @@ class Metric:
         ``function(y_true, y_pred, sample_weight=None) -> float``, as in scikit-learn. `y_pred` is
         on the target's scale: for a classifier, the probability of the second class, or a column
         for each class if there are over two. `sample_weight` is passed only if the set has weights.
+        In a ranker, a parameter named `qid` that has no default is given each row's query.
     greater_is_better : bool, default=False
         Whether early stopping looks for the highest value, rather than the lowest.
     name : str, optional
@@ -52,22 +54,39 @@ def name_of(metric: Metric) -> str:
     return str(metric.name or getattr(function, "__name__", type(function).__name__))
 
 
+def takes_qid(metric: Metric) -> bool:
+    """Whether a ranker passes it the queries. A `qid` with a default is the function's own."""
+    qid = qid_parameter(metric.function)
+    return qid is not None and qid.default is qid.empty
+
+
+def check_signature(metric: Metric, task: Task) -> None:
+    keywords = ["qid"] if task == "ranking" and takes_qid(metric) else []
+    if not any(accepts(metric.function, *keywords, *more) for more in ([], ["sample_weight"])):
+        raise TypeError(
+            f"The metric {name_of(metric)} must take (y_true, y_pred). It may also take "
+            "sample_weight and, in a ranker only, qid, but may require nothing else."
+        )
+
+
 def make_custom_evaluator(metric: Metric, data: EvalData) -> Evaluator:
     """An evaluator that gathers the eval set, and calls the user's function on rank 0 alone.
 
     The other ranks take rank 0's value, so all agree even if the function is not reproducible.
     """
     target, weight = data.gather_truth()
-    y_true = _rows_first(target)
+    y_true, columns = _rows_first(target), {}
+    if weight is not None:
+        columns["sample_weight"] = to_host(weight)
+    if data.info.qid is not None and takes_qid(metric):
+        columns["qid"] = to_host(data.gather_qid())
     if data.info.classes is not None:
         y_true = data.info.classes[y_true.astype(np.intp)]
 
     def call(y_pred: np.ndarray) -> float:
-        options: dict[str, Any] = {}
-        if weight is not None:
-            options["sample_weight"] = to_host(weight).copy()
-        with user_code(data.device):
-            value = metric.function(y_true.copy(), y_pred, **options)
+        keywords = {name: values.copy() for name, values in columns.items()}
+        with user_code(data.device), explaining_arguments():
+            value = metric.function(y_true.copy(), y_pred, **keywords)
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
             raise TypeError(f"the metric {name_of(metric)} must return one number, not {value!r}")
         return float(value)

@@ -37,11 +37,10 @@ def resolve_objective(params: Params, n_classes: int | None) -> Objective:
             return candidate()
         if candidate.accepts(chosen):
             return candidate(chosen)
+    if callable(chosen) and not isinstance(chosen, type):
+        return CustomObjective(chosen, default=candidates[0]())
     choices = ", ".join(repr(candidate.name) for candidate in candidates)
-    if params.task != "ranking":  # A user's function is not told the queries.
-        if callable(chosen) and not isinstance(chosen, type):
-            return CustomObjective(chosen, default=candidates[0]())
-        choices += " or a function (y_true, raw_prediction) -> (gradient, hessian)"
+    choices += " or a function (y_true, raw_prediction) -> (gradient, hessian)"
     raise ValueError(f"objective for {params.task} must be {choices}, not {chosen!r}")
 
 

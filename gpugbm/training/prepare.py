@@ -15,6 +15,7 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.partition import Partition
 from gpugbm.data.shard import Shard, gather_mismatches, read_eval_shard, read_training_shard
 from gpugbm.job import Job
+from gpugbm.metrics import check_metrics
 from gpugbm.model.class_labels import check_storable
 from gpugbm.notices import Notice
 from gpugbm.objectives import resolve_objective
@@ -169,12 +170,13 @@ def _check_job(
     collective: Collective,
     observer: ObserverProxy,
 ) -> None:
-    """Check the objective and the constraints against the data, and send all notices so far."""
+    """Check the objective, metrics and constraints against the data, and send the notices."""
     params, info = job.params, shard.info
     objective = resolve_objective(params, info.n_classes)
     check_storable(info.classes)
     eval_infos = {name: one.info for name, one in eval_shards.items()}
     check_targets(objective, info, eval_infos, collective)
+    notices += check_metrics(params, objective, info, eval_infos, holds_out=job.folds is not None)
     check_constraints(params, shard.schema, info.n_classes, notices)
     observer.notify(notices)
 
