@@ -1,10 +1,12 @@
 """The trained model as users hold it: a documented, stable interface around `model.Model`."""
 
-from typing import TYPE_CHECKING, Any, Self
+from copy import deepcopy
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from gpugbm.checks import check_choice, check_flag
+from gpugbm.data.schema import ColumnInfo
 from gpugbm.export.dataframe import trees_to_dataframe
 from gpugbm.export.xgboost import to_xgboost
 from gpugbm.model import model_file, prediction
@@ -21,7 +23,7 @@ class Booster:
     """A trained model. It never changes, and needs neither a GPU nor a cluster.
 
     Take one from a fitted estimator's `booster_`, or from `Booster.load`. Several threads may
-    predict with it at once.
+    predict with it at once. ``booster[:n]`` is the model of its first `n` rounds.
 
     Attributes
     ----------
@@ -35,7 +37,13 @@ class Booster:
         A classifier's labels, in the order of its probabilities; None for other models.
     feature_names : tuple of str or None
         The training data's column names, in order; None if it had none.
+    columns : tuple of named tuples
+        Each column's `name`, `kind` and `categories`, and whether these are `ordered`.
+    params : dict or None
+        The parameters of its last fit as plain JSON, which an estimator's constructor takes.
     """
+
+    __iter__ = None  # Python would otherwise try to iterate by way of `__getitem__`.
 
     def __init__(self, model: object = None, *arguments: object, **options: object) -> None:
         # It takes any arguments, so that a call in XGBoost's style gets this advice.
@@ -83,6 +91,39 @@ class Booster:
     def feature_names(self) -> tuple[str, ...] | None:
         """The training data's column names, in order; None if it had none."""
         return self._model.schema.names
+
+    @property
+    def columns(self) -> tuple[ColumnInfo, ...]:
+        """A named tuple for each column of the training data.
+
+        Its `name` is None if the data had none. Its `kind` is "number", "text", "datetime",
+        "timedelta" or, if it had no values, "empty". `categories` has a categorical column's
+        values, with times as seconds, and is otherwise None. If `ordered` is true, they are listed
+        and split in the order of their dtype.
+        """
+        return self._model.schema.columns
+
+    @property
+    def params(self) -> dict[str, Any] | None:
+        """The parameters of its last fit as plain JSON; None for a model of release 0.1.0.
+
+        ``GBMRegressor(**booster.params)`` has the same parameters. A function of yours is only
+        named here, and `fit` asks for it.
+        """
+        record = self._model.record
+        return deepcopy(record.params) if record else None
+
+    def __getitem__(self, rounds: slice) -> Self:
+        """The model of the first rounds. It predicts with all of them, whichever was the best."""
+        if not isinstance(rounds, slice):
+            raise TypeError(f"A Booster takes a slice of rounds, as in [:10], not {rounds!r}.")
+        start, stop, step = rounds.indices(self.n_rounds)
+        if (start, step) != (0, 1):
+            raise ValueError(
+                "A slice of a Booster must start at round 0 and skip none, as each round builds on "
+                "those before it. To predict with other rounds, pass iteration_range."
+            )
+        return type(self)(model=self._model.first_rounds(stop))
 
     def predict(
         self,
@@ -210,7 +251,8 @@ class Booster:
             position if the columns had no names), `threshold` (lower values go left), `categories`
             (those that go left), `missing_left`, `left`, `right`, `gain`, `count` (training rows),
             `cover` (their hessians) and `value` (what the node adds if it is a leaf). What does not
-            apply is null.
+            apply is null. A split of ordered categories has both `categories` and a `threshold`,
+            which is a position in their order.
         """
         return trees_to_dataframe(self._model)
 
@@ -228,6 +270,11 @@ class Booster:
         -------
         xgboost.Booster
 
+        Raises
+        ------
+        ImportError
+            If XGBoost is older than 3.1 or, for several quantiles, than 3.4.
+
         Warns
         -----
         UserWarning
@@ -235,24 +282,26 @@ class Booster:
         """
         return to_xgboost(self._model, check_flag("category_codes", category_codes))
 
-    def save(self, path: Location) -> None:
-        """Write the model to a JSON file, atomically and exact to the bit.
+    def save(self, path: Location | IO[Any]) -> None:
+        """Write the model as JSON, exact to the bit.
 
         Parameters
         ----------
-        path : str or path
-            A local file in a folder that exists, or an fsspec URL.
+        path : str, path or open file
+            A local file in a folder that exists, or an fsspec URL; either is replaced atomically.
+            A file that is open for text or bytes is written to where it stands, and is left open.
         """
         model_file.write(self._model, path)
 
     @classmethod
-    def load(cls, path: Location) -> Self:
+    def load(cls, path: Location | IO[Any]) -> Self:
         """Read a file that `save` wrote, or a checkpoint's trees, of this or an earlier release.
 
         Parameters
         ----------
-        path : str or path
+        path : str, path or open file
             A local file, an fsspec URL, or a `checkpoint_dir` that holds exactly one checkpoint.
+            A file that is open for text or bytes is read from where it stands to its end.
 
         Returns
         -------

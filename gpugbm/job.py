@@ -13,14 +13,13 @@ import numpy as np
 from gpugbm.data.schema import Schema
 from gpugbm.fold_plan import FoldPlan
 from gpugbm.model import fold_models
+from gpugbm.model.fit_record import History
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
 from gpugbm.params import Params
 
-# Both are keyed by the eval set's name, and then by the metric's.
-MetricValues = dict[str, dict[str, float]]  # of one round
-History = dict[str, dict[str, list[float]]]  # of every round so far
+MetricValues = dict[str, dict[str, float]]  # of one round, with the keys of a `History`
 
 
 def deciding_values(history: History) -> list[float]:
@@ -96,10 +95,14 @@ class Progress:
 
     @property
     def averaged_model(self) -> Model:
-        """The model so far as users see it: with several folds, their mean."""
-        if self.n_folds > 1 and self._mean is None:
-            self._mean = fold_models.average(self.model, self.n_folds)
-        return self._mean or self.model
+        """The model so far as users get it: the mean of several folds, or one to train on from."""
+        if self.n_folds > 1:
+            self._mean = self._mean or fold_models.average(self.model, self.n_folds)
+            return self._mean
+        record = self.model.record
+        return self.model.with_record(
+            record and replace(record, history=self.history, last_rate=self.learning_rate)
+        )
 
     def add(self, round_: RoundResult) -> None:
         if self._mean is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from gpugbm.booster import Booster, model_of
 from gpugbm.checks import check_choice, check_integer
 from gpugbm.data.schema import Schema
-from gpugbm.model.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, Tree, count_codes_below
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -202,6 +202,11 @@ def _split_text(tree: Tree, node: int, schema: Schema) -> str:
         )
     if threshold == -np.inf:
         return _wrapped(name, "is missing")
+    if order := schema.orders.get(column):
+        category = order[count_codes_below(threshold, len(order) - 1)]  # the first that goes right
+        if schema.kind(column) in ("text", "number"):
+            return _wrapped(name, f"< {_shorten(category, 20)}")
+        threshold = category  # a time, in seconds
     if schema.kind(column) == "datetime" and abs(threshold) < _LAST_DATE:
         moment = str(np.datetime64(int(np.ceil(threshold)), "s"))
         return _wrapped(name, f"< {moment.removesuffix('T00:00:00')}")

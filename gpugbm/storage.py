@@ -1,12 +1,13 @@
-"""Reads and writes whole files, at a local path or an fsspec URL, for models and checkpoints."""
+"""Reads and writes models and checkpoints whole: at a path or an fsspec URL, or in an open file."""
 
 import errno
+import io
 import os
 import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeGuard
 
 Location = str | os.PathLike[str]
 SET_ASIDE = ".gpugbm-old"  # ends a file's name while a new one takes its place
@@ -66,6 +67,26 @@ def read(files: Any, path: str) -> bytes:
                 raise
             missing = error
     raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from missing
+
+
+def is_open_file(target: object) -> TypeGuard[IO[Any]]:
+    """Some paths have `read` and `write` too, and some open files a path, so the class decides."""
+    if isinstance(target, os.PathLike):
+        return isinstance(target, io.IOBase)
+    return hasattr(target, "read") or hasattr(target, "write")
+
+
+def write_open_file(file: IO[Any], content: bytes) -> None:
+    """Only trying tells text from binary, as wrappers such as `tempfile`'s hide the class."""
+    try:
+        file.write(content)
+    except TypeError:
+        file.write(content.decode())
+
+
+def read_open_file(file: IO[Any]) -> bytes:
+    content = file.read()
+    return content.encode() if isinstance(content, str) else content
 
 
 def _swap(files: Any, temporary: str, path: str, content: bytes) -> None:

@@ -12,6 +12,7 @@ import pytest
 from gpugbm import Booster
 from gpugbm.data.schema import Schema
 from gpugbm.model import model_file
+from gpugbm.model.fit_record import FitRecord
 from gpugbm.model.tree import LEAF, Tree
 from tests.forests import AWKWARD, coded_schema, random_booster, random_rows
 
@@ -184,7 +185,7 @@ def test_a_missing_folder_is_named(path):
         (b"[" * 100_000, "no JSON"),
         (b"[1]", "not a gpugbm model"),
         (b'{"learner": {}, "version": [3, 2, 0]}', "not a gpugbm model"),
-        (b'{"format": "gpugbm", "version": 2}', "version 2.*Upgrade"),
+        (b'{"format": "gpugbm", "version": 3}', "version 3.*Upgrade"),
         (b'{"format": "gpugbm", "version": "1"}', "damaged"),
         (b'{"format": "gpugbm", "version": 1}', "checksum"),
     ],
@@ -221,7 +222,9 @@ def places_in(value, path=()):
 
 def test_a_document_with_any_wrong_entry_is_refused_or_safe():
     schema = Schema(3, ("a", "b", "c"), {1: (0, 1, 2)})
-    booster = random_booster(4, schema=schema, rounds=1, depth=2, classes=[0, 1], best_iteration=0)
+    record = FitRecord("classification", {"max_depth": 2}, "digest", {"valid": {"auc": [0.5]}}, 0.1)
+    fields = {"classes": [0, 1], "best_iteration": 0, "record": record}
+    booster = random_booster(4, schema=schema, rounds=1, depth=2, **fields)
     assert booster._model.trees[0].categories
     good, X, n_refused = booster.__getstate__(), random_rows(schema, 30), 0
     for *parents, last in list(places_in(good))[1:]:

@@ -56,6 +56,20 @@ def test_importances_come_largest_first():
     assert ax.get_yticklabels()[0].get_text() == f"{BAD_TEX}{shares.argmax()}"
 
 
+def test_a_split_of_ordered_categories_names_the_first_that_goes_right():
+    schema = Schema(2, ("size", "day"), kinds={1: "datetime"}, orders={0: (*"SML",), 1: (0, 86400)})
+    tree = finish_tree(
+        np.random.default_rng(0),
+        feature=[0, 0, 1, LEAF, LEAF, LEAF, LEAF],
+        threshold=[1.5, 1, 0.5, 0, 0, 0, 0],
+        left=[1, 3, 5, LEAF, LEAF, LEAF, LEAF],
+        categories={},
+    )
+    texts = drawn(gpugbm.plot_tree(random_booster(schema=schema, trees=[tree]))).texts
+    first_lines = {text.get_text().split("\n")[0] for text in texts}
+    assert {"size < L", "size < M", "day < 1970-01-02"} <= first_lines
+
+
 def test_a_tree_states_its_splits_in_the_datas_terms():
     schema = Schema(3, (BAD_TEX, "seen", "a\nb"), {0: ("$x$", "y", "z")}, {1: "datetime"})
     tree = finish_tree(

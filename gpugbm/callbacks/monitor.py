@@ -16,7 +16,9 @@ from typing import Self
 from gpugbm.callbacks.checkpoints import Checkpoints
 from gpugbm.callbacks.event import Callback, run_callbacks
 from gpugbm.callbacks.progress_bar import Display, Log, OpenDisplay, logger
+from gpugbm.data.schema import Schema
 from gpugbm.job import CallbackResult, Progress, RoundResult
+from gpugbm.model.fit_record import FitRecord, first_values
 from gpugbm.notices import Notice, warn
 from gpugbm.report import Report
 
@@ -32,6 +34,8 @@ _NO_INTERCEPT = Notice(
 
 # Takes the arguments of `Monitor.begin`, and returns the progress that a fit is to continue.
 Start = Callable[[Progress, str | None], Progress]
+# Takes the data's columns and digest, and returns what the model is to remember of the fit.
+MakeRecord = Callable[[Schema, str | None], FitRecord]
 
 
 class Monitor:
@@ -52,6 +56,7 @@ class Monitor:
         checkpoints: Checkpoints | None = None,
         warm_start: Start | None = None,
         fits_intercept: bool = True,
+        make_record: MakeRecord | None = None,
     ) -> None:
         self.progress: Progress | None = None  # None until the data is binned
         self.digest: str | None = None  # of the data, if the job asks for one
@@ -63,6 +68,7 @@ class Monitor:
         self._checkpoints = checkpoints
         self._warm_start = warm_start
         self._fits_intercept = fits_intercept
+        self._make_record = make_record
         self._start_without_checkpoint: Progress | None = None
         self._display: Display | None = None
         # The progress after the last round whose callbacks all returned. If a callback raises, its
@@ -93,7 +99,7 @@ class Monitor:
         """
         if self.progress is None:
             self.digest = digest
-            self._start_without_checkpoint = (
+            self._start_without_checkpoint = self._with_record(
                 self._warm_start(initial, digest) if self._warm_start else initial
             )
             self.progress = self._load_start()
@@ -102,6 +108,7 @@ class Monitor:
             # so save the rounds until now, and no more.
             self._save()
             self.digest, self._checkpoints = digest, None
+            self.progress = self._with_record(self.progress)
         return _copy(self.progress)
 
     def reject(self) -> Progress:
@@ -131,6 +138,11 @@ class Monitor:
             if self._checkpoints.is_due():
                 self._save()
         return answer
+
+    def _with_record(self, progress: Progress) -> Progress:
+        model = progress.model
+        record = self._make_record(model.schema, self.digest) if self._make_record else None
+        return replace(progress, model=model.with_record(record))
 
     def _load_start(self) -> Progress:
         """The progress in this call's checkpoint, if any, or else that of a start without one.
@@ -166,9 +178,4 @@ def _copy(progress: Progress) -> Progress:
 
     In a local fit, the rank appends to the very object that it is given, so it must not be ours.
     """
-    n_rounds = progress.model.n_rounds
-    history = {
-        name: {metric: values[:n_rounds] for metric, values in metrics.items()}
-        for name, metrics in progress.history.items()
-    }
-    return replace(progress, history=history)
+    return replace(progress, history=first_values(progress.history, progress.model.n_rounds))

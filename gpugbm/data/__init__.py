@@ -17,5 +17,6 @@ worker's memory.
 
 Boosting uses `exact_sums.py`, `selection.py`, `row_hashes.py` and `queries.py` to get results that
 do not depend on which rank holds which row. `column_keys.py` finds the columns that a parameter
-names. `arrays.py`, `blocks.py`, `cudf_interop.py` and `error_messages.py` serve all the steps.
+names, and `orders.py` the order of ordered categories. `arrays.py`, `blocks.py`, `cudf_interop.py`
+and `error_messages.py` serve all the steps.
 """

@@ -4,7 +4,7 @@ A key is what the user wrote for a column: its label in a frame, or its position
 be either, and these functions decide which, or add a notice if it stays in doubt.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -15,6 +15,7 @@ from gpugbm.data.cudf_interop import to_pandas
 from gpugbm.data.error_messages import error_context
 from gpugbm.data.schema import Schema
 from gpugbm.notices import Notice
+from gpugbm.params import Params
 
 
 def find_columns(
@@ -74,9 +75,9 @@ def by_label(parameter: str, values: Any, schema: Schema, notices: list[Notice])
 
 
 def chosen_columns(choice: Any, schema: Schema, notices: list[Notice]) -> frozenset[int] | None:
-    """The columns that `categorical_features` names, or None for "auto", where dtypes decide."""
+    """The columns that `categorical_features` names, or None if it lets dtypes decide."""
     parameter = "categorical_features"
-    if isinstance(choice, str) and choice == "auto":
+    if (isinstance(choice, str) and choice == "auto") or keeps_orders(choice, schema):
         return None
     if choice is None:
         return frozenset()
@@ -95,6 +96,51 @@ def chosen_columns(choice: Any, schema: Schema, notices: list[Notice]) -> frozen
             )
         return frozenset(np.flatnonzero(keys).tolist())
     return frozenset(find_columns(parameter, keys, schema, notices))
+
+
+def keeps_orders(choice: Any, schema: Schema) -> bool:
+    """Whether `categorical_features` is "unordered". If a column has that name, it is meant."""
+    return isinstance(choice, str) and choice == "unordered" and choice not in schema.positions
+
+
+def columns_to_order(params: Params, schema: Schema) -> Container[int]:
+    """The columns that are to be split in order, if they have categories whose dtype gives one."""
+    if keeps_orders(params.categorical_features, schema):
+        return range(schema.n_features)
+    directions = read_directions(params.monotone_constraints, schema, [])
+    return frozenset(np.flatnonzero(directions).tolist())
+
+
+def read_directions(constraints: Any, schema: Schema, notices: list[Notice]) -> np.ndarray:
+    """`monotone_constraints` as int32 [feature], with 0 for a column that it leaves out."""
+    parameter = "monotone_constraints"
+    directions = np.zeros(schema.n_features, np.int32)
+    if constraints is None:
+        return directions
+    constraints = by_label(parameter, constraints, schema, notices)
+    if isinstance(constraints, Mapping):
+        positions = find_columns(parameter, list(constraints), schema, notices)
+    else:
+        constraints = dict(
+            enumerate(check_iterable(constraints, f"{parameter} must be a dict or a list"))
+        )
+        positions = list(constraints)
+        if len(positions) != schema.n_features:
+            raise ValueError(
+                f"{parameter} lists {len(positions)} directions for {schema.n_features} "
+                "columns. Give one for each, or a dict of column: direction."
+            )
+    for position, (column, direction) in zip(positions, constraints.items(), strict=True):
+        if direction not in (-1, 0, 1):
+            raise ValueError(f"{parameter}[{column!r}] is {direction!r}, not -1, 0 or 1.")
+        directions[position] = direction
+    return directions
+
+
+def check_iterable(items: Any, expected: str) -> Iterable[Any]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise TypeError(f"{expected}, not {items!r}.")
+    return items
 
 
 def _position(key: Any, integers_are_labels: bool, schema: Schema) -> int:

@@ -4,9 +4,9 @@ Each rank scans its own partitions. The ranks then exchange what they found, and
 same schema from it. All ranks must therefore call `infer_schema` or `extend_schema` together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from gpugbm.data.blocks import BLOCK_CELLS, fixed_slices, growing_slices
 from gpugbm.data.categories import (
     Counts,
     add_counts,
+    canonical,
     check_categories,
     choose_categories,
     count_few,
@@ -23,17 +24,27 @@ from gpugbm.data.categories import (
     explain_look_alikes,
     leading_counts,
 )
-from gpugbm.data.column_keys import chosen_columns
+from gpugbm.data.column_keys import chosen_columns, columns_to_order
 from gpugbm.data.columns.base import KIND_WORDS, Column, Factorized
 from gpugbm.data.error_messages import column_label, error_context, listed
+from gpugbm.data.orders import Order, merge_orders
 from gpugbm.data.partition import CheckedPartition, PartitionSummary
 from gpugbm.data.schema import Inputs, Kind, Schema, check_unique
 from gpugbm.limits import MAX_COLUMNS, check_limit
 from gpugbm.notices import Notice
+from gpugbm.params import Params
 from gpugbm_kernels.device import to_host
 
 # Values are counted for this many rows at a time, since each may become a Python object.
 _COUNTED_ROWS = 2**18
+_STAYS_UNORDERED = (
+    "The {} is split without regard to its order, as it is in the model that this warm start "
+    "continues. To use the order, train from the start."
+)
+_HAVE_NO_PLACE = (
+    "The {} has values that count as missing, as they have no place in the model's order of its "
+    "categories: {}. To learn them, give the column an ordered dtype that lists them."
+)
 
 
 class _ColumnType(NamedTuple):
@@ -41,8 +52,11 @@ class _ColumnType(NamedTuple):
 
     kind: Kind
     is_categorical: bool = False
+    is_ordered: bool = False
 
     def __str__(self) -> str:
+        if self.is_ordered:
+            return f"{KIND_WORDS[self.kind]} as ordered categories"
         as_categories = self.is_categorical and self.kind != "text"
         return KIND_WORDS[self.kind] + " as categories" * as_categories
 
@@ -56,6 +70,7 @@ class _AgreedColumns(NamedTuple):
 
     kinds: dict[int, Kind]
     counts: dict[int, Counts]  # of each categorical column's values
+    orders: dict[int, Order]  # of those of them that are to be split in order
     has_zone: dict[int, bool]  # for each column of datetimes, whether any of them has a time zone
 
     def time_and_empty_kinds(self) -> dict[int, Kind]:
@@ -66,19 +81,21 @@ class _AgreedColumns(NamedTuple):
 def infer_schema(
     partitions: Sequence[CheckedPartition],
     summaries: Sequence[PartitionSummary],
-    categorical_features: Any,
+    params: Params,
     collective: Collective,
     notices: list[Notice],
 ) -> Schema:
     """Infer the schema from this rank's partitions and the summaries of all ranks' partitions."""
     schema = _agree_names(summaries)
-    chosen = chosen_columns(categorical_features, schema, notices)
-    scans = [
-        _ColumnScan(partition, schema, np.arange(schema.n_features), chosen)
-        for partition in partitions
-    ]
+    chosen = chosen_columns(params.categorical_features, schema, notices)
+    columns, to_order = np.arange(schema.n_features), columns_to_order(params, schema)
+    scans = [_ColumnScan(partition, schema, columns, chosen, to_order) for partition in partitions]
     agreed = _agree_columns(scans, schema, collective)
-    categories = {column: choose_categories(counts) for column, counts in agreed.counts.items()}
+    categories = {
+        column: choose_categories(counts)
+        for column, counts in agreed.counts.items()
+        if column not in agreed.orders
+    }
     for column, values in categories.items():
         label, n_values = column_label(schema.names, column), sum(agreed.counts[column].values())
         notices += check_categories(label, values, n_values, column in (chosen or ()))
@@ -88,39 +105,47 @@ def infer_schema(
     is_frame = all(summary.is_frame for summary in summaries)
     inputs = Inputs(is_frame, "base_margin" in summaries[0].widths, agreed.has_zone)
     kinds = agreed.time_and_empty_kinds()
-    return replace(schema, categories=categories, kinds=kinds, inputs=inputs)
+    return replace(schema, categories=categories, kinds=kinds, inputs=inputs, orders=agreed.orders)
 
 
 def extend_schema(
     earlier: Schema,
     partitions: Sequence[CheckedPartition],
-    categorical_features: Any,
+    params: Params,
     collective: Collective,
     notices: list[Notice],
 ) -> Schema:
     """Extend the schema of a model that is being continued with what the new rows show.
 
-    They may add categories, and give a kind to columns that had no values so far.
+    They may add categories, and give a kind to columns that had no values so far. A column that
+    has categories stays ordered or unordered, whatever the parameters ask for now.
     """
     empty = [column for column, kind in earlier.kinds.items() if kind == "empty"]
-    if not empty and not earlier.categories:
+    if not empty and not earlier.codes:
         return earlier
-    chosen = chosen_columns(categorical_features, earlier, []) if empty else None
-    columns = np.array(sorted([*empty, *earlier.categories]))
-    agreed = _agree_columns(
-        [_ColumnScan(partition, earlier, columns, chosen) for partition in partitions],
-        earlier,
-        collective,
-    )
-    categories = dict(earlier.categories)
+    chosen = chosen_columns(params.categorical_features, earlier, []) if empty else None
+    to_order = columns_to_order(params, earlier)
+    columns = np.array(sorted([*empty, *earlier.codes]))
+    scans = [_ColumnScan(partition, earlier, columns, chosen, to_order) for partition in partitions]
+    agreed = _agree_columns(scans, earlier, collective)
+    categories, orders = dict(earlier.categories), dict(earlier.orders)
     for column, counts in agreed.counts.items():
-        # A column of another kind is refused when it is read.
-        if earlier.kind(column) in ("empty", agreed.kinds[column]):
-            categories[column] = choose_categories(counts, kept=categories.get(column, ()))
-        if column in earlier.categories and earlier.kind(column) == agreed.kinds[column]:
+        label = column_label(earlier.names, column)
+        if earlier.kind(column) not in ("empty", agreed.kinds[column]):
+            continue  # It is refused when it is read.
+        if column in earlier.categories:
+            categories[column] = choose_categories(counts, kept=categories[column])
             added = set(categories[column]) - set(earlier.categories[column])
             if earlier.find_look_alike(column, filter(added.__contains__, counts)) is not None:
-                notices.append(Notice(explain_look_alikes(column_label(earlier.names, column))))
+                notices.append(Notice(explain_look_alikes(label)))
+            if column in agreed.orders:
+                notices.append(Notice(_STAYS_UNORDERED.format(label)))
+        elif column in agreed.orders:
+            orders[column] = agreed.orders[column]
+        elif column not in orders:
+            categories[column] = choose_categories(counts)
+        elif unplaced := sorted(counts.keys() - orders[column]):
+            notices.append(Notice(_HAVE_NO_PLACE.format(label, listed(unplaced))))
     kinds: dict[int, Kind] = {at: kind for at, kind in earlier.kinds.items() if kind != "empty"}
     kinds |= {
         at: kind
@@ -131,13 +156,13 @@ def extend_schema(
     if inputs is not None:
         zones = {at: flag for at, flag in agreed.has_zone.items() if earlier.kind(at) == "empty"}
         inputs = replace(inputs, has_zone=inputs.has_zone | zones)
-    return replace(earlier, categories=categories, kinds=kinds, inputs=inputs)
+    return replace(earlier, categories=categories, kinds=kinds, inputs=inputs, orders=orders)
 
 
 def _agree_columns(
     scans: Sequence["_ColumnScan"], schema: Schema, collective: Collective
 ) -> _AgreedColumns:
-    """Combine the scans of all ranks. `schema` only supplies the columns' names, for errors."""
+    """Combine the scans of all ranks. `schema` supplies the columns' names, and earlier orders."""
 
     def blocks(column: int) -> Iterator[Factorized]:
         return (block for scan in scans for block in scan.blocks(column))
@@ -146,9 +171,10 @@ def _agree_columns(
     counted = {column for scan in scans for column in scan.categorical}
     few = {column: count_few(blocks(column)) for column in counted}
     zoned = {column for scan in scans for column in scan.zoned}
-    all_types, all_few, all_zoned = zip(
-        *collective.allgather(([(one.location, one.types) for one in scans], few, zoned)),
-        strict=True,
+    declared = {entry: scan.location for scan in scans for entry in scan.orders}
+    types_here = [(scan.location, scan.types) for scan in scans]
+    all_types, all_few, all_zoned, all_declared = zip(
+        *collective.allgather((types_here, few, zoned, declared)), strict=True
     )
     types = _agree_types([one for of_rank in all_types for one in of_rank], schema)
 
@@ -161,14 +187,32 @@ def _agree_columns(
     kinds = {column: column_type.kind for column, column_type in types.items()}
     zoned = zoned.union(*all_zoned)
     has_zone = {at: at in zoned for at in kinds if kinds[at] == "datetime"}
-    return _AgreedColumns(kinds, counts, has_zone)
+    return _AgreedColumns(kinds, counts, _agree_orders(all_declared, kinds, schema), has_zone)
+
+
+def _agree_orders(
+    by_rank: Sequence[dict[tuple[int, Order], str]], kinds: dict[int, Kind], schema: Schema
+) -> dict[int, Order]:
+    """Each column's one order, from the pairs of a column and an order, with their locations."""
+    by_column: dict[int, dict[Order, str]] = {}
+    for declared in by_rank:
+        for (column, order), location in declared.items():
+            by_column.setdefault(column, {})[order] = location
+    agreed = {}
+    for column, location_of in sorted(by_column.items()):
+        if column in schema.orders and schema.kind(column) == kinds[column]:
+            location_of[schema.orders[column]] = "the earlier model"
+        with error_context(column_label(schema.names, column)):
+            agreed[column] = merge_orders(location_of)
+    return agreed
 
 
 class _ColumnScan:
     """Finds the types of some of a partition's columns, which are numbered as in the schema.
 
     `chosen` holds the columns that `categorical_features` names, or is None if their dtypes decide.
-    Text is categorical in either case. Rows of weight zero are ignored.
+    Text is categorical in either case. A categorical column is ordered if its dtype is, and it is
+    in `to_order` or was ordered before. Rows of weight zero are ignored.
     """
 
     def __init__(
@@ -177,17 +221,19 @@ class _ColumnScan:
         schema: Schema,
         columns: np.ndarray,
         chosen: frozenset[int] | None,
+        to_order: Container[int],
     ) -> None:
         self._partition = partition
         self.location = partition.location
         self.categorical: dict[int, Column] = {}
         self.types: dict[int, _ColumnType] = {}
+        self.orders: list[tuple[int, Order]] = []  # each with its column
         self.zoned: list[int] = []  # the columns that have datetimes with a time zone
         adapter = partition.adapter
         with error_context(partition.location):
             positions = schema.match_columns(adapter)
         in_bulk = adapter.float_sizes[positions] > 0
-        in_bulk[[*(chosen or ()), *schema.categories]] = False
+        in_bulk[[*(chosen or ()), *schema.codes]] = False
         for column in self._without_values(columns[in_bulk[columns]], positions).tolist():
             self.types[column] = _EMPTY
         for column in columns[~in_bulk[columns]].tolist():
@@ -200,11 +246,17 @@ class _ColumnScan:
                     self.types[column] = _EMPTY
                     continue
             is_chosen = values.is_categorical if chosen is None else column in chosen
-            if is_chosen or values.kind == "text" or column in schema.categories:
+            column_type = _ColumnType(values.kind)
+            if is_chosen or values.kind == "text" or column in schema.codes:
                 self.categorical[column] = values
+                column_type = _ColumnType(values.kind, is_categorical=True)
+                if values.read_orders and (column in to_order or column in schema.orders):
+                    column_type = column_type._replace(is_ordered=True)
+                    for order in values.read_orders():
+                        self.orders.append((column, tuple(dict.fromkeys(map(canonical, order)))))
             if True in values.zones:
                 self.zoned.append(column)
-            if (column_type := _ColumnType(values.kind, column in self.categorical)) != _NUMBERS:
+            if column_type != _NUMBERS:
                 self.types[column] = column_type
 
     def _without_values(self, columns: np.ndarray, positions: np.ndarray) -> np.ndarray:

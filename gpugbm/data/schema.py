@@ -6,10 +6,10 @@ Eval sets and the data to predict are read under it.
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -31,14 +31,14 @@ class Inputs:
     has_margin: bool = False
     has_zone: dict[int, bool] = field(default_factory=dict)  # for each column of datetimes
 
-    def to_document(self) -> dict[str, Any]:
-        zones = [{"column": at, "has_zone": flag} for at, flag in sorted(self.has_zone.items())]
-        return {"is_frame": self.is_frame, "has_margin": self.has_margin, "datetimes": zones}
 
-    @classmethod
-    def from_document(cls, document: Any) -> Self:
-        zones = {int(entry["column"]): bool(entry["has_zone"]) for entry in document["datetimes"]}
-        return cls(bool(document["is_frame"]), bool(document["has_margin"]), zones)
+class ColumnInfo(NamedTuple):
+    """One column, as `Booster.columns` shows and documents it."""
+
+    name: str | None
+    kind: Kind
+    categories: tuple[Category, ...] | None
+    ordered: bool
 
 
 class Header(Protocol):
@@ -59,14 +59,25 @@ class Schema:
     categories: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     # The kinds of the columns that held times or no values. They only serve to check input.
     kinds: dict[int, Kind] = field(default_factory=dict)
-    # None in a model of release 0.1.0. `to_document` leaves it out, since the names of stored
-    # checkpoints depend on that document.
-    inputs: Inputs | None = field(default=None, compare=False, repr=False)
+    inputs: Inputs | None = field(default=None, compare=False, repr=False)  # None in release 0.1.0
+    # An ordered column's values, from the lowest to the highest. Here too a value's code is its
+    # position, but bins and trees take these codes for numbers. No such column is in `categories`.
+    orders: dict[int, tuple[Any, ...]] = field(default_factory=dict)
 
     def kind(self, column: int) -> Kind:
-        if column in self.categories and isinstance(self.categories[column][0], str):
-            return "text"
-        return self.kinds.get(column, "number")
+        values = self.categories_of(column)
+        return "text" if values and isinstance(values[0], str) else self.kinds.get(column, "number")
+
+    def categories_of(self, column: int) -> tuple[Category, ...] | None:
+        """The values that a column's codes stand for, ordered or not; None if it has no codes."""
+        return self.categories.get(column) or self.orders.get(column)
+
+    @cached_property
+    def columns(self) -> tuple[ColumnInfo, ...]:
+        return tuple(
+            ColumnInfo(name, self.kind(column), self.categories_of(column), column in self.orders)
+            for column, name in enumerate(self.names or [None] * self.n_features)
+        )
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -76,7 +87,7 @@ class Schema:
     @cached_property
     def is_numeric(self) -> bool:
         """Whether there are no categories and no times, so that a matrix can be read as it is."""
-        return not self.categories and self.has_only_numbers
+        return not self.codes and self.has_only_numbers
 
     @cached_property
     def has_only_numbers(self) -> bool:
@@ -89,14 +100,14 @@ class Schema:
 
     @cached_property
     def text_columns(self) -> frozenset[int]:
-        return frozenset(column for column in self.categories if self.kind(column) == "text")
+        return frozenset(column for column in self.codes if self.kind(column) == "text")
 
     @cached_property
     def codes(self) -> dict[int, dict[Category, int]]:
-        """For each categorical column, the code of each value."""
+        """For each categorical column, ordered or not, the code of each value."""
         return {
             column: {value: code for code, value in enumerate(values)}
-            for column, values in self.categories.items()
+            for column, values in (self.categories | self.orders).items()
         }
 
     def match_columns(self, header: Header) -> np.ndarray:
@@ -157,7 +168,7 @@ class Schema:
     def find_look_alike(self, column: int, values: Iterable[Category]) -> Category | None:
         """One of these unknown values that equals a category but for case, padding or dtype."""
         if column not in self._loose_categories:
-            self._loose_categories[column] = frozenset(map(_loosely, self.categories[column]))
+            self._loose_categories[column] = frozenset(map(_loosely, self.codes[column]))
         known = self._loose_categories[column]
         # An integer has not been rounded, so it is new however near it is to a category.
         inexact = (value for value in values if not isinstance(value, int))
@@ -170,13 +181,13 @@ class Schema:
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Pickle only the fields, and not the cached properties."""
-        return type(self), (self.n_features, self.names, self.categories, self.kinds, self.inputs)
+        return type(self), tuple(getattr(self, one.name) for one in fields(self))
 
     def to_document(self) -> dict[str, Any]:
-        """The schema as JSON values. Numeric categories are text, as JSON has no infinity or int64.
+        """The schema as model format 1 has it, which is without `inputs` and `orders`.
 
-        Stored models and checkpoints' names depend on this exact form: `from_document` refuses any
-        other.
+        Checkpoints' names hash this exact form, so it cannot change. Today's model files have
+        another, in `model/column_entries.py`.
         """
         return {
             "n_features": self.n_features,
@@ -201,14 +212,15 @@ class Schema:
                 {entry["column"]: _parse_categories(entry) for entry in document["categories"]},
                 {entry["column"]: entry["kind"] for entry in document["kinds"]},
             )
-            schema._check()
+            schema.check()
             require(schema.to_document() == document, "it has stray or repeated entries")
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"The schema is damaged: {cause}.") from error
         return schema
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raise ValueError unless a fit could have made it. This is for one that was loaded."""
         require(
             type(self.n_features) is int and 0 < self.n_features <= MAX_COLUMNS,
             "the number of columns is out of range",
@@ -219,16 +231,18 @@ class Schema:
                 len(set(self.names)) == len(self.names) == self.n_features,
                 "the columns do not have one name each",
             )
-        for column in (*self.categories, *self.kinds):
+        for column in (*self.categories, *self.orders, *self.kinds):
             require(type(column) is int and 0 <= column < self.n_features, "no such column")
         for kind in self.kinds.values():
             require(kind in ("datetime", "timedelta", "empty"), "a column's kind is unknown")
-        for values in self.categories.values():
+        for values in (*self.categories.values(), *self.orders.values()):
             require(0 < len(values) <= MAX_CATEGORIES, "the number of categories is out of range")
-            require(
-                values[0] == values[0] and all(low < high for low, high in pairwise(values)),
-                "the categories are not ascending",
-            )
+            types = set(map(type, values))
+            require(types == {str} or types <= {int, float}, "categories are of a wrong type")
+            distinct = {value for value in values if value == value}
+            require(len(distinct) == len(values), "a category is repeated or NaN")
+        for values in self.categories.values():
+            require(all(low < high for low, high in pairwise(values)), "categories are not sorted")
 
 
 def check_unique(names: tuple[str, ...]) -> None:

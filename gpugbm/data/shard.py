@@ -62,11 +62,10 @@ def read_training_shard(
     if agreed is not None and isinstance(class_weight, Mapping):
         check_class_weight(class_weight, agreed)
 
-    categorical = params.categorical_features
     if schema is None:
-        schema = infer_schema(builder.partitions, summaries, categorical, collective, notices)
+        schema = infer_schema(builder.partitions, summaries, params, collective, notices)
     else:
-        schema = extend_schema(schema, builder.partitions, categorical, collective, notices)
+        schema = extend_schema(schema, builder.partitions, params, collective, notices)
 
     shard = builder.build(schema, agreed)
     if class_weight == "balanced":  # A dict has been applied already, as its zeros remove rows.
@@ -76,14 +75,14 @@ def read_training_shard(
 
 def read_shard_without_task(
     partitions: Sequence[Partition],
-    categorical_features: Any,
+    params: Params,
     collective: Collective,
     notices: list[Notice],
 ) -> tuple[Shard, "GivenTargets"]:
     """As `read_training_shard`, for rows that any task may use. Their info has no targets yet."""
     builder = _ShardBuilder(partitions, None, None, None, collective)
     checked, summaries = builder.partitions, builder.summaries
-    schema = infer_schema(checked, summaries, categorical_features, collective, notices)
+    schema = infer_schema(checked, summaries, params, collective, notices)
     return builder.build(schema, None), GivenTargets(builder.all_partitions, builder.widths["y"])
 
 

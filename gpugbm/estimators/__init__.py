@@ -8,6 +8,7 @@ dataset.py      `Dataset`: rows that are binned once, for many fits
 handle.py       what is behind a `Dataset`, and its form for rows in this process
 eval_set.py     `EvalSet`, and the checks of `fit`'s arguments that need no rows
 warm_start.py   continues an earlier fit
+plain_params.py the parameters as JSON, for a model to record
 prediction.py   the prediction methods, as functions that can be sent to a worker
 scoring.py      the `score` method, likewise
 hints.py        advice for a user who passes XGBoost's or LightGBM's names

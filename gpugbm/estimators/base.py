@@ -23,8 +23,8 @@ from gpugbm.callbacks.checkpoints import Checkpoints
 from gpugbm.callbacks.event import check_callbacks
 from gpugbm.callbacks.monitor import Monitor, Start
 from gpugbm.callbacks.progress_bar import Bar, Log, OpenDisplay, wants_bar
-from gpugbm.checks import check_flag
 from gpugbm.data.partition import Partition
+from gpugbm.data.schema import Schema
 from gpugbm.estimators import prediction, scoring
 from gpugbm.estimators.dataset import find_handle, refuse_dataset
 from gpugbm.estimators.declaration import estimator
@@ -36,11 +36,13 @@ from gpugbm.estimators.hints import (
     refuse_other_libraries_values,
 )
 from gpugbm.estimators.parameters import Parameters
+from gpugbm.estimators.plain_params import from_plain, to_plain
 from gpugbm.estimators.prediction import RowResult
-from gpugbm.estimators.warm_start import Ending, WarmStart
+from gpugbm.estimators.warm_start import Ending, WarmStart, warn_of_forgotten_params
 from gpugbm.fold_plan import FoldPlan, plan_validation
-from gpugbm.job import History, Job, Progress, RankSummary, deciding_values
+from gpugbm.job import Job, Progress, RankSummary, deciding_values
 from gpugbm.metrics import resolve_metrics
+from gpugbm.model.fit_record import FitRecord, History, first_values
 from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_contributions, tree_range
 from gpugbm.objectives import Objective, resolve_objective
@@ -59,7 +61,7 @@ class GBM(Parameters, BaseEstimator):
     ----------
     booster_ : Booster
         The trained model, which saves, loads and predicts on its own. Assign a loaded one to a new
-        estimator to predict with it, or to continue it by a warm start.
+        estimator to predict with it, or pass it as `warm_start` to train on.
     report_ : Report
         Where the fit ran, and what it cost.
     n_features_in_ : int
@@ -99,8 +101,9 @@ class GBM(Parameters, BaseEstimator):
         X : array, sparse matrix or frame of shape (n_rows, n_features), or Dataset
             On the host or on a GPU. NaN and null are missing values. A `Dataset` brings its own
             `y`, weights and margins.
-        y : array-like of shape (n_rows,)
-            Targets or labels. A regressor also takes (n_rows, n_targets).
+        y : array-like of shape (n_rows,) or (n_rows, n_columns)
+            Targets or labels. Several targets, several labels of 0 and 1, and the two bounds of
+            `AFT` are columns.
         sample_weight : array-like of shape (n_rows,), optional
             A row of weight zero is treated as if it were absent.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
@@ -125,7 +128,7 @@ class GBM(Parameters, BaseEstimator):
         job = self._make_job(params, tuple(eval_data), plan_validation(params))
         notices = check_fit_arguments(params, data, eval_data, has_callbacks=job.has_callbacks)
 
-        if warm_start := self._find_warm_start():
+        if warm_start := self._find_warm_start(params):
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
             if handle:
                 handle.check_can_continue(warm_start.model)
@@ -140,8 +143,8 @@ class GBM(Parameters, BaseEstimator):
         progress = monitor.progress
         assert progress is not None
         self.report_ = monitor.annotate(report)
-        self.booster_: Booster = Booster(progress.model)
-        self.evals_result_: History = progress.history
+        self.booster_: Booster = Booster(progress.averaged_model)
+        self.evals_result_: History = first_values(progress.history, progress.model.n_rounds)
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
 
@@ -152,7 +155,7 @@ class GBM(Parameters, BaseEstimator):
         open_display: OpenDisplay | None,
     ) -> tuple[Progress, list[RankSummary]]:
         """Cross-validate, and become the folds' mean at their best round."""
-        params = replace(handle.reconcile(self._check_params()), validation_fraction=None)
+        params = replace(handle.reconcile(self._check_params_for_folds()), validation_fraction=None)
         job = self._make_job(params, (), plan)
         with self._make_monitor(
             job, None, plan.pruner and tuple(plan.pruner), open_display
@@ -184,14 +187,23 @@ class GBM(Parameters, BaseEstimator):
         resolve_metrics(params, objective_of(params))
         return params
 
+    def _check_params_for_folds(self) -> Params:
+        if isinstance(self.warm_start, Booster):
+            raise ValueError(
+                "Cross-validation cannot start from the Booster in warm_start. To validate rounds "
+                "on top of it, pass its raw scores as base_margin."
+            )
+        return self._check_params()
+
     def _make_params(self) -> Params:
         """The parameters that decide the model, checked, with "auto" and the seed resolved."""
         given = self.get_params(deep=False)
-        values = {field.name: given[field.name] for field in fields(Params) if field.name in given}
+        names = (field.name for field in fields(Params) if field.name in given)
+        values = {name: from_plain(name, given[name]) for name in names}
         if isinstance(self.max_depth, str) and self.max_depth == "auto":
             values["max_depth"] = Params.max_depth if self.max_leaves is None else None
         values["objective"] = pin_base_score(values["objective"])
-        values["random_state"] = _seed_of(self.random_state)
+        values["random_state"] = _seed_of(from_plain("random_state", self.random_state))
         return Params(task=self._task, **values)
 
     def _make_job(self, params: Params, eval_names: tuple[str, ...], folds: FoldPlan | None) -> Job:
@@ -208,11 +220,19 @@ class GBM(Parameters, BaseEstimator):
             folds=folds,
         )
 
-    def _find_warm_start(self) -> WarmStart | None:
-        state = vars(self)
-        if not check_flag("warm_start", self.warm_start) or "booster_" not in state:
+    def _find_warm_start(self, params: Params) -> WarmStart | None:
+        state, given = vars(self), self.warm_start
+        if isinstance(given, Booster):
+            warn_of_forgotten_params(model_of(given), params, self)
+            return WarmStart.from_record(model_of(given))
+        if not isinstance(given, bool | np.bool_):
+            raise TypeError(f"warm_start must be True, False or a Booster, not {given!r}")
+        if not given or "booster_" not in state:
             return None
-        # A booster that the user loaded and assigned comes without the other two.
+        # A booster that the user assigned comes without the other two. Its record is not used in
+        # their place, as early stopping would then end elsewhere than it did in release 0.1.0.
+        if "_ending" not in state:
+            warn_of_forgotten_params(self._model, params, self)
         return WarmStart(self._model, state.get("evals_result_", {}), state.get("_ending"))
 
     def _make_monitor(
@@ -235,6 +255,7 @@ class GBM(Parameters, BaseEstimator):
             checkpoints=checkpoints,
             warm_start=start,
             fits_intercept=objective_of(job.params).fits_intercept,
+            make_record=partial(_make_record, job),
         )
 
     @explains_keywords
@@ -255,7 +276,7 @@ class GBM(Parameters, BaseEstimator):
 
         Returns
         -------
-        array of shape (n_rows,) or (n_rows, n_targets)
+        array of shape (n_rows,) or (n_rows, n_outputs)
             On the GPU if `X` is.
         """
         function = partial(predict, self._model, iteration_range=iteration_range)
@@ -386,6 +407,13 @@ def objective_of(params: Params) -> Objective:
     """The objective, as far as it is known without rows."""
     # The ranks count the classes. Any number of them has the same metrics, so two will do here.
     return resolve_objective(params, 2 if params.task == "classification" else None)
+
+
+def _make_record(job: Job, schema: Schema, digest: str | None) -> FitRecord:
+    # Checkpoints and clusters take the digest too, but they must not show in the model's file.
+    if job.params.early_stopping_rounds is None or job.is_cross_validation:
+        digest = None
+    return FitRecord(job.params.task, to_plain(job.params, schema), digest)
 
 
 def _seed_of(random_state: Any) -> Any:

@@ -23,8 +23,9 @@ class Dataset:
         As in `fit`. The estimator decides whether `y` holds targets or labels.
     max_bin : int, default=256
         As for an estimator, whose own must be the same.
-    categorical_features : "auto", list or None, default="auto"
-        As for an estimator, whose own must be "auto" or name the same columns.
+    categorical_features : "auto", "unordered", list or None, default="auto"
+        As for an estimator, whose own must be "auto" or come to the same. A monotone constraint on
+        ordered categories needs "unordered" here.
 
     Examples
     --------

@@ -19,7 +19,7 @@ from gpugbm.cluster.recovery import Policy, refuse_drop
 from gpugbm.collective import SingleRank
 from gpugbm.data.array_like import is_dask_collection
 from gpugbm.data.classes import refuse_zero_class_weight
-from gpugbm.data.column_keys import chosen_columns
+from gpugbm.data.column_keys import chosen_columns, columns_to_order, keeps_orders
 from gpugbm.data.error_messages import column_label, listed
 from gpugbm.data.partition import Partition
 from gpugbm.data.per_row import check_same_order, without_columns
@@ -48,16 +48,20 @@ class Execution:
     workers: frozenset[str] | None = None
 
 
+def binning_params(params: Params) -> dict[str, Any]:
+    """The parameters that decide the bins. A monotone constraint asks for a column's order."""
+    names = "max_bin", "categorical_features", "monotone_constraints"
+    return {name: getattr(params, name) for name in names}
+
+
 class Handle(ABC):
-    """Of `params`, only `max_bin` and `categorical_features` count."""
+    """Of `params`, only the `binning_params` count."""
 
     summary: BinnedSummary
 
     def __init__(self, data: Partition, params: Params) -> None:
         self.arguments = frozenset(data.arguments)  # the per-row ones that were given, by name
-        self.params = Params(
-            max_bin=params.max_bin, categorical_features=deepcopy(params.categorical_features)
-        )
+        self.params = Params(**deepcopy(binning_params(params)))
 
     @property
     def n_rows(self) -> int:
@@ -101,13 +105,20 @@ class Handle(ABC):
         if params.task == "ranking" and "qid" not in self.arguments:
             raise ValueError("A ranker needs each row's query: pass Dataset(X, y, qid=...)")
         refuse_zero_class_weight(params.class_weight)
-        schema = self.summary.schema
+        schema, own = self.summary.schema, self.params.categorical_features
+        if keeps_orders(params.categorical_features, schema) and not keeps_orders(own, schema):
+            raise ValueError(
+                "categorical_features is 'unordered', but the Dataset's is not. Give it to the "
+                "Dataset, which chooses how its columns are split."
+            )
         chosen = chosen_columns(params.categorical_features, schema, [])
         if chosen is None:
-            return replace(params, categorical_features=self.params.categorical_features)
+            return replace(params, categorical_features=own)
         # Text is always categorical, and a column without values never is.
-        differing = sorted(chosen ^ schema.categories.keys())
-        if differing := [at for at in differing if schema.kind(at) not in ("text", "empty")]:
+        unlike = chosen ^ schema.codes.keys()
+        others = {at for at in unlike if schema.kind(at) not in ("text", "empty")}
+        to_order = columns_to_order(params, schema)
+        if differing := sorted(others | {at for at in schema.orders if at not in to_order}):
             labels = [schema.names[at] for at in differing] if schema.names else differing
             raise ValueError(
                 f"categorical_features differs from the Dataset's in the columns {listed(labels)}. "

@@ -7,17 +7,32 @@ metric values that early stopping has seen, must carry over too.
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from gpugbm.fold_plan import HELD_OUT_NAME
-from gpugbm.job import History, Job, Progress
+from gpugbm.job import Job, Progress
 from gpugbm.metrics import resolve_metrics
+from gpugbm.model.fit_record import History, first_values
 from gpugbm.model.model import Model
 from gpugbm.notices import warn
 from gpugbm.objectives import Objective
+from gpugbm.params import Params
 from gpugbm.training.data_digest import differ_only_in_folds
 from gpugbm.training.evaluation import EarlyStopping, is_out_of_patience
 
 _LEAK = "its trees were trained on rows that are held out now, whose metrics will look too good"
+_TAKE_PARAMS = "Give the estimator the model's parameters, as in GBMRegressor(**booster.params)"
+# A warm start may leave these out unremarked: they do not shape the new trees, or they are checked.
+_FREE_TO_CHANGE = frozenset(
+    {
+        "n_estimators",
+        "objective",
+        "categorical_features",
+        "eval_metric",
+        "early_stopping_rounds",
+        "early_stopping_min_delta",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,15 @@ class WarmStart:
     model: Model
     history: History
     ending: Ending | None
+
+    @classmethod
+    def from_record(cls, model: Model) -> Self:
+        """The earlier fit as far as the model itself remembers it."""
+        if (record := model.record) is None:
+            return cls(model, {}, None)
+        given_rate = record.params["learning_rate"]
+        ending = Ending(given_rate, record.last_rate or given_rate, record.digest)
+        return cls(model, first_values(record.history, model.n_rounds), ending)
 
     @property
     def identity(self) -> tuple[str, History, Ending | None]:
@@ -92,7 +116,10 @@ class WarmStart:
         """
         earlier, wanted = _kind_of(self.model), _kind_of(initial.model)
         if earlier != wanted:
-            raise ValueError(f"warm_start cannot continue a model of {earlier} as one of {wanted}.")
+            raise ValueError(
+                f"warm_start cannot continue a model of {earlier} as one of {wanted}."
+                + _advise_on_objective(self.model, initial.model)
+            )
         params, ending = job.params, self.ending
 
         # A callback's schedule goes on from where it was, unless the user has set another rate.
@@ -140,6 +167,35 @@ class WarmStart:
         history = history_of(n_rounds)
         best = stopping.best_round(history)
         return Progress(self.model.recoded(initial.model.schema, n_rounds, best), rate, history)
+
+
+def warn_of_forgotten_params(model: Model, params: Params, estimator: Any) -> None:
+    """Warn if another estimator trained the model, with values where this one has defaults."""
+
+    def is_default(name: str) -> bool:
+        value, default = getattr(estimator, name), getattr(type(estimator), name)
+        return type(value) is type(default) and value == default
+
+    forgotten = [
+        f"{name}={value!r}"
+        for name, value in (model.record.params if model.record else {}).items()
+        if name not in _FREE_TO_CHANGE and hasattr(type(estimator), name) and is_default(name)
+        if value != getattr(params, name)
+    ]
+    if forgotten:
+        warn(
+            f"This warm start goes on with default values, but the model was trained with "
+            f"{', '.join(forgotten)}. {_TAKE_PARAMS}, unless you mean to change them."
+        )
+
+
+def _advise_on_objective(earlier: Model, wanted: Model) -> str:
+    if earlier.record is None or earlier.objective_text == wanted.objective_text:
+        return ""
+    match earlier.record.params.get("objective"):
+        case {"type": "function", "name": name}:
+            return f" Pass the function that it was trained with: objective={name}."
+    return f" {_TAKE_PARAMS}."
 
 
 def _kind_of(model: Model) -> str:

@@ -24,11 +24,12 @@ def trees_to_dataframe(model: Model) -> "pandas.DataFrame":
     leaves, names = column == LEAF, model.schema.names
     threshold = np.where(leaves, np.nan, joined("threshold", np.float64))
     categories = np.full(len(column), None)
-    for tree, root in zip(model.trees, roots, strict=True):
+    threshold[np.isin(column, list(model.schema.categories))] = np.nan
+    as_sets = model.with_orders_as_sets()
+    for tree, root in zip(as_sets.trees, roots, strict=True):
         for node, codes in tree.categories.items():
-            values = model.schema.categories[column[root + node]]
+            values = as_sets.schema.categories[column[root + node]]
             categories[root + node] = tuple(values[code] for code in codes)
-            threshold[root + node] = np.nan
     return pd.DataFrame(
         {
             "tree": tree_of_node,

@@ -33,8 +33,10 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
     """Export the rounds that predictions use. `Booster.to_xgboost` documents the argument."""
     import xgboost
 
-    if list(map(int, xgboost.__version__.split(".")[:2])) < FORMAT_VERSION[:2]:
+    version = list(map(int, xgboost.__version__.split(".")[:2]))
+    if version < FORMAT_VERSION[:2]:
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
+    model = model.with_orders_as_sets()  # XGBoost finds a category's code only for such a split.
     for text in _warnings(model, category_codes):
         warn(text)
     seen, names = model.schema.categories, model.schema.names
@@ -60,10 +62,12 @@ def _warnings(model: Model, category_codes: bool) -> Iterator[str]:
             f"{coarse}: rows just below a threshold can go the other way. Shift or rescale these "
             "columns before training."
         )
-    if model.link == LOGIT and not _MIN_LOG_ODDS < model.base_score[0] < _MAX_LOG_ODDS:
+    scores = model.base_score.tolist()
+    if model.link == LOGIT and not all(_MIN_LOG_ODDS < score < _MAX_LOG_ODDS for score in scores):
+        margin = scores[0] if len(scores) == 1 else scores
         yield (
             "XGBoost holds the base score as a float32 probability, and this one is too near 0 or "
-            f"1: its raw scores will be off unless you give it base_margin={model.base_score[0]}."
+            f"1: its raw scores will be off unless you give each row base_margin={margin}."
         )
     if refused := list(filter(_REFUSED_IN_NAMES.search, schema.names or ())):
         yield (

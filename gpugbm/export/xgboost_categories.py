@@ -36,12 +36,12 @@ def can_be_own_codes(values: Categories) -> bool:
 
 
 def in_code_order(values: Categories) -> Categories:
-    """A column's ascending categories, listed so that each one's position is its XGBoost code.
+    """A column's categories, listed so that each one's position is its XGBoost code.
 
     Small integers are padded until each is its own code: (2, 5) becomes (0, 1, 2, 3, 4, 5). XGBoost
     then reads the column correctly both as a categorical and as plain numbers.
     """
-    return tuple(range(values[-1] + 1)) if can_be_own_codes(values) else values
+    return tuple(range(max(values) + 1)) if can_be_own_codes(values) else values
 
 
 def category_table(columns: Sequence[Categories]) -> dict[str, Any]:

@@ -10,7 +10,11 @@ scan_tables.py      another layout, for large batches on a CPU
 gpu_copies.py       keeps the packed trees on each GPU between calls
 shap_paths.py       the tables that the TreeSHAP kernel reads besides
 model_file.py       the JSON file that `Booster.save` writes, and the checks on reading one
+column_entries.py   the schema in that file
+format_1.py         reads the file's first version
+fit_record.py       what a model remembers of its fit: the parameters and the metrics' values
 checkpoint_file.py  a checkpoint's file, which `Booster.load` reads too
 fold_models.py      the folds' models as one, and their mean
-class_labels.py     class labels as text, for those files and for the fingerprint
+class_labels.py     class labels, for those files and for the fingerprint
+scalars.py          dates, long integers and other single values, as exact JSON
 """

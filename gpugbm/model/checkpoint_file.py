@@ -4,6 +4,9 @@ It is two lines of JSON. The first is a header with the version and the second l
 second is a fit's progress, with the model's document under the key "booster". For a
 cross-validation that is the folds' mean, and "folds" lists their own documents. The format lives in
 this package because `Booster.load` reads it too.
+
+The header's version covers only these keys. Each document states its own version of the model's
+format, so a new one of those needs no new version here.
 """
 
 import hashlib

@@ -13,8 +13,9 @@ import numpy as np
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import Mismatch
 from gpugbm.model import class_labels, forest, scan_tables, shap_paths
+from gpugbm.model.fit_record import FitRecord
 from gpugbm.model.gpu_copies import GpuCopies
-from gpugbm.model.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, Tree, count_codes_below
 from gpugbm.objectives.links import LOGIT, Link
 from gpugbm.objectives.registry import find_objective_type
 from gpugbm_kernels.cpu.scan import ScanForest
@@ -50,6 +51,8 @@ class Model:
         A classifier's labels, in the order of its probabilities.
     best_iteration : int or None
         The last round that predictions use, counted from 0; None without early stopping.
+    record : FitRecord or None
+        Of the last fit that it came from; None if it was stored in format 1.
     gpu_copies : GpuCopies
         The packed forms that have been uploaded.
     """
@@ -64,6 +67,7 @@ class Model:
         classes: Any = None,
         trees: Iterable[Tree] = (),
         best_iteration: int | None = None,
+        record: FitRecord | None = None,
     ) -> None:
         self.schema = schema
         self.objective = objective
@@ -74,6 +78,7 @@ class Model:
         if self.classes is not None:
             self.classes.flags.writeable = False
         self.best_iteration = None if best_iteration is None else int(best_iteration)
+        self.record = record
         self.gpu_copies = GpuCopies()
         self._tree_list = _TreeList(None, tuple(trees))
         self._n_trees = len(self._tree_list.trees)
@@ -166,12 +171,12 @@ class Model:
         self, trees: Iterable[Tree], best_iteration: int | None, schema: Schema | None = None
     ) -> "Model":
         """A model that has these trees in place of its own."""
-        return Model(schema or self.schema, *self._fixed_fields, trees, best_iteration)
+        return Model(schema or self.schema, *self._fixed_fields, trees, best_iteration, self.record)
 
     def with_base_score(self, base_score: Any) -> "Model":
         """A model without trees that starts from these raw scores, however many they are."""
         settings = self.objective, self.objective_setting, self.link
-        return Model(self.schema, *settings, base_score, self.classes)
+        return Model(self.schema, *settings, base_score, self.classes, record=self.record)
 
     def with_more_trees(self, trees: Iterable[Tree], best_iteration: int | None) -> "Model":
         """A model with these trees after its own, made in a time that does not grow with those."""
@@ -182,18 +187,51 @@ class Model:
         model._n_trees += self._n_trees
         return model
 
+    def with_record(self, record: FitRecord | None) -> "Model":
+        model = self.with_more_trees((), self.best_iteration)
+        model.record = record
+        return model
+
+    def first_rounds(self, n_rounds: int) -> "Model":
+        """The model of only these rounds, which predicts with all of them."""
+        model = self.with_trees(self.trees[: n_rounds * self.n_outputs], None)
+        if self.record and n_rounds < self.n_rounds:  # The learning rate is known only at the end.
+            model.record = replace(self.record, last_rate=None)
+        return model
+
+    def with_orders_as_sets(self) -> "Model":
+        """A model that predicts the same, and splits ordered categories as sets too.
+
+        Its categories keep their codes, so they need not be ascending, and it is not to be saved.
+        """
+        orders = self.schema.orders
+
+        def as_sets(tree: Tree) -> Tree:
+            is_ordered = np.isin(tree.feature, list(orders))
+            sets = dict(tree.categories)
+            for node in np.flatnonzero(is_ordered).tolist():
+                n_left = count_codes_below(tree.threshold[node], len(orders[tree.feature[node]]))
+                sets[node] = np.arange(n_left, dtype=np.int32)
+            return replace(tree, threshold=np.where(is_ordered, 0, tree.threshold), categories=sets)
+
+        if not orders:
+            return self
+        schema = replace(self.schema, categories=self.schema.categories | orders, orders={})
+        return self.with_trees(map(as_sets, self.trees), self.best_iteration, schema)
+
     def recoded(self, schema: Schema, n_rounds: int, best_iteration: int | None) -> "Model":
         """The first `n_rounds` under a schema with more categories, predicting as they did before.
 
         A code is a category's position, so the splits' codes move. A new category counted as
-        missing until now, so at each split it goes where missing values go.
+        missing until now, so at each split of a set it goes where missing values go. A threshold
+        cannot do that, so a new ordered category goes the way of the next lower one, if any.
         """
         new_codes = {
             column: np.array([schema.codes[column][value] for value in values], np.int32)
-            for column, values in self.schema.categories.items()
+            for column, values in self.schema.codes.items()
         }
         added = {
-            column: np.setdiff1d(np.arange(len(schema.categories[column]), dtype=np.int32), codes)
+            column: np.setdiff1d(np.arange(len(schema.codes[column]), dtype=np.int32), codes)
             for column, codes in new_codes.items()
         }
 
@@ -202,10 +240,18 @@ class Model:
             known = new_codes[column][tree.categories[node]]
             return np.union1d(known, added[column]) if tree.missing_left[node] else known
 
-        trees = (
-            replace(tree, categories={node: going_left(tree, node) for node in tree.categories})
-            for tree in self.trees[: n_rounds * self.n_outputs]
-        )
+        def recode(tree: Tree) -> Tree:
+            threshold = tree.threshold.copy()
+            for column in self.schema.orders:
+                codes = new_codes[column]
+                for node in np.flatnonzero(tree.feature == column):
+                    # It moves as far as the first category that goes right does.
+                    first_right = count_codes_below(threshold[node], len(codes) - 1)
+                    threshold[node] += codes[first_right] - first_right
+            sets = {node: going_left(tree, node) for node in tree.categories}
+            return replace(tree, threshold=threshold, categories=sets)
+
+        trees = map(recode, self.trees[: n_rounds * self.n_outputs])
         return self.with_trees(trees, best_iteration, schema)
 
     @cached_property
@@ -217,10 +263,8 @@ class Model:
             self.n_outputs,
             len(self.used_trees),
             None if self.classes is None else list(map(class_labels.by_value, self.classes)),
-            [
-                [column, list(map(class_labels.by_value, values))]
-                for column, values in sorted(self.schema.categories.items())
-            ],
+            _by_value(self.schema.categories),
+            *([_by_value(self.schema.orders)] if self.schema.orders else []),
         ]
         digest = hashlib.sha256(json.dumps(header).encode() + _float_bytes(self.base_score))
         for tree in self.trees:
@@ -244,7 +288,15 @@ class Model:
         These pickles only pass between the processes of one build. A stored `Booster` holds the
         versioned document of `model_file` instead.
         """
-        return Model, (self.schema, *self._fixed_fields, self.trees, self.best_iteration)
+        fields = self.schema, *self._fixed_fields, self.trees, self.best_iteration, self.record
+        return Model, fields
+
+
+def _by_value(categories: dict[int, tuple[Any, ...]]) -> list[Any]:
+    return [
+        [column, list(map(class_labels.by_value, values))]
+        for column, values in sorted(categories.items())
+    ]
 
 
 def _float_bytes(values: np.ndarray) -> bytes:

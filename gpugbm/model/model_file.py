@@ -5,26 +5,28 @@ of plain JSON values, which is also what a pickle and a checkpoint hold. `write`
 document in a file, with a checksum.
 
 Kernels do not check their indices, so a malformed tree could crash the process. Every document is
-therefore checked in full as it is read.
+therefore checked in full as it is read. Unknown keys are ignored, so that a later release can add
+what prediction does not need without a new version.
 """
 
 import hashlib
 import json
 import math
-from dataclasses import replace
-from typing import Any
+from copy import deepcopy
+from typing import IO, Any, cast
 
 import numpy as np
 
 from gpugbm import storage
 from gpugbm.checks import require
-from gpugbm.data.schema import Inputs, Schema
-from gpugbm.model import checkpoint_file, class_labels
+from gpugbm.data.schema import Schema
+from gpugbm.model import checkpoint_file, class_labels, column_entries, format_1
+from gpugbm.model.fit_record import FitRecord, first_values
 from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
 from gpugbm.objectives.links import LINKS
 
-FORMAT, VERSION = "gpugbm", 1
+FORMAT, VERSION = "gpugbm", 2
 # The arrays of a `Tree`, with their dtypes.
 _NODE_FIELDS = {
     "feature": np.int32,
@@ -41,18 +43,24 @@ _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}}
 _NOT_IN_JSON = ("inf", "-inf", "nan")
 
 
-def write(model: Model, location: storage.Location) -> None:
+def write(model: Model, target: storage.Location | IO[Any]) -> None:
     document = to_document(model)
-    text = _to_json(document | {"checksum": _checksum(document)})
-    storage.write(*storage.locate(location), text.encode() + b"\n")
+    content = _lay_out(document | {"checksum": _checksum(document)}).encode()
+    if storage.is_open_file(target):
+        storage.write_open_file(target, content)
+    else:
+        storage.write(*storage.locate(cast(storage.Location, target)), content)
 
 
-def read(location: storage.Location) -> Model:
+def read(source: storage.Location | IO[Any]) -> Model:
     """Load a model's file, a checkpoint, or the only checkpoint in a folder."""
-    files, path = storage.locate(location)
-    if files.isdir(path):
-        path = checkpoint_file.only_one_in(files, path)
-    content = storage.read(files, path)
+    if storage.is_open_file(source):
+        path, content = "the open file", storage.read_open_file(source)
+    else:
+        files, path = storage.locate(cast(storage.Location, source))
+        if files.isdir(path):
+            path = checkpoint_file.only_one_in(files, path)
+        content = storage.read(files, path)
     try:
         if checkpoint_file.is_checkpoint(content):
             return from_document(checkpoint_file.unpack(content).get("booster"))
@@ -68,6 +76,21 @@ def read(location: storage.Location) -> Model:
         raise ValueError(f"Cannot load {path}. {error}") from error
 
 
+def _lay_out(document: dict[str, Any]) -> str:
+    """JSON with a line for each key, parameter, column and tree, so that a person can read it."""
+
+    def indented(value: Any) -> str:
+        if isinstance(value, dict) and value:
+            lines = [f"{json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()]
+            return "{\n  " + ",\n  ".join(lines) + "\n }"
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return "[\n  " + ",\n  ".join(map(_to_json, value)) + "\n ]"
+        return json.dumps(value)
+
+    entries = (f" {json.dumps(key)}: {indented(value)}" for key, value in document.items())
+    return "{\n" + ",\n".join(entries) + "\n}\n"
+
+
 def _to_json(document: dict[str, Any], sort_keys: bool = False) -> str:
     return json.dumps(document, separators=(",", ":"), sort_keys=sort_keys)
 
@@ -81,21 +104,30 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def to_document(model: Model) -> dict[str, Any]:
-    inputs = model.schema.inputs
+    record = model.record
     return {
         "format": FORMAT,
         "version": VERSION,
+        "task": record and record.task,
         "objective": model.objective,
         "objective_setting": model.objective_setting,
         "link": model.link.name,
         "base_score": _to_list(model.base_score),
         "best_iteration": model.best_iteration,
         "classes": None if model.classes is None else class_labels.to_document(model.classes),
-        "schema": model.schema.to_document(),
-        # Beside the schema, since release 0.1.0 refuses a schema with a key that it does not know.
-        **({"inputs": inputs.to_document()} if inputs else {}),
+        "params": record and deepcopy(record.params),
+        **column_entries.to_document(model.schema),
+        "progress": record and _progress_to_document(record, model.n_rounds),
         "trees": [_tree_to_document(tree) for tree in model.trees],
     }
+
+
+def _progress_to_document(record: FitRecord, n_rounds: int) -> dict[str, Any]:
+    metrics = {
+        name: {metric: _to_list(np.array(values)) for metric, values in by_metric.items()}
+        for name, by_metric in first_values(record.history, n_rounds).items()
+    }
+    return {"learning_rate": record.last_rate, "data_digest": record.digest, "metrics": metrics}
 
 
 def _tree_to_document(tree: Tree) -> dict[str, Any]:
@@ -118,14 +150,13 @@ def from_document(document: Any) -> Model:
     """Undo `to_document`, or raise ValueError."""
     _check_header(document)
     try:
-        schema = Schema.from_document(document["schema"])
-        if "inputs" in document:
-            schema = replace(schema, inputs=Inputs.from_document(document["inputs"]))
+        if document["version"] == 1:
+            document = format_1.upgrade(document)
         classes, best_iteration = document["classes"], document["best_iteration"]
         require(best_iteration is None or type(best_iteration) is int, "a round is no integer")
         require(document["link"] in list(LINKS), f"the link {document['link']!r} is unknown")
         model = Model(
-            schema=schema,
+            schema=column_entries.from_document(document),
             objective=document["objective"],
             objective_setting=document["objective_setting"],
             link=LINKS[document["link"]],
@@ -133,6 +164,7 @@ def from_document(document: Any) -> Model:
             classes=None if classes is None else class_labels.from_document(classes),
             trees=[_tree_from_document(tree) for tree in document["trees"]],
             best_iteration=best_iteration,
+            record=None if document["params"] is None else _record_from_document(document),
         )
         _check_model(model)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -152,6 +184,19 @@ def _check_header(document: Any) -> None:
             f"The model has format version {version}, and this gpugbm reads up to {VERSION}. "
             "Upgrade gpugbm."
         )
+
+
+def _record_from_document(document: dict[str, Any]) -> FitRecord:
+    task, params, progress = document["task"], document["params"], document["progress"]
+    digest, rate = progress["data_digest"], progress["learning_rate"]
+    require(isinstance(task, str) and isinstance(params, dict), "the parameters are malformed")
+    require(digest is None or isinstance(digest, str), "the data's digest is not text")
+    require(rate is None or (_is_number(rate) and rate > 0), "the learning rate is not positive")
+    history = {
+        name: {metric: _from_list(by_metric, metric, np.float64).tolist() for metric in by_metric}
+        for name, by_metric in progress["metrics"].items()
+    }
+    return FitRecord(task, params, digest, history, rate)
 
 
 def _tree_from_document(document: dict[str, Any]) -> Tree:
@@ -186,6 +231,9 @@ def _check_model(model: Model) -> None:
             len(model.classes) in (model.n_outputs, max(model.n_outputs, 2)),
             "the classes do not match the outputs",
         )
+    for by_metric in model.record.history.values() if model.record else ():
+        lengths = set(map(len, by_metric.values()))
+        require(lengths <= {model.n_rounds}, "a metric lacks a value for each round")
     for index, tree in enumerate(model.trees):
         try:
             _check_tree(tree, model.schema)
@@ -195,15 +243,15 @@ def _check_model(model: Model) -> None:
 
 def _is_setting(setting: Any) -> bool:
     """Whether it is None, a number, a list of numbers, or a dict of numbers and names."""
-
-    def is_number(value: Any) -> bool:
-        return type(value) in _JSON_TYPES["f"] and math.isfinite(value)
-
     if isinstance(setting, dict):
-        return all(isinstance(value, str) or is_number(value) for value in setting.values())
+        return all(isinstance(value, str) or _is_number(value) for value in setting.values())
     if isinstance(setting, list):
-        return all(map(is_number, setting))
-    return setting is None or is_number(setting)
+        return all(map(_is_number, setting))
+    return setting is None or _is_number(setting)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in _JSON_TYPES["f"] and math.isfinite(value)
 
 
 def _check_tree(tree: Tree, schema: Schema) -> None:

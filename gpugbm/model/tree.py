@@ -1,5 +1,6 @@
 """One trained tree."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class Tree:
 
     A number goes left if it is below the threshold, a category if it is listed, and a missing value
     if `missing_left` says so. A split of the missing values from all others has the threshold -inf.
+    An ordered category is a number here: its code.
     """
 
     feature: np.ndarray  # int32; LEAF at a leaf
@@ -34,6 +36,11 @@ class Tree:
     cover: np.ndarray  # float64; the sum of their hessians
     # For each categorical split, the ascending int32 codes that go left.
     categories: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+def count_codes_below(threshold: float, n_codes: int) -> int:
+    """How many of an ordered column's categories a split sends left: 2 if its threshold is 1.5."""
+    return math.ceil(min(max(threshold, 0), n_codes))
 
 
 def thresholds_by_feature(trees: Iterable[Tree]) -> dict[int, set[float]]:

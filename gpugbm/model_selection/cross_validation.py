@@ -16,7 +16,7 @@ from gpugbm.data.partition import Partition
 from gpugbm.estimators import GBM
 from gpugbm.estimators.dataset import find_handle, handle_of, make_dataset
 from gpugbm.estimators.eval_set import check_required_arguments
-from gpugbm.estimators.handle import Handle
+from gpugbm.estimators.handle import Handle, binning_params
 from gpugbm.estimators.prediction import as_probabilities
 from gpugbm.fold_plan import HELD_OUT_NAME, NEVER_HELD_OUT, FoldPlan, fold_name
 from gpugbm.job import Progress, RankSummary, deciding_values
@@ -159,7 +159,7 @@ class CrossValidator:
     ) -> None:
         refuse_other_estimators(estimator)
         self._estimator: GBM = clone_with_callbacks(estimator)
-        self._params = self._estimator._check_params()
+        self._params = self._estimator._check_params_for_folds()
         self._class_weight = self._params.class_weight if weighs_classes else None
         self._data, self._folds = attach_columns(data, folds, groups), folds
         self._given = find_handle(self._data)
@@ -210,7 +210,7 @@ class CrossValidator:
         if self._given:
             return self._given
         params = clone_with_callbacks(estimator)._check_params()
-        binning = digest_of((params.max_bin, params.categorical_features))
+        binning = digest_of(binning_params(params))
         if self._binned is None or self._binned[0] != binning:
             self._own.close()
             self._binned = None

@@ -39,7 +39,7 @@ class BinnedSummary:
 class BinnedShard:
     """It shares no memory with the partitions. All ranks must make theirs together.
 
-    Of `params`, only `max_bin` and `categorical_features` count.
+    Of `params`, only `max_bin`, `categorical_features` and `monotone_constraints` count.
     """
 
     def __init__(
@@ -50,9 +50,7 @@ class BinnedShard:
         collective: Collective,
     ) -> None:
         self.notices: list[Notice] = []  # about the columns; each fit shows them, as on raw data
-        shard, self.targets = read_shard_without_task(
-            partitions, params.categorical_features, collective, self.notices
-        )
+        shard, self.targets = read_shard_without_task(partitions, params, collective, self.notices)
         self.schema, self.info = schema, info = shard.schema, shard.info  # without targets
         uploaded = UploadedTables(shard.tables, info.weight is not None, device)
         cuts = find_cuts(

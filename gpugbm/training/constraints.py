@@ -1,12 +1,13 @@
 """Turns monotone and interaction constraints, as users write them, into arrays for the kernels."""
 
-from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from gpugbm.data.column_keys import as_keys, by_label, find_columns
+from gpugbm.data.column_keys import as_keys, check_iterable, find_columns, read_directions
+from gpugbm.data.error_messages import column_label
 from gpugbm.data.schema import Schema
 from gpugbm.notices import Notice
 from gpugbm.params import Params
@@ -31,29 +32,15 @@ def monotone_directions(
     constraints: Any, schema: Schema, notices: list[Notice] | None = None
 ) -> np.ndarray:
     """int32 [feature]: 1 where predictions may only rise, -1 where only fall, and 0 if free."""
-    parameter, notices = "monotone_constraints", [] if notices is None else notices
-    directions = np.zeros(schema.n_features, np.int32)
-    if constraints is None:
-        return directions
-    constraints = by_label(parameter, constraints, schema, notices)
-    if isinstance(constraints, Mapping):
-        positions = find_columns(parameter, list(constraints), schema, notices)
-    else:
-        constraints = dict(
-            enumerate(_iterable(constraints, f"{parameter} must be a dict or a list"))
-        )
-        positions = list(constraints)
-        if len(positions) != schema.n_features:
+    directions = read_directions(constraints, schema, [] if notices is None else notices)
+    for column in schema.categories:
+        if directions[column]:
             raise ValueError(
-                f"{parameter} lists {len(positions)} directions for {schema.n_features} "
-                "columns. Give one for each, or a dict of column: direction."
+                f"monotone_constraints names the {column_label(schema.names, column)}, whose "
+                "categories have no order. Give it an ordered dtype, such as "
+                "pandas.CategoricalDtype([...], ordered=True) or polars.Enum. A Dataset also needs "
+                "categorical_features='unordered', and a warm start a model that has the order."
             )
-    for position, (column, direction) in zip(positions, constraints.items(), strict=True):
-        if direction not in (-1, 0, 1):
-            raise ValueError(f"{parameter}[{column!r}] is {direction!r}, not -1, 0 or 1.")
-        if direction and position in schema.categories:
-            raise ValueError(f"{parameter} names {column!r}, whose categories have no order.")
-        directions[position] = direction
     return directions
 
 
@@ -73,21 +60,20 @@ def interaction_groups(
     The groups [[0, 1], [1, 2]] give [[0b01], [0b11], [0b10]]. Without groups there are no words,
     which the kernels take as no constraint.
     """
-    parameter, notices = "interaction_constraints", [] if notices is None else notices
-    expected = f"{parameter} must be a list of lists of columns"
-    given = [] if constraints is None else _iterable(constraints, expected)
-    groups = [as_keys(_iterable(group, expected), schema) for group in given]
-    keys = [key for group in groups for key in group]
-    numbers = (number for number, group in enumerate(groups) for _ in group)
+    groups = interaction_columns(constraints, schema, [] if notices is None else notices)
     members = np.zeros((schema.n_features, -(-len(groups) // 64)), np.uint64)
-    for number, position in zip(
-        numbers, find_columns(parameter, keys, schema, notices), strict=True
-    ):
-        members[position, number // 64] |= np.uint64(1 << number % 64)
+    for number, columns in enumerate(groups):
+        members[columns, number // 64] |= np.uint64(1 << number % 64)
     return members.view(np.int64)
 
 
-def _iterable(items: Any, expected: str) -> Iterable[Any]:
-    if isinstance(items, str) or not isinstance(items, Iterable):
-        raise TypeError(f"{expected}, not {items!r}.")
-    return items
+def interaction_columns(constraints: Any, schema: Schema, notices: list[Notice]) -> list[list[int]]:
+    """The positions of each group's columns."""
+    parameter = "interaction_constraints"
+    expected = f"{parameter} must be a list of lists of columns"
+    given = [] if constraints is None else check_iterable(constraints, expected)
+    groups = [as_keys(check_iterable(group, expected), schema) for group in given]
+    # All keys are looked up at once, as together they decide whether integers are labels.
+    keys = [key for group in groups for key in group]
+    positions = iter(find_columns(parameter, keys, schema, notices))
+    return [list(islice(positions, len(group))) for group in groups]

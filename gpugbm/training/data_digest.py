@@ -40,6 +40,8 @@ def digest_data(
     digest.update(layout.edges[places].tobytes())
     classes = None if info.classes is None else info.classes.tolist()
     digest.update(ascii((dataset.schema.to_document(), classes)).encode())
+    if orders := dataset.schema.orders:
+        digest.update(ascii(sorted(orders.items())).encode())
     # A checkpoint's name covers the values of a series, but not the labels that may reorder them.
     if directions := reordered_directions(params.monotone_constraints, dataset.schema):
         digest.update(str(directions).encode())

@@ -40,6 +40,10 @@ def arrow_column(array: Any) -> Column:
     else:
         column = _converted_column(values, fetch)
     column.is_categorical = is_categorical
+    if is_categorical and array.type.ordered:
+        column.read_orders = lambda: [
+            arrow_column(chunk.dictionary).to_list() for chunk in array.chunks
+        ]
     return column
 
 

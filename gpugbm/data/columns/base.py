@@ -80,6 +80,9 @@ class Column(ABC):
     zones: frozenset[bool] = frozenset()
     # Whether its text was made from bytes, UUIDs or intervals, which do not compare equal to it.
     is_stringified = False
+    # If its dtype orders its categories, this lists them from the lowest up, used or not. There is
+    # a list for each of Arrow's chunks, as each has a dictionary of its own.
+    read_orders: Callable[[], list[list[Any]]] | None = None
 
     @abstractmethod
     def numbers(self, rows: slice) -> Array:
@@ -88,6 +91,11 @@ class Column(ABC):
     @abstractmethod
     def factorize(self, rows: slice) -> Factorized:
         """Some rows as codes and levels. Two calls need not give a value the same code."""
+
+    def to_list(self) -> list[Any]:
+        """All values that are not missing, as `factorize` spells them."""
+        codes, levels = self.factorize(slice(None))
+        return levels[to_host(codes[codes != MISSING])].tolist()
 
     def has_value(self, rows: slice) -> np.ndarray:
         """Which of these rows are not missing: bool [row], on the host."""

@@ -96,7 +96,8 @@ def _categorical_column(series: Any) -> Column:
             return categories.take(positions).to_pandas()
 
     first_category = pandas_column(take(np.arange(min(len(categories), 1))))
-    return categorical_column(_fetching(codes, codes.dtype, MISSING), take, first_category)
+    fetch = _fetching(codes, codes.dtype, MISSING)
+    return categorical_column(series.dtype, fetch, take, first_category)
 
 
 def _factorize(series: Any, rows: slice, as_text: bool = False) -> Factorized:

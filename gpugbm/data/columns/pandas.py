@@ -33,7 +33,7 @@ def pandas_column(values: Any) -> Column:
     if isinstance(dtype, pd.CategoricalDtype):
         categories = array.categories
         return categorical_column(
-            array.codes.__getitem__, categories.array.take, pandas_column(categories)
+            dtype, array.codes.__getitem__, categories.array.take, pandas_column(categories)
         )
     if isinstance(dtype, pd.DatetimeTZDtype):
         return ValueColumn(
@@ -104,10 +104,11 @@ def _interval_text(interval: Any) -> str:
 
 
 def categorical_column(
-    codes: Callable[[slice], Array], take: Callable[[np.ndarray], Any], sample: Column
+    dtype: Any, codes: Callable[[slice], Array], take: Callable[[np.ndarray], Any], sample: Column
 ) -> Column:
     """The column of a pandas or cuDF categorical.
 
+    dtype   the library's categorical dtype
     codes   returns the library's codes for a slice of rows, on either device
     take    returns the categories at some positions, in a pandas container
     sample  enough of the categories to show what kind of values they are
@@ -124,4 +125,8 @@ def categorical_column(
 
     column = FactorizedColumn(sample.kind, fetch, is_stringified=sample.is_stringified)
     column.is_categorical, column.zones = True, sample.zones
+    if dtype.ordered:
+        column.read_orders = lambda: [
+            pandas_column(take(np.arange(len(dtype.categories)))).to_list()
+        ]
     return column

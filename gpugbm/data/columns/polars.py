@@ -48,7 +48,10 @@ def polars_column(series: Series) -> Column:
             lambda rows: _factorize(series[rows].cast(nw.String)),
         )
     if family in (nw.String, nw.Categorical, nw.Enum):
-        return FactorizedColumn("text", lambda rows: _factorize(series[rows]))
+        column = FactorizedColumn("text", lambda rows: _factorize(series[rows]))
+        if isinstance(enum := series.dtype, nw.Enum):
+            column.read_orders = lambda: [list(enum.categories)]
+        return column
     if family in (nw.Binary, nw.Time, nw.Object):
         return object_column(np.fromiter(series.to_list(), object, len(series)))
     if series.null_count() == len(series):

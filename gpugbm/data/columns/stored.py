@@ -36,10 +36,11 @@ class StoredColumn:
     mask: ScratchArray | None  # bool [row]: the missing values, if their dtype has no NaN
     codes: ScratchArray | None
     levels: ScratchArray | None  # pickled
+    orders: ScratchArray | None  # pickled
 
     @staticmethod
     def write(column: Column, file: ScratchFile) -> "StoredColumn":
-        values = mask = codes = levels = None
+        values = mask = codes = levels = orders = None
         needs_codes = not isinstance(column, ValueColumn)
         if isinstance(column, ValueColumn):
             fetched = column.fetch(ALL)
@@ -53,8 +54,10 @@ class StoredColumn:
             narrowest = np.min_scalar_type(-1 - len(factorized.levels))
             codes = file.append(to_host(factorized.codes).astype(narrowest))
             levels = file.append(np.frombuffer(pickle.dumps(factorized.levels), np.uint8))
+        if column.read_orders:
+            orders = file.append(np.frombuffer(pickle.dumps(column.read_orders()), np.uint8))
         traits = column.kind, column.is_categorical, column.zones, column.is_stringified
-        return StoredColumn(*traits, values, mask, codes, levels)
+        return StoredColumn(*traits, values, mask, codes, levels, orders)
 
     def open(self) -> Column:
         column: Column
@@ -66,6 +69,8 @@ class StoredColumn:
             column = DecimalColumn(self._fetch, self._factorize)
         column.is_categorical, column.zones = self.is_categorical, self.zones
         column.is_stringified = self.is_stringified
+        if (orders := self.orders) is not None:
+            column.read_orders = lambda: pickle.loads(orders[ALL].data)
         return column
 
     def _fetch(self, rows: slice) -> np.ndarray:

@@ -37,7 +37,7 @@ class EncodedTable(Table):
         self._with_look_alikes: set[int] = set()
         sizes = adapter.float_sizes[self._positions]
         self._in_bulk = sizes > 0
-        self._in_bulk[list(schema.categories)] = False
+        self._in_bulk[list(self._codes)] = False
         self._in_bulk[[column for column, kind in schema.kinds.items() if kind != "empty"]] = False
         self._columns = {
             column: self._open(column, schema) for column in np.flatnonzero(~self._in_bulk).tolist()
