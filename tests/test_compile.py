@@ -107,6 +107,7 @@ def example_arguments():
         "refit._write_residuals": (*grown, i4, lines, lines, i4, i8, i4),
         "selection._choose_digits": (table, 0, 0, table),
         "selection._sum_by_digit": (i8, i4, i8, table, 0, table),
+        "survival._write_terms": (0, 0.0, lines, f8, lines),
         "sums._find_largest": (lines, i8),
         "sums._sum_in_units": (lines, i8, 0, table),
         "shap._explain": (nodes, paths, block, stack, array("f8", 3)),

@@ -7,6 +7,7 @@ and hold what only one kind of hardware needs. Both devices give the same result
 Start with `device.py`, which lists what a device can do, and `layout.py`, which defines the arrays
 that a tree is grown in and the words for them. A tree then passes through:
 
+    gradients.py, survival.py          each row's gradient and hessian are computed
     fixed_point.py                     gradients and hessians become integers
     growth.py                          which nodes are split next, and which histograms they need
     best_first.py                      the order of the splits, if the best leaf is to come first

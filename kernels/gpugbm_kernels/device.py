@@ -224,6 +224,14 @@ class Device(Protocol):
     ) -> None:
         """As `compute_gradients`, from unweighted float64 arrays of [output, row]."""
 
+    def compute_aft_terms(
+        self, distribution: int, scale: float, bounds: Array, scores: Array
+    ) -> Array:
+        """Return each row's `survival.aft_terms`, as a new float64 array [3, row].
+
+        `bounds` is float64 [2, row], and `scores` is float64 [row].
+        """
+
     def sample_rows(self, gradients: Array, row_numbers: Array, seed: int, share: float) -> None:
         """Zero `layout.RowBuffers.gradients` for the rows that `subsample` leaves out.
 
@@ -262,7 +270,7 @@ class Device(Protocol):
     ) -> None:
         """Write the sort key of some rows' residuals, and `refit.group_of` their leaves.
 
-        target, scores  float64 [output, row], of the tree's fold
+        target, scores  float64 [output, row], of the tree's fold; or one target for all outputs
         rows            int32 [key], or empty for the first `len(keys)` rows
         keys, groups    int64 and int32 [key]
         """

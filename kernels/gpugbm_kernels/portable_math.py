@@ -46,6 +46,17 @@ def exp(x: float) -> float:
 
 
 @inlined
+def expm1(x: float) -> float:
+    """e ** x - 1, which keeps its precision near zero: there, it is the series without its 1."""
+    if abs(x) > _LN2_HIGH / 2:
+        return exp(x) - 1.0
+    series = 0.0
+    for index in range(len(_EXP_SERIES) - 2):
+        series = fma(series, x, _EXP_SERIES[index])
+    return fma(series * x, x, x)
+
+
+@inlined
 def log(x: float) -> float:
     """ln x within 3 ulp, for finite x of at least 2 ** -1022.
 

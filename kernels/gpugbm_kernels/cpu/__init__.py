@@ -25,6 +25,7 @@ from gpugbm_kernels.cpu import (
     selection,
     shap,
     sums,
+    survival,
 )
 from gpugbm_kernels.cpu.host_memory import cap_threads, free_memory
 from gpugbm_kernels.cpu.threads import Threads
@@ -89,6 +90,7 @@ class CpuDevice(Threads):
     compute_gradients = gradients.compute_gradients
     compute_softmax_gradients = gradients.compute_softmax_gradients
     store_gradients = gradients.store_gradients
+    compute_aft_terms = survival.compute_aft_terms
     sample_rows = gradients.sample_rows
     pack_bins = staticmethod(packing.pack_bins)
     unpack_bins = staticmethod(packing.unpack_bins)

@@ -26,7 +26,8 @@ def _write_residuals(
 ) -> None:
     for node_id in range(states[0].n_nodes):
         group_of_node[node_id] = refit.group_of(nodes, node_id)
-    target, scores = targets[states[0].output], all_scores[states[0].output]
+    output = states[0].output
+    target, scores = targets[min(output, len(targets) - 1)], all_scores[output]
     for i in range(np.uint32(start), np.uint32(stop)):
         row = np.uint32(rows[i] if len(rows) else i)
         keys[i] = sort_key(target[row] - scores[row], 8)

@@ -27,6 +27,7 @@ from gpugbm_kernels.cuda import (
     shap,
     stages,
     sums,
+    survival,
     transfers,
 )
 from gpugbm_kernels.cuda.streams import stream_of_thread
@@ -117,6 +118,7 @@ class CudaDevice:
     compute_gradients = staticmethod(gradients.compute_gradients)
     compute_softmax_gradients = staticmethod(gradients.compute_softmax_gradients)
     store_gradients = staticmethod(gradients.store_gradients)
+    compute_aft_terms = staticmethod(survival.compute_aft_terms)
     sample_rows = staticmethod(gradients.sample_rows)
     pack_bins = staticmethod(packing.pack_bins)
     unpack_bins = staticmethod(packing.unpack_bins)

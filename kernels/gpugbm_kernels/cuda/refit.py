@@ -23,7 +23,7 @@ def _write_residuals(
     i, output = cuda.grid(1), states[0].output
     if i < len(keys):
         row = rows[i] if len(rows) else i
-        keys[i] = sort_key(target[output, row] - scores[output, row], 8)
+        keys[i] = sort_key(target[min(output, len(target) - 1), row] - scores[output, row], 8)
         groups[i] = refit.group_of(nodes, leaves[row])
 
 
