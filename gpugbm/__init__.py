@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gpugbm.metrics import Metric as Metric
     from gpugbm.model_selection.cross_validation import cv as cv
     from gpugbm.model_selection.search import GBMSearchCV as GBMSearchCV
+    from gpugbm.objectives import AFT as AFT
     from gpugbm.objectives import Huber as Huber
     from gpugbm.objectives import Quantile as Quantile
     from gpugbm.objectives import Tweedie as Tweedie
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 
 # Each public name -> the module that it is loaded from. The imports above are for type checkers.
 _MODULE_OF = {
+    "AFT": "objectives",
     "Booster": "booster",
     "DaskGBMClassifier": "dask.estimators",
     "DaskGBMRanker": "dask.estimators",

@@ -53,5 +53,6 @@ def _fit_and_predict(options: dict[str, Any]) -> Iterator[str]:
     yield "counts as weights"
     for objective in (*_LOSSES, lambda y, raw: (raw - y, np.ones_like(y))):
         GBMRegressor(objective=objective, **options).fit(X, y).predict(X)
+    GBMRegressor(objective="aft", **options).fit(X, np.column_stack([y, y]))
     GBMRanker(**options).fit(X, labels, qid=np.arange(_N_ROWS) // 10)
     yield "the other objectives"

@@ -4,21 +4,31 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpugbm import Huber, Metric, Quantile, Tweedie
+from gpugbm import AFT, Huber, Metric, Quantile, Tweedie
 from tests.training import awkward_columns, few_valued_columns, signal_of
 
 N_ROWS = 2400
+
+
+def censored(time):
+    """In turn: exact, censored on the right, censored on the left, and within an interval."""
+    factors = np.resize([[1, 1], [0.7, np.inf], [0, 1.5], [0.5, 2]], (len(time), 2))
+    return time[:, None] * factors
+
 
 TARGETS = {
     "number": lambda signal: signal,
     "two numbers": lambda signal: np.column_stack([signal, np.abs(signal)]),
     "amount": lambda signal: np.rint(np.exp(signal / 4)),
     "positive": lambda signal: np.exp(signal / 4),
+    "share": lambda signal: np.clip(signal / 8 + 0.3, 0, 1),
+    "bounds": lambda signal: censored(0.1 + np.square(signal.clip(-4) + 4)),
+    "labels": lambda signal: np.column_stack([signal > 1, signal > 3, abs(signal) < 1]),
     "binary": lambda signal: signal > 1,
     "classes": lambda signal: np.digitize(signal, [0, 3]),
     "relevance": lambda signal: np.digitize(signal, [0, 2, 4]),
 }
-TASKS = {"binary": "classification", "classes": "classification", "relevance": "ranking"}
+TASKS = dict.fromkeys(["binary", "classes", "labels"], "classification") | {"relevance": "ranking"}
 OBJECTIVES = {"regression": "squared_error", "classification": "log_loss", "ranking": "ndcg"}
 
 
@@ -135,6 +145,10 @@ FEATURES = {
     "two targets": Feature("two numbers"),
     "absolute error": Feature(params={"objective": "absolute_error"}, weights=False),
     "quantile": Feature(params={"objective": Quantile(0.9), "monotone_constraints": {1: 1}}),
+    "several quantiles": Feature(params={"objective": Quantile([0.3, 0.4, 0.9])}),
+    "cross entropy": Feature("share", {"objective": "cross_entropy"}, margin=True),
+    "censored times": Feature("bounds", {"objective": AFT(scale=0.8)}, margin=True),
+    "multilabel": Feature("labels"),
     "huber": Feature(params={"objective": Huber(0.7)}),
     "poisson with exposure": Feature("amount", {"objective": "poisson"}, margin=True),
     "gamma": Feature("positive", {"objective": "gamma"}),

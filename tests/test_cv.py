@@ -104,7 +104,8 @@ def test_a_fold_is_a_fit_on_its_training_rows(name):
 def test_held_out_labels_change_nothing_in_their_fold(name):
     data, numbers = FEATURES[name].data(), np.random.default_rng(1).integers(0, 3, N_ROWS)
     changed, is_held_out = data["y"].copy(), numbers == 1
-    changed[is_held_out] = changed.max() if FEATURES[name].task != "regression" else 1e4
+    is_unbounded = FEATURES[name].task == "regression" and FEATURES[name].target != "share"
+    changed[is_held_out] = 1e4 if is_unbounded else changed.max()
     before, after = (
         grow_folds(name, [[Partition(**data | {"y": labels})]], NumberedFolds(numbers))[0]
         for labels in (data["y"], changed)

@@ -10,10 +10,11 @@ from gpugbm import Huber, Quantile, Tweedie
 from gpugbm.collective import SingleRank
 from gpugbm.data.exact_sums import QueuedSums, exact_sum
 from gpugbm.data.meta_info import MetaInfo
+from gpugbm.objectives.aft import AFTLoss
 from gpugbm.objectives.huber import HuberLoss
 from gpugbm.objectives.lambdamart import LambdaMartLoss
-from gpugbm.objectives.log_loss import BinaryLogLoss, MulticlassLogLoss
-from gpugbm.objectives.quantile import AbsoluteErrorLoss, QuantileLoss
+from gpugbm.objectives.log_loss import BinaryLogLoss, CrossEntropyLoss, MulticlassLogLoss
+from gpugbm.objectives.quantile import AbsoluteErrorLoss, MultiQuantileLoss, QuantileLoss
 from gpugbm.objectives.registry import OBJECTIVES
 from gpugbm.objectives.squared_error import SquaredErrorLoss
 from gpugbm.objectives.tweedie import GammaLoss, PoissonLoss, TweedieLoss
@@ -49,6 +50,7 @@ def huber(error):
 LOSSES = [
     (SquaredErrorLoss(), lambda y, f: (y - f) ** 2 / 2, 1),
     (BinaryLogLoss(), lambda y, f: np.logaddexp(0, f) - y * f, 1),
+    (CrossEntropyLoss(), lambda y, f: y * np.logaddexp(0, -f) + (1 - y) * np.logaddexp(0, f), 1),
     (QuantileLoss(Quantile(0.9)), lambda y, f: np.maximum(0.9 * (y - f), -0.1 * (y - f)), None),
     (AbsoluteErrorLoss(), lambda y, f: abs(y - f) / 2, None),
     (HuberLoss(Huber(0.7)), lambda y, f: huber(y - f), None),
@@ -59,7 +61,8 @@ LOSSES = [
 
 
 def test_every_objective_has_its_derivatives_checked():
-    elsewhere = {MulticlassLogLoss, LambdaMartLoss}  # below, and in test_ranking.py
+    # Below, and in test_ranking.py, test_quantiles.py and test_survival.py.
+    elsewhere = {MulticlassLogLoss, LambdaMartLoss, MultiQuantileLoss, AFTLoss}
     assert {type(objective) for objective, *_ in LOSSES} == set(OBJECTIVES) - elsewhere
 
 

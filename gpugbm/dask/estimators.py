@@ -31,7 +31,7 @@ from gpugbm.data.tables.read import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
 from gpugbm.estimators.handle import Execution
 from gpugbm.estimators.prediction import Predict, RowResult, find_leaves
-from gpugbm.estimators.scoring import score_inputs
+from gpugbm.estimators.scoring import choose_score, score_inputs
 from gpugbm.job import Job
 from gpugbm.model.prediction import margin_warning
 from gpugbm.notices import warn
@@ -128,9 +128,9 @@ class DaskGBM(GBM):
         warned = self._check_call(data, takes_margin=True)
         options: dict[str, Any] = {"device": self.device, "n_jobs": self._n_jobs_per_partition}
         read = partial(score_inputs, self._task, self._model, **options)
-        runner = self._runner
+        function, runner = choose_score(self._task, self._model), self._runner
         with runner.building_graphs():
-            return scoring.score(self._task, ForwardingWarnings(read, warned), data, runner)
+            return scoring.score(function, ForwardingWarnings(read, warned), data, runner)
 
     @property
     def _runner(self) -> GraphRunner:

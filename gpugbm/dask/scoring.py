@@ -1,7 +1,8 @@
 """The estimators' `score` method for Dask collections.
 
 A task reduces each partition to a few sums, and one more task combines them. The client gets only
-the result, never rows.
+the result, never rows. For a score that depends on the order of all rows, as NDCG does, that last
+task gathers their targets and predictions instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,8 +16,7 @@ from gpugbm.cluster.gpus import rmm_allocator
 from gpugbm.dask.graph_runner import GraphRunner
 from gpugbm.dask.prediction import add_layer, map_partitions_with_model, model_task, task_refs
 from gpugbm.data.partition import Partition
-from gpugbm.estimators.scoring import NO_ROWS, SCORE_FUNCTIONS
-from gpugbm.params import Task
+from gpugbm.estimators.scoring import NO_ROWS, Score, accuracy, r2
 
 Read = Callable[[Partition], list[np.ndarray]]  # `score_inputs`, for one model
 # Takes a partition's y, predictions, weights and any queries, and sums them up in a tuple.
@@ -25,9 +25,9 @@ Summarise = Callable[..., tuple[Any, ...]]
 Combine = Callable[..., float]
 
 
-def score(task: Task, read: Read, data: Partition, runner: GraphRunner) -> float:
+def score(function: Score, read: Read, data: Partition, runner: GraphRunner) -> float:
     """The score that a local estimator would give for the gathered rows."""
-    summarise, combine = _STEPS[task]
+    summarise, combine = _STEPS.get(function, (_keep_rows, partial(_score_all_rows, function)))
     summaries, _ = map_partitions_with_model(
         partial(_summarise_partition, summarise), model_task(read), data, runner
     )
@@ -78,16 +78,14 @@ def _r2(*moments: Sequence[Any]) -> float:
 
 
 def _keep_rows(*columns: np.ndarray) -> tuple[Any, ...]:
-    """A query may straddle partitions, so one worker gathers the rows, without their features."""
     return columns
 
 
-def _ndcg_of_rows(*columns: Sequence[np.ndarray]) -> float:
-    return SCORE_FUNCTIONS["ranking"](*map(np.concatenate, columns))
+def _score_all_rows(function: Score, *columns: Sequence[np.ndarray]) -> float:
+    return function(*map(np.concatenate, columns))
 
 
-_STEPS: dict[Task, tuple[Summarise, Combine]] = {
-    "regression": (_sum_squares, _r2),
-    "classification": (_count_correct, _accuracy),
-    "ranking": (_keep_rows, _ndcg_of_rows),
+_STEPS: dict[Score, tuple[Summarise, Combine]] = {
+    r2: (_sum_squares, _r2),
+    accuracy: (_count_correct, _accuracy),
 }

@@ -1,7 +1,8 @@
 """A classifier's classes, which all ranks agree on, and their codes and weights.
 
 A label is a value of y. The classes are the distinct labels in ascending order, and a class's code
-is its position among them.
+is its position among them. A multilabel y has a column for each label instead, and every column has
+the two classes 0 and 1.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,6 +89,25 @@ def check_class_weight(class_weight: Mapping[Any, float], classes: np.ndarray) -
         raise ValueError(
             f"class_weight names {listed(spare)}, but the classes are "
             f"{listed(as_scalars(classes))}."
+        )
+
+
+def refuse_multilabel_class_weight(class_weight: Any, n_columns: int) -> None:
+    if class_weight is not None and n_columns > 1:
+        raise ValueError(
+            f"class_weight cannot be used with {n_columns} labels for each row, as a row has one "
+            "weight for all of them. Pass sample_weight, or weight each label in a model of its "
+            "own: sklearn.multioutput.MultiOutputClassifier(GBMClassifier(class_weight=...))."
+        )
+
+
+def check_labels(info: MetaInfo, collective: Collective) -> Iterator[Notice]:
+    """Warn of labels that are probably one-hot classes. All ranks must exhaust this together."""
+    if info.is_multilabel and all(collective.allgather(bool((info.target.sum(axis=0) == 1).all()))):
+        yield Notice(
+            f"y's {len(info.target)} columns are fitted as independent labels, so a prediction may "
+            "have none of them, or several. But each row has exactly one. If they are classes, "
+            "pass one column, such as y.argmax(axis=1)."
         )
 
 

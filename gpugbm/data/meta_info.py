@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,11 @@ from gpugbm.data.arrays import apply_mask, concatenate_rows, count_codes
 from gpugbm.data.exact_sums import exact_sum, integer_weights
 from gpugbm.data.quantiles import from_keys, to_keys
 from gpugbm.data.selection import select_quantiles
+from gpugbm.params import Task
 from gpugbm_kernels.device import Array, Device, to_host
+
+# How y is read: as its task usually has it, or as a lower and an upper bound on a time.
+TargetKind = Task | Literal["bounds"]
 
 
 class GivenRows(NamedTuple):
@@ -34,7 +38,7 @@ class MetaInfo:
     weight: Array | None  # float64 [row]; includes class weights, except in an eval set
     base_margin: Array | None  # float64 [output, row]
     qid: Array | None  # int64 [row]; a query has the same number on all ranks
-    classes: np.ndarray | None
+    classes: np.ndarray | None  # With several labels, these are the two values of each: 0 and 1.
     # Where each of this rank's partitions lies among the rows of all ranks, in the user's order.
     row_ranges: tuple[range, ...]
     n_global_rows: int
@@ -50,6 +54,10 @@ class MetaInfo:
     @property
     def n_classes(self) -> int | None:
         return None if self.classes is None else len(self.classes)
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.classes is not None and len(self.target) > 1
 
     def with_outputs(self, n_outputs: int) -> "MetaInfo":
         """For a model with so many raw scores per row. Raises unless any margin has as many."""
@@ -105,7 +113,7 @@ class MetaInfo:
 
     def class_totals(self, device: Device, collective: Collective) -> np.ndarray:
         """Each class's total weight, as int64 in an arbitrary unit, so only ratios have meaning."""
-        assert self.classes is not None
+        assert self.classes is not None and not self.is_multilabel
         xp, weights = device.xp, integer_weights(self.weight, collective)
         codes = self.target[0].astype(np.intp)
         if weights is None:

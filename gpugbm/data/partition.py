@@ -7,9 +7,9 @@ import numpy as np
 
 from gpugbm.data.adapters import open_adapter
 from gpugbm.data.error_messages import describe_location, error_context
+from gpugbm.data.meta_info import TargetKind
 from gpugbm.data.per_row import read_row_values
 from gpugbm.limits import check_rows_on_worker
-from gpugbm.params import Task
 
 # The arguments that go with X's rows.
 PER_ROW = ("y", "sample_weight", "base_margin", "qid", "groups", "folds")
@@ -54,13 +54,13 @@ class PartitionSummary(NamedTuple):
 class CheckedPartition:
     """A partition whose X is opened, though not yet read, and whose other arguments are read.
 
-    Without a task, y is only copied; see `RowValues.copies`.
+    Without a `kind`, y is only copied; see `RowValues.copies`.
     """
 
     def __init__(
         self,
         partition: Partition,
-        task: Task | None,
+        kind: TargetKind | None,
         eval_name: str | None = None,
         class_weight: Any = None,
     ) -> None:
@@ -69,7 +69,7 @@ class CheckedPartition:
             self.adapter = adapter = open_adapter(partition.X)
             _check_size(adapter.n_rows, adapter.n_columns)
             self.values = read_row_values(
-                partition.X, adapter.n_rows, partition.arguments, task, class_weight
+                partition.X, adapter.n_rows, partition.arguments, kind, class_weight
             )
         self.summary = PartitionSummary(
             partition.index or 0,

@@ -5,7 +5,7 @@ All of this concerns one partition, and needs no other rank. Unlike X, these val
 
 import hashlib
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -19,10 +19,16 @@ from gpugbm.data.categories import canonical
 from gpugbm.data.columns.base import KIND_WORDS, MISSING, Factorized
 from gpugbm.data.cudf_interop import is_cudf, on_default_stream, to_pandas, unwrap
 from gpugbm.data.error_messages import error_context
+from gpugbm.data.meta_info import TargetKind
 from gpugbm.data.schema import Category
 from gpugbm.limits import MAX_CLASSES, check_limit
-from gpugbm.params import Task
 from gpugbm_kernels.device import Array, to_host
+
+_HOW_TO_BOUND = (
+    "AFT needs two columns that bound each row's time: (t, t) for an event at t > 0, (t, inf) for "
+    "none until t, and (0, t) for one before t. From times and event flags, that is "
+    "np.column_stack([time, np.where(event, time, np.inf)])."
+)
 
 
 @dataclass
@@ -41,7 +47,8 @@ class RowValues:
     qid: Array = None
     groups: np.ndarray | None = None
     folds: np.ndarray | None = None
-    # A classifier has these in place of `target`, as the codes depend on all partitions' labels.
+    # A classifier's y of one column has these in place of `target`, as the codes depend on all
+    # partitions' labels.
     labels: Factorized | None = None
     labels_in_use: np.ndarray = field(default_factory=lambda: np.empty(0))  # the levels that occur
     are_labels_stringified: bool = False  # see `Column.is_stringified`
@@ -51,7 +58,7 @@ class RowValues:
 
 
 def read_row_values(
-    X: Any, n_rows: int, given: Mapping[str, Any], task: Task | None, class_weight: Any
+    X: Any, n_rows: int, given: Mapping[str, Any], kind: TargetKind | None, class_weight: Any
 ) -> RowValues:
     """Read `fit`'s per-row arguments, which `given` holds by name, for an X of `n_rows`."""
     arguments = {}
@@ -67,7 +74,7 @@ def read_row_values(
     # The weights come first, since a row of weight zero may hold anything in the other arguments.
     y = arguments["y"]
     weight = _read_weight(arguments["sample_weight"]) if "sample_weight" in arguments else None
-    labels = _read_labels(y) if task == "classification" else None
+    labels = _read_labels(y, kind)
     if labels is not None and isinstance(class_weight, Mapping):
         # A missing label gets the weight one, so that its row stays and is refused below.
         by_class = labels.look_up(class_weight, 1.0)
@@ -78,14 +85,14 @@ def read_row_values(
         read.weight = apply_mask(weight, read.row_mask)
         read.n_rows = len(read.weight)
 
-    if task is None:
+    if kind is None:
         if not y.columns:
             raise ValueError("y has no columns.")
         read.has_text = y.columns[0].kind == "text"
         copied = arguments.keys() & {"y", "groups"}
         read.copies = {name: copy_columns(arguments[name].given) for name in copied}
     else:
-        _add_target(read, y, task, labels)
+        _add_target(read, y, kind, labels)
     if "base_margin" in arguments:
         read.base_margin = arguments["base_margin"].finite_numbers(read.row_mask)
     if "qid" in arguments:
@@ -97,12 +104,12 @@ def read_row_values(
     return read
 
 
-def read_target(y: Any, row_mask: np.ndarray | None, task: Task) -> RowValues:
+def read_target(y: Any, row_mask: np.ndarray | None, kind: TargetKind) -> RowValues:
     """Read the y that `read_row_values` has only copied, now that the task is known."""
     argument = _Argument("y", y, None)
     n_rows = argument.n_rows if row_mask is None else int(row_mask.sum())
     read = RowValues(n_rows, row_mask=row_mask)
-    _add_target(read, argument, task, _read_labels(argument) if task == "classification" else None)
+    _add_target(read, argument, kind, _read_labels(argument, kind))
     if read.labels is not None:  # A Dataset keeps the codes, so they get the narrowest dtype.
         codes, levels = read.labels
         read.labels = Factorized(codes.astype(np.min_scalar_type(len(levels))), levels)
@@ -165,15 +172,19 @@ class _Argument:
             warnings.warn(message, DataConversionWarning, stacklevel=2)
         return self
 
-    def finite_numbers(self, row_mask: np.ndarray | None) -> Array:
-        """A new float64 array [column, row]. Raises if a value is missing or infinite."""
+    def numbers(self) -> Iterator[Array]:
+        """Each column's values in all rows, as float64 that may share memory with the user's."""
         if not self.columns:
             raise ValueError(f"{self.name} has no columns.")
-        by_column = []
         for column in self.columns:
             if column.kind not in ("number", "empty"):
                 raise TypeError(f"{self.name} must hold numbers, not {KIND_WORDS[column.kind]}.")
-            numbers = as_floats(column.numbers(ALL))
+            yield as_floats(column.numbers(ALL))
+
+    def finite_numbers(self, row_mask: np.ndarray | None) -> Array:
+        """A new float64 array [column, row]. Raises if a value is missing or infinite."""
+        by_column = []
+        for numbers in self.numbers():
             bad = ~module_of(numbers).isfinite(numbers)
             self.refuse_rows(bad, row_mask, "is missing, NaN or infinite")
             by_column.append(apply_mask(numbers, row_mask))
@@ -195,19 +206,61 @@ class _Argument:
             raise ValueError(f"{self.name} {complaint} at row {rows[0]:,}{others}.")
 
 
-def _add_target(read: RowValues, y: _Argument, task: Task, labels: Factorized | None) -> None:
+def _add_target(read: RowValues, y: _Argument, kind: TargetKind, labels: Factorized | None) -> None:
     """Fill in the kept rows' targets or, for a classifier, their share of `labels`."""
     if labels is not None:
         read.labels = y.refuse_missing(labels, read.row_mask)
         read.labels_in_use = _labels_in_use(read.labels)
         read.are_labels_stringified = y.columns[0].is_stringified
+    elif kind == "classification":
+        read.target = _read_indicators(y, read.row_mask)
+    elif kind == "bounds":
+        read.target = _read_bounds(y, read.row_mask)
     else:
-        y = y.require_one_column() if task == "ranking" else y
+        y = y.require_one_column() if kind == "ranking" else y
         read.target = y.finite_numbers(read.row_mask)
 
 
-def _read_labels(y: _Argument) -> Factorized:
-    """A classifier's y. Times keep their own type, as predictions must compare equal to them."""
+def _read_bounds(y: _Argument, row_mask: np.ndarray | None) -> Array:
+    """A lower and an upper bound on each row's time. Only the upper one may be infinite."""
+    try:
+        if len(y.columns) != 2:
+            raise ValueError(f"y has {len(y.columns)} column(s).")
+        lower, upper = on_one_device(list(y.numbers()))
+        for bad, complaint in (
+            ((lower != lower) | (upper != upper), "is missing or NaN"),
+            ((lower < 0) | (lower == np.inf), "has a negative or infinite lower bound"),
+            (upper < lower, "has an upper bound below its lower bound"),
+            (upper == 0, "has an event at time zero"),
+        ):
+            y.refuse_rows(bad, row_mask, complaint)
+    except ValueError as error:
+        raise ValueError(f"{error} {_HOW_TO_BOUND}") from None
+    return module_of(lower).stack([apply_mask(bound, row_mask) for bound in (lower, upper)])
+
+
+def _read_indicators(y: _Argument, row_mask: np.ndarray | None) -> Array:
+    """A classifier's y that has a column for each label."""
+    check_class_count(len(y.columns))
+    expected = "With several columns, a classifier's y says by 0 and 1 which labels each row has"
+    if kinds := {column.kind for column in y.columns} - {"number", "empty"}:
+        raise TypeError(f"{expected}, but it holds {KIND_WORDS[min(kinds)]}.")
+    target = y.finite_numbers(row_mask)
+    if len(others := target[(target != 0) & (target != 1)]):
+        raise ValueError(
+            f"{expected}, but it holds {float(others[0]):g}. For shares, use a regressor with "
+            "objective='cross_entropy'; for other classes, fit a classifier to each column."
+        )
+    return target
+
+
+def _read_labels(y: _Argument, kind: TargetKind | None) -> Factorized | None:
+    """A classifier's y, unless it has several columns.
+
+    Times keep their own type, as predictions must compare equal to them.
+    """
+    if kind != "classification" or len(y.columns) > 1:
+        return None
     codes, levels = y.require_one_column().factorize()
     if y.columns[0].kind in ("datetime", "timedelta"):
         # The levels are seconds by now, so each is replaced with the value of a row that has it.

@@ -15,12 +15,13 @@ from gpugbm.data.classes import (
     check_class_weight,
     check_classes,
     class_codes,
+    refuse_multilabel_class_weight,
     with_class_weight,
 )
 from gpugbm.data.cudf_interop import to_pandas
 from gpugbm.data.error_messages import describe_location, error_context
 from gpugbm.data.infer_schema import extend_schema, infer_schema
-from gpugbm.data.meta_info import GivenRows, MetaInfo
+from gpugbm.data.meta_info import GivenRows, MetaInfo, TargetKind
 from gpugbm.data.partition import PER_ROW, CheckedPartition, Partition, PartitionSummary
 from gpugbm.data.per_row import RowValues, identify_values, read_target
 from gpugbm.data.schema import Schema
@@ -29,7 +30,7 @@ from gpugbm.data.tables.read import read_adapter
 from gpugbm.data.tables.subset import select_rows
 from gpugbm.limits import check_rows_on_worker
 from gpugbm.notices import Notice
-from gpugbm.params import Params, Task
+from gpugbm.params import Params
 from gpugbm_kernels.device import Array, to_host
 
 
@@ -49,16 +50,20 @@ def read_training_shard(
     notices: list[Notice],
     schema: Schema | None = None,
     classes: Sequence[object] | None = None,
+    kind: TargetKind | None = None,
 ) -> Shard:
     """Check this rank's partitions, and agree with the other ranks on what their values mean.
 
     `schema` and `classes` are those of a model that is being continued, and are otherwise inferred.
+    `kind` is needed only if y is not to be read as the task usually has it.
     Whatever the user should know about their data is added to `notices`, alike on every rank.
     """
-    class_weight = params.class_weight if params.task == "classification" else None
-    builder = _ShardBuilder(partitions, params.task, None, class_weight, collective)
+    kind = kind or params.task
+    class_weight = params.class_weight if kind == "classification" else None
+    builder = _ShardBuilder(partitions, kind, None, class_weight, collective)
     summaries = builder.summaries
-    agreed = _find_classes(summaries, params.task, classes, notices)
+    refuse_multilabel_class_weight(class_weight, builder.widths["y"])
+    agreed = _find_classes(summaries, kind, classes, notices)
     if agreed is not None and isinstance(class_weight, Mapping):
         check_class_weight(class_weight, agreed)
 
@@ -101,7 +106,7 @@ class GivenTargets:
         self._width = width
         # Only work that needs no other rank is cached. A fit that fails may leave the ranks with
         # different caches, and they must still make the same collective calls in the next.
-        self._read: dict[Task, list[RowValues]] = {}
+        self._read: dict[TargetKind, list[RowValues]] = {}
         if any(one.values.has_text for one in partitions if one.summary.n_rows):
             # Text can only be labels, and is slow to read, so the first fit need not wait for that.
             self._read["classification"] = list(self._read_for("classification"))
@@ -109,22 +114,22 @@ class GivenTargets:
     def add_to(
         self,
         info: MetaInfo,
-        task: Task,
+        kind: TargetKind,
         classes: Sequence[object] | None,
         collective: Collective,
         notices: list[Notice],
     ) -> MetaInfo:
         """The rows' info as `read_training_shard` would give it, apart from class weights."""
-        if task not in self._read:
-            self._read[task] = list(self._read_for(task))
-        read = self._read[task]
+        if kind not in self._read:
+            self._read[kind] = list(self._read_for(kind))
+        read = self._read[kind]
         mine = [
             summary._replace(
                 labels=values.labels_in_use, are_labels_stringified=values.are_labels_stringified
             )
             for (summary, _, _), values in zip(self._partitions, read, strict=True)
         ]
-        agreed = _find_classes(_with_rows(collective.allgather(mine)), task, classes, notices)
+        agreed = _find_classes(_with_rows(collective.allgather(mine)), kind, classes, notices)
         target = _join_targets(mine, read, agreed, self._width)
         return replace(info, target=target, classes=agreed)
 
@@ -137,22 +142,22 @@ class GivenTargets:
         found = [identify_values(y, row_mask) for _, y, row_mask in self._partitions]
         return concatenate_rows(found, np.empty((self._width, 0), np.int64))
 
-    def _read_for(self, task: Task) -> Iterator[RowValues]:
+    def _read_for(self, kind: TargetKind) -> Iterator[RowValues]:
         for summary, y, row_mask in self._partitions:
             with error_context(summary.location):
-                yield read_target(y, row_mask, task)
+                yield read_target(y, row_mask, kind)
 
 
 def read_eval_shard(
     name: str,
     partitions: Sequence[Partition],
-    task: Task,
+    kind: TargetKind,
     schema: Schema,
     training: MetaInfo,
     collective: Collective,
 ) -> Shard:
     """Check this rank's partitions of an eval set against the training data's schema and info."""
-    builder = _ShardBuilder(partitions, task, name, None, collective)
+    builder = _ShardBuilder(partitions, kind, name, None, collective)
     if (width := builder.widths["y"]) != (n_targets := len(training.target)):
         with error_context(builder.location):
             raise ValueError(f"y has {width} column(s), but {n_targets} in the training data.")
@@ -176,15 +181,15 @@ class _ShardBuilder:
     def __init__(
         self,
         partitions: Sequence[Partition],
-        task: Task | None,
+        kind: TargetKind | None,
         eval_name: str | None,
         class_weight: Any,
         collective: Collective,
     ) -> None:
         self.location = describe_location(None, eval_name)
-        self._has_task = task is not None
+        self._has_task = kind is not None
         self._has_class_weights = isinstance(class_weight, Mapping)
-        checked = [CheckedPartition(one, task, eval_name, class_weight) for one in partitions]
+        checked = [CheckedPartition(one, kind, eval_name, class_weight) for one in partitions]
         self.all_partitions = [one for one in checked if one.summary.n_given_rows]
         self.partitions = [one for one in checked if one.summary.n_rows]
 
@@ -265,13 +270,15 @@ def _with_rows(by_rank: Sequence[Sequence[PartitionSummary]]) -> list[PartitionS
 
 def _find_classes(
     summaries: Sequence[PartitionSummary],
-    task: Task,
+    kind: TargetKind,
     earlier: Sequence[object] | None,
     notices: list[Notice],
 ) -> np.ndarray | None:
     """The classes of all ranks' partitions, unless a model that is being continued has its own."""
-    if task != "classification" and earlier is None:
+    if kind != "classification" and earlier is None:
         return None
+    if kind == "classification" and summaries[0].widths["y"] > 1:
+        return np.arange(2)
     labels = [(summary.location, summary.labels) for summary in summaries]
     classes = agree_classes(labels) if earlier is None else as_classes(earlier)
     are_stringified = any(summary.are_labels_stringified for summary in summaries)

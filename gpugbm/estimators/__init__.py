@@ -11,6 +11,7 @@ warm_start.py   continues an earlier fit
 plain_params.py the parameters as JSON, for a model to record
 prediction.py   the prediction methods, as functions that can be sent to a worker
 scoring.py      the `score` method, likewise
+concordance.py  the score of censored times
 hints.py        advice for a user who passes XGBoost's or LightGBM's names
 """
 

@@ -336,12 +336,9 @@ class GBM(Parameters, BaseEstimator):
         return self._score_rows(data)
 
     def _score_rows(self, data: Partition) -> float:
-        inputs = scoring.score_inputs(
+        return scoring.score_rows(
             self._task, self._model, data, device=self.device, n_jobs=self.n_jobs
         )
-        if not inputs:
-            raise ValueError(scoring.NO_ROWS)
-        return scoring.SCORE_FUNCTIONS[self._task](*inputs)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters by name, and return the estimator."""

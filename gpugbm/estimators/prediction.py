@@ -49,7 +49,7 @@ def predict_proba(model: Model, X: Any, **options: Any) -> Array:
 
 
 def as_probabilities(predicted: Array) -> Array:
-    """A classifier's predictions as [row, class]. Two classes have one output, but two columns."""
+    """Predictions as [row, class] or [row, label]. Two classes have one output, but two columns."""
     if predicted.ndim > 1:
         return predicted
     if len(predicted) == 1 and type(predicted) is np.ndarray:
@@ -64,7 +64,7 @@ def predict_label(model: Model, X: Any, *, as_codes: bool = False, **options: An
     Codes serve a caller that builds a series, which can hold text on a GPU where an array cannot.
     """
     codes = prediction.predict_class_codes(model, X, **options)
-    if as_codes:
+    if as_codes or model.is_multilabel:
         return codes
     assert model.classes is not None
     if type(codes) is np.ndarray:

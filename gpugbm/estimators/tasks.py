@@ -23,9 +23,11 @@ class GBMRegressor(RegressorMixin, GBM):
 
     Parameters
     ----------
-    objective : str, Quantile, Huber, Tweedie or callable, default="squared_error"
-        The loss: "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma" or
-        "tweedie", or a function ``(y_true, raw_prediction) -> (gradient, hessian)``.
+    objective : str, Quantile, Huber, Tweedie, AFT or callable, default="squared_error"
+        The loss: "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma",
+        "tweedie", "cross_entropy" or "aft", or a function
+        ``(y_true, raw_prediction) -> (gradient, hessian)``. Its attribute `base_score`, if any,
+        gives the raw scores to start from.
 
     Examples
     --------
@@ -42,6 +44,9 @@ class GBMRegressor(RegressorMixin, GBM):
         self, X: Any, y: Any = None, sample_weight: Any = None, *, base_margin: Any = None
     ) -> float:
         """Measure the coefficient of determination, R², of the predictions.
+
+        R² does not suit two objectives. With several quantiles, this is the mean of each level's
+        `sklearn.metrics.d2_pinball_score`. With `AFT`, it is Harrell's concordance index.
 
         Parameters
         ----------
@@ -65,18 +70,21 @@ class GBMRegressor(RegressorMixin, GBM):
 class GBMClassifier(ClassifierMixin, GBM):
     """Gradient-boosted trees for two or more classes, labelled by numbers, text or times.
 
+    If a row can have several labels, give `y` a column of 0 and 1 for each.
+
     Parameters
     ----------
     objective : "log_loss" or callable, default="log_loss"
-        The loss, or a function ``(y_true, raw_prediction) -> (gradient, hessian)``.
+        The loss, or a function ``(y_true, raw_prediction) -> (gradient, hessian)``. Its attribute
+        `base_score`, if any, gives the raw scores to start from.
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's training rows. "balanced" gives all classes the same
-        total weight.
+        total weight. It cannot be used with several labels.
 
     Attributes
     ----------
     classes_ : ndarray
-        The labels, sorted.
+        The labels, sorted. If `y` had several columns, their positions.
 
     Examples
     --------
@@ -115,11 +123,14 @@ class GBMClassifier(ClassifierMixin, GBM):
 
         Returns
         -------
-        array of shape (n_rows,)
-            On the GPU if `X` is and the labels are numbers.
+        array of shape (n_rows,) or (n_rows, n_labels)
+            On the GPU if `X` is and the labels are numbers. With several labels, it has a 1 for
+            each whose probability is above one half, and a 0 for the others.
         """
         function = partial(prediction.predict_label, self._model, iteration_range=iteration_range)
         result = RowResult((), self.classes_.dtype, labels=self.classes_)
+        if self._model.is_multilabel:
+            result = self._raw_result._replace(dtype=np.intp)
         return self._map_rows(function, X, base_margin, result)
 
     @explains_keywords
@@ -136,7 +147,7 @@ class GBMClassifier(ClassifierMixin, GBM):
         Returns
         -------
         array of shape (n_rows, n_classes)
-            In the order of `classes_`.
+            In the order of `classes_`. With several labels, a row's need not add up to one.
         """
         function = partial(prediction.predict_proba, self._model, iteration_range=iteration_range)
         result = RowResult(self.classes_.shape, names=prediction.output_names(self._model))
@@ -174,8 +185,14 @@ class GBMClassifier(ClassifierMixin, GBM):
         Returns
         -------
         float
+            With several labels, a row counts only if all are predicted correctly.
         """
         return self._score(Partition(X, y, sample_weight, base_margin))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
 
 @estimator

@@ -15,6 +15,7 @@ _LINKS = {
     links.LOG.name: few_rows.EXP,
     links.LOGIT.name: few_rows.SIGMOID,
     links.MULTINOMIAL_LOGIT.name: few_rows.SOFTMAX,
+    links.SORTED.name: few_rows.IDENTITY,  # `predict` sorts its result.
 }
 
 
@@ -40,4 +41,6 @@ def predict(
     few_rows.predict_rows(
         forest.nodes, forest.roots[trees], model.base_score, _LINKS[link.name], rows, out
     )
+    if link == links.SORTED:
+        out.sort(kind="stable")
     return out

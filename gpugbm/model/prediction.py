@@ -55,7 +55,12 @@ def predict(model: Model, X: Any, *, raw: bool = False, **options: Any) -> Array
 
 
 def predict_class_codes(model: Model, X: Any, **options: Any) -> Array:
-    """The position in `model.classes` of each row's most likely class."""
+    """The position in `model.classes` of each row's most likely class.
+
+    With several labels, it is 1 for each that a row probably has, and else 0: [row, label].
+    """
+    if model.is_multilabel:
+        return (predict(model, X, raw=True, **options) > 0).astype(np.intp)
     scores = _predict_if_few(model, IDENTITY, X, **options)
     if scores is None:
         return _map_scores(model, _most_likely_class, (), np.intp, X, **options)

@@ -197,7 +197,7 @@ class GBMSearchCV(MetaEstimatorMixin, BaseEstimator):
     def score(
         self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, base_margin: Any = None
     ) -> float:
-        """Call `score` of `best_estimator_`, which is R², accuracy or NDCG, and not `eval_metric`.
+        """Call `score` of `best_estimator_`, which does not go by `eval_metric`.
 
         Parameters
         ----------

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpugbm.collective import Collective
 from gpugbm.data.exact_sums import largest_magnitude
-from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.meta_info import MetaInfo, TargetKind
 from gpugbm.objectives.links import IDENTITY, Link
 from gpugbm.params import Task
 from gpugbm_kernels.device import Array, Device
@@ -17,6 +17,8 @@ from gpugbm_kernels.device import Array, Device
 # Takes the raw scores, float64 [output, row], and fills in each row's weighted gradient and
 # hessian, float32 [output, row, 2].
 ComputeGradients = Callable[[Array, Array], None]
+# An objective's setting as plain JSON: a number, a list of them, or a dataclass's fields by name.
+Setting = float | list[float] | dict[str, Any] | None
 
 
 class Objective:
@@ -35,13 +37,14 @@ class Objective:
     xgboost_objective: ClassVar[str]
 
     setting = 0.0  # a constant of the loss, such as Huber's delta, which `derivatives` is passed
-    # The public dataclass by which users choose the setting, or None if they cannot. It has exactly
-    # one field, which is a number and has a default.
+    # The public dataclass by which users choose the setting, or None if they cannot. Its fields
+    # have defaults. Unless it has just one, a number, override `__init__` and `user_setting`.
     setting_type: ClassVar[type | None] = None
 
     max_delta_step: ClassVar[float | None] = None  # the default for the estimator's parameter
     # If this is set, a leaf takes this quantile of its rows' residuals in place of a Newton step.
-    leaf_quantile: float | None = None
+    # A tuple has a level for each output.
+    leaf_quantile: float | tuple[float, ...] | None = None
     fits_intercept: ClassVar[bool] = True  # False if `base_score` and `intercepts` are always zero
     has_own_metric: ClassVar[bool] = True  # False if `default_metric` only stands in for the loss
     # Whether every row's hessian is exactly one before its weight, so that their sum counts rows.
@@ -59,9 +62,14 @@ class Objective:
             self.setting = float(*astuple(given or self.setting_type()))
 
     @property
-    def user_setting(self) -> float | None:
+    def user_setting(self) -> Setting:
         """The setting as a model records it: None unless users can choose it."""
         return None if self.setting_type is None else self.setting
+
+    @property
+    def target_kind(self) -> TargetKind:
+        """How y is to be read."""
+        return self.task
 
     @classmethod
     def accepts(cls, given: Any) -> bool:
@@ -84,7 +92,10 @@ class Objective:
         return n_classes if n_classes > 2 else len(info.target)
 
     def check_target(self, target: Array) -> None:
-        """Raise ValueError if the loss is not defined for one of these finite targets."""
+        """Raise ValueError if the loss is not defined for one of these targets. None is NaN."""
+
+    def check_training_rows(self, info: MetaInfo, collective: Collective) -> None:
+        """Raise ValueError if all ranks' targets cannot be fitted, though each is valid."""
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         """The numbers whose product is about the size of a gradient, each under its name.
@@ -148,8 +159,9 @@ class Objective:
         return self.name
 
     def loss(self, target: Array, predicted: Array, device: Device) -> Array:
-        """Each row's loss, scaled as scikit-learn's metric is if it has one: float64 [target, row].
+        """Each row's loss, scaled as scikit-learn's metric is if it has one: float64 [k, row].
 
+        The metric is the mean of all k, which are one for each target, or for each quantile.
         `predicted` is on the target's scale. Each array operation rounds once, so the devices
         agree as long as `device.exp` and `device.log` are used in place of the libraries' own.
         A GPU records these operations as a CUDA graph, so none may wait, as `float(array)` does.

@@ -36,11 +36,25 @@ def _softmax(scores: Array, device: Device) -> Array:
     return odds
 
 
+def _sort(scores: Array, device: Device) -> Array:
+    """Put each row's outputs in ascending order, by an odd-even transposition sort.
+
+    CuPy's `sort` waits for the device, so a CUDA graph could not record it.
+    """
+    where, result = device.xp.where, scores.copy()
+    for step in range(len(result)):
+        low, high = result[step % 2 : -1 : 2], result[step % 2 + 1 :: 2]
+        is_crossed = low > high
+        low[...], high[...] = where(is_crossed, high, low), where(is_crossed, low, high)
+    return result
+
+
 IDENTITY = Link("identity", _identity)
 LOG = Link("exp", _exp)
 LOGIT = Link("logistic", _sigmoid)
 MULTINOMIAL_LOGIT = Link("softmax", _softmax)
-LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, MULTINOMIAL_LOGIT)}
+SORTED = Link("sorted", _sort)
+LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, MULTINOMIAL_LOGIT, SORTED)}
 
 
 def safe_log(values: np.ndarray) -> np.ndarray:

@@ -2,18 +2,20 @@
 
 from typing import Any
 
+from gpugbm.objectives.aft import AFTLoss
 from gpugbm.objectives.base import Objective
 from gpugbm.objectives.custom import CustomObjective
 from gpugbm.objectives.huber import HuberLoss
 from gpugbm.objectives.lambdamart import LambdaMartLoss
 from gpugbm.objectives.links import Link
-from gpugbm.objectives.log_loss import BinaryLogLoss, MulticlassLogLoss
-from gpugbm.objectives.quantile import AbsoluteErrorLoss, QuantileLoss
+from gpugbm.objectives.log_loss import BinaryLogLoss, CrossEntropyLoss, MulticlassLogLoss
+from gpugbm.objectives.quantile import AbsoluteErrorLoss, MultiQuantileLoss, QuantileLoss
 from gpugbm.objectives.squared_error import SquaredErrorLoss
 from gpugbm.objectives.tweedie import GammaLoss, PoissonLoss, TweedieLoss
 from gpugbm.params import Params
 
-# The first one of a task is its usual objective, so a new one goes after those of its task.
+# The first one of a task is its usual objective, and the first with a link stands in for a custom
+# one with that link. So a new one goes last.
 OBJECTIVES: list[type[Objective]] = [
     SquaredErrorLoss,
     AbsoluteErrorLoss,
@@ -25,6 +27,9 @@ OBJECTIVES: list[type[Objective]] = [
     BinaryLogLoss,
     MulticlassLogLoss,
     LambdaMartLoss,
+    CrossEntropyLoss,
+    MultiQuantileLoss,
+    AFTLoss,
 ]
 
 
@@ -39,7 +44,7 @@ def resolve_objective(params: Params, n_classes: int | None) -> Objective:
             return candidate(chosen)
     if callable(chosen) and not isinstance(chosen, type):
         return CustomObjective(chosen, default=candidates[0]())
-    choices = ", ".join(repr(candidate.name) for candidate in candidates)
+    choices = ", ".join(dict.fromkeys(repr(candidate.name) for candidate in candidates))
     choices += " or a function (y_true, raw_prediction) -> (gradient, hessian)"
     raise ValueError(f"objective for {params.task} must be {choices}, not {chosen!r}")
 

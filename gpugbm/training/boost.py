@@ -120,7 +120,7 @@ def _find_start(
         objective.user_setting,
         objective.link,
         base_score,
-        info.classes,
+        np.arange(len(info.target)) if info.is_multilabel else info.classes,
     )
     digest = None
     if job.wants_digest:

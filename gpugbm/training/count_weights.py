@@ -186,6 +186,8 @@ def _repeats_if_means(
     whole number, and the counts have no common divisor. Single observations can show any one of
     them, so two are required.
     """
+    if largest_magnitude(info.target, collective) == math.inf:  # A censored time is no mean.
+        return None
     xp, n_rows, total = device.xp, info.n_global_rows, _total(counts, collective)
     is_fraction = (info.target != xp.rint(info.target)).any(axis=0)
     are_fractions = 2 * _total(counts * is_fraction, collective) > total

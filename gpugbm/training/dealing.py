@@ -3,7 +3,7 @@
 What is dealt are *units*: single rows, or whole groups. They are ordered by a hash of the seed and
 of the row's number or the group's id. Each class is a *stratum* that is dealt on its own, so that
 every fold gets its share of it. A stratum's only unit is never held out, since the fold that held
-it out could not learn its class.
+it out could not learn its class. A row that has several labels goes by the rarest.
 
 All ranks must call the public functions together. They return each row's fold number, int32 [row]
 on the device, with `NEVER_HELD_OUT` for a row that all folds train on.
@@ -43,8 +43,8 @@ def deal_folds(
 ) -> Array:
     """Share out each stratum evenly, and all rows too. A row's group is never divided."""
     if groups is None:
-        strata = _classes_of(info, device)
-        counts = collective.allreduce(count_codes(strata, info.n_classes or 1))
+        strata = _strata_of(info, device, collective)
+        counts = collective.allreduce(count_codes(strata, _count_strata(info)))
         dealt = counts * (counts > 1)
         _check_enough(int(dealt.sum()), n_folds, "row", info)
         # As with cards, one stratum goes on where the last ended. Of the first n cards,
@@ -70,13 +70,14 @@ def deal_fraction(
 ) -> Array:
     """Give fold 0 a fraction of each class's rows or, for a ranker, of the queries."""
     if info.qid is None:
-        units, strata, of_row = info.row_numbers(device.xp), _classes_of(info, device), None
+        units, of_row = info.row_numbers(device.xp), None
+        strata = _strata_of(info, device, collective)
     else:
         units, _, strata, of_row = map(
             device.asarray, _list_groups(info, info.qid, device, collective)
         )
         collective = SingleRank()  # Every rank has all of the queries now.
-    counts = collective.allreduce(count_codes(strata, info.n_classes or 1))
+    counts = collective.allreduce(count_codes(strata, _count_strata(info)))
     # A metric needs a row, and AUC needs one of each of two classes. So those get at least one.
     least = counts >= np.sort(counts)[-2:][0]
     held = np.minimum(np.maximum(np.rint(fraction * counts), least), np.maximum(counts - 1, 0))
@@ -107,11 +108,25 @@ def _check_enough(n_units: int, n_folds: int, unit: str, info: MetaInfo) -> None
         )
 
 
-def _classes_of(info: MetaInfo, device: Device) -> Array:
-    """Each row's class code, as uint16. Without classes, all rows are one stratum."""
+def _count_strata(info: MetaInfo) -> int:
+    return len(info.target) if info.is_multilabel else info.n_classes or 1
+
+
+def _strata_of(info: MetaInfo, device: Device, collective: Collective) -> Array:
+    """Each row's class code or its rarest label, as uint16. Without classes, there is one stratum.
+
+    A row without any label goes with those of the commonest.
+    """
     if info.classes is None:
         return device.xp.zeros(info.n_rows, np.uint16)
-    return info.target[0].astype(np.uint16)
+    if not info.is_multilabel:
+        return info.target[0].astype(np.uint16)
+    counts = collective.allreduce(np.array([int(label.sum()) for label in info.target]))
+    commonest, *others = np.argsort(-counts, kind="stable").tolist()
+    strata = device.xp.full(info.n_rows, commonest, np.uint16)
+    for label in others:
+        strata[info.target[label] == 1] = label
+    return strata
 
 
 def _hash(numbers: Array, seed: int, device: Device) -> Array:
@@ -145,8 +160,8 @@ def _fill_folds(
 
 
 def _list_groups(info: MetaInfo, groups: Array, device: Device, collective: Collective) -> _Groups:
-    classes = to_host(_classes_of(info, device))
-    class_sizes = collective.allreduce(count_codes(classes, info.n_classes or 1))
+    classes = to_host(_strata_of(info, device, collective))
+    class_sizes = collective.allreduce(count_codes(classes, _count_strata(info)))
     rarity = np.argsort(np.argsort(class_sizes, kind="stable"))  # 0 for the rarest class
     mine = _join_groups(to_host(groups), np.ones(info.n_rows, np.int64), rarity[classes])
     ids, sizes, strata = map(np.concatenate, zip(*collective.allgather(mine[:3]), strict=True))

@@ -15,6 +15,7 @@ from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree
 from gpugbm.notices import Notice
 from gpugbm.objectives import Objective
+from gpugbm.objectives.links import MULTINOMIAL_LOGIT
 from gpugbm.params import Params
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
 from gpugbm.training.evaluation import is_out_of_patience
@@ -72,10 +73,10 @@ def diagnose(
         )
         return _SCALE_WEIGHTS if is_light else _LOWER_PARAMETERS
 
-    # One class may have no splits, since the other classes' trees still move its probability. But a
-    # target without splits is predicted as a constant.
+    # One class may have no splits, since the other classes' trees still move its probability. But
+    # any other output without splits is predicted as a constant.
     constant = [output for output in range(width) if not _has_split(trees[output::width])]
-    if len(constant) == width or (constant and params.task == "regression"):
+    if len(constant) == width or (constant and model.link != MULTINOMIAL_LOGIT):
         hessian = max(trees[output].cover[0] for output in constant)
 
         def splits_under(params: Params) -> bool:
@@ -87,7 +88,9 @@ def diagnose(
             return _has_split([stumps[output] for output in constant])
 
         cause = _explain_no_split(params, hessian, dataset.layout, splits_under, advise)
-        which = "" if len(constant) == width else f" for the targets {listed(constant)}"
+        noun = "labels" if info.is_multilabel else "targets"
+        noun = noun if objective.predicts_targets else "outputs"
+        which = "" if len(constant) == width else f" for the {noun} {listed(constant)}"
         yield Notice(f"No tree of this fit{which} has a split, so it learned a constant: {cause}.")
         return
     hessian = max(tree.cover[0] for tree in trees[:width])

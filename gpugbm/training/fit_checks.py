@@ -32,6 +32,7 @@ def check_targets(
 ) -> None:
     """Refuse targets for which the loss is undefined, or whose gradients would underflow."""
     objective.check_target(info.target)
+    objective.check_training_rows(info, collective)
     for name, eval_info in eval_infos.items():
         with error_context(describe_location(None, name)):
             objective.check_target(eval_info.target)
@@ -126,7 +127,7 @@ def _is_rebalanced(
     training: MetaInfo, deciding: MetaInfo, device: Device, collective: Collective
 ) -> bool:
     """Whether weights give training other class shares than its own rows and the eval set have."""
-    if training.classes is None or training.weight is None:
+    if training.classes is None or training.is_multilabel or training.weight is None:
         return False
     weighted, *others = (
         info.class_totals(device, collective)

@@ -9,9 +9,15 @@ from dataclasses import replace
 
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import lay_out_bins
-from gpugbm.data.classes import check_class_weight, refuse_zero_class_weight, with_class_weight
+from gpugbm.data.classes import (
+    check_class_weight,
+    check_labels,
+    refuse_multilabel_class_weight,
+    refuse_zero_class_weight,
+    with_class_weight,
+)
 from gpugbm.data.cuts import find_cuts
-from gpugbm.data.meta_info import MetaInfo
+from gpugbm.data.meta_info import MetaInfo, TargetKind
 from gpugbm.data.partition import Partition
 from gpugbm.data.shard import Shard, gather_mismatches, read_eval_shard, read_training_shard
 from gpugbm.job import Job
@@ -57,7 +63,9 @@ def prepare(
     with observer.phase("read"):
         notices: list[Notice] = []
         to_read = params if job.folds is None else replace(params, class_weight=None)
-        shard = read_training_shard(data, to_read, collective, notices, job.schema, job.classes)
+        shard = read_training_shard(
+            data, to_read, collective, notices, job.schema, job.classes, _target_kind(job)
+        )
         shard = replace(shard, info=_count_outputs(params, shard.info))
         if job.folds is not None:
             _check_late_class_weight(params, shard.info)
@@ -102,7 +110,7 @@ def _prepare_binned(
     params = job.params
     with observer.phase("read"):
         notices: list[Notice] = []
-        info = shard.targets.add_to(shard.info, params.task, job.classes, collective, notices)
+        info = shard.targets.add_to(shard.info, _target_kind(job), job.classes, collective, notices)
         info = _count_outputs(params, info)
         _check_late_class_weight(params, info)
         class_weight = params.class_weight if job.folds is None else None
@@ -133,13 +141,20 @@ def _prepare_binned(
         ]
 
 
+def _target_kind(job: Job) -> TargetKind:
+    return resolve_objective(job.params, None).target_kind
+
+
 def _count_outputs(params: Params, info: MetaInfo) -> MetaInfo:
     return info.with_outputs(resolve_objective(params, info.n_classes).count_outputs(info))
 
 
 def _check_late_class_weight(params: Params, info: MetaInfo) -> None:
     """Check a class weight that is applied only after the rows are binned."""
-    if info.classes is not None and isinstance(params.class_weight, Mapping):
+    if info.classes is None:
+        return
+    refuse_multilabel_class_weight(params.class_weight, len(info.target))
+    if isinstance(params.class_weight, Mapping):
         refuse_zero_class_weight(params.class_weight)
         check_class_weight(params.class_weight, info.classes)
 
@@ -157,7 +172,7 @@ def _read_eval_sets(
     job: Job, shard: Shard, eval_partitions: Sequence[Sequence[Partition]], collective: Collective
 ) -> dict[str, Shard]:
     return {
-        name: read_eval_shard(name, of_set, job.params.task, shard.schema, shard.info, collective)
+        name: read_eval_shard(name, of_set, _target_kind(job), shard.schema, shard.info, collective)
         for name, of_set in zip(job.eval_names, eval_partitions, strict=True)
     }
 
@@ -174,6 +189,7 @@ def _check_job(
     params, info = job.params, shard.info
     objective = resolve_objective(params, info.n_classes)
     check_storable(info.classes)
+    notices += check_labels(info, collective)
     eval_infos = {name: one.info for name, one in eval_shards.items()}
     check_targets(objective, info, eval_infos, collective)
     notices += check_metrics(params, objective, info, eval_infos, holds_out=job.folds is not None)

@@ -14,12 +14,12 @@ class QuantileLeaves:
     """For losses whose gradients say which way a prediction should move, but not how far.
 
     It serves one fold. `info` and the fold's raw `scores`, float64 [output, row], cover all rows,
-    but only `rows` train, unless that is None.
+    but only `rows` train, unless that is None. `levels` is one for all outputs, or one for each.
     """
 
     def __init__(
         self,
-        level: float,
+        levels: float | tuple[float, ...],
         max_delta_step: float | None,
         info: MetaInfo,
         scores: Array,
@@ -27,15 +27,16 @@ class QuantileLeaves:
         device: Device,
         collective: Collective,
     ) -> None:
-        self._level, self._max_step = level, float(max_delta_step or np.inf)
+        self._max_step = float(max_delta_step or np.inf)
         self._info, self._scores = info, scores
         self._device, self._collective = device, collective
         self._rows = device.xp.empty(0, np.int32) if rows is None else rows
         self._n_keys = info.n_rows if rows is None else len(rows)
         weight = info.weight if info.weight is None or rows is None else info.weight[rows]
         self._weights = integer_weights(weight, collective)
+        self.levels = levels if isinstance(levels, tuple) else (levels,) * len(scores)
 
-    def refit(self, buffers: TreeBuffers, n_nodes: int, leaves: Array) -> None:
+    def refit(self, level: float, buffers: TreeBuffers, n_nodes: int, leaves: Array) -> None:
         """Give a tree of at most `n_nodes` its new values, and add those to the raw scores.
 
         `leaves` is each row's node, as int32 [row]. All ranks must call this together. It never
@@ -51,7 +52,7 @@ class QuantileLeaves:
             groups,
             (n_nodes + 1) // 2,
             self._weights,
-            self._level,
+            level,
             info.n_global_rows,
             device,
             self._collective,

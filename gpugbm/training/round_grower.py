@@ -53,10 +53,10 @@ class RoundGrower:
             rows = folds.training_rows(fold, device)
             training = folds.training_info(fold, device, collective)
             self._gradient_functions.append(self._gradient_function(fold, training, rows))
-            if (level := objective.leaf_quantile) is not None:
+            if (levels := objective.leaf_quantile) is not None:
                 step, own_scores = params.max_delta_step, self._scores[fold]
                 quantile_leaves.append(
-                    QuantileLeaves(level, step, info, own_scores, rows, device, collective)
+                    QuantileLeaves(levels, step, info, own_scores, rows, device, collective)
                 )
             repeats = find_repeats(params, dataset, training, rows, device, collective)
             statistics.append(describe_rows(training, repeats, collective))

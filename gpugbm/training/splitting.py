@@ -103,17 +103,19 @@ def _list_fold_numbers(numbers: Array, collective: Collective) -> list[int]:
 def _check_folds(folds: Folds, device: Device, collective: Collective) -> None:
     """Raise if a fold has nothing to measure, nothing to train on, or lacks a class."""
     info = folds.infos[0]
+    # A fold may lack one of several labels, since it still has an output for it.
+    classes = None if info.is_multilabel else info.classes
     # A model that is being continued may have classes that none of these rows has.
-    occurs = info.classes is not None and info.class_totals(device, collective) > 0
+    occurs = classes is not None and info.class_totals(device, collective) > 0
     for fold, training in enumerate(folds.training_infos(device, collective)):
         n_held_out = folds.held_out[fold].info.n_global_rows
         if not n_held_out or not training.n_global_rows:
             what = "train on" if n_held_out else "hold out"
             raise ValueError(f"Fold {fold} has no row of nonzero weight to {what}.")
-        if info.classes is None:
+        if classes is None:
             continue
         is_absent = occurs & (training.class_totals(device, collective) == 0)
-        if absent := as_scalars(info.classes[is_absent]):
+        if absent := as_scalars(classes[is_absent]):
             raise ValueError(
                 f"Fold {fold} has no training row of the class {listed(absent)}, so the folds' "
                 "mean could never predict it. Choose folds that all train on every class, or "

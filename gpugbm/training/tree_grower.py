@@ -103,7 +103,8 @@ class TreeGrower:
             # Rounded up, so that a few recordings serve trees of all sizes.
             n_nodes = min(1 << n_nodes.bit_length(), capacity.n_nodes)
         refitter = self._quantile_leaves[fold] if self._quantile_leaves else None
-        self._tree_recorder.replay(self._finish_tree, n_nodes, refitter)
+        level = refitter.levels[output] if refitter else 0.0  # Each level has its own recording.
+        self._tree_recorder.replay(self._finish_tree, n_nodes, refitter, level)
         self._fetch_tree(n_nodes)
 
     def take_trees(self) -> tuple[Tree, ...]:
@@ -114,14 +115,14 @@ class TreeGrower:
 
     # These methods queue work. A `width` is the most histograms that the step can have to build.
 
-    def _finish_tree(self, n_nodes: int, refitter: QuantileLeaves | None) -> None:
+    def _finish_tree(self, n_nodes: int, refitter: QuantileLeaves | None, level: float) -> None:
         """All of a tree that needs no decision by the host: with fixed steps, the whole of it."""
         buffers, device = self._buffers, self._device
         self._replay(self._whole_tree if self._capacity.has_fixed_steps else self._leaves)
         self._flush()
         self._collective.allreduce(buffers.counts[:n_nodes])
         if refitter:
-            refitter.refit(buffers, n_nodes, self._workspace.rows.leaves)
+            refitter.refit(level, buffers, n_nodes, self._workspace.rows.leaves)
         if self._eval_scores:
             nodes = buffers.nodes[:n_nodes]
             branches = device.list_branches(buffers.state, nodes, buffers.features, self._edges)

@@ -245,7 +245,7 @@ def test_a_given_schema_and_classes_are_kept_and_checked():
         ({"y": [0, NAN, 1, 1]}, {**CLASSIFY, "class_weight": {0: 2}}, "y is missing.* at row 1"),
         ({"y": [0, np.inf, 1, 1]}, CLASSIFY, "infinite"),
         ({"y": [0, 0.5, 1, 1]}, CLASSIFY, "Unknown label type: continuous"),
-        ({"y": X}, CLASSIFY, "y should be a 1d array"),
+        ({"y": X + 2}, CLASSIFY, "says by 0 and 1 which labels"),
         ({"y": X}, {}, "y has 2 column"),
         ({"y": Y * 1j}, {}, "Complex data not supported"),
         ({"y": list("abab")}, {}, "y must hold numbers, not text"),
