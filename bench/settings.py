@@ -1,7 +1,7 @@
 """One workload's settings under each library's parameter names.
 
-All get the same bins, depth, leaves, learning rate, L2 penalty and minimum hessian sum, and none
-has a minimum row count above one. What still differs:
+All get the same bins, depth, leaves, learning rate, L2 penalty and minimum hessian sum. What still
+differs:
 
 - Cuts. gpugbm's are exact quantiles, XGBoost's come from a sketch, and LightGBM's from a sample of
   200,000 rows, which is less work.
@@ -11,7 +11,8 @@ has a minimum row count above one. What still differs:
 - Each library has its own way of finding sets of categories, and of guarding them against noise.
 - XGBoost reads an absent entry of a sparse matrix as missing, and the others as zero.
 - XGBoost and oneDAL predict in float32, and the others in float64.
-- oneDAL has no minimum hessian sum.
+- oneDAL has no minimum hessian sum, and XGBoost no minimum row count. LightGBM estimates a leaf's
+  rows from its hessians.
 """
 
 from typing import Any
@@ -19,7 +20,6 @@ from typing import Any
 from bench.workloads import Workload
 from gpugbm import Quantile
 
-_MAX_BIN = 256
 _LEARNING_RATE = 0.1
 _L2 = 1.0
 _MIN_CHILD_WEIGHT = 1.0
@@ -34,6 +34,7 @@ def for_gpugbm(workload: Workload, device: str, threads: int | None) -> dict[str
             "n_estimators": workload.n_rounds,
             "max_depth": workload.max_depth,
             "max_leaves": workload.max_leaves,
+            "min_samples_leaf": workload.min_samples_leaf,
             "categorical_features": list(workload.categorical) or "auto",
             "n_jobs": threads,
             "verbose": False,
@@ -55,7 +56,7 @@ def for_xgboost(workload: Workload, device: str, threads: int | None) -> dict[st
 
 
 def for_xgboost_matrix(workload: Workload) -> dict[str, Any]:
-    settings = {"max_bin": _MAX_BIN, "enable_categorical": True}
+    settings = {"max_bin": workload.max_bin, "enable_categorical": True}
     if not workload.categorical:
         return settings
     types = ["c" if at in workload.categorical else "q" for at in range(workload.n_features)]
@@ -68,12 +69,12 @@ def for_lightgbm(workload: Workload, threads: int | None) -> dict[str, Any]:
         **_objective(workload, "regression", "binary", "multiclass"),
         **({"objective": "quantile", "alpha": level} if level else {}),
         "learning_rate": _LEARNING_RATE,
-        "max_bin": _MAX_BIN,
+        "max_bin": workload.max_bin,
         "max_depth": depth or -1,
         "num_leaves": 1 << depth if depth else workload.max_leaves,
         "reg_lambda": _L2,
         "min_child_weight": _MIN_CHILD_WEIGHT,
-        "min_child_samples": 1,  # with 0, its Dask fit fails an internal check
+        "min_child_samples": workload.min_samples_leaf or 1,  # With 0, its Dask fit fails a check.
         "min_data_in_bin": 1,
         "subsample": workload.share,
         "subsample_freq": int(workload.share < 1),
@@ -88,13 +89,13 @@ def for_onedal(workload: Workload) -> dict[str, Any]:
         **({"nClasses": workload.n_classes} if workload.n_classes else {}),
         "fptype": "float",
         "splitMethod": "inexact",
-        "maxBins": _MAX_BIN,
+        "maxBins": workload.max_bin,
         "minBinSize": 1,
         "maxIterations": workload.n_rounds,
         "maxTreeDepth": workload.max_depth,
         "shrinkage": _LEARNING_RATE,
         "lambda_": _L2,
-        "minObservationsInLeafNode": 1,
+        "minObservationsInLeafNode": workload.min_samples_leaf or 1,
     }
 
 
@@ -110,7 +111,7 @@ def _shared(workload: Workload, device: str) -> dict[str, Any]:
         "device": device,
         "grow_policy": "lossguide" if workload.max_leaves else "depthwise",
         "learning_rate": _LEARNING_RATE,
-        "max_bin": _MAX_BIN,
+        "max_bin": workload.max_bin,
         "min_child_weight": _MIN_CHILD_WEIGHT,
         "reg_lambda": _L2,
         "subsample": workload.share,

@@ -33,6 +33,8 @@ class Workload:
     row_entries: int | None = None  # a row's stored values; set for a sparse matrix
     weight_bits: int = 0  # The weights halve this many times from the last row to the first.
     quantile: float | None = None  # set for the quantile loss
+    max_bin: int = 256
+    min_samples_leaf: int | None = None
     origin: str = "generated"
 
     @property
@@ -107,6 +109,8 @@ _ALL = (
     replace(_SPARSE, name="words", n_rows=200_000, n_features=5000, n_rounds=20),
     replace(_TALL, name="weighted", n_rounds=50, weight_bits=16),
     replace(_TALL, name="quantile", n_classes=0, n_rounds=30, quantile=0.5),
+    replace(_TALL, name="counted", n_rounds=50, min_samples_leaf=20),
+    replace(_TALL, name="fine", n_rounds=20, max_bin=4096),
     replace(_SMALL, name="huge", n_rows=517_806, n_features=4719, n_nearly_zero=1024, n_rounds=5),
     _SPARSE,
 )
@@ -121,8 +125,9 @@ USUAL: tuple[str, ...] = (
     "categories",
     "onehot",
     "words",
+    "weighted",
+    "quantile",
 )
-USUAL += "weighted", "quantile"
 # The sizes that replace those above on a GPU.
 _ON_GPU: dict[str, dict[str, Any]] = {
     "tall": {"n_rows": 10_500_000},

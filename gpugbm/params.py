@@ -14,7 +14,7 @@ from gpugbm.checks import check_choice, check_integer, check_number
 Task = Literal["regression", "classification", "ranking"]
 Check = Callable[[str, Any], Any]
 
-MAX_BIN = 256
+MAX_BIN = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class Params:
     grow_policy: Literal["depthwise", "lossguide"] = "depthwise"
     max_bin: int = 256
     min_child_weight: float = 1.0
+    min_samples_leaf: int | None = None
     min_split_loss: float = 0.0
     reg_lambda: float = 1.0
     reg_alpha: float = 0.0
@@ -59,7 +60,7 @@ class Params:
             object.__setattr__(self, name, check(name, getattr(self, name)))
 
 
-def _optional(check: Check) -> Check:
+def _optional(check: Check, none_means: str = "turns it off") -> Check:
     """A check that also accepts None, which turns a limit off.
 
     XGBoost and LightGBM do that with 0 or -1, so the error for such a value points to None.
@@ -69,7 +70,7 @@ def _optional(check: Check) -> Check:
         try:
             return None if value is None else check(name, value)
         except ValueError as error:
-            raise ValueError(f"{error}; None turns it off") from None
+            raise ValueError(f"{error}; None {none_means}") from None
 
     return checked
 
@@ -102,10 +103,13 @@ _CHECKS: dict[str, Check] = {
     "grow_policy": partial(check_choice, choices=("depthwise", "lossguide")),
     "max_bin": partial(check_integer, least=2, most=MAX_BIN),
     "min_child_weight": _not_negative,
+    "min_samples_leaf": _optional(_count),
     "min_split_loss": _not_negative,
     "reg_lambda": _not_negative,
     "reg_alpha": _not_negative,
-    "max_delta_step": _optional(_positive),
+    "max_delta_step": _optional(
+        _positive, "is no limit, except under a log link, where it is 3: pass a number such as 1e6"
+    ),
     "subsample": _fraction,
     "colsample_bytree": _fraction,
     "colsample_bylevel": _fraction,

@@ -22,7 +22,9 @@ def warm_up(request: str) -> Iterator[str]:
 
 def _fit_and_predict(options: dict[str, Any]) -> Iterator[str]:
     rng = np.random.default_rng(0)
-    X = np.column_stack([rng.random(_N_ROWS), rng.integers(0, 300, _N_ROWS)])
+    # One column for each kind of storage, and enough that are mostly zero to be stored as entries.
+    rare = rng.random((_N_ROWS, 32)) * (rng.random((_N_ROWS, 32)) < 0.02)
+    X = np.column_stack([rng.random(_N_ROWS), rng.integers(0, 300, _N_ROWS), rare])
     y, counts = 1 + X[:, 0], rng.integers(1, 4, _N_ROWS)
     labels = (3 * X[:, 0]).astype(int)
 
@@ -43,9 +45,11 @@ def _fit_and_predict(options: dict[str, Any]) -> Iterator[str]:
             yield f"{form} as {dtype.__name__}"
 
     for target in (labels, labels > 0):
-        classifier = GBMClassifier(subsample=0.5, colsample_bytree=0.5, **options)
+        classifier = GBMClassifier(
+            subsample=0.5, colsample_bytree=0.5, min_samples_leaf=5, **options
+        )
         classifier.set_params(validation_fraction=0.2).fit(X, target).predict_proba(X)
-    yield "classes, sampling and held-out rows"
+    yield "classes, sampling, leaf sizes and held-out rows"
     # Each category has one row for each class, so the weights are found to be counts.
     category, label = np.divmod(np.arange(_N_ROWS), 2)
     grouped = GBMClassifier(categorical_features=[0], **options)

@@ -168,6 +168,12 @@ FEATURES = {
     ),
     "best first": Feature(params={"grow_policy": "lossguide", "max_leaves": 40, "max_depth": None}),
     "any depth": Feature(params={"max_depth": None, "min_child_weight": 60}),
+    "leaf size": Feature(
+        "binary",
+        {"min_samples_leaf": 150, "categorical_features": [2, 7]},
+        more_columns="categories",
+    ),
+    "fine bins": Feature(params={"max_bin": 1000}),
     "monotone": Feature(params={"monotone_constraints": {0: 1, 1: 1, 4: -1}}),
     "interactions": Feature(params={"interaction_constraints": [[0, 2], [1, 3, 4]]}),
     "categories": Feature(params={"categorical_features": [2, 7]}, more_columns="categories"),

@@ -13,7 +13,7 @@ def reference_cuts(column, max_bin, weights=None):
     column = np.asarray(column, np.float64) + 0.0
     weights = np.ones(len(column), int) if weights is None else weights
     present = ~np.isnan(column)
-    n_bins = min(max_bin, 256 if present.all() else 255)
+    n_bins = 255 if max_bin == 256 and not present.all() else max_bin
     values, inverse = np.unique(column[present], return_inverse=True)
     mass = np.bincount(inverse, weights[present]).astype(int)
 
@@ -60,6 +60,7 @@ class ReferenceGrower:
     max_leaves: int | None = None
     grow_policy: str = "depthwise"
     min_child_weight: float = 1
+    min_samples_leaf: int | None = None
     min_split_loss: float = 0
     reg_lambda: float = 1
     reg_alpha: float = 0
@@ -116,6 +117,8 @@ class ReferenceGrower:
                 sides = self.sides(rows, feature, threshold, missing_left)
                 covers = [self.hessian[side].sum() for side in sides]
                 if min(covers) < max(self.min_child_weight, 1e-9):
+                    continue
+                if min(map(len, sides)) < (self.min_samples_leaf or 0):
                     continue
                 (left, left_score), (right, right_score) = (self.leaf(s, bounds) for s in sides)
                 gain = left_score + right_score - own

@@ -27,6 +27,8 @@ class ReferenceSearch:
     hessian: np.ndarray
     min_child_weight: float = 1
     reg_lambda: float = 1
+    min_samples_leaf: int | None = None
+    max_bin: int = 256
 
     def sums(self, rows, labels):
         """The labels that these rows have, and the gradient and hessian of each."""
@@ -36,7 +38,7 @@ class ReferenceSearch:
     def finest_numbers(self):
         """The bins of up to four numeric columns, of 24 bins or more."""
         numbers = [column for at, column in enumerate(self.X.T) if at not in self.categorical]
-        with_cuts = [(column, reference_cuts(column, 256)) for column in numbers]
+        with_cuts = [(column, reference_cuts(column, self.max_bin)) for column in numbers]
         return [
             np.where(np.isnan(column), MISSING, np.searchsorted(cuts, column, "right"))
             for column, cuts in sorted(with_cuts, key=lambda pair: -len(pair[1]))[:4]
@@ -74,23 +76,29 @@ class ReferenceSearch:
         excess = max(spread - noise * n_free - 2 * error, spread * 8 / n)
         return noise * n_free / excess * hessian.sum() / n
 
-    def thresholds(self, effects, hessian):
+    def thresholds(self, effects, hessian, counts):
         """64 even steps over the effects, or over a step that leaves too little beside it."""
         low, high = min(0, effects.min()), max(0, effects.max())
         for _ in range(4):
             edges = np.linspace(low, high, 65)
             buckets = np.searchsorted(edges[1:-1], effects, "right")
-            sides = [(hessian[buckets < at].sum(), hessian[buckets > at].sum()) for at in range(64)]
-            crowded = [
-                at
-                for at, beside in enumerate(sides)
-                if 0 <= min(beside) <= max(beside) < self.min_child_weight
-                and sum(beside) < hessian.sum() / 64
-            ]
+            crowded = [at for at in range(64) if self.is_crowded(buckets, at, hessian, counts)]
             if not crowded:
                 break
             low, high = edges[crowded[0] : crowded[0] + 2]
         return edges[1:-1]
+
+    def is_crowded(self, buckets, at, hessian, counts):
+        sides, beside = (buckets < at, buckets > at), buckets != at
+        if any(self.is_enough(one, hessian, counts) or hessian[one].sum() < 0 for one in sides):
+            return False
+        has_most_rows = self.min_samples_leaf and counts[beside].sum() < counts.sum() // 64
+        is_needed = self.is_enough(buckets <= at, hessian, counts)
+        return is_needed and (has_most_rows or hessian[beside].sum() < hessian.sum() / 64)
+
+    def is_enough(self, side, hessian, counts):
+        has_rows = counts[side].sum() >= (self.min_samples_leaf or 0)
+        return has_rows and hessian[side].sum() >= self.min_child_weight
 
     def score(self, gradient, hessian):
         return gradient**2 / (hessian + self.reg_lambda)
@@ -108,11 +116,12 @@ class ReferenceSearch:
         effects = (gradient - centre * hessian) / sizes
         shrunk = np.where(present, (centre + effects) * hessian, gradient)
         absent = {*codes, MISSING} - {*found}
-        for threshold in self.thresholds(effects, hessian):
+        counts = np.unique(codes[rows], return_counts=True)[1]
+        for threshold in self.thresholds(effects, hessian, counts):
             is_left = effects < threshold
             left = shrunk[is_left].sum(), hessian[is_left].sum()
             right = total - left[0], cover - left[1]
-            if min(left[1], right[1]) >= self.min_child_weight:
+            if all(self.is_enough(side, hessian, counts) for side in (is_left, ~is_left)):
                 gain = self.score(*left) + self.score(*right) - self.score(total, cover)
                 yield gain, {*found[is_left], *(absent if threshold > 0 else ())}
 

@@ -33,11 +33,16 @@ def awkward_categories(rng):
     return np.column_stack([*columns, *numbers]), [0, 1], gradient, hessian
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_each_node_splits_as_the_twin_does(device, seed):
     rng = np.random.default_rng(seed)
     X, categorical, gradient, hessian = awkward_categories(rng)
     settings = {"min_child_weight": rng.choice([1, 5, 60]), "reg_lambda": rng.choice([0, 1, 30])}
+    if seed >= 24:
+        settings |= {
+            "min_samples_leaf": rng.choice([2, 10, 150]),
+            "max_bin": rng.choice([256, 900]),
+        }
     twin = ReferenceSearch(X, categorical, gradient, hessian, **settings)
     settings |= {"categorical_features": categorical, "max_depth": DEPTH}
     tree = grow_one(X, gradient, hessian, device.kind, **settings)

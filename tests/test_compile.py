@@ -29,8 +29,11 @@ def example_arguments():
     f8, i8, i4, u8 = map(array, ("f8", "i8", "i4", "u8"))
     lines, block, pairs, table = array("f8", 2), array("f4", 2), array("f4", 3), array("i8", 2)
     features, columns = array(layout.FEATURE), array(layout.COLUMN)
-    bins = layout.BinnedMatrix(array("u1", 3), array("u1", 2), columns, i8, array("u4"))
-    rows = layout.RowBuffers(pairs, lines, array("u4", 2), array("i4", 3), i4, i8, array("u1", 2))
+    fine = array("u2", 2), array(layout.FINE_COLUMN)
+    bins = layout.BinnedMatrix(array("u1", 3), array("u1", 2), columns, *fine, i8, array("u4"))
+    rows = layout.RowBuffers(
+        pairs, pairs, lines, array("u4", 2), array("i4", 3), i4, i8, array("u1", 2)
+    )
     buffers = layout.TreeBuffers(
         settings=array(layout.SETTINGS),
         state=array(layout.STATE),
@@ -113,6 +116,7 @@ def example_arguments():
         "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
         "split.pick_numeric_splits": (buffers,),
         "split.accept_proposals": (buffers,),
+        "split.complete_counts": (buffers, columns, array(bool)),
         "split.pick_splits": (buffers,),
         "split.search_categories": (buffers,),
         "split.search_numbers": (buffers, i8, array(bool)),
@@ -158,5 +162,12 @@ def test_histogram_kernels(arch, width, shares_bytes):
 
     source = histogram.source(width, launch_shapes.SHAPES.histogram_threads, shares_bytes)
     cubin = Program(source, "c++", ProgramOptions(arch=f"sm_{arch}")).compile("cubin").code
-    names = "add_bytes", "add_entries", "clear_builds", "count_exponents", "gather_columns"
+    names = (
+        "add_bytes",
+        "add_fine",
+        "add_entries",
+        "clear_builds",
+        "count_exponents",
+        "gather_columns",
+    )
     assert all(name.encode() in cubin for name in names)

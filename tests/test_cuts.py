@@ -58,7 +58,7 @@ def test_cuts_equal_those_of_a_plain_sort(device, max_bin, n_ranks, dtype, weigh
 
 def test_columns_are_cut_alike_in_small_batches(monkeypatch):
     X = columns(np.random.default_rng(0), 2000)
-    monkeypatch.setattr("gpugbm.data.cuts._MOST_BATCH_COLUMNS", 3)
+    monkeypatch.setattr("gpugbm.data.cuts._MOST_BATCH_BINS", 3 * 256)
     for column, cuts in zip(X.T, cuts_on_ranks({"X": X}, [500, 1500], 2, 64)[1], strict=True):
         np.testing.assert_array_equal(cuts, reference_cuts(column, 64))
 

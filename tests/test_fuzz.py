@@ -81,8 +81,9 @@ def draw_tree_params(rng, n_columns, categorical=()):
         "max_depth": pick(rng, 1, 2, 3, 5, 8, 17, None),
         "max_leaves": pick(rng, None, None, 2, 3, 9, 70),
         "grow_policy": pick(rng, "depthwise", "lossguide"),
-        "max_bin": pick(rng, 2, 3, 5, 17, 255, 256),
+        "max_bin": pick(rng, 2, 3, 5, 17, 255, 256, 257, 5000),
         "min_child_weight": pick(rng, 0, 0, 1, 6),
+        "min_samples_leaf": pick(rng, None, None, 2, 7),
         "min_split_loss": pick(rng, 0, 0, 0.5),
         "reg_lambda": pick(rng, 0, 1, 40),
         "reg_alpha": pick(rng, 0, 0, 0.75),
@@ -151,6 +152,7 @@ def check_a_layout(rng, monkeypatch, n_rows, kinds, holders=HOLDERS):
         assert np.isfinite(tree.value).all()
         counts = np.bincount(leaves, minlength=len(tree.count))
         np.testing.assert_array_equal(counts, tree.count * (tree.feature == LEAF))
+        assert tree.count[1:].min(initial=10) >= (params["min_samples_leaf"] or 1)
 
     for name in (
         "training.capacity._KEPT_BYTES",

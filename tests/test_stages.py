@@ -94,7 +94,9 @@ def test_trees_give_the_bins_the_scores_that_they_give_the_raw_rows(
     features = dataset.layout.features
     used = features[np.flatnonzero(booster.feature_importances())]
     assert (used["byte_column"] != NONE).any()
-    assert (used["shift"] > 0 if name == "shared bytes" else used["byte_column"] == NONE).any()
+    is_fine, is_shared = used["fine_column"] != NONE, used["shift"] > 0
+    has_entries = (used["byte_column"] == NONE) & ~is_fine
+    assert {"frame": is_fine, "sparse": has_entries, "shared bytes": is_shared}[name].any()
     monkeypatch.setattr(binned, "_MOST_BLOCK_CELLS", 3000)
     monkeypatch.setattr(binned, "_SPARSE_RATIO", 0 if as_sparse else 10**6)
     scores = to_host(raw_scores(booster._model, dataset, device))

@@ -1,22 +1,23 @@
 """Decides where each feature's bins lie in a histogram, and how a row stores its bin.
 
-A feature is stored in one of three ways, chosen for the speed of building histograms:
+A feature is stored in one of four ways, chosen for the speed of building histograms:
 
     a byte column of its own  the usual case
     a bit field               for up to 16 bins; fields of one width share byte columns
-    entries                   if it is nearly always zero, or has too many bins for a byte
+    a fine column             two bytes, if it has too many bins for one
+    entries                   if it is nearly always zero
 
-A histogram has the features of the byte columns first, from the widest field to the narrowest, and
-then those with entries. A bit field takes 2 ** bits bins there, used or not. For example:
+A histogram has the features of the byte columns first, from the widest field to the narrowest, then
+the fine columns, and then those with entries. A bit field takes 2 ** bits bins there, used or not:
 
     feature   bins   bits   byte column   shift   offset in a histogram
     0          200      8             0       0     0
     1            3      2             1       0   200
     2            2      1             2       0   208
     3            4      2             1       2   204
-    4          300      0          NONE       0   210
+    4          300     16          NONE       0   210
 
-The records `FEATURE` and `COLUMN` (a byte column) are defined in `gpugbm_kernels/layout.py`.
+`gpugbm_kernels/layout.py` defines the records `FEATURE`, `COLUMN` and `FINE_COLUMN`.
 """
 
 from dataclasses import dataclass
@@ -25,13 +26,23 @@ import numpy as np
 
 from gpugbm.data.cuts import Cuts
 from gpugbm.data.schema import Schema
-from gpugbm_kernels.layout import BYTE_BINS, BYTE_BITS, COLUMN, FEATURE, GROUP_WIDTH, NONE
+from gpugbm_kernels.layout import (
+    BYTE_BINS,
+    BYTE_BITS,
+    COLUMN,
+    FEATURE,
+    FINE_COLUMN,
+    GROUP_WIDTH,
+    NONE,
+)
 
 _FIELD_BITS = np.array([1, 2, 4, BYTE_BITS])  # the widths of bit fields, and of a whole byte
 # Sharing bytes costs extra time for each node, to take their histograms apart. So it is done only
 # if it makes a row cheaper by at least this share.
 _LEAST_SAVING = 0.25
 _ENTRY_COST = 32  # adding one entry to a histogram takes as long as adding this many bytes
+# With a smaller share of nonzero values, a feature of many bins is summed faster from entries.
+_LEAST_FINE_SHARE = 1 / 8
 # Flags that are rarely set are summed faster from shared bytes, but take up to 16 times the memory
 # of entries there. So they get at most this many bytes of a row.
 _MOST_RARE_BYTES = 128
@@ -48,12 +59,18 @@ class BinLayout:
     byte_columns: np.ndarray  # COLUMN [group, byte column in group], padded to whole groups
     n_byte_columns: int  # without the padding
     byte_features: np.ndarray  # int32: the features in byte columns, in the order of their fields
+    fine_columns: np.ndarray  # FINE_COLUMN [fine column]
     edges: np.ndarray  # float64 [bin], laid out as a histogram: each bin's lower edge, or code
 
     @property
     def n_bins(self) -> int:
         """The length of a histogram."""
         return len(self.edges)
+
+    @property
+    def has_entries(self) -> np.ndarray:
+        """Whether each feature is stored as entries: bool [feature]."""
+        return (self.features["byte_column"] == NONE) & (self.features["fine_column"] == NONE)
 
     @property
     def category_set_words(self) -> int:
@@ -90,13 +107,19 @@ def lay_out_bins(cuts: Cuts, schema: Schema, n_global_rows: int) -> BinLayout:
         features["n_bins"][index], features["categorical"][index] = len(categories), True
     features["size"] = sizes = features["n_bins"] + cuts.has_missing
 
-    bits = _choose_bits(sizes, cuts.n_nonzero / n_global_rows)
+    nonzero_shares = cuts.n_nonzero / n_global_rows
+    is_fine = (sizes > BYTE_BINS) & (nonzero_shares >= _LEAST_FINE_SHARE)
+    bits = _choose_bits(sizes, nonzero_shares)
     byte_features = np.argsort(-bits, kind="stable")[: np.count_nonzero(bits)].astype(np.int32)
-    features["byte_column"], features["mask"] = NONE, -1
+    features["byte_column"], features["fine_column"], features["mask"] = NONE, NONE, -1
     byte_columns = _pack_byte_columns(features, byte_features, bits[byte_features])
-    with_entries = np.flatnonzero(bits == 0)
-    starts = np.cumsum([byte_columns["size"].sum(), *sizes[with_entries]], dtype=np.int64)
-    features["offset"][with_entries] = starts[:-1]
+    fine = np.flatnonzero(is_fine)
+    others = np.append(fine, np.flatnonzero((bits == 0) & ~is_fine))
+    starts = np.cumsum([byte_columns["size"].sum(), *sizes[others]], dtype=np.int64)
+    features["offset"][others], features["fine_column"][fine] = starts[:-1], np.arange(len(fine))
+    fine_columns = np.zeros(len(fine), FINE_COLUMN)
+    fine_columns["offset"], fine_columns["size"] = features["offset"][fine], sizes[fine]
+    fine_columns["feature"] = fine
 
     # A feature's first bin starts at -inf, and its cut k is the lower edge of its bin k + 1.
     edges = np.full(starts[-1], -np.inf)
@@ -107,11 +130,13 @@ def lay_out_bins(cuts: Cuts, schema: Schema, n_global_rows: int) -> BinLayout:
     features["zero_bin"] = np.bincount(not_above_zero, minlength=schema.n_features)
     for index, categories in schema.categories.items():
         edges[features["offset"][index] :][: len(categories)] = np.arange(len(categories))
-    return BinLayout(features, _in_groups(byte_columns), len(byte_columns), byte_features, edges)
+    return BinLayout(
+        features, _in_groups(byte_columns), len(byte_columns), byte_features, fine_columns, edges
+    )
 
 
 def _choose_bits(sizes: np.ndarray, nonzero_shares: np.ndarray) -> np.ndarray:
-    """The width of each feature's field, int64 [feature], or 0 if it is stored as entries.
+    """The width of each feature's field, int64 [feature], or 0 if it gets no byte column.
 
     `sizes` are the features' numbers of bins, and `nonzero_shares` the shares of rows in which they
     would have an entry. Two plans are compared by their cost for a row, in bytes: one gives

@@ -1,7 +1,7 @@
 """Turns a rank's tables into the `BinnedMatrix` that the kernels grow trees on.
 
-`bin_layout.py` has decided which features go into byte columns and which are stored as entries.
-That is independent of whether a table is dense or sparse, so either kind of table may fill both.
+`bin_layout.py` has decided which features go into byte columns, fine columns and entries. That is
+independent of whether a table is dense or sparse, so either kind of table may fill all three.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def _block_cells(table: Table, device: Device) -> int:
 class _Binner:
     """Bins blocks of rows into `bins`. Threads may add different blocks at the same time.
 
-    Byte columns are written in place. A block's entries have no known position until all earlier
+    Columns are written in place. A block's entries have no known position until all earlier
     blocks are done, so they are returned, and `entry_starts[row + 1]` only counts them. `bin_rows`
     then joins the entries, and sums the counts up: 0 2 0 1 becomes 0 2 2 3.
     """
@@ -63,11 +63,13 @@ class _Binner:
         self._device, self._xp = device, xp
         self._features, self._edges = device.asarray(features), device.asarray(layout.edges)
         self._byte_features = device.asarray(layout.byte_features)
-        self._offset, self._byte_column, self._shift, self._zero_bin = (
+        self._offset, self._byte_column, self._fine_column, self._shift, self._zero_bin = (
             device.asarray(features[name].copy())
-            for name in ("offset", "byte_column", "shift", "zero_bin")
+            for name in ("offset", "byte_column", "fine_column", "shift", "zero_bin")
         )
-        self._with_entries = xp.flatnonzero(self._byte_column == NONE).astype(np.int32)
+        self._fine_features = device.asarray(layout.fine_columns["feature"].copy())
+        self._has_entries = device.asarray(layout.has_entries)
+        self._with_entries = device.asarray(np.flatnonzero(layout.has_entries).astype(np.int32))
         stored = features[layout.byte_features]
         self._shifts = np.unique(stored["shift"]).tolist()
         # The bytes of a row whose values are all zero: uint8 [byte column], with the padding.
@@ -81,6 +83,8 @@ class _Binner:
             by_row=_aligned_bytes((n_groups, n_rows, width), device),
             by_column=xp.zeros((layout.n_byte_columns, n_rows), np.uint8),
             columns=device.asarray(layout.byte_columns.ravel()),
+            fine=xp.empty((n_rows, len(layout.fine_columns)), np.uint16),
+            fine_columns=device.asarray(layout.fine_columns),
             entry_starts=xp.zeros(n_rows + 1 if len(self._with_entries) else 0, np.int64),
             entries=xp.empty(0, np.uint32),
         )
@@ -99,6 +103,8 @@ class _Binner:
             self._device.bin_block(
                 block, self._features, self._byte_features, self._edges, self.bins, first
             )
+            if len(self._fine_features):
+                self._write_dense_fine(first, block.take(self._fine_features, axis=1))
             if not len(self._with_entries):
                 return None
             block = block.take(self._with_entries, axis=1)
@@ -109,18 +115,33 @@ class _Binner:
 
         # What is left are single values, each with its row in the block and its feature.
         bins = self._device.bin_values(values, features, self._features, self._edges)
-        byte_columns = self._byte_column[features]
         if table.is_sparse:
-            has_byte = byte_columns != NONE
+            has_byte = self._byte_column[features] != NONE
             self._write_sparse_bytes(
                 first, n_rows, entry_rows[has_byte], features[has_byte], bins[has_byte]
             )
+            if len(self._fine_features):
+                self._write_sparse_fine(first, n_rows, entry_rows, features, bins)
         if not len(self._with_entries):
             return None
-        kept = (byte_columns == NONE) & (bins != self._zero_bin[features])
+        kept = self._has_entries[features] & (bins != self._zero_bin[features])
         counts = xp.diff(xp.searchsorted(entry_rows[kept], xp.arange(n_rows + 1)))
         self.bins.entry_starts[first + 1 : first + 1 + n_rows] = counts
         return (self._offset[features] + bins)[kept].astype(np.uint32)
+
+    def _write_dense_fine(self, first: int, values: Array) -> None:
+        """`values` is a dense block's [row, fine column]."""
+        features = self._xp.tile(self._fine_features, len(values))
+        bins = self._device.bin_values(values.ravel(), features, self._features, self._edges)
+        self.bins.fine[first : first + len(values)] = bins.reshape(values.shape)
+
+    def _write_sparse_fine(
+        self, first: int, n_rows: int, entry_rows: Array, features: Array, bins: Array
+    ) -> None:
+        fine, columns = self.bins.fine[first : first + n_rows], self._fine_column[features]
+        fine[...] = self._zero_bin[self._fine_features]
+        is_fine = columns != NONE
+        fine[entry_rows[is_fine], columns[is_fine]] = bins[is_fine]
 
     def _write_sparse_bytes(
         self, first: int, n_rows: int, entry_rows: Array, features: Array, bins: Array

@@ -37,7 +37,7 @@ _MANY_COLUMNS, _FULL_SHARE, _LEAST_BINS = 8192, 64, 8
 # each row, since the bins and the rows' state will need that much afterwards anyway. These are the
 # bounds on that budget.
 _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 24, 1 << 29
-_MOST_BATCH_COLUMNS = 4096
+_MOST_BATCH_BINS = 1 << 20  # Choosing the cuts takes a dozen int64 arrays of [column, bin].
 _SORT_BYTES = 48  # for each key that a GPU sorts at once: its copies, and those of its index
 
 
@@ -80,7 +80,8 @@ def find_cuts(
 
     read = _read_sparse_keys if is_sparse else _read_dense_keys
     batches = []
-    for columns in fixed_slices(0, n_columns, min(-(-n_columns // n_batches), _MOST_BATCH_COLUMNS)):
+    most_columns = _MOST_BATCH_BINS // max(max_bin, BYTE_BINS)
+    for columns in fixed_slices(0, n_columns, min(-(-n_columns // n_batches), most_columns)):
         keys = read(tables, columns, weights, np.int64 if has_float64 else np.int32, device)
         statistics = OrderStatistics(*keys, device, collective)
         batches.append(_cut_batch(statistics, n_columns, info.n_global_rows, max_bin))
@@ -190,7 +191,9 @@ def _cut_batch(
     columns = np.arange(statistics.n_runs)
     has_missing = statistics.count_outside(columns, -statistics.missing, statistics.missing) > 0
     n_nonzero = statistics.count_outside(columns, 0, 1)  # the key of zero is 0
-    n_bins = np.minimum(max_bin, BYTE_BINS - has_missing)  # missing values need a bin of the byte
+    # If only the bin of missing values would not fit a byte, the other values give one up.
+    n_bins = max_bin - (has_missing & (max_bin == BYTE_BINS))
+    n_bins = np.minimum(n_bins, n_nonzero + 1)  # No column has more values, so no cut changes.
     if n_columns > _MANY_COLUMNS:
         in_proportion = n_nonzero * _FULL_SHARE * max_bin // n_global_rows
         n_bins = np.minimum(n_bins, np.maximum(in_proportion, _LEAST_BINS))
@@ -277,8 +280,12 @@ def _isolate_heavy_values(
     weights *= heavy
     light_bins = n_bins - 2 * heavy.sum(axis=1)
     wanted = _quantile_weights(totals - weights.sum(axis=1), light_bins, width)[has_heavy]
-    for position in np.flatnonzero(heavy.any(axis=0)):
-        wanted += (wanted > below[has_heavy, position, None]) * weights[has_heavy, position, None]
+    rows, _ = np.nonzero(heavy[has_heavy])
+    ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)  # among its column's heavy values
+    starts, sizes = below[heavy, None], weights[heavy, None]
+    for rank in range(ranks.max() + 1):
+        at = ranks == rank
+        wanted[rows[at]] += (wanted[rows[at]] > starts[at]) * sizes[at]
     before_heavy = np.full_like(maxima, missing)
     before_heavy[heavy] = statistics.before(column_of[heavy], maxima[heavy])
     heavy_keys = np.where(heavy, maxima, missing)

@@ -29,7 +29,7 @@ def mix_bins(row_hashes: Array, layout: BinLayout, bins: BinnedMatrix, device: D
     """Mix each row's bins into its hash in `row_hashes`, int64 [row], in place.
 
     Each bin of each feature has a fixed hash, and a row adds up those of its bins. A sum can be
-    taken in any order, so it comes out the same from byte columns as from entries.
+    taken in any order, so it comes out the same however the bins are stored.
     """
     n_rows = len(row_hashes)
     if not n_rows:
@@ -37,10 +37,22 @@ def mix_bins(row_hashes: Array, layout: BinLayout, bins: BinnedMatrix, device: D
     bin_hashes = _hash_bins(layout, device)
     byte_hashes = device.asarray(_hash_bytes(layout, bin_hashes))
     device.add_byte_hashes(row_hashes, bins.by_column, byte_hashes)
+    if len(layout.fine_columns):
+        _add_fine_hashes(row_hashes, bins.fine, layout, device.asarray(bin_hashes), device)
     if len(bins.entries):
         _add_entry_hashes(row_hashes, bins, device.asarray(bin_hashes), device)
     # Without this last mixing, a sum of the rows' hashes would stay the same if rows swapped bins.
     device.mix_row_hashes(row_hashes, device.xp.zeros((n_rows, 1), np.uint32))
+
+
+def _add_fine_hashes(
+    row_hashes: Array, fine: Array, layout: BinLayout, bin_hashes: Array, device: Device
+) -> None:
+    """Rows that did not make the layout may name a bin beyond the last, for a missing value."""
+    offsets = device.asarray(layout.fine_columns["offset"].copy())
+    for rows in fixed_slices(0, len(fine), _BLOCK_ENTRIES // fine.shape[1]):
+        positions = device.xp.minimum(fine[rows] + offsets, layout.n_bins - 1)
+        row_hashes[rows] += bin_hashes[positions].sum(axis=1)
 
 
 def _add_entry_hashes(

@@ -47,7 +47,7 @@ RENAMED_PARAMETERS = {
 # What to do instead -> the parameters of other libraries that have no direct counterpart here.
 UNSUPPORTED_PARAMETERS = {
     "use min_child_weight, a sum of hessians, which under squared error is the number of rows": (
-        "min_child_samples min_data_in_leaf min_samples_leaf min_data"
+        "min_child_samples min_data_in_leaf min_data"
     ),
     "none is needed, as workers always sum histograms over their own rows": (
         "tree_learner num_machines machines local_listen_port time_out pre_partition coll_cfg"

@@ -27,10 +27,13 @@ class Parameters:
     grow_policy : {"depthwise", "lossguide"}, default="depthwise"
         Split level by level, or always at the leaf with the largest gain.
     max_bin : int, default=256
-        The maximum number of bins for a numeric column, from 2 to 256.
+        The maximum number of bins for a numeric column, from 2 to 16,384.
     min_child_weight : float, default=1.0
         The minimum sum of hessians in each child of a split. Under squared error, that sum is the
         child's weighted row count.
+    min_samples_leaf : int or None, default=None
+        The minimum number of rows in each child of a split, whatever their weights and hessians.
+        Only the rows that a tree trains on count.
     min_split_loss : float, default=0.0
         The minimum gain for which a node is split (XGBoost's `gamma`).
     reg_lambda : float, default=1.0
@@ -96,6 +99,7 @@ class Parameters:
     grow_policy: Literal["depthwise", "lossguide"] = Params.grow_policy
     max_bin: int = Params.max_bin
     min_child_weight: float = Params.min_child_weight
+    min_samples_leaf: int | None = Params.min_samples_leaf
     min_split_loss: float = Params.min_split_loss
     reg_lambda: float = Params.reg_lambda
     reg_alpha: float = Params.reg_alpha

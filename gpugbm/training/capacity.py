@@ -9,6 +9,7 @@ from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.limits import MAX_LEAVES
 from gpugbm.params import Params
+from gpugbm.training.leaf_size import count_halves
 from gpugbm_kernels.device import Device
 from gpugbm_kernels.layout import NODE
 
@@ -46,6 +47,7 @@ class Capacity:
     can_grow: bool
     best_first: bool
     n_nodes: int
+    n_bins: int  # of a histogram, with its row counts if it has them
     n_builds: int  # the most histograms that one step builds
     n_kept: int  # the most histograms that are kept for subtraction
     # Whether every level takes exactly one step, so that the host need never ask if a tree is done.
@@ -95,7 +97,8 @@ def _capacity_for(
     # the 32 at depth 5, and half of those come from subtraction, which leaves 2 ** (6 - 2).
     widest = max(1, min(1 << min(max(max_depth - 2, 0), 62), n_leaves))
 
-    histogram_bytes = layout.n_bins * _BIN_BYTES
+    n_bins = layout.n_bins * count_halves(params)
+    histogram_bytes = n_bins * _BIN_BYTES
     most = min(_MOST_BUILDS, _BATCH_BYTES // histogram_bytes)
     wanted = _CACHED_BATCH_BYTES // histogram_bytes if lone_cpu else most
     if best_first:
@@ -108,7 +111,15 @@ def _capacity_for(
     level_fits_a_step = max_depth <= 16 and widest <= min(n_builds, n_kept)
     has_fixed_steps = level_fits_a_step and not best_first and not can_grow
     return Capacity(
-        max_depth, max_leaves, can_grow, best_first, 2 * n_leaves, n_builds, n_kept, has_fixed_steps
+        max_depth,
+        max_leaves,
+        can_grow,
+        best_first,
+        2 * n_leaves,
+        n_bins,
+        n_builds,
+        n_kept,
+        has_fixed_steps,
     )
 
 
@@ -118,7 +129,7 @@ def buffer_bytes(
     """The memory that a capacity takes, by what it is for."""
     set_bytes = 4 * layout.category_set_words
     per_node = NODE.itemsize + _NODE_EXTRA_BYTES + n_slices * _SEGMENT_BYTES + set_bytes
-    n_bins = (capacity.n_builds + capacity.n_kept) * layout.n_bins
+    n_bins = (capacity.n_builds + capacity.n_kept) * capacity.n_bins
     return {
         "histograms": (n_bins + capacity.n_builds * n_packed_bins) * _BIN_BYTES,
         "nodes": capacity.n_nodes * per_node,

@@ -12,6 +12,8 @@ sums, and those on which the categorical search measures noise. With features of
     feature   0 (common)   1   2 (not drawn)   3   4
     rank 0    0 1 2    3 4 5    9 10 11
     rank 1    0 1 2   12 13 14  0  0  0        the padding repeats a common bin
+
+If histograms have row counts, a list goes on with the same bins of their second half.
 """
 
 import numpy as np
@@ -19,6 +21,7 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.params import Params
+from gpugbm.training.leaf_size import count_halves
 from gpugbm_kernels.cpu.column_sample import draw_features
 from gpugbm_kernels.device import Array, Device
 from gpugbm_kernels.layout import PROPOSAL_WORDS
@@ -40,6 +43,7 @@ class SharePlan:
     def __init__(self, params: Params, layout: BinLayout, n_ranks: int) -> None:
         features = layout.features
         self._offsets, self._sizes = features["offset"], features["size"].astype(np.int64)
+        self._half_starts = layout.n_bins * np.arange(count_halves(params))[:, None]
         self._n_drawn = count_drawn(params, len(features))
         self.is_sampled = self._n_drawn < len(features)
         self._is_common = np.zeros(len(features), bool)
@@ -68,7 +72,7 @@ class SharePlan:
         # Bin 0 is listed first in any case, as without byte columns a dummy holds the root's sums.
         common = np.union1d([0], self._positions_of(self._is_common))
         own = (self._positions_of(shares == share) for share in range(self.n_shares))
-        return shares, [np.concatenate([common, one], dtype=np.int64) for one in own]
+        return shares, [(self._half_starts + np.append(common, one)).ravel() for one in own]
 
     def _positions_of(self, is_listed: np.ndarray) -> np.ndarray:
         sizes = self._sizes[is_listed]
@@ -81,7 +85,8 @@ class SharePlan:
         # At worst a tree draws the largest features, and the very largest begins at a share's end.
         largest = np.sort(self._sizes[~self._is_common])[-self._n_drawn :]
         dealt = largest.sum() // self.n_shares + largest[-1:].sum()
-        return int(1 + self._sizes[self._is_common].sum() + min(dealt, largest.sum()))
+        in_half = 1 + self._sizes[self._is_common].sum() + min(dealt, largest.sum())
+        return int(in_half) * len(self._half_starts)
 
 
 class HistogramExchange:

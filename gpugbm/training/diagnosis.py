@@ -25,6 +25,7 @@ from gpugbm_kernels.device import Array, Device
 # The parameters that can forbid every split, each with the value that forbids none.
 _UNRESTRICTED: dict[str, Any] = {
     "min_child_weight": 0.0,
+    "min_samples_leaf": None,
     "min_split_loss": 0.0,
     "reg_alpha": 0.0,
     "monotone_constraints": None,

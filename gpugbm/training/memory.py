@@ -17,9 +17,9 @@ from gpugbm.objectives.links import IDENTITY
 from gpugbm.params import Params
 from gpugbm.training.capacity import buffer_bytes, plan_capacity
 from gpugbm.training.column_shares import SharePlan
+from gpugbm.training.leaf_size import count_halves, simplify_leaf_size
 from gpugbm_kernels.cpu.host_memory import free_memory
 from gpugbm_kernels.device import Array, Device, is_on_gpu
-from gpugbm_kernels.layout import NONE
 
 EvalArrays = tuple[MetaInfo, Sequence[Table]]  # one eval set
 
@@ -36,6 +36,7 @@ _OUTPUT_BYTES = 16  # for each output of a row: a float64 score, and a float32 g
 # on a GPU.
 _ORDER_BYTES = 20
 _ROW_NUMBER_BYTES = 8  # Only row sampling needs each row's global number.
+_UNIT_PAIR_BYTES = 16  # what row counts are summed from, and on a CPU its fixed-point form
 _REFIT_BYTES = 16  # a row's leaf, and its residual's key and group
 _REFIT_WEIGHT_BYTES = 16  # its weight as an integer, and the copy that a selection overwrites
 _LOG_BYTES = 16  # a loss's clipped value, and the log of that
@@ -50,6 +51,7 @@ def row_state_bytes(
     objective = resolve_objective(params, info.n_classes)
     per_row = info.n_outputs * _OUTPUT_BYTES + _ORDER_BYTES + objective.scratch_bytes
     per_row += _ROW_NUMBER_BYTES * (params.subsample < 1)
+    per_row += _UNIT_PAIR_BYTES * (count_halves(simplify_leaf_size(params, info)) - 1)
     if objective.leaf_quantile is not None:
         per_row += _REFIT_BYTES + _REFIT_WEIGHT_BYTES * (info.weight is not None)
     return {
@@ -106,11 +108,12 @@ def tree_bytes(
 
     `n_nonzero` counts each feature's nonzero values over all ranks.
     """
+    params = simplify_leaf_size(params, info)
     capacity = plan_capacity(params, info.n_global_rows, layout, device, collective)
-    features = layout.features
-    entries_per_row = n_nonzero[features["byte_column"] == NONE].sum() / info.n_global_rows
+    entries_per_row = n_nonzero[layout.has_entries].sum() / info.n_global_rows
     per_row = layout.byte_columns.size + layout.n_byte_columns + entries_per_row * _ENTRY_BYTES
-    n_slices, _ = device.count_slices_and_chunks(info.n_rows, len(features))
+    per_row += 2 * len(layout.fine_columns)
+    n_slices, _ = device.count_slices_and_chunks(info.n_rows, len(layout.features))
     n_packed_bins = SharePlan(params, layout, collective.size).n_packed_bins
     buffers = buffer_bytes(capacity, layout, n_slices, n_packed_bins)
     return {"bins": int(info.n_rows * per_row), **buffers}

@@ -62,7 +62,7 @@ class RoundGrower:
             statistics.append(describe_rows(training, repeats, collective))
             del rows, training  # These copies must be gone before the workspace is allocated.
         refit = bool(quantile_leaves)
-        workspace = Workspace(
+        self._workspace = workspace = Workspace(
             params, dataset, scores, folds.is_training, statistics, refit, device, collective
         )
         self._rows = workspace.rows
@@ -134,8 +134,9 @@ class RoundGrower:
                     wait_for_device(self._device, self._collective)
                 self._compute_gradients(fold)
             if self._row_numbers is not None:
-                seed, share = self._seed(fold, index, "rows"), self._params.subsample
-                self._device.sample_rows(gradients, self._row_numbers, seed, share)
+                self._workspace.sample_rows(
+                    fold, self._row_numbers, self._seed(fold, index, "rows")
+                )
             for output in range(len(gradients)):
                 seed = self._seed(fold, index, output)
                 self._tree_grower.queue_tree(fold, output, seed, learning_rate)

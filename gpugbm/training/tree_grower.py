@@ -174,6 +174,8 @@ class TreeGrower:
         proposals = self._buffers.proposals[: 2 * width]
         if len(proposals):
             proposals.fill(0)
+        if len(self._workspace.rows.unit_pairs):
+            self._engine.run(Stage.COMPLETE_COUNTS, width)
         self._engine.run(Stage.SEARCH_NUMBERS, width)
         if len(self._buffers.categorical):
             self._engine.run(Stage.SEARCH_CATEGORIES, width)

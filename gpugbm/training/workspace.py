@@ -14,6 +14,7 @@ from gpugbm.training.column_shares import SharePlan, count_drawn
 from gpugbm.training.constraints import interaction_groups, monotone_directions
 from gpugbm.training.count_weights import Repeats
 from gpugbm.training.dataset import BinnedDataset
+from gpugbm.training.leaf_size import count_halves, simplify_leaf_size
 from gpugbm_kernels.device import Array, Device, to_host
 from gpugbm_kernels.layout import (
     BUILD,
@@ -68,6 +69,7 @@ class Workspace:
         device: Device,
         collective: Collective,
     ) -> None:
+        params = simplify_leaf_size(params, dataset.info)
         self._params, self._dataset, self._layout = params, dataset, dataset.layout
         self._device, self._collective = device, collective
         self._n_slices, self._n_chunks = device.count_slices_and_chunks(
@@ -82,6 +84,7 @@ class Workspace:
         order[0, :n_rows] = xp.arange(n_rows, dtype=np.uint32)
         self.rows = RowBuffers(
             gradients=xp.empty((n_outputs, n_rows, 2), np.float32),
+            unit_pairs=xp.zeros((count_halves(params) - 1, n_rows, 2), np.float32),
             scores=scores,
             order=order,
             segments=None,  # Its size depends on the number of nodes.
@@ -91,15 +94,29 @@ class Workspace:
         )
 
     def switch_to(self, fold: int) -> None:
-        """Make the settings and the repeats those of a fold, before it grows a tree."""
+        """Make the settings, repeats and unit pairs those of a fold, before it grows a tree."""
         if fold == self._fold:
             return
+        if self._params.subsample == 1:
+            self._mark_training_rows(fold)
         if self._has_repeats:
             repeats = self._statistics[fold].repeats
             self.rows.repeats[...] = 1 if repeats is None else repeats.counts
         settings = self._settings_by_fold[fold].view(np.uint8)  # CuPy cannot assign records.
         self._settings.view(np.uint8)[...] = settings
         self._fold = fold
+
+    def sample_rows(self, fold: int, row_numbers: Array, seed: int) -> None:
+        """Zero the gradients and the unit pairs of the rows that `subsample` does not draw."""
+        self._mark_training_rows(fold)
+        for pairs in (self.rows.gradients, self.rows.unit_pairs):
+            if len(pairs):
+                self._device.sample_rows(pairs, row_numbers, seed, self._params.subsample)
+
+    def _mark_training_rows(self, fold: int) -> None:
+        if len(self.rows.unit_pairs):
+            is_training = self.rows.is_training[fold]
+            self.rows.unit_pairs[0, :, 1] = is_training if len(is_training) else 1
 
     def plan(self, outgrown: Capacity | None = None) -> Capacity:
         n_rows = self._dataset.info.n_global_rows
@@ -112,7 +129,7 @@ class Workspace:
 
     def allocate(self, capacity: Capacity) -> tuple[RowBuffers, TreeBuffers]:
         params, schema, device = self._params, self._dataset.schema, self._device
-        xp, features, n_bins = device.xp, self._layout.features.copy(), self._layout.n_bins
+        xp, features, n_bins = device.xp, self._layout.features.copy(), capacity.n_bins
         features["monotone"] = monotone_directions(params.monotone_constraints, schema)
         categorical = np.flatnonzero(features["categorical"]).astype(np.int32)
         all_chunks = self._n_chunks + min(len(categorical), _MOST_CATEGORICAL_CHUNKS)
@@ -154,6 +171,7 @@ class Workspace:
             "min_child_weight": params.min_child_weight,
             "min_split_loss": params.min_split_loss,
             "max_delta_step": params.max_delta_step or np.inf,
+            "min_rows": params.min_samples_leaf or 0,
             "max_depth": capacity.max_depth,
             "max_leaves": capacity.max_leaves,
             "best_first": capacity.best_first,
@@ -166,6 +184,7 @@ class Workspace:
             "features_per_level": features_per_level,
             "features_per_node": max(1, int(params.colsample_bynode * features_per_level)),
             "rank": self._collective.rank,
+            "n_bins": self._layout.n_bins,
             "n_chunks": self._n_chunks,
         }
         return np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS)

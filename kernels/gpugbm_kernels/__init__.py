@@ -12,6 +12,7 @@ that a tree is grown in and the words for them. A tree then passes through:
     growth.py                          which nodes are split next, and which histograms they need
     best_first.py                      the order of the splits, if the best leaf is to come first
     cpu/ and cuda/histogram.py         a node's gradients and hessians are summed by bin
+    bands.py                           the order in which columns of many bins are summed
     split/                             each node's best split is found
     partition.py                       a node's rows are divided between its children
     refit.py, selection.py             for a quantile loss, the leaves get their rows' quantiles

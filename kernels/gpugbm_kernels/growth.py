@@ -61,7 +61,7 @@ def start_tree(buffers: TreeBuffers, segments: Array, n_rows: int) -> None:
     buffers.counts[0] = 0
     root.slot = len(buffers.builds)
     buffers.builds[0].node, buffers.builds[0].sibling = 0, NONE
-    state.n_nodes = 1
+    state.n_nodes, state.min_rows = 1, buffers.settings[0].min_rows
     state.n_builds = 0 if state.overflowed else 1
     state.n_splits = state.next_node = state.n_passes = state.n_queued = 0
     state.next_slot = root.slot + 1
@@ -72,17 +72,23 @@ def start_tree(buffers: TreeBuffers, segments: Array, n_rows: int) -> None:
 
 
 @inlined
-def total_root(buffers: TreeBuffers, columns: Array) -> None:
-    """Set the root's sums from its histogram, once that has been summed over the ranks. Warp-wide.
+def total_histogram(histogram: Array, columns: Array, word: int) -> int:
+    """The sum over all rows in a histogram of one of a bin's two words. Warp-wide.
 
-    Any one feature's bins add up to them. The first feature of the first byte column is used: there
+    Any one feature's bins add up to it. The first feature of the first byte column is used: there
     always is one, if only a dummy, and unlike a feature with entries it has every row in a bin.
     """
-    first, gradient, hessian = columns[0], 0, 0
-    bins = buffers.histograms[0][first.offset :]
+    first, total = columns[0], 0
     for bin_ in warp.strided(min(first.size, 1 << first.bits)):
-        gradient, hessian = gradient + bins[bin_, 0], hessian + bins[bin_, 1]
-    gradient, hessian = warp.reduce_sum(gradient), warp.reduce_sum(hessian)
+        total += histogram[first.offset + bin_, word]
+    return lockstep.add(total)[1]
+
+
+@inlined
+def total_root(buffers: TreeBuffers, columns: Array) -> None:
+    """Set the root's sums, once its histogram has been summed over the ranks. Warp-wide."""
+    gradient = total_histogram(buffers.histograms[0], columns, int64(0))
+    hessian = total_histogram(buffers.histograms[0], columns, int64(1))
     if warp.is_leader():
         _set_sums(buffers.state[0], buffers.nodes[0], gradient, hessian)
 
@@ -90,10 +96,11 @@ def total_root(buffers: TreeBuffers, columns: Array) -> None:
 @inlined
 def _needs_of_split(buffers: TreeBuffers, node: np.record) -> tuple[int, bool]:
     """How many builds a node's children need, and whether they could use a spare slot."""
-    max_depth = buffers.settings[0].max_depth
+    state, max_depth = buffers.state[0], buffers.settings[0].max_depth
     heavier = max(node.left_hessian, node.hessian - node.left_hessian)
     # The children need histograms only if one of them could be split in turn.
-    if node.depth + 1 >= max_depth or heavier // 2 < buffers.state[0].min_hessian:
+    is_small = heavier // 2 < state.min_hessian or node.n_rows < 3 * state.min_rows
+    if node.depth + 1 >= max_depth or is_small:
         return 0, False
     # Those are worth keeping only if the grandchildren could be split too.
     return 2 if node.slot == NONE else 1, node.depth + 2 < max_depth

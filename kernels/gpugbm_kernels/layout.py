@@ -4,8 +4,10 @@ The kernels use these words:
 
     histogram    int64 [bin, 2]: the sums of a node's gradients and hessians in each bin, with the
                  bins of all features end to end
+    row counts   a second half that histograms have for `min_samples_leaf`; see `split.row_counts`
     byte column  dense storage: one byte for each row, with the bin of one feature or of several
     group        up to `GROUP_WIDTH` byte columns, whose bytes lie side by side for each row
+    fine column  dense storage for a feature with too many bins for a byte: two bytes for each row
     entry        sparse storage: a row's bin in one feature, stored unless it is the bin of zero
     step         one pass of the growing loop: split some nodes, then search their children
     build        a histogram that a step sums from rows; a step's builds are its batch
@@ -32,6 +34,7 @@ BYTE_BINS = 1 << BYTE_BITS
 PREFETCH_ROWS = 64  # the farthest that a CPU loop reads ahead; `RowBuffers.order` is padded by it
 N_EXPONENTS = 256  # values of a float32's exponent field
 PROPOSAL_WORDS = 6  # the fields of a split in `TreeBuffers.proposals`
+ROWS_BELOW, ROWS_IN = range(2)  # the two words of a bin in the row counts
 N_BUCKETS = 64  # a categorical search sorts a feature's categories into this many buckets
 
 
@@ -44,9 +47,10 @@ FEATURE = _record(
     offset="i8",  # index of its first bin in a histogram
     n_bins="i4",  # not counting the bin of missing values
     size="i4",  # n_bins, plus a last bin for missing values if the feature has any
-    byte_column="i4",  # NONE if it is stored as entries
+    byte_column="i4",  # NONE unless it is stored in one
+    fine_column="i4",  # likewise; a feature with neither is stored as entries
     zero_bin="i4",  # the bin of the value 0, which a row without an entry is in
-    mask="i2",  # a row's bin is (byte & mask) >> shift; the mask is all ones for entries
+    mask="i2",  # a row's bin is (byte & mask) >> shift; outside a byte, the mask is all ones
     shift="i2",
     categorical="i2",
     monotone="i2",  # its monotone constraint: -1, 0 or 1
@@ -65,6 +69,8 @@ COLUMN = _record(
     first="i4",  # where its features start in `byte_features`; see `Device.bin_block`
     n_features="i4",
 )
+# `FineColumn` in cuda/histogram.cu must match this record.
+FINE_COLUMN = _record(offset="i8", size="i4", feature="i4")
 
 # A node of the growing tree. Its sums are in the tree's fixed point (see `fixed_point`), and the
 # weight, bounds and gain are in the units that follow from those.
@@ -76,6 +82,7 @@ NODE = _record(
     upper="f8",
     value="f8",  # what it adds to a raw score as a leaf, with the learning rate applied
     path_hash="i8",  # of the turns from the root; unlike its index, it does not depend on batching
+    n_rows="i8",  # on all ranks, once it has been searched; 0 without row counts
     gain="f8",  # this field and the next five describe its best split
     left_gradient="i8",
     left_hessian="i8",
@@ -112,6 +119,7 @@ SETTINGS = _record(
     min_child_weight="f8",
     min_split_loss="f8",
     max_delta_step="f8",
+    min_rows="i8",  # `min_samples_leaf`, or 0 if histograms have no row counts
     max_depth="i8",  # these two may be lower than the parameters, to fit `TreeBuffers.nodes`
     max_leaves="i8",
     best_first="i8",  # whether the leaf with the highest gain is split first, or the shallowest
@@ -126,6 +134,7 @@ SETTINGS = _record(
     features_per_level="i8",
     features_per_node="i8",
     rank="i8",
+    n_bins="i8",  # of a histogram, without its row counts
     n_chunks="i8",  # chunks in the search for numeric splits
 )
 # What belongs to the tree that is being grown.
@@ -151,6 +160,7 @@ STATE = _record(
     first_exponent="i8",  # all finite, normal values have exponent fields in this range
     stop_exponent="i8",
     # Kept up by `growth`.
+    min_rows="i8",  # as in `SETTINGS`
     n_nodes="i8",
     n_splits="i8",  # in this step
     n_builds="i8",  # in this step
@@ -162,15 +172,18 @@ STATE = _record(
 
 
 class BinnedMatrix(NamedTuple):
-    """A rank's rows as bins. Each feature is stored either in a byte column or as entries.
+    """A rank's rows as bins. Each feature is stored in a byte column, a fine column or entries.
 
     The byte columns are held twice, as a histogram reads all of a row and partitioning reads one
-    column. Entries serve the features that are mostly zero, or that have too many bins for a byte.
+    column. Fine columns are held once, so both take two bytes for a cell. Entries serve the
+    features that are mostly zero. A histogram has the bins of the three kinds in this order.
     """
 
     by_row: Array  # uint8 [group, row, column in group]
     by_column: Array  # uint8 [column, row]
     columns: Array  # COLUMN [column], padded to whole groups
+    fine: Array  # uint16 [row, fine column]
+    fine_columns: Array  # FINE_COLUMN [fine column]
     # As in CSR, the entries of row r are entries[entry_starts[r]:entry_starts[r + 1]].
     entry_starts: Array  # int64 [row + 1], or empty if no feature has entries
     entries: Array  # uint32 [entry]: the bin's index in a histogram, ascending within a row
@@ -185,6 +198,8 @@ class RowBuffers(NamedTuple):
     """
 
     gradients: Array  # float32 [output, row, 2]: gradient and hessian, times the sample weight
+    # What row counts are summed from: (0, 1) for a row that the tree trains on, and else (0, 0).
+    unit_pairs: Array  # float32 [1, row, 2], or [0, row, 2] without row counts
     scores: Array  # float64 [fold * output, row]: raw scores, with all of fold 0's outputs first
     # Three buffers of row numbers, in which each node's rows lie together; see `partition`.
     order: Array  # uint32 [3, row + PREFETCH_ROWS]
@@ -245,3 +260,4 @@ class Stage(IntEnum):
     PLAN_BUILDS = 9  # decide which children's histograms are built from rows
     REACH_LEAVES = 10  # add the leaves' values to the raw scores, and count the leaves' rows
     ACCEPT_PROPOSALS = 11  # after `PICK_SPLITS`, if ranks search different features: agree
+    COMPLETE_COUNTS = 12  # before `SEARCH_NUMBERS`, if there are row counts: make them ready for it

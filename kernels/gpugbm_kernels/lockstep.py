@@ -26,3 +26,9 @@ def items(n: int) -> range:
 def count(predicate: bool) -> tuple[int, int]:
     """In how many lanes below this one the predicate holds, and in how many of all lanes."""
     return 0, 1 if predicate else 0
+
+
+@inlined
+def add(value: int) -> tuple[int, int]:
+    """The sum of an integer over the lanes below this one, and its sum over all lanes."""
+    return 0, value

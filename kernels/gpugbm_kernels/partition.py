@@ -32,6 +32,7 @@ class SplitRule(NamedTuple):
     """
 
     byte_column: int
+    fine_column: int
     mask: int
     shift: int
     # These two are shifted to their field of the byte, which saves shifting each row's byte.
@@ -63,6 +64,7 @@ def rule_of(buffers: TreeBuffers, node_id: int) -> SplitRule:
     shift = int64(feature.shift)
     return SplitRule(
         int64(feature.byte_column),
+        int64(feature.fine_column),
         int64(feature.mask),
         shift,
         int64(node.bin) << shift,
@@ -83,7 +85,7 @@ def is_numeric_byte(rule: SplitRule) -> bool:
 
 @inlined
 def byte_goes_left(rule: SplitRule, stored: int) -> bool:
-    """Apply a numeric split to a row's byte, or to the bin of its entry, without a branch."""
+    """Apply a numeric split to a row's byte, or to its plain bin, without a branch."""
     # Unsigned, the difference is huge for a bin below `first_right`.
     return uint64((stored & rule.mask) - rule.first_right) >= uint64(rule.n_right)
 
@@ -93,6 +95,8 @@ def goes_left(bins: BinnedMatrix, rule: SplitRule, row: int) -> bool:
     """Apply any split to a row, whichever way its feature is stored."""
     if rule.byte_column != NONE:
         stored = int64(bins.by_column[rule.byte_column, row])
+    elif rule.fine_column != NONE:
+        stored = int64(bins.fine[row, rule.fine_column])
     else:
         # If the row has no entry for this feature, the search finds a later feature's or none.
         stop = bins.entry_starts[row + 1]

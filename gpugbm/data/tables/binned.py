@@ -41,18 +41,20 @@ class BinnedTable(Table):
         self.on_gpu = device.kind == "cuda"
         features, values = layout.features[wanted], [_bin_values(layout, one) for one in wanted]
 
-        # A feature that is stored in a byte gets a table with its value for each value of the byte.
+        # A feature that is stored in a column gets a table with its value for each value of a cell.
         in_bytes = np.flatnonzero(features["byte_column"] != NONE)
-        by_byte = np.empty((len(in_bytes), BYTE_BINS))
-        for table, column in zip(by_byte, in_bytes, strict=True):
-            numbers = (np.arange(BYTE_BINS) & features["mask"][column]) >> features["shift"][column]
-            table[:] = values[column].take(numbers, mode="clip")
-        self._in_bytes, self._by_byte = device.asarray(in_bytes), device.asarray(by_byte.ravel())
+        in_fine = np.flatnonzero(features["fine_column"] != NONE)
+        tables = [values[one].take(_bins_by_byte(features[one]), mode="clip") for one in in_bytes]
+        tables += [values[one] for one in in_fine]
+        self._in_columns = device.asarray(np.append(in_bytes, in_fine))
+        self._by_cell = device.asarray(np.concatenate([[], *tables]))
+        self._table_starts = device.asarray(np.cumsum([0, *map(len, tables)])[:-1, None])
         self._byte_columns = device.asarray(features["byte_column"][in_bytes])
+        self._fine_columns = device.asarray(features["fine_column"][in_fine])
 
         # An entry is a bin's position in a histogram, so the wanted bins are listed by position.
         # The last item is a position that no entry has, which gives every search something to find.
-        with_entries = np.flatnonzero(features["byte_column"] == NONE)
+        with_entries = np.flatnonzero(layout.has_entries[wanted])
         sizes = features["size"][with_entries]
         positions = [features["offset"][one] + np.arange(len(values[one])) for one in with_entries]
         self._positions, self._columns, self._values = (
@@ -64,7 +66,7 @@ class BinnedTable(Table):
             ]
         )
         entries_per_row = len(bins.entries) // max(self.n_rows, 1) if len(with_entries) else 0
-        self._stored_per_row = len(in_bytes) + entries_per_row + 1
+        self._stored_per_row = len(tables) + entries_per_row + 1
         self.is_sparse = self._stored_per_row * _SPARSE_RATIO < self.n_columns
 
     def block_cells(self, device: Device) -> int:
@@ -76,41 +78,48 @@ class BinnedTable(Table):
 
     def dense(self, rows: slice, columns: slice) -> Array:
         rows = bounded(rows, self.n_rows)
-        by_column = self._decode_bytes(rows)
-        if len(by_column) < self.n_columns:
-            from_bytes = by_column
+        by_column = self._decode_columns(rows)
+        if len(self._byte_columns) < self.n_columns:
+            decoded = by_column
             by_column = self._xp.zeros((self.n_columns, rows.stop - rows.start))
-            by_column[self._in_bytes] = from_bytes
+            by_column[self._in_columns] = decoded
             entry_rows, entry_columns, values = self._decode_entries(rows)
             by_column[entry_columns, entry_rows] = values
         return by_column[columns].T
 
     def csr(self, rows: slice) -> Compressed:
         xp, rows = self._xp, bounded(rows, self.n_rows)
-        decoded = self._decode_bytes(rows)
-        which, byte_rows = xp.nonzero(decoded)
-        from_bytes = byte_rows, self._in_bytes[which], decoded[which, byte_rows]
+        decoded = self._decode_columns(rows)
+        which, cell_rows = xp.nonzero(decoded)
+        from_columns = cell_rows, self._in_columns[which], decoded[which, cell_rows]
         entry_rows, columns, values = map(
-            xp.concatenate, zip(from_bytes, self._decode_entries(rows), strict=True)
+            xp.concatenate, zip(from_columns, self._decode_entries(rows), strict=True)
         )
         order = xp.argsort(entry_rows * self.n_columns + columns)
         indptr = xp.searchsorted(entry_rows[order], xp.arange(rows.stop - rows.start + 1))
         return indptr, columns[order].astype(np.int32), values[order]
 
-    def _decode_bytes(self, rows: slice) -> Array:
-        """The values of the columns that are stored in bytes: float64 [column, row]."""
-        stored = self._bins.by_column[:, rows][self._byte_columns]
-        table_starts = self._xp.arange(len(stored)) * BYTE_BINS
-        return self._by_byte.take(table_starts[:, None] + stored)
+    def _decode_columns(self, rows: slice) -> Array:
+        """The values of the features in byte columns, then in fine ones: float64 [column, row]."""
+        cells = self._bins.by_column[:, rows][self._byte_columns]
+        if len(self._fine_columns):
+            cells = self._xp.concatenate([cells, self._bins.fine[rows].T[self._fine_columns]])
+        return self._by_cell.take(self._table_starts + cells)
 
     def _decode_entries(self, rows: slice) -> tuple[Array, Array, Array]:
         """The row within the block, the column and the value of each wanted entry."""
         xp, starts = self._xp, self._bins.entry_starts[rows.start : rows.stop + 1]
+        if not len(starts):  # No feature has entries.
+            starts = xp.zeros(1, np.int64)
         entries = self._bins.entries[int(starts[0]) : int(starts[-1])].astype(np.int64)
         found = xp.searchsorted(self._positions, entries)
         kept = xp.flatnonzero(self._positions[found] == entries)
         entry_rows = xp.searchsorted(starts, kept + starts[0], side="right") - 1
         return entry_rows, self._columns[found[kept]], self._values[found[kept]]
+
+
+def _bins_by_byte(feature: np.void) -> np.ndarray:
+    return (np.arange(BYTE_BINS) & feature["mask"]) >> feature["shift"]
 
 
 def _bin_values(layout: BinLayout, feature: int) -> np.ndarray:

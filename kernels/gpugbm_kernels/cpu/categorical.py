@@ -20,10 +20,19 @@ import numpy as np
 from gpugbm_kernels.cpu.intrinsics import advance, pointer
 from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.intrinsics import inlined, int64, select
-from gpugbm_kernels.layout import BYTE_BINS, N_BUCKETS, NONE, TreeBuffers
+from gpugbm_kernels.layout import N_BUCKETS, NONE, ROWS_IN, TreeBuffers
 from gpugbm_kernels.split import categorical, search
 from gpugbm_kernels.split.categorical import CategoryOrder, Sums
-from gpugbm_kernels.split.gain import NodeStats, Split, no_split, raised_to, scan_bins, stats_of
+from gpugbm_kernels.split.gain import (
+    NodeStats,
+    Split,
+    can_split,
+    no_split,
+    raised_to,
+    scan_bins,
+    stats_of,
+)
+from gpugbm_kernels.split.row_counts import count_rows_below
 from gpugbm_kernels.warp import WARP_SIZE, lane_length
 
 _N_SUMS = 3  # the most that a lane keeps at once
@@ -36,7 +45,7 @@ class CategoryScratch(NamedTuple):
     cells: np.ndarray  # float64 [3, cell]: a feature's gradients, hessians and effects, by step
     noise_cells: np.ndarray  # float64 [4, cell]: see `_estimate_noise`
     lane_sums: np.ndarray  # float64 [_N_SUMS, lane]
-    buckets: np.ndarray  # int64 [N_BUCKETS, 2]
+    buckets: np.ndarray  # int64 [2, N_BUCKETS, 2]: their sums, and their row counts or zeros
     ends: np.ndarray  # int64 [N_BUCKETS]: the bucket after each one that is not empty
 
 
@@ -44,9 +53,9 @@ def make_scratch(features: np.ndarray) -> CategoryScratch:
     most_categories = (features["size"] * features["categorical"]).max()
     return CategoryScratch(
         np.empty((3, most_categories + WARP_SIZE)),
-        np.empty((4, BYTE_BINS + WARP_SIZE)),
+        np.empty((4, features["n_bins"].max() + WARP_SIZE)),
         np.empty((_N_SUMS, WARP_SIZE)),
-        np.empty((N_BUCKETS, 2), np.int64),
+        np.zeros((2, N_BUCKETS, 2), np.int64),
         np.empty(N_BUCKETS, np.int64),
     )
 
@@ -99,7 +108,7 @@ def _compare_bins(words: Any, n_bins: int, mean: float, cells: Any, sums: Any) -
     `cells` gets each bin's mean and hessian, and those of the last non-empty bin before it.
     """
     n_steps, n_lanes = _count_steps_and_lanes(n_bins)
-    size = BYTE_BINS + WARP_SIZE
+    size = n_bins + WARP_SIZE
     means, hessians = cells, advance(cells, size)
     last_means, last_hessians = advance(cells, 2 * size), advance(cells, 3 * size)
     _load(words, n_bins, means, hessians)
@@ -207,28 +216,32 @@ def _scan_categories(
     stats: NodeStats,
     order: CategoryOrder,
     words: Any,
+    counts: Any,
     size: int,
     effects: Any,
-    buckets: np.ndarray,
+    all_buckets: np.ndarray,
     ends: Any,
     feature: int,
     best: Split,
 ) -> Split:
     """The better of `best` and this feature's best set, given its order and cells' `effects`."""
     n_steps, n_lanes = _count_steps_and_lanes(size)
-    sums, zoom = pointer(buckets), categorical.WHOLE_RANGE
+    buckets, bucket_counts = all_buckets[0], all_buckets[1]
+    sums, tallies, zoom = pointer(buckets), pointer(bucket_counts), categorical.WHOLE_RANGE
     while True:
-        for word in range(2 * N_BUCKETS):
+        for word in range((4 if stats.min_rows else 2) * N_BUCKETS):
             sums[word] = 0
         for step in range(n_steps):
             cell, category = step * n_lanes, step
             while category < size:
                 gradient, hessian = words[2 * category], words[2 * category + 1]
-                bucket = advance(sums, 2 * categorical.bucket_of(order, effects[cell], zoom))
-                bucket[0] += categorical.shrunk_gradient(order, gradient, hessian, effects[cell])
-                bucket[1] += hessian
+                at = 2 * categorical.bucket_of(order, effects[cell], zoom)
+                sums[at] += categorical.shrunk_gradient(order, gradient, hessian, effects[cell])
+                sums[at + 1] += hessian
+                if stats.min_rows:
+                    tallies[at + ROWS_IN] += counts[2 * category + ROWS_IN]
                 cell, category = cell + 1, category + n_steps
-        closer = categorical.zoom_in(stats, buckets, zoom)
+        closer = categorical.zoom_in(stats, buckets, bucket_counts, zoom)
         if closer[1] == zoom[1]:
             break
         zoom = closer
@@ -237,8 +250,11 @@ def _scan_categories(
     for index in range(N_BUCKETS):
         gradient, hessian = sums[2 * index], sums[2 * index + 1]
         sums[2 * n_used], sums[2 * n_used + 1], ends[n_used] = gradient, hessian, index + 1
-        n_used += gradient | hessian != 0
-    best = scan_bins(stats, buckets, 0, n_used, (0, 0), (0, 0), feature, 0, best)
+        tallies[2 * n_used + ROWS_IN] = n_rows = tallies[2 * index + ROWS_IN]
+        n_used += gradient | hessian | n_rows != 0
+    if stats.min_rows:
+        count_rows_below(bucket_counts, n_used)
+    best = scan_bins(stats, buckets, bucket_counts, 0, n_used, (0, 0), (0, 0, 0), feature, 0, best)
     if best.feature != feature:
         return best
     return categorical.split_at(best, ends[best.bin - 1], zoom)
@@ -264,7 +280,7 @@ def search_categories(
     gradients, hessians = pointer(scratch.cells[0]), pointer(scratch.cells[1])
     effects, ends = pointer(scratch.cells[2]), pointer(scratch.ends)
     mean, noise, is_noise_known = categorical.mean_of(stats), 0.0, False
-    n_features = len(buffers.categorical) if node.hessian // 2 >= state.min_hessian else 0
+    n_features = len(buffers.categorical) if can_split(stats) else 0
     for i in range(chunk, n_features, len(orders)):
         index = int64(buffers.categorical[i])
         if not search.may_use(buffers, node, index):
@@ -285,8 +301,9 @@ def search_categories(
             is_bounded and not _might_beat(stats, size, spread, shrunk, best.children_gain)
         ):
             continue
+        counts = pointer(buffers.histograms[slot][search.counts_of(buffers, feature)])
         best = _scan_categories(
-            stats, order, words, size, effects, scratch.buckets, ends, index, best
+            stats, order, words, counts, size, effects, scratch.buckets, ends, index, best
         )
         if best.feature == index:
             orders[chunk, 0], orders[chunk, 1], orders[chunk, 2], orders[chunk, 3] = order

@@ -1,4 +1,4 @@
-"""Finds the features that a tree needs under `colsample_bytree`, and the byte columns with them."""
+"""Finds the features that a tree needs under `colsample_bytree`, and the columns with them."""
 
 from typing import NamedTuple
 
@@ -20,13 +20,15 @@ class ActiveFeatures(NamedTuple):
     features: np.ndarray  # bool [feature]
     columns: np.ndarray  # int64 [group, column in group]: the columns to sum first, ascending
     n_columns: np.ndarray  # int64 [group]: how many to sum
+    fine_columns: np.ndarray  # int64 [fine column]: those to sum, ascending, and then padding
 
 
 def activate_all(bins: BinnedMatrix, buffers: TreeBuffers) -> ActiveFeatures:
     """Return an `ActiveFeatures` that has every feature."""
     n_groups, _, width = bins.by_row.shape
     features, columns = np.ones(len(buffers.features), bool), np.empty((n_groups, width), np.int64)
-    active = ActiveFeatures(features, columns, np.empty(n_groups, np.int64))
+    fine_columns = np.empty(len(bins.fine_columns), np.int64)
+    active = ActiveFeatures(features, columns, np.empty(n_groups, np.int64), fine_columns)
     _list_columns(buffers, active)
     return active
 
@@ -71,3 +73,7 @@ def _list_columns(buffers: TreeBuffers, active: ActiveFeatures) -> None:
     is_summed = is_active | (np.cumsum(~is_active, axis=1) <= n_fillers)
     active.columns[:] = np.argsort(~is_summed, kind="stable")
     active.n_columns[:] = is_summed.sum(axis=1)
+    if len(active.fine_columns):
+        listed = buffers.features["fine_column"][active.features]
+        active.fine_columns[:] = len(active.fine_columns)
+        active.fine_columns[: np.count_nonzero(listed != NONE)] = listed[listed != NONE]

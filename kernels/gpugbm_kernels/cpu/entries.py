@@ -9,31 +9,20 @@ import numpy as np
 
 from gpugbm_kernels.binary_search import lower_bound
 from gpugbm_kernels.cpu.fixed_point import Scales, quantise
-from gpugbm_kernels.cpu.histogram import MIN_PART_ROWS, acquire_histogram, release_histogram
-from gpugbm_kernels.cpu.intrinsics import (
-    add_at,
-    advance,
-    pointer,
-    prefetch,
-)
+from gpugbm_kernels.cpu.histogram import MIN_PART_ROWS, Build, clear, merge_pairs, segment_of
+from gpugbm_kernels.cpu.intrinsics import add_at, advance, pointer, prefetch
 from gpugbm_kernels.cpu.jit import subroutine
-from gpugbm_kernels.growth import count_rows
 from gpugbm_kernels.intrinsics import inlined, int64
-from gpugbm_kernels.layout import (
-    NONE,
-    PREFETCH_ROWS,
-    BinnedMatrix,
-    RowBuffers,
-    TreeBuffers,
-)
-from gpugbm_kernels.partition import order_buffer_of
+from gpugbm_kernels.layout import NONE, PREFETCH_ROWS, BinnedMatrix
 
 _MAX_LOCAL_ENTRY_BINS = 1 << 16  # a megabyte of sums, which stays in a core's cache
 
 
 def make_entry_sums(features: np.ndarray) -> np.ndarray:
     """A thread's own int64 [bin, 2] for `add_entries`, or an empty array if there are too many."""
-    n_bins = features["size"][features["byte_column"] == NONE].sum()
+    n_bins = features["size"][
+        (features["byte_column"] == NONE) & (features["fine_column"] == NONE)
+    ].sum()
     return np.zeros((n_bins if n_bins <= _MAX_LOCAL_ENTRY_BINS else 0, 2), np.int64)
 
 
@@ -65,30 +54,27 @@ def _add_row_entries(
 
 
 @inlined
-def add_entries(
-    bins: BinnedMatrix,
-    rows: RowBuffers,
-    buffers: TreeBuffers,
-    build: int,
-    part: int,
-    n_parts: int,
-    local_sums: np.ndarray,
-    lock: Any,
-) -> None:
-    """Sum one part of a build's entries into `buffers.histograms[build]`.
+def _first_entry_bin(bins: BinnedMatrix) -> int:
+    if len(bins.fine_columns):
+        return bins.fine_columns[-1].offset + bins.fine_columns[-1].size
+    last = bins.columns[len(bins.by_column) - 1]
+    return last.offset + last.size
 
-    Their bins follow those of the byte columns. If the bins are few, as for some categorical
-    features, a part is a share of the rows: it is summed in `local_sums`, which is zero between
-    tasks, and then merged. Otherwise `local_sums` is empty and a part is a share of the bins: it
-    reads all rows and sums straight into the histogram, with no need for the lock. So does a lone
-    part.
+
+@inlined
+def add_entries(
+    bins: BinnedMatrix, build: Build, part: int, n_parts: int, local_sums: np.ndarray, lock: Any
+) -> None:
+    """Sum one part of a build's entries.
+
+    If they have few bins, a part is a share of the rows: it is summed in `local_sums`, which is
+    zero between tasks, and then merged. Otherwise `local_sums` is empty and a part is a share of
+    the bins: it reads all rows and sums straight into the histogram, with no need for the lock. So
+    does a lone part.
     """
-    state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
-    histogram, last = buffers.histograms[build], bins.columns[len(bins.by_column) - 1]
-    first = last.offset + last.size
+    n_slices, histogram, first = len(build.segments), build.histogram, _first_entry_bin(bins)
     if len(local_sums):
-        n_rows = count_rows(rows.segments, node_id)
-        n_parts = max(1, min(n_parts, n_slices, n_rows // MIN_PART_ROWS))
+        n_parts = max(1, min(n_parts, n_slices, build.n_rows // MIN_PART_ROWS))
     if part >= n_parts:
         return
     merges = len(local_sums) > 0 and n_parts > 1
@@ -98,19 +84,10 @@ def add_entries(
         n_bins = len(histogram) - first
         first, stop = first + n_bins * part // n_parts, first + n_bins * (part + 1) // n_parts
         sums, row_slices = histogram[first:stop], range(0, n_slices, 1)
-        for word in range(sums.size):
-            pointer(sums)[word] = 0
-    order_buffer = rows.order[order_buffer_of(buffers.nodes[node_id])]
-    pairs = rows.gradients[state.output]
-    scales = state.gradient_scale, state.hessian_scale
+        clear(sums)
     for row_slice in row_slices:
-        start, end = rows.segments[row_slice, node_id, 0], rows.segments[row_slice, node_id, 1]
-        order = order_buffer[start:end]
-        _add_row_entries(bins, order, pairs, scales, sums, first)
+        _add_row_entries(
+            bins, build.order[segment_of(build, row_slice)], build.pairs, build.scales, sums, first
+        )
     if merges:
-        keep_mask = acquire_histogram(lock)
-        own = pointer(local_sums)
-        total = pointer(histogram[first:])
-        for word in range(local_sums.size):
-            total[word], own[word] = (total[word] & keep_mask) + own[word], 0
-        release_histogram(lock, n_parts)
+        merge_pairs(pointer(local_sums), histogram[first:], lock, n_parts)

@@ -8,11 +8,11 @@ for each column and the table stays in a near cache. Before a sum could overflow
 is emptied into a wide one. Outliers go there directly, and where they are frequent, all rows do. A
 node of very few rows skips both tables.
 
-Features that are stored as entries are summed by `cpu/entries.py`.
+The other features are summed by `cpu/fine_columns.py` and `cpu/entries.py`.
 
 In the loops below, `order` is a segment of `RowBuffers.order`, `group` is one group of
-`BinnedMatrix.by_row`, `pairs` is one output's `RowBuffers.gradients`, and `packed` is the same as
-words. Prefetching reads past a segment's end, which is why `RowBuffers.order` is padded.
+`BinnedMatrix.by_row`, and `pairs` and `packed` are those of a `Build`. Prefetching reads past a
+segment's end, which is why `RowBuffers.order` is padded.
 """
 
 from typing import Any, NamedTuple
@@ -54,6 +54,49 @@ _NEAR_PREFETCH_ROWS = 24  # any farther ahead would push the narrow table out of
 _USUAL_RUN = 6
 _FEW_ROWS = 64  # so few are added to a histogram sooner than a thread's table is merged into it
 MIN_PART_ROWS = 4096  # a part with fewer rows does not pay for merging its table
+
+
+class Build(NamedTuple):
+    """What is summed into one half of a build's histogram: its gradients, or its row counts."""
+
+    order: np.ndarray  # the buffer of `RowBuffers.order` that has the node's rows
+    segments: np.ndarray  # int32 [row slice, 2]: where they start and stop in it
+    n_rows: int
+    pairs: np.ndarray  # float32 [row, 2]: one output's `RowBuffers.gradients`, or the `unit_pairs`
+    scales: Scales
+    packed: np.ndarray  # int64 [row]: the same as words
+    histogram: np.ndarray  # int64 [bin, 2]
+
+
+@inlined
+def addends_of(rows: RowBuffers, state: np.record, half: int) -> tuple[np.ndarray, Scales]:
+    """The `pairs` and `scales` of a `Build`."""
+    if half:
+        return rows.unit_pairs[0], (np.float32(1), np.float32(1))
+    return rows.gradients[state.output], (state.gradient_scale, state.hessian_scale)
+
+
+@inlined
+def describe_build(rows: RowBuffers, buffers: TreeBuffers, packed: np.ndarray, index: int) -> Build:
+    """`packed` is int64 [half, row], and `index` counts the halves of all builds."""
+    build, half = divmod(index, len(packed))
+    node_id, n_bins = buffers.builds[build].node, buffers.settings[0].n_bins
+    pairs, scales = addends_of(rows, buffers.state[0], half)
+    return Build(
+        rows.order[order_buffer_of(buffers.nodes[node_id])],
+        rows.segments[:, node_id],
+        count_rows(rows.segments, node_id),
+        pairs,
+        scales,
+        packed[half],
+        buffers.histograms[build][half * n_bins : (half + 1) * n_bins],
+    )
+
+
+@inlined
+def segment_of(build: Build, row_slice: int) -> slice:
+    """Where in `build.order` the node's rows of one row slice are."""
+    return slice(int64(build.segments[row_slice, 0]), int64(build.segments[row_slice, 1]))
 
 
 class LocalHistogram(NamedTuple):
@@ -293,49 +336,55 @@ def release_histogram(lock: Any, n_parts: int) -> None:
 
 
 @inlined
+def merge_pairs(local: Any, total: np.ndarray, lock: Any, n_parts: int) -> None:
+    """Move a part's own sums to `total`, int64 [bin, 2], and leave zeros behind."""
+    keep_mask, words = acquire_histogram(lock), pointer(total)
+    for word in range(total.size):
+        words[word], local[word] = (words[word] & keep_mask) + local[word], 0
+    release_histogram(lock, n_parts)
+
+
+@inlined
+def clear(sums: np.ndarray) -> None:
+    for word in range(sums.size):
+        pointer(sums)[word] = 0
+
+
+@inlined
 def add_group(
     bins: BinnedMatrix,
-    rows: RowBuffers,
-    buffers: TreeBuffers,
-    build: int,
+    build: Build,
     group: int,
     active_columns: np.ndarray,
     part: int,
-    packed: np.ndarray,
     local: LocalHistogram,
     lock: Any,
 ) -> None:
-    """Sum one part of a build over one group's active columns, into `buffers.histograms[build]`.
+    """Sum one part of a build over one group's active columns.
 
     Of `n` parts, part `p` takes the row slices p, p + n and so on. A large node has a part for each
     row slice. A small one has fewer, and its other tasks return at once.
     """
-    state, node_id, n_slices = buffers.state[0], buffers.builds[build].node, len(rows.segments)
-    n_rows = count_rows(rows.segments, node_id)
-    n_parts = max(1, min(n_slices, n_rows // MIN_PART_ROWS))
+    n_slices, histogram, scales = len(build.segments), build.histogram, build.scales
+    n_parts = max(1, min(n_slices, build.n_rows // MIN_PART_ROWS))
     if part >= n_parts or not len(active_columns):
         return
-    columns = bins.columns[group * bins.by_row.shape[2] :]
-    order_buffer = rows.order[order_buffer_of(buffers.nodes[node_id])]
-    pairs = rows.gradients[state.output]
-    scales = state.gradient_scale, state.hessian_scale
-    histogram, sums = buffers.histograms[build], pointer(buffers.histograms[build])
-    if n_rows <= _FEW_ROWS:
+    columns, group_bytes = bins.columns[group * bins.by_row.shape[2] :], bins.by_row[group]
+    if build.n_rows <= _FEW_ROWS:
+        sums, floats = pointer(histogram), pointer(build.pairs)
         for index in active_columns:
             words = advance(sums, 2 * columns[index].offset)
             for word in range(2 * columns[index].size):
                 words[word] = 0
-        for segment in rows.segments[:, node_id]:
-            order = order_buffer[segment[0] : segment[1]]
-            group_bytes, floats = bins.by_row[group], pointer(pairs)
+        for row_slice in range(n_slices):
+            order = build.order[segment_of(build, row_slice)]
             _add_few_rows(group_bytes, columns, active_columns, order, floats, scales, sums)
         return
     room, spilled = int64(_NARROW_ROWS), False
     for row_slice in range(part, n_slices, n_parts):
-        start, end = rows.segments[row_slice, node_id, 0], rows.segments[row_slice, node_id, 1]
-        order = order_buffer[start:end]
+        order = build.order[segment_of(build, row_slice)]
         room, used_wide = _add_segment(
-            bins.by_row[group], active_columns, order, pairs, scales, packed, local, room
+            group_bytes, active_columns, order, build.pairs, scales, build.packed, local, room
         )
         spilled |= used_wide
     _merge(local, spilled, columns, active_columns, histogram, acquire_histogram(lock))

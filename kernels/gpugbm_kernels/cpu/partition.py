@@ -49,6 +49,8 @@ def _prefetch_bins(bins: BinnedMatrix, rule: SplitRule, later_rows: Any) -> None
     far_row = int64(later_rows[PREFETCH_ROWS])
     if rule.byte_column != NONE:
         prefetch(pointer(bins.by_column), rule.byte_column * bins.by_column.shape[1] + far_row)
+    elif rule.fine_column != NONE:
+        prefetch(pointer(bins.fine), far_row * bins.fine.shape[1] + rule.fine_column)
     else:
         starts = pointer(bins.entry_starts)
         prefetch(starts, far_row)

@@ -9,12 +9,15 @@ import numpy as np
 
 from gpugbm_kernels.cpu.intrinsics import advance, pointer
 from gpugbm_kernels.intrinsics import float64_bits, float64_from_bits, inlined, int64
-from gpugbm_kernels.layout import BYTE_BINS, NONE, TreeBuffers
+from gpugbm_kernels.layout import NONE, TreeBuffers
 from gpugbm_kernels.portable_math import ROUNDER
 from gpugbm_kernels.split.gain import (
     NodeStats,
     Split,
+    Totals,
+    can_split,
     gain_of_children,
+    has_enough_rows,
     is_promising,
     no_split,
     raised_to,
@@ -24,22 +27,24 @@ from gpugbm_kernels.split.gain import (
 )
 from gpugbm_kernels.split.search import (
     bins_of,
+    counts_of,
     fill_zero_bin,
+    has_entries,
     locate_child,
     may_use,
-    missing_sums,
+    missing_totals,
     store_candidate,
 )
 
 _WINDOW = 32  # bins that one vectorised bound can rule out
 _FEW_BINS = 8  # so few are scanned sooner than a window is bounded
 _MAX_EXACT_SUM = 1 << 50  # below this, sums and their differences are exact as floats
-_BIN_MASK = BYTE_BINS - 1
 
 
-def make_scratch() -> np.ndarray:
-    """A thread's own memory for `_scan`."""
-    return np.zeros(2 * BYTE_BINS + BYTE_BINS // _WINDOW, np.int64)
+def make_scratch(features: np.ndarray) -> np.ndarray:
+    """A thread's own memory for `_scan`: int64 [3, bin], with whole windows of bins."""
+    most_bins = (features["n_bins"] * (features["categorical"] == 0)).max()
+    return np.zeros((3, most_bins + _WINDOW), np.int64)
 
 
 @inlined
@@ -49,18 +54,18 @@ def _small_float(value: int) -> float:
 
 
 @inlined
-def _bound_window(stats: NodeStats, sums: Any, start: int, extra: tuple[int, int]) -> int:
-    """The bits of a bound on the gains of a window's cuts, with the best one's bin in the low ones.
+def _bound_window(stats: NodeStats, gradients: Any, hessians: Any, extra: Totals) -> int:
+    """The bits of a bound on the gains of a window's cuts, with the best cut in the low ones.
 
-    Positive floats compare as their bits do, and only a maximum of integers is vectorised. `sums`
-    are the running sums of `_scan`, and `extra` is added to the left child.
+    Positive floats compare as their bits do, and only a maximum of integers is vectorised. The
+    pointers are to the window's running sums, and `extra` is added to the left child.
     """
     top, least = 0, float(stats.min_hessian)
-    for bin_ in range(start, start + _WINDOW):
-        left = _small_float(sums[bin_] + extra[0]), _small_float(sums[BYTE_BINS + bin_] + extra[1])
+    for cut in range(_WINDOW):
+        left = _small_float(gradients[cut] + extra[0]), _small_float(hessians[cut] + extra[1])
         right = float(stats.gradient) - left[0], float(stats.hessian) - left[1]
         numerator, denominator = unbounded_gain(left, right, stats.reg_lambda)
-        bits = float64_bits(numerator / denominator) & ~_BIN_MASK | bin_
+        bits = float64_bits(numerator / denominator) & -_WINDOW | cut
         top = max(top, bits & -int64((left[1] >= least) & (right[1] >= least)))
     return top
 
@@ -94,49 +99,53 @@ def _complete_entries(
 def _scan(
     stats: NodeStats,
     bins: np.ndarray,
+    counts: np.ndarray,
     feature: np.record,
     feature_id: int,
     best: Split,
-    sums: Any,
+    scratch: np.ndarray,
     is_exact: bool,
 ) -> Split:
     """Return the better of `best` and one feature's best cut.
 
     Most windows of bins have no cut as good as the best so far, or as the feature's most promising
-    one, and are skipped. Their bounds need floats, and so sums that are exact as floats. `sums`
-    gets those before each bin, `BYTE_BINS` gradients and then the hessians, and then the bounds.
+    one, and are skipped. Their bounds need floats, and so sums that are exact as floats. `scratch`
+    gets the sums of the gradients before each bin, those of the hessians, and the windows' bounds.
     """
-    missing, n_bins, monotone = missing_sums(bins, feature), int64(feature.n_bins), feature.monotone
-    bounds, n_windows, size = advance(sums, 2 * BYTE_BINS), 1, n_bins
-    sums[0], sums[BYTE_BINS], bounds[0] = 0, 0, float64_bits(np.inf)
+    missing, monotone = missing_totals(stats, bins, counts, feature), feature.monotone
+    gradients, hessians, bounds = pointer(scratch), pointer(scratch[1]), pointer(scratch[2])
+    n_bins = size = int64(feature.n_bins)
+    gradients[0], hessians[0], bounds[0], n_windows = 0, 0, float64_bits(np.inf), 1
     if is_exact and n_bins > _FEW_BINS:
         n_windows, size = (n_bins + _WINDOW - 1) // _WINDOW, _WINDOW
         words, gradient, hessian = pointer(bins), 0, 0
         for bin_ in range(n_bins):
-            sums[bin_], sums[BYTE_BINS + bin_] = gradient, hessian
+            gradients[bin_], hessians[bin_] = gradient, hessian
             gradient += words[2 * bin_]
             hessian += words[2 * bin_ + 1]
         for bin_ in range(n_bins, n_windows * _WINDOW):
-            sums[BYTE_BINS + bin_] = stats.hessian  # This leaves no right child.
-        top, extra = 0, (0, 0)
-        for side in range(2 if missing[0] != 0 or missing[1] != 0 else 1):
-            added = missing if side else (0, 0)
+            hessians[bin_] = stats.hessian  # This leaves no right child.
+        top, top_bin, extra = 0, 0, (0, 0, 0)
+        for side in range(2 if missing[0] | missing[1] else 1):
+            added = missing if side else (0, 0, 0)
             for window in range(n_windows):
-                bound = _bound_window(stats, sums, window * _WINDOW, added)
+                at = window * _WINDOW
+                bound = _bound_window(stats, advance(gradients, at), advance(hessians, at), added)
                 bounds[window] = max(bounds[window], bound) if side else bound
                 if bound > top:
-                    top, extra = bound, added
+                    top, top_bin, extra = bound, at + (bound & _WINDOW - 1), added
         if top <= float64_bits(best.children_gain):
             return best
-        bin_ = top & _BIN_MASK
-        if bin_ < n_bins:
-            gradient, hessian = sums[bin_] + extra[0], sums[BYTE_BINS + bin_] + extra[1]
+        if top_bin < n_bins and has_enough_rows(stats, counts, top_bin, extra[2]):
+            gradient, hessian = gradients[top_bin] + extra[0], hessians[top_bin] + extra[1]
             best = raised_to(best, gain_of_children(stats, gradient, hessian, monotone))
     for window in range(n_windows):
         if bounds[window] > float64_bits(best.children_gain):
             start = window * size
-            stop, before = min(start + size, n_bins), (sums[start], sums[BYTE_BINS + start])
-            best = scan_bins(stats, bins, start, stop, before, missing, feature_id, monotone, best)
+            stop, before = min(start + size, n_bins), (gradients[start], hessians[start])
+            best = scan_bins(
+                stats, bins, counts, start, stop, before, missing, feature_id, monotone, best
+            )
     return best
 
 
@@ -159,8 +168,7 @@ def search_numbers(
         node = buffers.nodes[node_id]
         stats = stats_of(state, node)
         best = no_split(stats, state.min_gain)
-        # A node too light for two children will never be split, so its histogram is not needed.
-        if node.hessian // 2 >= state.min_hessian:
+        if can_split(stats):
             start, stop = n_features * chunk // n_chunks, n_features * (chunk + 1) // n_chunks
             for feature_id in range(start, stop):
                 if not (is_active[feature_id] and buffers.is_held[feature_id]):
@@ -176,10 +184,11 @@ def search_numbers(
                     kept = pointer(histograms[node.slot][bins_of(feature)])
                     for word in range(2 * feature.size):
                         kept[word] = sums[word]
-                has_entries, to_beat = feature.byte_column == NONE, best.children_gain
-                if has_entries and not _complete_entries(stats, bins, feature, to_beat):
+                to_beat = best.children_gain
+                if has_entries(feature) and not _complete_entries(stats, bins, feature, to_beat):
                     continue
                 if not feature.categorical and may_use(buffers, node, feature_id):
+                    counts = histograms[slot][counts_of(buffers, feature)]
                     is_exact = state.sum_bound < _MAX_EXACT_SUM
-                    best = _scan(stats, bins, feature, feature_id, best, pointer(scratch), is_exact)
+                    best = _scan(stats, bins, counts, feature, feature_id, best, scratch, is_exact)
         store_candidate(buffers.candidates[child, chunk], best)

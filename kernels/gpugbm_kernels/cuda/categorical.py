@@ -7,10 +7,11 @@ from gpugbm_kernels import warp
 from gpugbm_kernels.cuda.jit import cuda, device_function
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import int64
-from gpugbm_kernels.layout import N_BUCKETS, NONE, TreeBuffers
+from gpugbm_kernels.layout import N_BUCKETS, NONE, ROWS_IN, TreeBuffers
 from gpugbm_kernels.split import categorical, search
 from gpugbm_kernels.split.categorical import CategoryOrder, Sums, Zoom, effect_of, pair_of
-from gpugbm_kernels.split.gain import NodeStats, Split, no_split, scan_bins, stats_of
+from gpugbm_kernels.split.gain import NodeStats, Split, can_split, no_split, scan_bins, stats_of
+from gpugbm_kernels.split.row_counts import count_rows_below
 
 
 @device_function
@@ -74,39 +75,52 @@ def _order_categories(stats: NodeStats, bins: Array, noise: float) -> CategoryOr
 
 
 @device_function
-def _fill_buckets(order: CategoryOrder, bins: Array, zoom: Zoom, buckets: Array) -> None:
-    """Overwrite `buckets` with the sums of the categories' shrunk gradients and their hessians."""
+def _fill_buckets(
+    stats: NodeStats, order: CategoryOrder, bins: Array, counts: Array, zoom: Zoom, buckets: Array
+) -> None:
+    """Overwrite `buckets` with the sums of the categories' shrunk gradients, hessians and rows."""
     cuda.syncwarp()
     for bucket in warp.strided(N_BUCKETS):
-        buckets[bucket, 0] = buckets[bucket, 1] = 0
+        buckets[0, bucket, 0] = buckets[0, bucket, 1] = buckets[1, bucket, ROWS_IN] = 0
     cuda.syncwarp()
     for category in warp.strided(len(bins)):
         gradient, hessian = bins[category, 0], bins[category, 1]
-        if gradient != 0 or hessian != 0:
+        n_rows = counts[category, ROWS_IN] if stats.min_rows else 0
+        if gradient | hessian | n_rows:
             effect = effect_of(pair_of(bins, category), order.centre, order.prior)
             bucket = categorical.bucket_of(order, effect, zoom)
             shrunk = categorical.shrunk_gradient(order, gradient, hessian, effect)
-            cuda.atomic.add(buckets, (bucket, 0), shrunk)
-            cuda.atomic.add(buckets, (bucket, 1), hessian)
+            cuda.atomic.add(buckets, (0, bucket, 0), shrunk)
+            cuda.atomic.add(buckets, (0, bucket, 1), hessian)
+            if n_rows:
+                cuda.atomic.add(buckets, (1, bucket, ROWS_IN), n_rows)
     cuda.syncwarp()
 
 
 @device_function
 def _scan_categories(
-    stats: NodeStats, bins: Array, noise: float, feature: int, buckets: Array, best: Split
+    stats: NodeStats,
+    bins: Array,
+    counts: Array,
+    noise: float,
+    feature: int,
+    buckets: Array,
+    best: Split,
 ) -> Split:
     """The better of `best` and this feature's best set of categories, with its shrunk sums."""
     order = _order_categories(stats, bins, noise)
     if order.buckets_per_unit == 0.0:
         return best
-    zoom = categorical.WHOLE_RANGE
+    sums, bucket_counts, zoom = buckets[0], buckets[1], categorical.WHOLE_RANGE
     while True:
-        _fill_buckets(order, bins, zoom, buckets)
-        closer = categorical.zoom_in(stats, buckets, zoom)
+        _fill_buckets(stats, order, bins, counts, zoom, buckets)
+        closer = categorical.zoom_in(stats, sums, bucket_counts, zoom)
         if closer[1] == zoom[1]:
             break
         zoom = closer
-    best = scan_bins(stats, buckets, 0, N_BUCKETS, (0, 0), (0, 0), feature, 0, best)
+    if stats.min_rows:
+        count_rows_below(bucket_counts, N_BUCKETS)
+    best = scan_bins(stats, sums, bucket_counts, 0, N_BUCKETS, (0, 0), (0, 0, 0), feature, 0, best)
     return categorical.split_at(best, best.bin, zoom) if best.feature == feature else best
 
 
@@ -114,7 +128,7 @@ def _scan_categories(
 def search_categories(buffers: TreeBuffers, child: int, chunk: int, buckets: Array) -> None:
     """Write the candidate of one child for one categorical chunk.
 
-    `buckets` is scratch that the lanes share: int64 [N_BUCKETS, 2].
+    `buckets` is scratch that the lanes share: int64 [2, N_BUCKETS, 2], for sums and row counts.
     """
     node_id, slot = search.locate_child(buffers, child)
     if node_id == NONE:
@@ -122,13 +136,15 @@ def search_categories(buffers: TreeBuffers, child: int, chunk: int, buckets: Arr
     state, node, n_chunks = buffers.state[0], buffers.nodes[node_id], buffers.settings[0].n_chunks
     stats = stats_of(state, node)
     best = no_split(stats, state.min_gain)
-    if node.hessian // 2 >= state.min_hessian:
+    if can_split(stats):
         noise = _estimate_noise(buffers, stats, slot)
         for i in range(chunk, len(buffers.categorical), buffers.candidates.shape[1] - n_chunks):
             feature = int64(buffers.categorical[i])
             if search.may_use(buffers, node, feature):
-                bins = buffers.histograms[slot][search.bins_of(buffers.features[feature])]
-                best = _scan_categories(stats, bins, noise, feature, buckets, best)
+                record, histogram = buffers.features[feature], buffers.histograms[slot]
+                bins = histogram[search.bins_of(record)]
+                counts = histogram[search.counts_of(buffers, record)]
+                best = _scan_categories(stats, bins, counts, noise, feature, buckets, best)
     if cuda.laneid == 0:
         search.store_candidate(buffers.candidates[child, n_chunks + chunk], best)
 

@@ -3,14 +3,15 @@
 // group), THREADS (in a thread block), SHARES_BYTES (whether any byte has several features), the
 // constants that come from layout.py and fixed_point.py, and `State`, which is layout.STATE.
 //
-// add_bytes and add_entries both take:
+// add_bytes, add_fine and add_entries all take:
 //
 //   order       RowBuffers.order, flattened
-//   gradients   [output, row]: gradient and hessian
+//   gradients   [output, row]: gradient and hessian; or RowBuffers.unit_pairs, if `counts_rows`
 //   spans       [build + 1]: the rows of build b start at order[spans[b].first], and
 //               spans[b].before counts the rows of all earlier builds; see cuda/growth.py
 //   state       TreeBuffers.state, which is read here so that one CUDA graph serves every tree
-//   histograms  [build, bin, 2], zeroed: the only array that they write, always with atomic adds
+//   histograms  [build, bin, 2], zeroed: the only array that they write, always with atomic adds. To
+//               count rows, it starts at the first build's second half
 //
 // They divide the rows of all builds evenly among their threads, so the GPU is as busy on a
 // thousand uneven nodes as on the root. Sums are signed, but CUDA's 64-bit atomicAdd is unsigned;
@@ -20,6 +21,8 @@ typedef long long int64;
 typedef unsigned long long uint64;
 struct Span { int64 first, before; };
 struct Column { int64 offset; int size, bits, first, n_features; };  // layout.COLUMN
+struct FineColumn { int64 offset; int size, feature; };  // layout.FINE_COLUMN
+struct Band { int64 offset, size, first_column, stop_column; };  // bands.BAND
 
 // A thread block sums into a table in shared memory, int [bin, 2, bank]. A bin's gradient and
 // hessian for one bank are a *cell*, and bank k belongs to column k % WIDTH of the group.
@@ -35,6 +38,16 @@ constexpr int AHEAD = 4;  // rows whose loads a thread has in flight, to hide th
 // A cell below SPILL cannot overflow while it takes in TILE more values that are not outliers.
 constexpr int SPILL = 1 << 30;
 constexpr int TILE = SPILL >> USUAL_BITS;
+
+// What a launch sums: each row's pair, times the scales, in so many digits.
+struct Addends { const float2* pairs; float2 scales; int n_digits; };
+
+__device__ __forceinline__ Addends addends_of(
+    const float2* gradients, const State* state, int64 n_rows, bool counts_rows) {
+  if (counts_rows) return {gradients, make_float2(1.f, 1.f), 1};
+  const float2 scales = make_float2(state->gradient_scale, state->hessian_scale);
+  return {gradients + state->output * n_rows, scales, (int)state->n_digits};
+}
 
 // A row's values times the scales, still unrounded. A positive hessian becomes at least 1.
 __device__ __forceinline__ float2 scaled(float2 pair, float2 scales) {
@@ -93,6 +106,30 @@ __device__ __forceinline__ int build_at(const Span* spans, int n_builds, int64 r
     if (spans[middle].before <= row) low = middle; else high = middle;
   }
   return low;
+}
+
+// The work of add_bytes and add_fine is the rows of all builds, once for each of several passes. A
+// thread block takes a consecutive share of it, from `at` to `end`, at least `min_rows` long.
+struct Share { int64 at, end; unsigned total; };  // No row is in two builds, so `total` fits.
+struct Piece { int pass, build, n_rows; const unsigned* rows; };
+
+__device__ __forceinline__ Share share_of(
+    const Span* spans, const State* state, int n_passes, int min_rows) {
+  const unsigned total = spans[state->n_builds].before;
+  const int64 work = (int64)total * n_passes;
+  const int64 length = max((int64)min_rows, (work + gridDim.x - 1) / gridDim.x);
+  return {blockIdx.x * length, min((blockIdx.x + 1) * length, work), total};
+}
+
+// Takes as much from the start of a share as lies in one pass and one build.
+__device__ __forceinline__ Piece take_piece(
+    Share& share, const unsigned* order, const Span* spans, const State* state) {
+  const int pass = share.at / share.total;
+  const int build = build_at(spans, state->n_builds, share.at % share.total);
+  const int64 skipped = share.at % share.total - spans[build].before;
+  const int n = min(share.end - share.at, spans[build + 1].before - spans[build].before - skipped);
+  share.at += n;
+  return {pass, build, n, order + spans[build].first + skipped};
 }
 
 // The part of `flush` for lanes whose column has several features. Such a column has far more cells
@@ -172,11 +209,8 @@ __device__ __forceinline__ void flush(
 //
 // It adds to 32-bit cells in shared memory, where an atomic add is a single instruction. Outliers
 // go straight to the 64-bit sums, at some thirty times the cost. So if they would be many, values
-// are cut into `state->n_digits` digits, which are summed in *passes* of their own.
-//
-// The work is the rows of all builds, once for each group and pass. A thread block takes a
-// consecutive share of it, at least `min_rows` long, and flushes its table whenever the build, the
-// group or the pass changes.
+// are cut into `state->n_digits` digits, which are summed separately. So there is a pass for each
+// digit of each group, and a thread block flushes its table after each piece.
 //
 // A lane loads eight bytes of a row (four if WIDTH is 4), and adds to one column in each *turn*.
 // The lanes of a warp take their bytes in different orders, byte `turn ^ twist` in each turn, so
@@ -193,22 +227,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
     const Load* __restrict__ bins, const Column* __restrict__ columns,
     const unsigned* __restrict__ order, const float2* __restrict__ gradients,
     const Span* __restrict__ spans, const State* __restrict__ state, uint64* histograms,
-    int64 n_rows, int64 n_bins, int n_groups, int min_rows) {
+    int64 n_rows, int64 n_bins, bool counts_rows, int n_groups, int min_rows) {
   extern __shared__ int table[];
   constexpr int BYTES = 4 * WORDS, LANES = WIDTH / BYTES, ROWS_AT_ONCE = THREADS / LANES;
-  const int n_digits = state->n_digits;
-  const unsigned total = spans[state->n_builds].before;  // No row is in two builds.
-  const int64 work = (int64)total * n_groups * n_digits;
-  const int64 share = max((int64)min_rows, (work + gridDim.x - 1) / gridDim.x);
-  int64 at = blockIdx.x * share;
-  const int64 end = min(at + share, work);
-  if (at >= end) return;
+  const auto [pairs, scales, n_digits] = addends_of(gradients, state, n_rows, counts_rows);
+  Share share = share_of(spans, state, n_groups * n_digits, min_rows);
+  if (share.at >= share.end) return;
 
   for (int cell = threadIdx.x; cell < TABLE; cell += THREADS) table[cell] = 0;
   __syncthreads();
-  const float2* pairs = gradients + state->output * n_rows;
-  const float2 scales = make_float2(state->gradient_scale, state->hessian_scale);
-  const int lane = threadIdx.x % BANKS, piece = lane % LANES, twist = lane / (BANKS / BYTES);
+  const int lane = threadIdx.x % BANKS, part = lane % LANES, twist = lane / (BANKS / BYTES);
   // A cell is at the byte offset bin * 256 + bank * 4, so one __byte_perm puts it together: byte 0
   // from `banks`, byte 1 from the loaded word, and zeros above. In turn 1, lane 1 has bank 9 and
   // takes byte 1. Its selector is 0x5514, and the word 0x0A0B0C0D gives 0x0C24 = 12 * 256 + 9 * 4.
@@ -220,18 +248,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
     selectors[turn % 4] = 0x5504 | (turn ^ twist) % 4 << 4;
   }
 
-  while (at < end) {
-    // Take as much of this share as lies in one group, one pass and one build.
-    const int pass = at / total, group = pass / n_digits, place = pass % n_digits;
-    const int build = build_at(spans, state->n_builds, at % total);
-    const int64 skipped = at % total - spans[build].before;
-    const int n = min(end - at, spans[build + 1].before - spans[build].before - skipped);
-    const unsigned* rows = order + spans[build].first + skipped;
-    const Load* loads = bins + group * n_rows * LANES + piece;
+  while (share.at < share.end) {
+    const Piece piece = take_piece(share, order, spans, state);
+    const int group = piece.pass / n_digits, place = piece.pass % n_digits;
+    const unsigned* rows = piece.rows;
+    const Load* loads = bins + group * n_rows * LANES + part;
     const Column* group_columns = columns + group * WIDTH;
-    uint64* histogram = histograms + 2 * build * n_bins;
+    uint64* histogram = histograms + 2 * piece.build * n_bins;
 
-    for (int left = n; left > 0; left -= TILE, rows += TILE) {
+    for (int left = piece.n_rows; left > 0; left -= TILE, rows += TILE) {
       const int size = min(left, TILE);
       for (int first = threadIdx.x / LANES; first < size; first += AHEAD * ROWS_AT_ONCE) {
         float2 pair[AHEAD];
@@ -273,7 +298,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
           const unsigned char* bytes = (const unsigned char*)(loads + (uint64)row * LANES);
 #pragma unroll 1
           for (int byte = 0; byte < BYTES; byte++)
-            add_fields(histogram, group_columns[BYTES * piece + byte], bytes[byte],
+            add_fields(histogram, group_columns[BYTES * part + byte], bytes[byte],
                        __float2ll_rn(value.x), __float2ll_rn(value.y));
         }
       }
@@ -282,7 +307,58 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_bytes(
       // inherits their cells.
       flush(table, group_columns, histogram, left > TILE ? SPILL : 1, 1ll << USUAL_BITS * place);
     }
-    at += n;
+  }
+}
+
+// Adds to a 32-bit cell in shared memory. If the cell wraps around, or the value does not fit it,
+// the difference goes to the 64-bit `sum` that the cell stands for.
+__device__ __forceinline__ void add_with_carry(int* cell, uint64* sum, int64 value) {
+  if (!value) return;
+  const int old = atomicAdd(cell, (int)value);
+  const int64 carry = value + old - (int)((unsigned)old + (unsigned)value);
+  if (carry) atomicAdd(sum, (uint64)carry);
+}
+
+// Sums the fine columns: `fine` and `columns` are those of BinnedMatrix, and `is_needed` that of
+// column_sample.py. There is a pass for each band, whose bins fill the table as int [2, bin]. With
+// so many bins, lanes seldom meet in one, and there is no room to give each a bank of its own.
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) add_fine(
+    const unsigned short* __restrict__ fine, const FineColumn* __restrict__ columns,
+    const Band* __restrict__ bands, const bool* __restrict__ is_needed,
+    const unsigned* __restrict__ order, const float2* __restrict__ gradients,
+    const Span* __restrict__ spans, const State* __restrict__ state, uint64* histograms,
+    int64 n_rows, int64 n_bins, bool counts_rows, int n_bands, int min_rows, int n_columns) {
+  extern __shared__ int table[];
+  const auto [pairs, scales, n_digits] = addends_of(gradients, state, n_rows, counts_rows);
+  Share share = share_of(spans, state, n_bands, min_rows);
+  if (share.at >= share.end) return;
+  for (int cell = threadIdx.x; cell < TABLE; cell += THREADS) table[cell] = 0;
+  while (share.at < share.end) {
+    const Piece piece = take_piece(share, order, spans, state);
+    const Band band = bands[piece.pass];
+    uint64* sums = histograms + 2 * (piece.build * n_bins + band.offset);
+    // A power of two of neighbouring threads share a row, so that its cells are read together.
+    const int lane_bits = min(5, 31 - __clz((int)(band.stop_column - band.first_column)));
+    const int lanes = 1 << lane_bits;
+    __syncthreads();
+    for (int64 i = threadIdx.x >> lane_bits; i < piece.n_rows; i += THREADS >> lane_bits) {
+      const unsigned row = piece.rows[i];
+      const float2 value = scaled(pairs[row], scales);
+      for (int column = band.first_column + (threadIdx.x & lanes - 1); column < band.stop_column;
+           column += lanes) {
+        const FineColumn record = columns[column];
+        const int64 bin = record.offset - band.offset + fine[(int64)row * n_columns + column];
+        if (!is_needed[record.feature] || bin < 0 || bin >= band.size) continue;
+        add_with_carry(table + bin, sums + 2 * bin, __float2ll_rn(value.x));
+        add_with_carry(table + TABLE / 2 + bin, sums + 2 * bin + 1, __float2ll_rn(value.y));
+      }
+    }
+    __syncthreads();
+    for (int word = threadIdx.x; word < 2 * band.size; word += THREADS) {
+      int& cell = table[word % 2 * (TABLE / 2) + word / 2];
+      if (cell) atomicAdd(sums + word, (uint64)(int64)cell);
+      cell = 0;
+    }
   }
 }
 
@@ -293,15 +369,15 @@ extern "C" __global__ void add_entries(
     const int64* __restrict__ starts, const unsigned* __restrict__ entries,
     const unsigned* __restrict__ order, const float2* __restrict__ gradients,
     const Span* __restrict__ spans, const State* __restrict__ state, uint64* histograms,
-    int64 n_rows, int64 n_bins, int lanes) {
+    int64 n_rows, int64 n_bins, bool counts_rows, int lanes) {
   const int n_builds = state->n_builds;
-  const float2 scales = make_float2(state->gradient_scale, state->hessian_scale);
+  const auto [pairs, scales, n_digits] = addends_of(gradients, state, n_rows, counts_rows);
   const int64 thread = (int64)blockIdx.x * blockDim.x + threadIdx.x;
   const int64 total = spans[n_builds].before, stride = (int64)gridDim.x * blockDim.x / lanes;
   for (int64 at = thread / lanes; at < total; at += stride) {
     const int build = build_at(spans, n_builds, at);
     const unsigned row = order[spans[build].first + at - spans[build].before];
-    const float2 value = scaled(gradients[state->output * n_rows + row], scales);
+    const float2 value = scaled(pairs[row], scales);
     for (int64 entry = starts[row] + thread % lanes; entry < starts[row + 1]; entry += lanes)
       add_wide(histograms + 2 * (build * n_bins + entries[entry]),
                __float2ll_rn(value.x), __float2ll_rn(value.y));

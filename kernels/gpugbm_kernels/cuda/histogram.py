@@ -10,6 +10,7 @@ from pathlib import Path
 import cupy as cp
 import numpy as np
 
+from gpugbm_kernels.bands import plan_bands
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, kernel, launch
 from gpugbm_kernels.cuda.launch_shapes import SHAPES, grid_to_fill
 from gpugbm_kernels.device import Array
@@ -25,7 +26,8 @@ from gpugbm_kernels.layout import (
 )
 from gpugbm_kernels.warp import WARP_SIZE
 
-_TABLE_BYTES = BYTE_BINS * WARP_SIZE * 8  # two int32 for each bin in each shared-memory bank
+_TABLE_CELLS = BYTE_BINS * WARP_SIZE  # one for each bin in each shared-memory bank
+_TABLE_BYTES = 8 * _TABLE_CELLS  # A cell is two int32.
 _C_TYPES = {"i8": "long long", "f8": "double", "f4": "float"}
 
 
@@ -52,22 +54,34 @@ def source(width: int, threads: int, shares_bytes: bool) -> str:
 
 @cache
 def _module(width: int, threads: int, shares_bytes: bool) -> cp.RawModule:
-    return cp.RawModule(code=source(width, threads, shares_bytes))
+    return cp.RawModule(code=source(width, threads, shares_bytes), options=("--std=c++17",))
 
 
 class HistogramBuilder:
     """Queues the stages `COUNT_EXPONENTS` and `BUILD_HISTOGRAMS` on the current stream."""
 
     def __init__(
-        self, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers, spans: Array
+        self,
+        bins: BinnedMatrix,
+        rows: RowBuffers,
+        buffers: TreeBuffers,
+        spans: Array,
+        is_needed: Array,
     ) -> None:
+        """`bins` and `is_needed` are those of a `ColumnSample`."""
+        self._is_needed = is_needed
+        bands = plan_bands(bins.fine_columns.get(), _TABLE_CELLS)
+        self._bands = cp.asarray(bands[:, None].view(np.int64))
         self._bins, self._rows, self._buffers, self._spans = bins, rows, buffers, spans
         self._threads = SHAPES.histogram_threads
-        masks = buffers.features.get()["mask"]  # A whole byte's is 255, and that of entries is -1.
+        masks = buffers.features.get()[
+            "mask"
+        ]  # A whole byte's is 255, and any other feature's is -1.
         shares_bytes = bool((masks % BYTE_BINS != BYTE_BINS - 1).any())
         self._module = _module(bins.by_row.shape[2], self._threads, shares_bytes)
-        self._add_bytes = self._module.get_function("add_bytes")
-        self._add_bytes.max_dynamic_shared_size_bytes = _TABLE_BYTES
+        self._add_bytes, self._add_fine = map(self._module.get_function, ("add_bytes", "add_fine"))
+        for function in (self._add_bytes, self._add_fine):
+            function.max_dynamic_shared_size_bytes = _TABLE_BYTES
         self._n_rows = np.int64(rows.scores.shape[1])
         self._n_groups = np.int32(len(bins.by_row))
         self._row_blocks = grid_to_fill(SHAPES.row_blocks_per_sm)
@@ -87,18 +101,25 @@ class HistogramBuilder:
 
     def build(self) -> None:
         """Overwrite the histograms of this step's builds with the sums of the spans' rows."""
-        bins, rows = self._bins, self._rows
-        state, histograms = self._buffers.state, self._buffers.histograms
-        n_bins = np.int64(histograms.shape[1])
-        self._launch("clear_builds", state, histograms, n_bins)
-        common = rows.order, rows.gradients, self._spans, state, histograms, self._n_rows, n_bins
+        histograms = self._buffers.histograms
+        self._launch("clear_builds", self._buffers.state, histograms, np.int64(histograms.shape[1]))
+        self._add(self._rows.gradients, histograms, counts_rows=False)
+        if len(self._rows.unit_pairs):
+            second_halves = histograms[:, histograms.shape[1] // 2 :]
+            self._add(self._rows.unit_pairs, second_halves, counts_rows=True)
+
+    def _add(self, pairs: Array, histograms: Array, counts_rows: bool) -> None:
+        bins, n_bins = self._bins, np.int64(self._buffers.histograms.shape[1])
+        arrays = self._rows.order, pairs, self._spans, self._buffers.state, histograms
+        common = *arrays, self._n_rows, n_bins, np.bool_(counts_rows)
+        shape = (grid_to_fill(SHAPES.histogram_blocks_per_sm),), (self._threads,)
         min_rows = np.int32(SHAPES.histogram_min_rows)
-        self._add_bytes(
-            (grid_to_fill(SHAPES.histogram_blocks_per_sm),),
-            (self._threads,),
-            (bins.by_row, bins.columns, *common, self._n_groups, min_rows),
-            shared_mem=_TABLE_BYTES,
-        )
+        arguments = bins.by_row, bins.columns, *common, self._n_groups, min_rows
+        self._add_bytes(*shape, arguments, shared_mem=_TABLE_BYTES)
+        if len(self._bands):
+            fine = bins.fine, bins.fine_columns, self._bands, self._is_needed
+            sizes = np.int32(len(self._bands)), min_rows, np.int32(len(bins.fine_columns))
+            self._add_fine(*shape, (*fine, *common, *sizes), shared_mem=_TABLE_BYTES)
         if len(bins.entries):
             # Threads for each row: its average number of entries, rounded down to a power of two.
             lanes = min(WARP_SIZE, 1 << (len(bins.entries) // int(self._n_rows) // 2).bit_length())

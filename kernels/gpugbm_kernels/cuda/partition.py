@@ -80,9 +80,10 @@ def separate_idle_rows(
 ) -> None:
     """List the root's rows with the idle ones last, as its segment of the second row slice.
 
-    `words` is `rows.gradients` as int64 [output, row], so that one load gets a pair.
+    `words` is `rows.gradients` as int64 [output, row], so that one load gets a pair. Or it is the
+    `unit_pairs`, which serve all outputs.
     """
-    pairs, segments = words[buffers.state[0].output], rows.segments
+    pairs, segments = words[min(buffers.state[0].output, len(words) - 1)], rows.segments
     my_rows = cuda.local.array(MAX_ROWS_PER_LANE, np.uint32)
     stride = (cuda.gridsize(1) >> 5) * tile_size
     for start in range((cuda.grid(1) >> 5) * tile_size, len(pairs), stride):

@@ -14,10 +14,11 @@ from gpugbm_kernels.cuda.warp import FULL_MASK, prefix_count, prefix_sum
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import int64
 from gpugbm_kernels.layout import BYTE_BINS, N_BUCKETS, NONE, TreeBuffers
-from gpugbm_kernels.split import search
+from gpugbm_kernels.split import row_counts, search
 from gpugbm_kernels.split.gain import (
     NodeStats,
     Split,
+    can_split,
     no_split,
     outranks,
     scan_bins,
@@ -28,7 +29,7 @@ from gpugbm_kernels.warp import WARP_SIZE
 
 # Thread blocks are small, as these kernels need many registers and have little work to spread.
 WARPS_PER_BLOCK = 4
-_STAGED_BINS = BYTE_BINS + 1  # the most that a numeric feature has, with that of missing values
+_STAGED_BINS = BYTE_BINS  # A feature with more is staged in pieces.
 _AHEAD = 4  # words whose loads a lane has in flight, to hide their latency
 
 
@@ -77,8 +78,8 @@ def _complete_bins(
 ) -> None:
     """Work out a child's bins for one feature, and store them in `kept_slot` unless it is NONE.
 
-    The sibling's `slot` still holds the parent's sums, so the build's are subtracted. The bins of a
-    numeric feature are left in `staged`, and a larger one passes through it in pieces. Warp-wide.
+    The sibling's `slot` still holds the parent's sums, so the build's are subtracted. The bins pass
+    through `staged`, and are left there if they fit. Warp-wide.
     """
     histograms, gradient, hessian = buffers.histograms, 0, 0
     n_bins, first = histograms.shape[1], feature.offset
@@ -90,27 +91,69 @@ def _complete_bins(
         _stage(words, 2 * (slot * n_bins + first), minus, target, 2 * size, staged)
         cuda.syncwarp()
         first += size
-        if feature.byte_column == NONE:
+        if search.has_entries(feature):
             start, stop = _my_bins(size)
             more = sum_bins(staged, start, stop)
             gradient, hessian = gradient + more[0], hessian + more[1]
-    if feature.byte_column == NONE:
+    if search.has_entries(feature):
         summed = prefix_sum(gradient)[1], prefix_sum(hessian)[1]
         if cuda.laneid == 0:
             search.fill_zero_bin(stats, histograms[slot][feature.offset :], feature, summed)
-            if not feature.categorical:
+            if feature.size <= _STAGED_BINS:
                 search.fill_zero_bin(stats, staged, feature, summed)
         cuda.syncwarp()
 
 
 @device_function
-def _scan(stats: NodeStats, bins: Array, feature: np.record, feature_id: int, best: Split) -> Split:
-    """The better of this lane's `best` and the cuts in its range of the bins. Warp-wide."""
-    start, stop = _my_bins(feature.n_bins)
-    gradient, hessian = sum_bins(bins, start, stop)
-    before = prefix_sum(gradient)[0], prefix_sum(hessian)[0]
-    missing = search.missing_sums(bins, feature)
-    return scan_bins(stats, bins, start, stop, before, missing, feature_id, feature.monotone, best)
+def _scan(
+    buffers: TreeBuffers,
+    words: Array,
+    stats: NodeStats,
+    feature_id: int,
+    slot: int,
+    staged: Array,
+    best: Split,
+) -> Split:
+    """The better of this lane's `best` and the cuts in its ranges of a feature's bins. Warp-wide.
+
+    Bins that are too many to have stayed in `staged` are staged again, a piece at a time.
+    """
+    feature, histogram = buffers.features[feature_id], buffers.histograms[slot]
+    counts = histogram[search.counts_of(buffers, feature)]
+    is_staged = feature.size <= _STAGED_BINS
+    if is_staged:
+        missing = search.missing_totals(stats, staged, counts, feature)
+    else:
+        missing = search.missing_totals(stats, histogram[feature.offset :], counts, feature)
+    first = gradient = hessian = 0
+    while first < feature.n_bins:
+        size = min(_STAGED_BINS, feature.n_bins - first)
+        if not is_staged:
+            source = 2 * (slot * len(histogram) + feature.offset + first)
+            cuda.syncwarp()
+            _stage(words, source, NONE, NONE, 2 * size, staged)
+            cuda.syncwarp()
+        start, stop = _my_bins(size)
+        own = sum_bins(staged, start, stop)
+        gradients, hessians = prefix_sum(own[0]), prefix_sum(own[1])
+        before = gradient + gradients[0], hessian + hessians[0]
+        found = scan_bins(
+            stats,
+            staged,
+            counts[first:],
+            start,
+            stop,
+            before,
+            missing,
+            feature_id,
+            feature.monotone,
+            best,
+        )
+        if found.children_gain > best.children_gain:
+            gain, left_gradient, left_hessian, _, bin_, missing_left = found
+            best = Split(gain, left_gradient, left_hessian, feature_id, first + bin_, missing_left)
+        first, gradient, hessian = first + size, gradient + gradients[1], hessian + hessians[1]
+    return best
 
 
 @device_function
@@ -126,18 +169,18 @@ def _search_child(
     best = no_split(stats, state.min_gain)
     settings = buffers.settings[0]
     # The built child's sums are kept in its slot, if any, before the next step overwrites them. The
-    # sibling's are read again only by a categorical search, or if its children get histograms.
+    # sibling's are read again by a categorical search, if its children get histograms, or if they
+    # are too many to stay staged.
     is_read_again = len(buffers.categorical) > 0 or node.depth + 1 < settings.max_depth
-    kept_slot = node.slot if is_read_again else NONE
-    # A node too light for two children will never be split, so its histogram is not needed.
-    if node.hessian // 2 >= state.min_hessian:
+    if can_split(stats):
         for feature_id in range(chunk, len(buffers.features), settings.n_chunks):
             if not (is_needed[feature_id] and buffers.is_held[feature_id]):
                 continue
             feature = buffers.features[feature_id]
+            kept_slot = node.slot if is_read_again or feature.size > _STAGED_BINS else NONE
             _complete_bins(buffers, words, stats, feature, child >> 1, slot, kept_slot, staged)
             if not feature.categorical and search.may_use(buffers, node, feature_id):
-                best = _scan(stats, staged, feature, feature_id, best)
+                best = _scan(buffers, words, stats, feature_id, slot, staged, best)
     # Each lane has its own best. A butterfly exchange of only what `outranks` compares tells all
     # lanes the winner, and the first lane that holds it writes the whole split.
     winner = best
@@ -150,6 +193,14 @@ def _search_child(
     is_mine = best.feature == winner.feature and best.bin == winner.bin
     if prefix_count(is_mine)[0] == 0 and is_mine:
         search.store_candidate(buffers.candidates[child, chunk], best)
+
+
+@kernel
+def complete_counts(buffers: TreeBuffers, columns: Array, is_needed: Array) -> None:
+    """One warp for each build and chunk."""
+    build, chunk = divmod(cuda.grid(1) >> 5, buffers.settings[0].n_chunks)
+    if build < buffers.state[0].n_builds:
+        row_counts.complete_counts(buffers, columns, is_needed, build, chunk)
 
 
 @kernel
@@ -169,7 +220,7 @@ def search_numbers(buffers: TreeBuffers, words: Array, is_needed: Array) -> None
 @kernel
 def search_categories(buffers: TreeBuffers) -> None:
     """One warp for each child and categorical chunk, with its buckets in shared memory."""
-    buckets = cuda.shared.array((WARPS_PER_BLOCK, N_BUCKETS, 2), np.int64)
+    buckets = cuda.shared.array((WARPS_PER_BLOCK, 2, N_BUCKETS, 2), np.int64)
     n_chunks = buffers.candidates.shape[1] - buffers.settings[0].n_chunks
     child, chunk = divmod(cuda.grid(1) >> 5, n_chunks)
     if child < 2 * buffers.state[0].n_builds:

@@ -26,11 +26,15 @@ class StageLauncher:
         self._has_idle_rows = bool(buffers.settings.get()[0]["has_idle_rows"])
         n_spans = (1 + self._has_idle_rows) * len(buffers.nodes) + len(buffers.builds)
         self._spans = cp.zeros((n_spans + 1, 2), np.int64)
-        self._gradient_words = view(rows.gradients.view(np.int64)[:, :, 0])
+        # With row counts, a row that counts is not idle, even if it has no gradient.
+        pairs = rows.unit_pairs if len(rows.unit_pairs) else rows.gradients
+        self._pair_words = view(pairs.view(np.int64)[:, :, 0])
         self._histogram_words = view(buffers.histograms.reshape(-1))
         self._views = view(bins), view(rows), view(buffers), view(self._spans)
         self._sample = ColumnSample(bins, buffers)
-        self._histograms = HistogramBuilder(self._sample.bins, rows, buffers, self._spans)
+        self._histograms = HistogramBuilder(
+            self._sample.bins, rows, buffers, self._spans, self._sample.is_needed
+        )
         self._n_chunks = count_slices_and_chunks(0, len(buffers.features))[1]
         self._n_categorical_chunks = buffers.candidates.shape[1] - self._n_chunks
         self._row_blocks = grid_to_fill(SHAPES.row_blocks_per_sm)
@@ -49,6 +53,9 @@ class StageLauncher:
                 self._histograms.build()
             case Stage.TOTAL_ROOT:
                 launch(growth.total_root, 1, WARP_SIZE, buffers, bins.columns)
+            case Stage.COMPLETE_COUNTS:
+                arrays = bins.columns, self._sample.is_needed
+                self._launch_warps(split.complete_counts, width * self._n_chunks, *arrays)
             case Stage.SEARCH_NUMBERS:
                 arrays = self._histogram_words, self._sample.is_needed
                 self._launch_warps(split.search_numbers, width * self._n_chunks, *arrays)
@@ -77,7 +84,7 @@ class StageLauncher:
         _, rows, buffers, spans = self._views
         launch(growth.start_tree, 1, WARP_SIZE, rows, buffers)
         if self._has_idle_rows:
-            self._launch_tiles(partition.separate_idle_rows, rows, buffers, self._gradient_words)
+            self._launch_tiles(partition.separate_idle_rows, rows, buffers, self._pair_words)
         launch(growth.plan_builds, 1, WARP_SIZE, rows, buffers, spans)
         self._sample.draw()
         if len(self._sample.sources):

@@ -37,6 +37,11 @@ def _count(predicate: bool) -> tuple[int, int]:
     return prefix_count(predicate)
 
 
+@replaces(lockstep.add)
+def _add(value: int) -> tuple[int, int]:
+    return prefix_sum(value)
+
+
 @replaces(warp.strided)
 def _strided(n: int) -> range:
     return range(cuda.laneid, n, WARP_SIZE)

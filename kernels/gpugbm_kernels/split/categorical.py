@@ -28,7 +28,7 @@ import numpy as np
 from gpugbm_kernels import warp
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import fma, inlined, int64, select
-from gpugbm_kernels.layout import N_BUCKETS, TreeBuffers
+from gpugbm_kernels.layout import N_BUCKETS, ROWS_IN, TreeBuffers
 from gpugbm_kernels.split.gain import NodeStats, Pair, Split
 
 # Up to this many categories are not shrunk: so few fit noise no better than numeric cuts do.
@@ -213,22 +213,28 @@ def shrunk_gradient(order: CategoryOrder, gradient: int, hessian: int, effect: f
 
 
 @inlined
-def zoom_in(stats: NodeStats, buckets: Array, zoom: Zoom) -> Zoom:
-    """Spread the buckets over one that has nearly all the hessian, if no cut is allowed beside it.
+def zoom_in(stats: NodeStats, buckets: Array, counts: Array, zoom: Zoom) -> Zoom:
+    """Spread the buckets over one that has nearly all of the node, if no cut is allowed beside it.
 
     A few rows with an extreme effect cause this. They stretch the range so far that all other
-    categories share a bucket, and are themselves too light for `min_child_weight`. Otherwise this
-    returns `zoom` unchanged.
+    categories share a bucket, and are themselves too few for `min_child_weight` or
+    `min_samples_leaf`. Otherwise this returns `zoom` unchanged. `counts` are the buckets' row
+    counts, or zeros.
     """
-    below, (first, shift) = 0, zoom
+    below, n_below, (first, shift) = 0, 0, zoom
     for bucket in range(N_BUCKETS if shift else 0):
-        if below + buckets[bucket, 1] >= stats.min_hessian:
-            above = stats.hessian - below - buckets[bucket, 1]
-            is_blocked = min(below, above) >= 0 and above < stats.min_hessian
-            if is_blocked and below + above < stats.hessian // N_BUCKETS:
+        up_to, n_up_to = below + buckets[bucket, 1], n_below + counts[bucket, ROWS_IN]
+        if up_to >= stats.min_hessian and n_up_to >= stats.min_rows:
+            above, n_above = stats.hessian - up_to, stats.n_rows - n_up_to
+            is_blocked = above < stats.min_hessian or n_above < stats.min_rows
+            is_crowded = (
+                below + above < stats.hessian // N_BUCKETS
+                or n_below + n_above < stats.n_rows // N_BUCKETS
+            )
+            if min(below, above) >= 0 and is_blocked and is_crowded:
                 return first + (bucket << shift), shift - _BUCKET_BITS
             break
-        below += buckets[bucket, 1]
+        below, n_below = up_to, n_up_to
     return first, shift
 
 

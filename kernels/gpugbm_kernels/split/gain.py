@@ -16,7 +16,7 @@ import numpy as np
 
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.intrinsics import fma, inlined, int64
-from gpugbm_kernels.layout import NONE
+from gpugbm_kernels.layout import NONE, ROWS_BELOW
 
 # Loosens `unbounded_gain` by far more than its rounding error, so it never rejects a better split.
 _BOUND_SLACK = 1.0 - 2.0**-40
@@ -24,6 +24,7 @@ _BOUND_SLACK = 1.0 - 2.0**-40
 _ROUNDING = 2.0**-44
 
 Pair = tuple[float, float]  # gradient and hessian
+Totals = tuple[int, int, int]  # of some rows: their gradients, their hessians and their number
 
 
 class NodeStats(NamedTuple):
@@ -36,6 +37,8 @@ class NodeStats(NamedTuple):
     reg_lambda: float
     reg_alpha: float
     min_hessian: int
+    n_rows: int  # these two are 0 without row counts
+    min_rows: int
 
 
 class Split(NamedTuple):
@@ -59,7 +62,15 @@ def stats_of(state: np.record, node: np.record) -> NodeStats:
         state.reg_lambda,
         state.reg_alpha,
         state.min_hessian,
+        node.n_rows,
+        state.min_rows,
     )
+
+
+@inlined
+def can_split(stats: NodeStats) -> bool:
+    """Whether a node is large enough for two children. If not, its histogram is never read."""
+    return stats.hessian // 2 >= stats.min_hessian and stats.n_rows // 2 >= stats.min_rows
 
 
 @inlined
@@ -145,13 +156,21 @@ def gain_of_children(stats: NodeStats, gradient: int, hessian: int, monotone: in
 
 
 @inlined
+def has_enough_rows(stats: NodeStats, counts: Array, bin_: int, n_more: int) -> bool:
+    """Whether `min_samples_leaf` allows the cut below a bin, if `n_more` other rows go left too."""
+    n_left = counts[np.uint64(bin_), ROWS_BELOW] + n_more if stats.min_rows else 0
+    return min(n_left, stats.n_rows - n_left) >= stats.min_rows
+
+
+@inlined
 def scan_bins(
     stats: NodeStats,
     bins: Array,
+    counts: Array,
     start: int,
     stop: int,
     before: tuple[int, int],
-    missing: tuple[int, int],
+    missing: Totals,
     feature: int,
     monotone: int,
     best: Split,
@@ -159,26 +178,29 @@ def scan_bins(
     """Try the cut below each of `bins[start:stop]`, and return the best of those and `best`.
 
         bins      int64 [bin, 2]: one feature's part of a histogram
+        counts    its row counts, which are not read if there are none; see `split.row_counts`
         before    the sums of `bins[:start]`
-        missing   the sums of the rows whose value is missing
+        missing   the sums and the number of the rows whose value is missing
         monotone  the feature's constraint: -1, 0 or 1
 
     Each cut is tried with the missing values on the right and then on the left. If the node has
     none, any that turn up in prediction follow the child with the larger hessian.
     """
     gradient, hessian = before
-    has_missing = missing[0] != 0 or missing[1] != 0
+    has_missing = missing[0] | missing[1] | missing[2] != 0
     # An unsigned index spares Numba's check for negative ones.
     for unsigned in range(np.uint32(start), np.uint32(stop)):
         bin_ = int64(unsigned)
-        if is_promising(stats, gradient, hessian, best.children_gain):
+        is_worth_trying = is_promising(stats, gradient, hessian, best.children_gain)
+        if is_worth_trying and has_enough_rows(stats, counts, bin_, 0):
             children_gain = gain_of_children(stats, gradient, hessian, monotone)
             if children_gain > best.children_gain:
                 heavier = not has_missing and hessian > stats.hessian - hessian
                 best = Split(children_gain, gradient, hessian, feature, bin_, 1 if heavier else 0)
         if has_missing:
             with_gradient, with_hessian = gradient + missing[0], hessian + missing[1]
-            if is_promising(stats, with_gradient, with_hessian, best.children_gain):
+            is_worth_trying = is_promising(stats, with_gradient, with_hessian, best.children_gain)
+            if is_worth_trying and has_enough_rows(stats, counts, bin_, missing[2]):
                 children_gain = gain_of_children(stats, with_gradient, with_hessian, monotone)
                 if children_gain > best.children_gain:
                     best = Split(children_gain, with_gradient, with_hessian, feature, bin_, 1)

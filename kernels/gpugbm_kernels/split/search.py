@@ -18,13 +18,13 @@ from gpugbm_kernels import warp
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.fixed_point import is_only_rounding_error
 from gpugbm_kernels.intrinsics import inlined, int64
-from gpugbm_kernels.layout import NONE, TreeBuffers
+from gpugbm_kernels.layout import NONE, ROWS_IN, TreeBuffers
 from gpugbm_kernels.sampling import is_feature_sampled
 from gpugbm_kernels.split.categorical import (
     CategoryOrder,
     write_category_set,
 )
-from gpugbm_kernels.split.gain import NodeStats, Split, outranks, split_gain, stats_of
+from gpugbm_kernels.split.gain import NodeStats, Split, Totals, outranks, split_gain, stats_of
 from gpugbm_kernels.split.proposals import read_best_proposal, write_proposal
 
 
@@ -46,11 +46,24 @@ def bins_of(feature: np.record) -> slice:
 
 
 @inlined
-def missing_sums(bins: Array, feature: np.record) -> tuple[int, int]:
-    """The sums of the rows whose value is missing, from the feature's part of a histogram."""
+def counts_of(buffers: TreeBuffers, feature: np.record) -> slice:
+    """A feature's part of a histogram's second half, or of the first if it has no row counts."""
+    start = buffers.histograms.shape[1] - buffers.settings[0].n_bins + feature.offset
+    return slice(start, start + feature.size)
+
+
+@inlined
+def missing_totals(stats: NodeStats, bins: Array, counts: Array, feature: np.record) -> Totals:
+    """Those of the rows whose value is missing, from the feature's bins and row counts."""
     if feature.size == feature.n_bins:
-        return 0, 0
-    return bins[feature.n_bins, 0], bins[feature.n_bins, 1]
+        return 0, 0, 0
+    n_rows = counts[feature.n_bins, ROWS_IN] if stats.min_rows else 0
+    return bins[feature.n_bins, 0], bins[feature.n_bins, 1], n_rows
+
+
+@inlined
+def has_entries(feature: np.record) -> bool:
+    return feature.byte_column == NONE and feature.fine_column == NONE
 
 
 @inlined
