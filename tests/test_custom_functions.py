@@ -157,6 +157,17 @@ def test_a_warm_start_keeps_its_outputs():
         model.set_params(objective=squared, n_estimators=6).fit(X, y)
 
 
+def test_a_saved_model_goes_on_once_it_is_given_its_function(tmp_path):
+    model = GBMRegressor(objective=normal, **SMALL | {"n_estimators": 2}).fit(X, y)
+    model.booster_.save(tmp_path / "model.json")
+    booster = Booster.load(tmp_path / "model.json")
+    more = GBMRegressor(**booster.params).set_params(warm_start=booster, n_estimators=5)
+    with pytest.raises((TypeError, ValueError), match="normal"):
+        more.fit(X, y)
+    more.set_params(objective=normal).fit(X, y)
+    assert fingerprint(more) == fingerprint(GBMRegressor(objective=normal, **SMALL).fit(X, y))
+
+
 class SquaredError:
     base_score = None
 

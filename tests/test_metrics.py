@@ -4,10 +4,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.special import huber
 from sklearn import metrics
 
 from gpugbm import (
+    AFT,
     Dataset,
     EvalSet,
     GBMClassifier,
@@ -42,6 +44,10 @@ CLASSES = rng.integers(3, size=N), rng.dirichlet([1, 1, 1], 9)[rng.integers(9, s
 RELEVANCE = rng.integers(4, size=N) * (QID > 0), rng.normal(size=N).round()
 UNTIED = RELEVANCE[0], rng.normal(size=N)
 TWO_AMOUNTS = rng.lognormal(size=(N, 2)) * [1, 900] - 0.9, rng.lognormal(size=(N, 2)) - 0.9
+LEVELS = REAL[0], np.sort(rng.normal(size=(N, 3)))
+SHARES = rng.random(N), rng.random(N)
+LABELS = (rng.random((N, 3)) < [0.2, 0.5, 0.9]).astype(int), rng.random((N, 3)).round(1)
+TIMES = np.c_[POSITIVE[0], np.where(np.arange(N) % 3, POSITIVE[0], np.inf)], POSITIVE[1]
 TINY = POSITIVE[0] * 1e-12, POSITIVE[1] * 1e-12
 
 
@@ -54,6 +60,18 @@ def of_labels(metric):
 
 def mean_huber(y, predicted, sample_weight):
     return np.average(huber(0.7, y - predicted), weights=sample_weight)
+
+
+def mean_pinball(y, predicted, sample_weight=None):
+    of_level = partial(metrics.mean_pinball_loss, y, sample_weight=sample_weight)
+    return np.mean([of_level(predicted[:, i], alpha=a) for i, a in enumerate([0.1, 0.5, 0.8])])
+
+
+def mean_log_logistic(bounds, predicted, sample_weight):
+    """Each time is exact, or censored on the right."""
+    times, (lower, upper) = stats.fisk(1 / 0.7, scale=predicted), bounds.T
+    each = np.where(lower == upper, times.logpdf(lower), times.logsf(lower))
+    return -np.average(each, weights=sample_weight)
 
 
 def over_queries(of_query, y, scores, sample_weight, qid=QID):
@@ -75,7 +93,7 @@ def average_precision(y, scores):
 
 
 def average_precision_at(k, y, scores):
-    """A slow twin, as scikit-learn has no k. `tests/test_migrating.py` compares with the peers."""
+    """A slow twin, as scikit-learn has no k."""
     total = 0.0
     for score in scores[y > 0]:
         n_above, n_tied = (scores > score).sum(), (scores == score).sum()
@@ -123,6 +141,15 @@ CASES = [
             (Metric(metrics.brier_score_loss), metrics.brier_score_loss),
         ]
     ],
+    ("log_loss", "error_rate", LABELS, lambda y, p, **w: metrics.zero_one_loss(y, p > 0.5, **w)),
+    ("log_loss", "accuracy", LABELS, lambda y, p, **w: metrics.accuracy_score(y, p > 0.5, **w)),
+    ("log_loss", "auc", LABELS, metrics.roc_auc_score),
+    ("log_loss", "average_precision", LABELS, metrics.average_precision_score),
+    ("log_loss", Metric(metrics.coverage_error), LABELS, metrics.coverage_error),
+    (Quantile([0.1, 0.5, 0.8]), Quantile([0.1, 0.5, 0.8]), LEVELS, mean_pinball),
+    (Quantile([0.1, 0.5, 0.8]), Metric(mean_pinball), LEVELS, mean_pinball),
+    (AFT(), AFT("logistic", 0.7), TIMES, mean_log_logistic),
+    ("cross_entropy", "mape", SHARES, metrics.mean_absolute_percentage_error),
     ("ndcg", "ndcg", RELEVANCE, mean_ndcg),
     ("ndcg", "ndcg@3", RELEVANCE, partial(mean_ndcg, k=3)),
     ("ndcg", "ndcg_exp@5", RELEVANCE, partial(mean_ndcg, k=5, exp=True)),
@@ -148,7 +175,8 @@ def measure(objective, metric, data, weight, device, layout):
             Partition(*(None if each is None else each[quarters[index]] for each in columns), index)
             for index in mine
         ]
-        shard = read_training_shard(parts, params, collective, [])
+        kind = resolve_objective(params, None).target_kind
+        shard = read_training_shard(parts, params, collective, [], kind=kind)
         (chosen,) = resolve_metrics(
             params, resolve_objective(params, shard.info.n_classes)
         ).values()
@@ -227,6 +255,24 @@ def test_map_without_a_relevant_row_is_refused():
 def test_a_metric_that_does_not_suit_the_objective_is_refused_without_data(estimator, metric):
     with pytest.raises(ValueError, match=r"is not a metric for .* Choose from"):
         estimator(eval_metric=metric).fit(None, None)
+
+
+@pytest.mark.parametrize("objective", [AFT(), Quantile([0.1, 0.9])], ids=str)
+@pytest.mark.parametrize(
+    "metric", ["rmse", "mape", "rmsle", "mae", "poisson", Quantile(0.9), Quantile([0.2, 0.8])]
+)
+def test_predictions_that_are_not_ys_columns_have_no_other_metric(objective, metric):
+    with pytest.raises(ValueError, match=r"Choose from (aft|quantile), or pass a Metric"):
+        GBMRegressor(objective=objective, eval_metric=metric).fit(None, None)
+
+
+def test_auc_leaves_out_a_label_that_the_eval_set_lacks():
+    y, predicted = LABELS[0] * [1, 0, 1], LABELS[1]
+    model = GBMClassifier(eval_metric="auc", **SMALL).fit(
+        predicted, LABELS[0], eval_set=[(predicted, y)]
+    )
+    expected = metrics.roc_auc_score(y[:, ::2], model.predict_proba(predicted)[:, ::2])
+    assert model.evals_result_["validation_0"]["auc"][-1] == pytest.approx(expected, rel=1e-12)
 
 
 def test_a_setting_is_named_as_it_is_written():
