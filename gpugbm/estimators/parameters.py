@@ -3,6 +3,7 @@
 from os import PathLike
 from typing import Any, Literal
 
+from gpugbm.booster import Booster
 from gpugbm.estimators.declaration import estimator
 from gpugbm.params import Params
 
@@ -17,8 +18,9 @@ class Parameters:
         The number of boosting rounds. Each adds one tree for each output.
     learning_rate : float, default=0.1
         The factor on each tree's leaf values.
-    warm_start : bool, default=False
-        Keep the trees of the last fit, and add more until there are `n_estimators` rounds.
+    warm_start : bool or Booster, default=False
+        Keep the trees of the last fit, and add more until there are `n_estimators` rounds. Given a
+        Booster, each fit starts from that one, as if its own fit had never stopped.
     max_depth : int, None or "auto", default="auto"
         The maximum number of splits between the root and a leaf; None sets no limit. "auto" is 6,
         or no limit if `max_leaves` is set.
@@ -54,18 +56,21 @@ class Parameters:
     random_state : int, default=0
         The seed for drawing rows, columns and folds. None means 0. Given a NumPy generator, each
         fit draws its seed from it.
-    categorical_features : "auto", list or None, default="auto"
+    categorical_features : "auto", "unordered", list or None, default="auto"
         Which columns are categorical. Columns of text always are. "auto" adds those of a
         categorical dtype, a list of names, positions or booleans adds exactly those that it marks,
-        and None adds none.
+        and None adds none. "unordered" is as "auto", but splits categories in their order if their
+        dtype has one.
     monotone_constraints : list, dict or None, default=None
         1 where the prediction may only rise with a column, -1 where it may only fall, and 0 for
-        neither. Give an entry for each column, or a dict keyed by name or position.
+        neither. Give an entry for each column, or a dict keyed by name or position. A column must
+        hold numbers, or categories of an ordered dtype.
     interaction_constraints : list of lists or None, default=None
         Groups of columns, by name or position. The splits on the way from the root to a leaf all
         use columns of one group.
-    eval_metric : str, Metric, list of them or None, default=None
-        What is measured on each eval set after each round. None means the objective's loss.
+    eval_metric : str, objective, Metric, list of them or None, default=None
+        What is measured on each eval set after each round: a name such as "mae", an objective with
+        its setting such as ``Tweedie(1.5)``, or a `Metric`. None means the objective's loss.
     early_stopping_rounds : int or None, default=None
         Stop once the last metric on the last eval set has not improved for this many rounds.
         Predictions then use the best round.
@@ -93,7 +98,7 @@ class Parameters:
 
     n_estimators: int = Params.n_estimators
     learning_rate: float = Params.learning_rate
-    warm_start: bool = False
+    warm_start: bool | Booster = False
     max_depth: int | Literal["auto"] | None = "auto"
     max_leaves: int | None = Params.max_leaves
     grow_policy: Literal["depthwise", "lossguide"] = Params.grow_policy
