@@ -3,6 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import gpugbm
 from gpugbm.data.schema import Schema
@@ -33,15 +34,31 @@ def matrix(X, **options):
         ("tweedie", "exp", 1),
         ("log_loss", "logistic", 1),
         ("log_loss", "softmax", 4),
+        ("log_loss", "logistic", 3),
+        ("cross_entropy", "logistic", 1),
+        ("cross_entropy", "logistic", 2),
+        ("quantile", "sorted", 3),
+        ("aft", "exp", 1),
         ("ndcg", "identity", 1),
+        ("custom", "identity", 2),
         ("custom", "identity", 1),
         ("custom", "logistic", 1),
     ],
 )
 def test_xgboost_predicts_and_explains_as_we_do(objective, link, outputs):
+    setting = {"distribution": "extreme", "scale": 0.7} if objective == "aft" else None
     booster = random_booster(
-        schema=coded_schema(), objective=objective, link=link, outputs=outputs, best_iteration=3
+        schema=coded_schema(),
+        objective=objective,
+        objective_setting=[0.1, 0.5, 0.9] if link == "sorted" else setting,
+        link=link,
+        outputs=outputs,
+        best_iteration=3,
     )
+    if link == "sorted" and Version(xgboost.__version__) < Version("3.4"):
+        with pytest.raises(ImportError, match=r"3\.4 or later for Quantile\(\[0\.1, 0\.5,"):
+            booster.to_xgboost()
+        return
     exported, X = booster.to_xgboost(), random_rows(booster._model.schema, 200)
     margin = np.random.default_rng(0).normal(size=(200, outputs))
     np.testing.assert_array_equal(exported.predict(matrix(X), pred_leaf=True), booster.apply(X))
@@ -52,6 +69,23 @@ def test_xgboost_predicts_and_explains_as_we_do(objective, link, outputs):
         (exported.predict(matrix(X), pred_contribs=True), booster.predict_contributions(X)),
     ]:
         np.testing.assert_allclose(theirs, ours, **FLOAT32_SUMS)
+
+
+def test_a_survival_model_keeps_its_likelihood():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 2)).round(1)
+    lower = np.exp(X[:, 0] + rng.normal(size=300))
+    upper = np.where(rng.random(300) < 0.3, np.inf, lower)
+    bounds = np.c_[lower, upper]
+    model = gpugbm.GBMRegressor(objective=gpugbm.AFT("logistic", 0.7), n_estimators=3, device="cpu")
+    exported = model.fit(X, bounds, eval_set=[(X, bounds)]).booster_.to_xgboost()
+    again = xgboost.Booster(model_file=exported.save_raw())
+    # XGBoost's metric takes the setting only from `set_param`, also in a model of its own.
+    setting = json.loads(again.save_config())["learner"]["objective"]["aft_loss_param"]
+    again.set_param(setting | {"eval_metric": "aft-nloglik"})
+    theirs = again.eval(matrix(X, label_lower_bound=lower, label_upper_bound=upper))
+    ((*_, ours),) = model.evals_result_["validation_0"].values()
+    assert float(theirs.rpartition(":")[2]) == pytest.approx(ours, rel=1e-5)
 
 
 def test_rows_on_thresholds_that_float32_rounds_go_our_way():
@@ -203,6 +237,8 @@ def test_a_trained_model_routes_its_own_rows_alike():
 def test_a_base_score_that_xgboost_would_clip_is_reported():
     with pytest.warns(UserWarning, match="base_margin=-15"):
         random_booster(link="logistic", base_score=[-15]).to_xgboost()
+    with pytest.warns(UserWarning, match=r"base_margin=\[0\.0, 15\.0\]"):
+        random_booster(link="logistic", outputs=2, base_score=[0, 15]).to_xgboost()
 
 
 def test_names_that_xgboost_refuses_are_reported():

@@ -15,11 +15,12 @@ from gpugbm.export.xgboost_document import FORMAT_VERSION, to_document, to_float
 from gpugbm.model.model import Model
 from gpugbm.model.tree import Tree, thresholds_by_feature
 from gpugbm.notices import warn
-from gpugbm.objectives.links import LOGIT
+from gpugbm.objectives.links import LOGIT, SORTED
 
 if TYPE_CHECKING:
     import xgboost
 
+_SORTS_QUANTILES = [3, 4]  # XGBoost 3.2 loads such a model too, but lets its predictions cross.
 _MAX_EXACT_FLOAT32_INTEGER = 2**24  # Above it, float32 skips whole numbers.
 # XGBoost clips a probability at 1e-6, and float32 blurs the log-odds of one above 0.9999.
 _MIN_LOG_ODDS, _MAX_LOG_ODDS = -13.8, 9.2
@@ -36,6 +37,12 @@ def to_xgboost(model: Model, category_codes: bool) -> "xgboost.Booster":
     version = list(map(int, xgboost.__version__.split(".")[:2]))
     if version < FORMAT_VERSION[:2]:
         raise ImportError(f"to_xgboost needs XGBoost 3.1 or later, not {xgboost.__version__}.")
+    if model.link == SORTED and version < _SORTS_QUANTILES:
+        raise ImportError(
+            f"to_xgboost needs XGBoost 3.4 or later for {model.objective_text}, as "
+            f"{xgboost.__version__} may not sort the predictions of several quantiles. Upgrade it, "
+            "or train a model for each level."
+        )
     model = model.with_orders_as_sets()  # XGBoost finds a category's code only for such a split.
     for text in _warnings(model, category_codes):
         warn(text)

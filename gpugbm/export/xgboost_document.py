@@ -11,7 +11,7 @@ import numpy as np
 from gpugbm.export.xgboost_categories import Categories, category_table
 from gpugbm.model.model import Model
 from gpugbm.model.tree import LEAF, Tree
-from gpugbm.objectives.links import IDENTITY, MULTINOMIAL_LOGIT
+from gpugbm.objectives.links import IDENTITY, MULTINOMIAL_LOGIT, SORTED
 from gpugbm.objectives.registry import find_objective_type
 from gpugbm_kernels.cpu import CpuDevice
 
@@ -34,8 +34,8 @@ def to_document(model: Model, categories: dict[int, Categories], by_value: bool)
     """
     schema, trees, n_outputs = model.schema, model.used_trees, model.n_outputs
     n_classes = n_outputs if model.link == MULTINOMIAL_LOGIT else 0
-    # XGBoost stores the base score on the target's scale, unless the link is softmax.
-    link = IDENTITY if n_classes else model.link
+    # XGBoost stores the base score on the target's scale, unless the link mixes the outputs.
+    link = IDENTITY if model.link in (MULTINOMIAL_LOGIT, SORTED) else model.link
     base_score = link.inverse(model.base_score[:, None], CpuDevice(1))[:, 0]
     columns = [categories.get(at, ()) for at in range(schema.n_features if categories else 0)]
     # For each of XGBoost's codes, ours. The categories (2, 5), padded to (0, ..., 5), give [-1, -1,
@@ -67,6 +67,7 @@ def to_document(model: Model, categories: dict[int, Categories], by_value: bool)
                 "reg_loss_param": {"scale_pos_weight": "1"},
                 "poisson_regression_param": {"max_delta_step": "0.7"},
                 "softmax_multiclass_param": {"num_class": str(n_classes)},
+                **_setting_entry(model.objective_setting),
             },
             "gradient_booster": {
                 "name": "gbtree",
@@ -80,6 +81,17 @@ def to_document(model: Model, categories: dict[int, Categories], by_value: bool)
             },
         },
     }
+
+
+def _setting_entry(setting: Any) -> dict[str, Any]:
+    """XGBoost needs the levels of several quantiles, and the distribution of survival times."""
+    match setting:
+        case [*levels]:
+            return {"quantile_loss_param": {"quantile_alpha": json.dumps(levels)}}
+        case {"distribution": name, "scale": scale}:
+            entry = {"aft_loss_distribution": name, "aft_loss_distribution_scale": str(scale)}
+            return {"aft_loss_param": entry}
+    return {}
 
 
 def _tree_to_document(
