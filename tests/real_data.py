@@ -10,6 +10,10 @@ import pytest
 # Name: package, table, target, and the columns that would give the target away.
 _SOURCES = {
     "diamonds": ("ggplot2", "diamonds", "price", []),
+    "cuts": ("ggplot2", "diamonds", "cut", []),
+    "movies": ("ggplot2movies", "movies", "rating", ["title", *(f"r{n}" for n in range(1, 11))]),
+    "cartoons": ("ggplot2movies", "movies", "Animation", ["title"]),
+    "wages": ("AER", "CPSSW8", "earnings", []),
     "loans": ("modeldata", "lending_club", "Class", []),
     "jobs": ("modeldata", "hpc_data", "class", []),
     "lectures": ("lme4", "InstEval", "y", []),

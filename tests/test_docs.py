@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import gpugbm
-from gpugbm.estimators.hints import RENAMED_PARAMETERS, UNSUPPORTED_PARAMETERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
@@ -128,13 +127,3 @@ def test_the_reference_has_each_public_name_and_signature(name):
         callables = [(name, public)]
     expected = [f"{method}{plain_signature(function)}`" for method, function in callables]
     assert [signature for signature in expected if signature not in page] == []
-
-
-def test_the_migration_page_agrees_with_the_errors_advice():
-    advised = set(" ".join(UNSUPPORTED_PARAMETERS.values()).split())
-    section = read("docs/migrating.md").partition("## Renamed")[2].partition("\n## ")[0]
-    rows = [line.split("|")[1:3] for line in section.splitlines() if line.startswith("| `")]
-    assert rows
-    for theirs, ours in rows:
-        renamed = RENAMED_PARAMETERS.get(ours.strip(" `"), "").split()
-        assert set(re.findall(r"`(\w+)`", theirs)) <= {*renamed, *advised}

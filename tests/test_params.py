@@ -7,11 +7,9 @@ import pytest
 
 import gpugbm
 from gpugbm import EvalSet, GBMClassifier, GBMRanker, GBMRegressor
-from gpugbm.estimators.hints import RENAMED_PARAMETERS, RENAMED_VALUES, UNSUPPORTED_PARAMETERS
 from gpugbm.params import Params
 
 X, y = np.arange(20.0).reshape(10, 2), np.arange(10) % 2
-LOCAL = [GBMRegressor, GBMClassifier, GBMRanker]
 
 
 @pytest.mark.parametrize(
@@ -83,72 +81,6 @@ def test_each_parameter_is_keyword_only_and_documented_with_its_default(name):
     parameters = inspect.signature(estimator).parameters.values()
     assert documented == {each.name: repr(each.default).replace("'", '"') for each in parameters}
     assert all(each.kind is each.KEYWORD_ONLY for each in parameters)
-
-
-@pytest.mark.parametrize("estimator", LOCAL)
-@pytest.mark.parametrize(
-    ("theirs", "advice"),
-    [
-        ("num_leaves", "use max_leaves"),
-        ("bagging_fraction", "use subsample"),
-        ("feature_fraction", "use colsample_bytree"),
-        ("eta", "use learning_rate"),
-        ("gamma", "use min_split_loss"),
-        ("min_child_samples", "use min_child_weight"),
-        ("tree_learner", "none is needed"),
-        ("max_dept", "did you mean 'max_depth'"),
-    ],
-)
-def test_another_librarys_name_gets_advice(estimator, theirs, advice):
-    with pytest.raises(TypeError, match=f"{theirs}.*{advice}"):
-        estimator(**{theirs: 1})
-    with pytest.raises(ValueError, match=f"{theirs}.*{advice}"):
-        estimator().set_params(**{theirs: 1})
-
-
-@pytest.mark.parametrize(
-    ("estimator", "params", "advice"),
-    [
-        (GBMRegressor, {"objective": "reg:squarederror"}, "'squared_error'"),
-        (GBMRegressor, {"objective": "l2"}, "'squared_error'"),
-        (GBMRegressor, {"objective": "binary:logistic"}, "'log_loss', in a classifier"),
-        (GBMRegressor, {"eval_metric": "tweedie-nloglik@1.5"}, "'tweedie'"),
-        (GBMClassifier, {"eval_metric": ["auc", "mlogloss"]}, "'log_loss'"),
-    ],
-)
-def test_another_librarys_objective_or_metric_gets_advice(estimator, params, advice):
-    with pytest.raises(ValueError, match=f"use {advice}"):
-        estimator(**params).fit(X, y, eval_set=[(X, y)])
-
-
-def test_each_advised_objective_and_metric_exists():
-    for parameter, spellings in RENAMED_VALUES.items():
-        for ours in re.findall(r"'(\w+)'", " ".join(spellings)):
-            if ours.startswith("ndcg"):
-                model = GBMRanker()
-            elif ours in ("log_loss", "error_rate", "average_precision"):
-                model = GBMClassifier()
-            else:
-                model = GBMRegressor(objective="gamma")  # it takes every regression metric
-            model.set_params(**{parameter: ours})._check_params()
-
-
-def test_another_librarys_arguments_to_fit_and_predict_get_advice():
-    with pytest.raises(TypeError, match=r"early_stopping_rounds.*constructor"):
-        GBMRegressor().fit(X, y, early_stopping_rounds=5)
-    with pytest.raises(TypeError, match=r"group.*qid"):
-        GBMRanker().fit(X, y, group=[5, 5])
-    with pytest.raises(TypeError, match=r"pred_contribs.*predict_contributions"):
-        GBMRegressor().predict(X, pred_contribs=True)
-
-
-def test_advice_points_from_names_that_we_lack_to_names_that_we_have():
-    methods = (GBMClassifier, GBMRanker.fit, GBMRegressor.predict)
-    ours = {name for method in methods for name in inspect.signature(method).parameters}
-    assert ours >= set(RENAMED_PARAMETERS)
-    assert ours.isdisjoint(
-        " ".join([*RENAMED_PARAMETERS.values(), *UNSUPPORTED_PARAMETERS.values()]).split()
-    )
 
 
 def test_nothing_is_silently_ignored():

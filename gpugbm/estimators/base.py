@@ -184,6 +184,7 @@ class GBM(Parameters, BaseEstimator):
         check_request(self.device, self.n_jobs)
         refuse_other_libraries_values("objective", params.objective)
         refuse_other_libraries_values("eval_metric", params.eval_metric)
+        refuse_other_libraries_values("callbacks", self.callbacks)
         resolve_metrics(params, objective_of(params))
         return params
 
