@@ -283,6 +283,20 @@ def test_a_setting_is_named_as_it_is_written():
     assert list(model.evals_result_["validation_0"]) == names
 
 
+def test_in_a_fit_the_means_are_replayed_for_each_round(device):
+    y, names = POSITIVE[0], ["mape", "rmsle", Tweedie(1.5)]
+    model = GBMRegressor(objective="gamma", eval_metric=names, **SMALL | {"device": device.kind})
+    model.fit(X, y, eval_set=[(X, y)]).set_params(device="cpu")
+    oracles = (
+        metrics.mean_absolute_percentage_error,
+        metrics.root_mean_squared_log_error,
+        partial(metrics.mean_tweedie_deviance, power=1.5),
+    )
+    by_round = [model.predict(X, iteration_range=(0, n)) for n in (1, 2, 3)]
+    expected = [[oracle(y, predicted) for predicted in by_round] for oracle in oracles]
+    np.testing.assert_allclose([*model.evals_result_["validation_0"].values()], expected, 1e-12)
+
+
 def test_a_search_over_powers_is_judged_by_one_power():
     grid = {"objective": ["poisson", Tweedie(1.2), Tweedie(1.8)]}
     model = GBMRegressor(eval_metric=Tweedie(1.5), **SMALL)

@@ -14,6 +14,7 @@ from gpugbm.notices import Notice
 from gpugbm.objectives import Objective
 from gpugbm.objectives.lambdamart import LambdaMartLoss
 from gpugbm.objectives.registry import OBJECTIVES, objective_for
+from gpugbm.objectives.settings import spell_setting
 from gpugbm.objectives.squared_error import SquaredErrorLoss
 from gpugbm.params import Params
 from gpugbm.user_functions import qid_parameter
@@ -89,7 +90,7 @@ def _resolve(metric: Any, trained: Objective) -> tuple[str, MetricSpec]:
         )
     if loss := objective_for(metric):
         if loss.can_evaluate(trained):
-            return _spelled(metric, loss), _of_loss(loss)
+            return spell_setting(type(metric), loss.user_setting), _of_loss(loss)
     elif not isinstance(metric, str):
         raise TypeError(
             "eval_metric takes names, objectives such as Tweedie(1.5), and "
@@ -111,14 +112,6 @@ def _find(name: str, trained: Objective) -> MetricSpec | None:
     if match := _WITH_TOP.fullmatch(name):
         return _of_rankers(int(match[2])).get(match[1])
     return _of_rankers(None).get(name)
-
-
-def _spelled(setting: Any, loss: Objective) -> str:
-    """A setting's key in `evals_result_`, such as "Tweedie(1.5)"."""
-    value = loss.user_setting
-    if isinstance(value, dict):
-        return f"{type(setting).__name__}({', '.join(f'{key}={value[key]!r}' for key in value)})"
-    return f"{type(setting).__name__}({value!r})"
 
 
 def _built_in(trained: Objective) -> dict[str, MetricSpec]:

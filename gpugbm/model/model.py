@@ -18,6 +18,7 @@ from gpugbm.model.gpu_copies import GpuCopies
 from gpugbm.model.tree import LEAF, Tree, count_codes_below
 from gpugbm.objectives.links import LOGIT, Link
 from gpugbm.objectives.registry import find_objective_type
+from gpugbm.objectives.settings import spell_setting
 from gpugbm_kernels.cpu.scan import ScanForest
 from gpugbm_kernels.predict import Forest
 
@@ -140,10 +141,7 @@ class Model:
         setting_type = find_objective_type(self.objective, self.link).setting_type
         if setting is None or setting_type is None:
             return repr(self.objective)
-        if not isinstance(setting, dict):
-            return f"{setting_type.__name__}({setting!r})"
-        arguments = ", ".join(f"{name}={value!r}" for name, value in sorted(setting.items()))
-        return f"{setting_type.__name__}({arguments})"
+        return spell_setting(setting_type, setting)
 
     # Packing takes longer than predicting a few rows, so each form is made once, on the host.
 

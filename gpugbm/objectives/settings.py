@@ -104,3 +104,11 @@ class AFT:
     def __post_init__(self) -> None:
         check_choice("distribution", self.distribution, DISTRIBUTIONS)
         check_number("scale", self.scale, positive=True)
+
+
+def spell_setting(setting_type: type, setting: Any) -> str:
+    """An objective's `user_setting` as a user would pass it, such as "Tweedie(1.5)"."""
+    if not isinstance(setting, dict):
+        return f"{setting_type.__name__}({setting!r})"
+    arguments = ", ".join(f"{name}={value!r}" for name, value in sorted(setting.items()))
+    return f"{setting_type.__name__}({arguments})"
