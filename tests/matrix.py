@@ -44,7 +44,7 @@ def mean_and_spread(y, raw):
     return gradient, 0 * raw + 1
 
 
-mean_and_spread.base_score = [0.5, 2.0]
+mean_and_spread.gpugbm_base_score = [0.5, 2.0]
 
 
 def error_of_mean(y, predicted, sample_weight=None):

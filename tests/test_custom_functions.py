@@ -34,7 +34,7 @@ SMALL = {"n_estimators": 5, "max_depth": 3, "device": "cpu"}
 
 def starting_at(base_score, function):
     started = partial(function)
-    started.base_score = base_score
+    started.gpugbm_base_score = base_score
     return started
 
 
@@ -54,7 +54,7 @@ def normal(y_true, raw):
     return gradient, np.stack([precision, np.full_like(error, 2)], axis=1)
 
 
-normal.base_score = [53.0, 1.5]
+normal.gpugbm_base_score = [53.0, 1.5]
 
 
 def normal_loss(y_true, y_pred, sample_weight=None):
@@ -89,7 +89,7 @@ def test_one_number_serves_every_target():
 
 def test_a_mean_and_a_scale_are_xgboosts_and_survive_a_file(tmp_path):
     model = GBMRegressor(objective=normal, **SMALL).fit(X, y)
-    start = np.tile(normal.base_score, (N, 1))
+    start = np.tile(normal.gpugbm_base_score, (N, 1))
     theirs = xgboost.train(
         {"eta": 0.1, "max_depth": 3, "nthread": 1},
         xgboost.DMatrix(X, np.c_[y, y], base_margin=start),
@@ -107,9 +107,20 @@ def test_a_mean_and_a_scale_are_xgboosts_and_survive_a_file(tmp_path):
     np.testing.assert_allclose(exported, expected, rtol=1e-5)
 
 
+def test_an_attribute_of_the_objectives_own_is_left_alone():
+    class Shifted:
+        base_score = 50.0
+
+        def __call__(self, y_true, raw):
+            return raw + self.base_score - y_true, np.ones_like(raw)
+
+    model = GBMRegressor(objective=Shifted(), n_estimators=1).fit([[0], [1]], [40, 60])
+    assert model.predict([[0], [1]]).tolist() == pytest.approx([-0.5, 0.5])
+
+
 def test_a_margin_has_a_column_for_each_output_and_replaces_the_base_score():
     plain = GBMRegressor(objective=normal, **SMALL).fit(X, y)
-    margin = np.tile(normal.base_score, (N, 1))
+    margin = np.tile(normal.gpugbm_base_score, (N, 1))
     model = GBMRegressor(objective=starting_at([-7, 7], normal), **SMALL)
     predicted = model.fit(X, y, base_margin=margin).predict(X, base_margin=margin)
     np.testing.assert_array_equal(predicted, plain.predict(X))
@@ -169,7 +180,7 @@ def test_a_saved_model_goes_on_once_it_is_given_its_function(tmp_path):
 
 
 class SquaredError:
-    base_score = None
+    gpugbm_base_score = None
 
     def __call__(self, y_true, raw):
         return squared(y_true, raw)
@@ -180,7 +191,7 @@ class SquaredError:
 )
 def test_a_checkpoints_name_covers_the_base_score(objective, holder, tmp_path, monkeypatch):
     def run(base_score):
-        monkeypatch.setattr(holder, "base_score", base_score, raising=False)
+        monkeypatch.setattr(holder, "gpugbm_base_score", base_score, raising=False)
         return GBMRegressor(objective=objective, checkpoint_dir=tmp_path, **SMALL).fit(X, y)
 
     first, other, again = run(50), run(51), run(50.0)
@@ -189,7 +200,7 @@ def test_a_checkpoints_name_covers_the_base_score(objective, holder, tmp_path, m
 
 
 def test_the_base_score_reaches_a_process_that_imports_the_function(monkeypatch):
-    monkeypatch.setattr(squared, "base_score", 50, raising=False)
+    monkeypatch.setattr(squared, "gpugbm_base_score", 50, raising=False)
     sent = pickle.dumps(GBMRegressor(objective=squared)._check_params())
     monkeypatch.undo()
     booster = fit({"X": X, "y": y}, objective=pickle.loads(sent).objective, n_estimators=1)
@@ -198,7 +209,7 @@ def test_the_base_score_reaches_a_process_that_imports_the_function(monkeypatch)
 
 @pytest.mark.parametrize("bad", ["mean", [], [[1, 2]], True, np.mean, np.nan, [0, np.inf]])
 def test_a_bad_base_score_is_refused_without_data(bad):
-    with pytest.raises((TypeError, ValueError), match="objective's base_score must be"):
+    with pytest.raises((TypeError, ValueError), match="objective's gpugbm_base_score must be"):
         GBMRegressor(objective=starting_at(bad, squared)).fit(None, None)
 
 
@@ -207,7 +218,7 @@ def test_only_a_regressor_chooses_its_number_of_outputs():
         GBMClassifier(objective=normal).fit(X, y > 56)
     with pytest.raises(ValueError, match=r"2 value\(s\), but this ranking has 1 output"):
         GBMRanker(objective=normal).fit(X, RELEVANCE, qid=QID)
-    with pytest.raises(ValueError, match="give the function a base_score with a value for each"):
+    with pytest.raises(ValueError, match="give the function a gpugbm_base_score with a value"):
         GBMRegressor(objective=lambda y, raw: (np.c_[y, y], np.c_[y, y])).fit(X, y)
 
 

@@ -54,7 +54,9 @@ def test_each_feature_has_the_fingerprint_of_the_raw_fit(name):
     feature = FEATURES[name]
     data, params = feature.data(), feature.all_params()
     model = ESTIMATORS[feature.task](**params, device="cpu")
-    dataset = Dataset(**data, max_bin=model.max_bin, categorical_features=model.categorical_features)
+    dataset = Dataset(
+        **data, max_bin=model.max_bin, categorical_features=model.categorical_features
+    )
     assert fingerprint(model, dataset) == fingerprint(model, **data)
 
 

@@ -93,7 +93,7 @@ UNSUPPORTED_PARAMETERS = {
     ),
     "none is needed, as the labels decide the classes": "num_class use_label_encoder",
     "training starts from the best constant; to start a custom objective elsewhere than at zero, "
-    "give the function an attribute base_score": "base_score boost_from_average",
+    "give the function an attribute gpugbm_base_score": "base_score boost_from_average",
     "none is needed, as every fit is reproducible": "deterministic",
     "none is needed, as parameters and columns are always checked": (
         "validate_parameters validate_features"
@@ -213,6 +213,8 @@ def refuse_other_libraries_values(parameter: str, given: Any) -> None:
     for value in given if isinstance(given, list | tuple) else [given]:
         if isinstance(value, str):
             name, shown = re.sub(r"@[0-9.]*", "", value), repr(value)
+        elif getattr(value, "period", None) == 0:  # LightGBM's log_evaluation(0) does nothing.
+            continue
         elif (library := type(value).__module__.partition(".")[0]) in ("xgboost", "lightgbm"):
             name, shown = type(value).__name__, f"like {library}'s {type(value).__name__}"
         else:

@@ -26,8 +26,8 @@ class GBMRegressor(RegressorMixin, GBM):
     objective : str, Quantile, Huber, Tweedie, AFT or callable, default="squared_error"
         The loss: "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma",
         "tweedie", "cross_entropy" or "aft", or a function
-        ``(y_true, raw_prediction) -> (gradient, hessian)``. Its attribute `base_score`, if any,
-        gives the raw scores to start from.
+        ``(y_true, raw_prediction) -> (gradient, hessian)``. Its attribute `gpugbm_base_score`, if
+        any, gives the raw scores to start from.
 
     Examples
     --------
@@ -76,7 +76,7 @@ class GBMClassifier(ClassifierMixin, GBM):
     ----------
     objective : "log_loss" or callable, default="log_loss"
         The loss, or a function ``(y_true, raw_prediction) -> (gradient, hessian)``. Its attribute
-        `base_score`, if any, gives the raw scores to start from.
+        `gpugbm_base_score`, if any, gives the raw scores to start from.
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's training rows. "balanced" gives all classes the same
         total weight. It cannot be used with several labels.

@@ -17,11 +17,13 @@ from gpugbm.user_functions import accepts, explaining_arguments, qid_parameter
 from gpugbm_kernels.device import Array, Device
 
 GradientFunction = Callable[..., tuple[Array, Array]]
+# The prefix keeps it apart from a `base_score` that a callable object holds for its own use.
+_ATTRIBUTE = "gpugbm_base_score"
 
 
 @dataclass(frozen=True)
 class WithBaseScore:
-    """A function, with the value that its attribute `base_score` had when `fit` was called.
+    """A function, with the value that its attribute `gpugbm_base_score` had when `fit` began.
 
     The attribute alone would not do. A function that can be imported is pickled by its name, so a
     worker would not see an attribute that was set later, and nor would a checkpoint's name. That
@@ -36,29 +38,29 @@ class WithBaseScore:
 
 
 def pin_base_score(objective: Any) -> Any:
-    """Check and copy a function's `base_score`. Any other objective is returned as it is."""
+    """Check and copy a function's base score. Any other objective is returned as it is."""
     holder = objective
-    while isinstance(holder, partial) and not hasattr(holder, "base_score"):
+    while isinstance(holder, partial) and not hasattr(holder, _ATTRIBUTE):
         holder = holder.func
-    given = getattr(holder, "base_score", None)
+    given = getattr(holder, _ATTRIBUTE, None)
     if given is None or not callable(objective) or isinstance(objective, type | WithBaseScore):
         return objective
     values = as_array(given)
     if values.dtype.kind not in "iuf" or values.ndim > 1 or not values.size:
         raise TypeError(
-            "The objective's base_score must be a number, or a sequence with a number for each "
-            f"output, not {given!r}."
+            f"The objective's {_ATTRIBUTE} must be a number, or a sequence with a number for "
+            f"each output, not {given!r}."
         )
     numbers = tuple(map(float, values.ravel().tolist()))
     if not np.isfinite(numbers).all():
-        raise ValueError(f"The objective's base_score must be finite, not {given!r}.")
+        raise ValueError(f"The objective's {_ATTRIBUTE} must be finite, not {given!r}.")
     return WithBaseScore(objective, numbers if values.ndim else numbers[0])
 
 
 class CustomObjective(Objective):
     """It borrows the link and the metric of `default`, the task's usual objective.
 
-    Nothing is known of its best constant, so its scores start at the function's `base_score`, or
+    Nothing is known of its best constant, so its scores start at the function's base score, or
     else at zero. A margin replaces that, and no intercept is fitted on top.
     """
 
@@ -93,7 +95,7 @@ class CustomObjective(Objective):
         wanted = len(self._base_score) if isinstance(self._base_score, tuple) else usual
         if wanted != usual and self.task != "regression":
             raise ValueError(
-                f"The objective's base_score has {wanted} value(s), but this {self.task} has "
+                f"The objective's {_ATTRIBUTE} has {wanted} value(s), but this {self.task} has "
                 f"{usual} output(s). Only in a regressor can an objective choose their number."
             )
         return wanted
@@ -169,7 +171,7 @@ def _by_output(returned: Any, what: str, shape: tuple[int, ...], device: Device)
             f"The objective returned a {what} of shape {values.shape} for raw predictions "
             f"of shape {shape}."
             + (
-                " For several outputs, give the function a base_score with a value for each."
+                f" For several outputs, give the function a {_ATTRIBUTE} with a value for each."
                 if len(shape) == 1 and values.ndim == 2 and values.shape[1] > 1
                 else ""
             )

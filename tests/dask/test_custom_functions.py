@@ -11,7 +11,7 @@ def test_queries_and_a_base_score_reach_the_workers(client, monkeypatch):
     X, y = make_rows()
     rows = X, np.digitize(y, [0, 1]), np.arange(len(y)) % 97 - 40
     # The workers import this function, and so do not see an attribute that is set here.
-    monkeypatch.setattr(adjacent_pairs, "base_score", 3.0, raising=False)
+    monkeypatch.setattr(adjacent_pairs, "gpugbm_base_score", 3.0, raising=False)
     in_order = Metric(lambda y, predicted, qid: (qid * predicted * y).cumsum().mean())
     params = SMALL | {"objective": adjacent_pairs, "eval_metric": ["map@5", in_order]}
 
