@@ -82,6 +82,7 @@ def write_open_file(file: IO[Any], content: bytes) -> None:
         file.write(content)
     except TypeError:
         file.write(content.decode())
+    file.flush()
 
 
 def read_open_file(file: IO[Any]) -> bytes:

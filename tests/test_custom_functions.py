@@ -116,6 +116,9 @@ def test_an_attribute_of_the_objectives_own_is_left_alone():
 
     model = GBMRegressor(objective=Shifted(), n_estimators=1).fit([[0], [1]], [40, 60])
     assert model.predict([[0], [1]]).tolist() == pytest.approx([-0.5, 0.5])
+    Shifted.gpugbm_base_score = 7
+    model.set_params(objective=Shifted().__call__).fit([[0], [1]], [40, 60])
+    assert model.booster_._model.base_score.tolist() == [7]
 
 
 def test_a_margin_has_a_column_for_each_output_and_replaces_the_base_score():

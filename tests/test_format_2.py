@@ -227,7 +227,7 @@ def test_an_open_file_is_used_from_where_it_stands():
         with tempfile.NamedTemporaryFile(mode) as file:
             file.write(start)
             booster.save(file)
-            with pytest.raises(ValueError, match=r"Cannot load the open file\. .*no JSON"):
+            with pytest.raises(ValueError, match="at its end"):
                 Booster.load(file)
             file.seek(len(start))
             assert Booster.load(file).fingerprint == booster.fingerprint
@@ -243,3 +243,12 @@ def test_a_path_that_can_read_and_write_is_still_a_path(tmpdir):
     assert Booster.load(tmpdir / "model.json").fingerprint == EXPECTED["fingerprint"]
     with pytest.raises(IsADirectoryError, match="is a folder"):
         Booster.load(SAMPLE).save(tmpdir)
+
+
+def test_an_open_file_is_flushed_and_is_not_rewound(tmp_path):
+    booster = GBMClassifier(n_estimators=1).fit([[0], [1]] * 9, [0, 1] * 9).booster_
+    with (tmp_path / "model.json").open("w+") as file:
+        booster.save(file)
+        assert Booster.load(file.name).fingerprint == booster.fingerprint
+        with pytest.raises(ValueError, match=r"at its end: rewind it with seek\(0\)"):
+            Booster.load(file)

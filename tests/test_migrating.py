@@ -401,6 +401,11 @@ def test_the_hint_for_an_objective_or_a_metric_is_the_guides_row():
                     assert advice.replace("@10", "@k") in message, name
 
 
+def test_a_callback_of_theirs_that_does_nothing_is_accepted():
+    model = GBMRegressor(n_estimators=2, callbacks=[lightgbm.log_evaluation(0)])
+    assert model.fit([[0], [1]], [0, 1]).booster_.n_rounds == 2
+
+
 def test_their_callbacks_are_refused_with_the_guides_advice():
     for *theirs, ours in table("Callbacks and custom functions"):
         for module, cell in zip((xgboost.callback, lightgbm), theirs, strict=True):

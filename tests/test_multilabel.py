@@ -190,3 +190,14 @@ def test_a_share_outside_its_range(bad):
         model.fit(np.eye(3), [0, bad, 1])
     with pytest.raises(ValueError, match="'cross_entropy' is not a metric"):
         GBMRegressor(eval_metric="cross_entropy").fit(np.eye(3), [0, bad, 1])
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("estimator", [GBMClassifier, GBMRegressor])
+def test_the_columns_of_y_in_another_order_are_refused(estimator, frame):
+    y, model = frame(dict(zip("abc", LABELS.T, strict=True))), estimator(**SMALL)
+    with pytest.raises(ValueError, match="'validation_0' has the columns of y in another order"):
+        model.fit(X, y, eval_set=[(X, y[["c", "a", "b"]])])
+    with pytest.raises(ValueError, match="score has the columns of y in another order"):
+        model.fit(X, y).score(X, y[["c", "a", "b"]])
+    assert model.score(X, y) == model.score(X, LABELS)

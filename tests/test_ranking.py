@@ -148,3 +148,9 @@ def test_ndcg_is_within_a_percent_of_the_better_peer():
 def test_the_model_names_its_objective_as_users_do():
     ranker = GBMRanker(n_estimators=1, device="cpu").fit([[0], [1]], [0, 1], qid=[0, 0])
     assert ranker.booster_.__getstate__()["objective"] == ranker.objective == "ndcg"
+
+
+def test_score_refuses_a_negative_relevance():
+    X, y, qid = np.arange(40.0)[:, None], np.arange(40) % 4, np.arange(40) // 8
+    with pytest.raises(ValueError, match="NDCG needs a relevance of zero or more"):
+        GBMRanker(n_estimators=1, min_child_weight=0).fit(X, y, qid=qid).score(X, y - 1, qid=qid)

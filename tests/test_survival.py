@@ -235,3 +235,11 @@ def test_bad_eval_sets_folds_metrics_and_settings():
         AFT("weibull")
     with pytest.raises(ValueError, match="scale must be above 0"):
         AFT(scale=0)
+
+
+@pytest.mark.parametrize("dtype", [bool, int])
+def test_event_flags_do_not_pass_for_lower_bounds(dtype):
+    y = pd.DataFrame({"event": (X[:, 0] > 3).astype(dtype), "time": 5 + X[:, 1]})
+    with pytest.raises(ValueError, match=r"looks like event flags.*np\.where"):
+        make().fit(X, y)
+    assert make().fit(X, y * 24).predict(X).max() > 24

@@ -250,3 +250,22 @@ def test_a_slice_is_the_model_of_the_first_rounds():
         booster[0]
     with pytest.raises(TypeError, match="not iterable"):
         list(booster)
+
+
+def test_a_schedule_goes_on_from_a_booster_that_a_later_callback_kept():
+    kept = []
+    whole = GBMRegressor(
+        n_estimators=8, callbacks=[decay, lambda event: kept.append(event.booster)]
+    )
+    expected = whole.fit(X, y).booster_
+    model = GBMRegressor(n_estimators=8, callbacks=[decay], warm_start=reloaded(kept[3]))
+    assert model.fit(X, y).booster_.fingerprint == expected.fingerprint
+    with pytest.warns(UserWarning, match="does not know the rate of its last round"):
+        model.set_params(warm_start=expected[:4]).fit(X, y)
+    model.set_params(warm_start=GBMRegressor(n_estimators=6).fit(X, y).booster_[:4]).fit(X, y)
+
+
+def test_a_regressor_does_not_continue_a_classifier_of_the_same_function():
+    booster = GBMClassifier(objective=lopsided, n_estimators=1).fit(X, y > 1).booster_
+    with pytest.raises(ValueError, match="link 'logistic' as one with 'identity'"):
+        GBMRegressor(objective=lopsided, warm_start=booster).fit(X, y)

@@ -1,7 +1,7 @@
 """The user's callbacks, which see each round and may stop the fit or change its learning rate."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpugbm.booster import Booster
@@ -51,8 +51,12 @@ def run_callbacks(
     """
     if not callbacks:
         return CallbackResult()
-    booster = Booster(progress.averaged_model)
-    event = CallbackEvent(result.index, result.metrics, booster, progress.learning_rate)
-    stop_requests = [callback(event) for callback in callbacks]
-    rate = check_number("a callback's learning_rate", event.learning_rate, positive=True)
+    model, rate, stop_requests = progress.averaged_model, progress.learning_rate, []
+    event = CallbackEvent(result.index, result.metrics, Booster(model), rate)
+    for callback in callbacks:
+        stop_requests.append(callback(event))
+        rate = check_number("a callback's learning_rate", event.learning_rate, positive=True)
+        if model.record and model.record.last_rate != rate:  # A later callback may save the model.
+            model = model.with_record(replace(model.record, last_rate=rate))
+            event.booster = Booster(model)
     return CallbackResult(any(stop_requests), None if rate == progress.learning_rate else rate)

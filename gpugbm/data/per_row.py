@@ -24,7 +24,7 @@ from gpugbm.data.schema import Category
 from gpugbm.limits import MAX_CLASSES, check_limit
 from gpugbm_kernels.device import Array, to_host
 
-_HOW_TO_BOUND = (
+HOW_TO_BOUND = (
     "AFT needs two columns that bound each row's time: (t, t) for an event at t > 0, (t, inf) for "
     "none until t, and (0, t) for one before t. From times and event flags, that is "
     "np.column_stack([time, np.where(event, time, np.inf)])."
@@ -235,7 +235,7 @@ def _read_bounds(y: _Argument, row_mask: np.ndarray | None) -> Array:
         ):
             y.refuse_rows(bad, row_mask, complaint)
     except ValueError as error:
-        raise ValueError(f"{error} {_HOW_TO_BOUND}") from None
+        raise ValueError(f"{error} {HOW_TO_BOUND}") from None
     return module_of(lower).stack([apply_mask(bound, row_mask) for bound in (lower, upper)])
 
 

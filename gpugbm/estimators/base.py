@@ -28,7 +28,13 @@ from gpugbm.data.schema import Schema
 from gpugbm.estimators import prediction, scoring
 from gpugbm.estimators.dataset import find_handle, refuse_dataset
 from gpugbm.estimators.declaration import estimator
-from gpugbm.estimators.eval_set import check_fit_arguments, check_required_arguments, name_eval_sets
+from gpugbm.estimators.eval_set import (
+    check_fit_arguments,
+    check_required_arguments,
+    check_target_order,
+    name_eval_sets,
+    target_names,
+)
 from gpugbm.estimators.handle import Execution, Handle, train_locally
 from gpugbm.estimators.hints import (
     explain_unknown,
@@ -38,7 +44,12 @@ from gpugbm.estimators.hints import (
 from gpugbm.estimators.parameters import Parameters
 from gpugbm.estimators.plain_params import from_plain, to_plain
 from gpugbm.estimators.prediction import RowResult
-from gpugbm.estimators.warm_start import Ending, WarmStart, warn_of_forgotten_params
+from gpugbm.estimators.warm_start import (
+    Ending,
+    WarmStart,
+    warn_of_forgotten_params,
+    warn_of_unknown_rate,
+)
 from gpugbm.fold_plan import FoldPlan, plan_validation
 from gpugbm.job import Job, Progress, RankSummary, deciding_values
 from gpugbm.metrics import resolve_metrics
@@ -145,6 +156,7 @@ class GBM(Parameters, BaseEstimator):
         self.report_ = monitor.annotate(report)
         self.booster_: Booster = Booster(progress.averaged_model)
         self.evals_result_: History = first_values(progress.history, progress.model.n_rounds)
+        self._target_names = target_names(data.y)
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
 
@@ -225,6 +237,8 @@ class GBM(Parameters, BaseEstimator):
         state, given = vars(self), self.warm_start
         if isinstance(given, Booster):
             warn_of_forgotten_params(model_of(given), params, self)
+            if self.callbacks:
+                warn_of_unknown_rate(model_of(given), params)
             return WarmStart.from_record(model_of(given))
         if not isinstance(given, bool | np.bool_):
             raise TypeError(f"warm_start must be True, False or a Booster, not {given!r}")
@@ -334,6 +348,7 @@ class GBM(Parameters, BaseEstimator):
     def _score(self, data: Partition) -> float:
         refuse_dataset(data.X, "score")
         check_required_arguments(self._task, "score", data)
+        check_target_order(vars(self).get("_target_names", []), data.y, "score")
         return self._score_rows(data)
 
     def _score_rows(self, data: Partition) -> float:

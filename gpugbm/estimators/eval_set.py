@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from gpugbm.data.error_messages import listed
 from gpugbm.data.partition import Partition
 from gpugbm.estimators.dataset import Dataset, refuse_dataset
 from gpugbm.fold_plan import HELD_OUT_NAME
@@ -90,6 +91,7 @@ def check_fit_arguments(
         check_required_arguments(
             params.task, f"the eval set {name!r}", partition, how="EvalSet(X, y, qid=...)"
         )
+        check_target_order(target_names(data.y), partition.y, f"the eval set {name!r}")
         if data.base_margin is not None and partition.base_margin is None:
             raise ValueError(
                 f"fit has a base_margin, but the eval set {name!r} has none, so its scores would "
@@ -122,6 +124,23 @@ def check_required_arguments(
         raise ValueError(f"{where} needs each row's query: pass {how}")
     if task != "ranking" and partition.qid is not None:
         raise ValueError(f"{where} has a qid, which only a ranker can use")
+
+
+def target_names(y: Any) -> list[str]:
+    """The labels of y's columns, if it is a frame or an Arrow table."""
+    return list(
+        map(str, y.column_names if hasattr(type(y), "column_names") else getattr(y, "columns", ()))
+    )
+
+
+def check_target_order(trained: list[str], y: Any, where: str) -> None:
+    """Unlike X's columns, y's go by position, so the same names in another order are a mistake."""
+    names = target_names(y)
+    if names != trained and sorted(names) == sorted(trained):
+        raise ValueError(
+            f"{where} has the columns of y in another order than the training data, where they "
+            f"are {listed(trained)}. Put them in that order."
+        )
 
 
 def _is_eval_set(entry: Any) -> bool:

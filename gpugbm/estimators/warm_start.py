@@ -120,6 +120,11 @@ class WarmStart:
                 f"warm_start cannot continue a model of {earlier} as one of {wanted}."
                 + _advise_on_objective(self.model, initial.model)
             )
+        if self.model.link != initial.model.link:  # All custom objectives have one name.
+            raise ValueError(
+                f"warm_start cannot continue a model with the link {self.model.link.name!r} as one "
+                f"with {initial.model.link.name!r}. Use the kind of estimator that trained it."
+            )
         params, ending = job.params, self.ending
 
         # A callback's schedule goes on from where it was, unless the user has set another rate.
@@ -186,6 +191,17 @@ def warn_of_forgotten_params(model: Model, params: Params, estimator: Any) -> No
         warn(
             f"This warm start goes on with default values, but the model was trained with "
             f"{', '.join(forgotten)}. {_TAKE_PARAMS}, unless you mean to change them."
+        )
+
+
+def warn_of_unknown_rate(model: Model, params: Params) -> None:
+    """For a fit with callbacks, which may go on with a schedule, unless it sets another rate."""
+    record = model.record
+    if record and not record.last_rate and record.params["learning_rate"] == params.learning_rate:
+        warn(
+            f"This warm start begins at learning_rate={params.learning_rate}, as the model does "
+            "not know the rate of its last round: it was cut from a longer one, or averaged over "
+            "folds. To go on with a schedule, set the rate that it had reached."
         )
 
 

@@ -49,7 +49,7 @@ class Ndcg(QueryMean):
 
 def check_not_negative(target: Array) -> None:
     if target.size and (least := float(target.min())) < 0:
-        raise ValueError(f"It needs a relevance of zero or more; y holds {least}.")
+        raise ValueError(f"NDCG needs a relevance of zero or more; y holds {least}.")
 
 
 def make_evaluator(k: int | None, exponential: bool, data: EvalData) -> Evaluator:
@@ -58,6 +58,7 @@ def make_evaluator(k: int | None, exponential: bool, data: EvalData) -> Evaluato
 
 def mean_ndcg(y: np.ndarray, scores: np.ndarray, weight: np.ndarray, qid: np.ndarray) -> float:
     """The value for a ranker's `score` method, from host arrays with no row of weight zero."""
+    check_not_negative(y)
     queries = Queries(
         qid.astype(np.int64), np.arange(len(y)), select_device("cpu", 1), SingleRank()
     )

@@ -193,8 +193,13 @@ class Model:
     def first_rounds(self, n_rounds: int) -> "Model":
         """The model of only these rounds, which predicts with all of them."""
         model = self.with_trees(self.trees[: n_rounds * self.n_outputs], None)
-        if self.record and n_rounds < self.n_rounds:  # The learning rate is known only at the end.
-            model.record = replace(self.record, last_rate=None)
+        record = self.record
+        if (
+            record
+            and n_rounds < self.n_rounds
+            and record.last_rate != record.params["learning_rate"]
+        ):
+            model.record = replace(record, last_rate=None)  # A schedule is known only at its end.
         return model
 
     def with_orders_as_sets(self) -> "Model":

@@ -56,6 +56,8 @@ def read(source: storage.Location | IO[Any]) -> Model:
     """Load a model's file, a checkpoint, or the only checkpoint in a folder."""
     if storage.is_open_file(source):
         path, content = "the open file", storage.read_open_file(source)
+        if not content:
+            raise ValueError("The open file is empty, or at its end: rewind it with seek(0).")
     else:
         files, path = storage.locate(cast(storage.Location, source))
         if files.isdir(path):

@@ -98,9 +98,10 @@ def _check_same_metrics(candidates: Sequence[Candidate]) -> None:
     for other in others:
         metrics = other.metrics
         if digest_of([*metrics.items()]) != digest_of([*expected.items()]):
+            names = "with two settings" if [*metrics] == [*expected] else f"and {[*metrics]}"
             raise ValueError(
                 f"The candidates {first.changes} and {other.changes} cannot be compared, as they "
-                f"are measured by different metrics, {[*expected]} and {[*metrics]}. Give the "
+                f"are measured by different metrics, {[*expected]} {names}. Give the "
                 "estimator one eval_metric that does not depend on the objective's setting."
             )
 

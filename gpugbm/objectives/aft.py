@@ -10,6 +10,7 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.exact_sums import exact_sum, largest_magnitude
 from gpugbm.data.meta_info import MetaInfo, TargetKind
+from gpugbm.data.per_row import HOW_TO_BOUND
 from gpugbm.objectives.base import ComputeGradients, Objective, Setting
 from gpugbm.objectives.links import LOG
 from gpugbm.objectives.settings import AFT
@@ -58,6 +59,14 @@ class AFTLoss(Objective):
                     f"None of the {info.n_global_rows:,} rows to train on has {lack}, so there is "
                     f"no time to predict: the {direction}, the likelier."
                 )
+        # scikit-survival's (event, time) would pass for bounds, and give times that are far off.
+        are_flags = ((lower == 0) | (lower == 1)) & (upper < np.inf)
+        seen = collective.allgather((bool(are_flags.all()), bool((upper > 1).any())))
+        if all(flags for flags, _ in seen) and any(has_times for _, has_times in seen):
+            raise ValueError(
+                f"The first column of y holds only 0 and 1, so it looks like event flags. "
+                f"{HOW_TO_BOUND} If these are bounds, give them in another unit."
+            )
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:
         return {}
