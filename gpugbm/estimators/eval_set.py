@@ -128,9 +128,8 @@ def check_required_arguments(
 
 def target_names(y: Any) -> list[str]:
     """The labels of y's columns, if it is a frame or an Arrow table."""
-    return list(
-        map(str, y.column_names if hasattr(type(y), "column_names") else getattr(y, "columns", ()))
-    )
+    attribute = "column_names" if hasattr(type(y), "column_names") else "columns"
+    return list(map(str, getattr(y, attribute, ())))
 
 
 def check_target_order(trained: list[str], y: Any, where: str) -> None:

@@ -194,12 +194,9 @@ class Model:
         """The model of only these rounds, which predicts with all of them."""
         model = self.with_trees(self.trees[: n_rounds * self.n_outputs], None)
         record = self.record
-        if (
-            record
-            and n_rounds < self.n_rounds
-            and record.last_rate != record.params["learning_rate"]
-        ):
-            model.record = replace(record, last_rate=None)  # A schedule is known only at its end.
+        had_schedule = record is not None and record.last_rate != record.params["learning_rate"]
+        if record and had_schedule and n_rounds < self.n_rounds:  # Only its end is known.
+            model.record = replace(record, last_rate=None)
         return model
 
     def with_orders_as_sets(self) -> "Model":

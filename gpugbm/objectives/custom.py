@@ -42,9 +42,8 @@ def pin_base_score(objective: Any) -> Any:
     holder = objective
     while isinstance(holder, partial) and not hasattr(holder, _ATTRIBUTE):
         holder = holder.func
-    given = getattr(
-        holder, _ATTRIBUTE, getattr(getattr(holder, "__self__", None), _ATTRIBUTE, None)
-    )
+    of_its_object = getattr(getattr(holder, "__self__", None), _ATTRIBUTE, None)  # for a method
+    given = getattr(holder, _ATTRIBUTE, of_its_object)
     if given is None or not callable(objective) or isinstance(objective, type | WithBaseScore):
         return objective
     values = as_array(given)
