@@ -126,6 +126,17 @@ def test_late_rounds_of_an_easy_fit_take_few_global_atomics():
     assert within("global atomics, over those of a hard fit", ratio, 2.5)
 
 
+def test_fine_columns_are_summed_in_shared_memory(monkeypatch):
+    """One thread block takes all rows, which is about its share of five million."""
+    monkeypatch.setattr("gpugbm_kernels.cuda.launch_shapes.SHAPES.histogram_min_rows", FEW)
+    X, y = tall_rows(FEW)
+    kernel = count_last_round(X[:, :4], y, n_rounds=3, max_bin=1000, max_depth=1).kernels[
+        "add_fine"
+    ]
+    assert within("global atomics for each fine cell", kernel["global_atomics"] / (4 * FEW), 0.15)
+    assert kernel["stack_bytes"] == 0
+
+
 def test_half_the_rows_and_columns_save_histogram_work():
     half = count_last_round(*tall_rows(SMALL), max_depth=DEPTH, subsample=0.5, colsample_bytree=0.5)
     kernels = "add_bytes", "gather_columns", "separate_idle_rows"
