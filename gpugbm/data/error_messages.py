@@ -1,7 +1,13 @@
-"""The wording that errors and notices use to say where in the data they arose."""
+"""Wording that errors and notices share, mostly to say where in the data they arose."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+HOW_TO_BOUND = (
+    "AFT needs two columns that bound each row's time: (t, t) for an event at t > 0, (t, inf) for "
+    "none until t, and (0, t) for one before t. From times and event flags, that is "
+    "np.column_stack([time, np.where(event, time, np.inf)])."
+)
 
 
 @contextmanager

@@ -18,17 +18,11 @@ from gpugbm.data.blocks import ALL
 from gpugbm.data.categories import canonical
 from gpugbm.data.columns.base import KIND_WORDS, MISSING, Factorized
 from gpugbm.data.cudf_interop import is_cudf, on_default_stream, to_pandas, unwrap
-from gpugbm.data.error_messages import error_context
+from gpugbm.data.error_messages import HOW_TO_BOUND, error_context
 from gpugbm.data.meta_info import TargetKind
 from gpugbm.data.schema import Category
 from gpugbm.limits import MAX_CLASSES, check_limit
 from gpugbm_kernels.device import Array, to_host
-
-HOW_TO_BOUND = (
-    "AFT needs two columns that bound each row's time: (t, t) for an event at t > 0, (t, inf) for "
-    "none until t, and (0, t) for one before t. From times and event flags, that is "
-    "np.column_stack([time, np.where(event, time, np.inf)])."
-)
 
 
 @dataclass

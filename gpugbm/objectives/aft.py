@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpugbm.collective import Collective
+from gpugbm.data.error_messages import HOW_TO_BOUND
 from gpugbm.data.exact_sums import exact_sum, largest_magnitude
 from gpugbm.data.meta_info import MetaInfo, TargetKind
-from gpugbm.data.per_row import HOW_TO_BOUND
 from gpugbm.objectives.base import ComputeGradients, Objective, Setting
 from gpugbm.objectives.links import LOG
 from gpugbm.objectives.settings import AFT
