@@ -34,6 +34,7 @@ from gpugbm_kernels.layout import (
     FINE_COLUMN,
     GROUP_WIDTH,
     NONE,
+    with_entries,
 )
 
 _FIELD_BITS = np.array([1, 2, 4, BYTE_BITS])  # the widths of bit fields, and of a whole byte
@@ -70,7 +71,7 @@ class BinLayout:
     @property
     def has_entries(self) -> np.ndarray:
         """Whether each feature is stored as entries: bool [feature]."""
-        return (self.features["byte_column"] == NONE) & (self.features["fine_column"] == NONE)
+        return with_entries(self.features)
 
     @property
     def category_set_words(self) -> int:

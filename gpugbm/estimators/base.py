@@ -44,12 +44,7 @@ from gpugbm.estimators.hints import (
 from gpugbm.estimators.parameters import Parameters
 from gpugbm.estimators.plain_params import from_plain, to_plain
 from gpugbm.estimators.prediction import RowResult
-from gpugbm.estimators.warm_start import (
-    Ending,
-    WarmStart,
-    warn_of_forgotten_params,
-    warn_of_unknown_rate,
-)
+from gpugbm.estimators.warm_start import Ending, find_warm_start
 from gpugbm.fold_plan import FoldPlan, plan_validation
 from gpugbm.job import Job, Progress, RankSummary, deciding_values
 from gpugbm.metrics import resolve_metrics
@@ -139,7 +134,7 @@ class GBM(Parameters, BaseEstimator):
         job = self._make_job(params, tuple(eval_data), plan_validation(params))
         notices = check_fit_arguments(params, data, eval_data, has_callbacks=job.has_callbacks)
 
-        if warm_start := self._find_warm_start(params):
+        if warm_start := find_warm_start(self, params):
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
             if handle:
                 handle.check_can_continue(warm_start.model)
@@ -232,23 +227,6 @@ class GBM(Parameters, BaseEstimator):
             has_callbacks=bool(check_callbacks(self.callbacks)),
             folds=folds,
         )
-
-    def _find_warm_start(self, params: Params) -> WarmStart | None:
-        state, given = vars(self), self.warm_start
-        if isinstance(given, Booster):
-            warn_of_forgotten_params(model_of(given), params, self)
-            if self.callbacks:
-                warn_of_unknown_rate(model_of(given), params)
-            return WarmStart.from_record(model_of(given))
-        if not isinstance(given, bool | np.bool_):
-            raise TypeError(f"warm_start must be True, False or a Booster, not {given!r}")
-        if not given or "booster_" not in state:
-            return None
-        # A booster that the user assigned comes without the other two. Its record is not used in
-        # their place, as early stopping would then end elsewhere than it did in release 0.1.0.
-        if "_ending" not in state:
-            warn_of_forgotten_params(self._model, params, self)
-        return WarmStart(self._model, state.get("evals_result_", {}), state.get("_ending"))
 
     def _make_monitor(
         self,

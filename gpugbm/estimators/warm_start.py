@@ -9,6 +9,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
+from gpugbm.booster import Booster, model_of
 from gpugbm.fold_plan import HELD_OUT_NAME
 from gpugbm.job import Job, Progress
 from gpugbm.metrics import resolve_metrics
@@ -174,7 +177,28 @@ class WarmStart:
         return Progress(self.model.recoded(initial.model.schema, n_rounds, best), rate, history)
 
 
-def warn_of_forgotten_params(model: Model, params: Params, estimator: Any) -> None:
+def find_warm_start(estimator: Any, params: Params) -> WarmStart | None:
+    """The earlier fit that an estimator's `warm_start` asks it to continue, if any."""
+    state, given = vars(estimator), estimator.warm_start
+    if isinstance(given, Booster):
+        model = model_of(given)
+        _warn_of_forgotten_params(model, params, estimator)
+        if estimator.callbacks:
+            _warn_of_unknown_rate(model, params)
+        return WarmStart.from_record(model)
+    if not isinstance(given, bool | np.bool_):
+        raise TypeError(f"warm_start must be True, False or a Booster, not {given!r}")
+    if not given or "booster_" not in state:
+        return None
+    model = model_of(state["booster_"])
+    # A booster that the user assigned comes without the other two. Its record is not used in their
+    # place, as early stopping would then end elsewhere than it did in release 0.1.0.
+    if "_ending" not in state:
+        _warn_of_forgotten_params(model, params, estimator)
+    return WarmStart(model, state.get("evals_result_", {}), state.get("_ending"))
+
+
+def _warn_of_forgotten_params(model: Model, params: Params, estimator: Any) -> None:
     """Warn if another estimator trained the model, with values where this one has defaults."""
 
     def is_default(name: str) -> bool:
@@ -194,7 +218,7 @@ def warn_of_forgotten_params(model: Model, params: Params, estimator: Any) -> No
         )
 
 
-def warn_of_unknown_rate(model: Model, params: Params) -> None:
+def _warn_of_unknown_rate(model: Model, params: Params) -> None:
     """For a fit with callbacks, which may go on with a schedule, unless it sets another rate."""
     record = model.record
     if record and not record.last_rate and record.params["learning_rate"] == params.learning_rate:

@@ -171,6 +171,11 @@ STATE = _record(
 )
 
 
+def with_entries(features: np.ndarray) -> np.ndarray:
+    """Which of these `FEATURE` records on the host are stored as entries: bool [feature]."""
+    return (features["byte_column"] == NONE) & (features["fine_column"] == NONE)
+
+
 class BinnedMatrix(NamedTuple):
     """A rank's rows as bins. Each feature is stored in a byte column, a fine column or entries.
 

@@ -13,16 +13,14 @@ from gpugbm_kernels.cpu.histogram import MIN_PART_ROWS, Build, clear, merge_pair
 from gpugbm_kernels.cpu.intrinsics import add_at, advance, pointer, prefetch
 from gpugbm_kernels.cpu.jit import subroutine
 from gpugbm_kernels.intrinsics import inlined, int64
-from gpugbm_kernels.layout import NONE, PREFETCH_ROWS, BinnedMatrix
+from gpugbm_kernels.layout import PREFETCH_ROWS, BinnedMatrix, with_entries
 
 _MAX_LOCAL_ENTRY_BINS = 1 << 16  # a megabyte of sums, which stays in a core's cache
 
 
 def make_entry_sums(features: np.ndarray) -> np.ndarray:
     """A thread's own int64 [bin, 2] for `add_entries`, or an empty array if there are too many."""
-    n_bins = features["size"][
-        (features["byte_column"] == NONE) & (features["fine_column"] == NONE)
-    ].sum()
+    n_bins = features["size"][with_entries(features)].sum()
     return np.zeros((n_bins if n_bins <= _MAX_LOCAL_ENTRY_BINS else 0, 2), np.int64)
 
 

@@ -74,10 +74,8 @@ def make_scratch(
     """One for each thread."""
     n_children, n_chunks = buffers.candidates.shape
     n_categorical_chunks = min(n_chunks - buffers.settings[0]["n_chunks"], n_threads)
-    n_halves, bands = (
-        1 + len(rows.unit_pairs),
-        plan_bands(bins.fine_columns, fine_columns.BAND_BINS),
-    )
+    n_halves = 1 + len(rows.unit_pairs)
+    bands = plan_bands(bins.fine_columns, fine_columns.BAND_BINS)
     shared = (
         np.empty((n_halves, rows.scores.shape[1]), np.int64),
         bands,
@@ -198,10 +196,8 @@ def _add_bands(arrays: Any, task: int, n_tasks: int, width: int) -> None:
     half_and_part, band = divmod(task, len(scratch.bands))
     half, part = divmod(half_and_part, n_parts)
     build = histogram.describe_build(rows, buffers, scratch.packed, half)
-    columns, lock = (
-        scratch.active.fine_columns,
-        pointer(scratch.locks[half, len(bins.by_row) + band]),
-    )
+    columns = scratch.active.fine_columns
+    lock = pointer(scratch.locks[half, len(bins.by_row) + band])
     fine_columns.add_band(
         bins, build, scratch.bands[band], columns, part, n_parts, scratch.band_sums, lock
     )

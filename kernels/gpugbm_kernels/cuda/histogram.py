@@ -74,9 +74,8 @@ class HistogramBuilder:
         self._bands = cp.asarray(bands[:, None].view(np.int64))
         self._bins, self._rows, self._buffers, self._spans = bins, rows, buffers, spans
         self._threads = SHAPES.histogram_threads
-        masks = buffers.features.get()[
-            "mask"
-        ]  # A whole byte's is 255, and any other feature's is -1.
+        # A whole byte's mask is 255, and that of a feature outside the bytes is -1.
+        masks = buffers.features.get()["mask"]
         shares_bytes = bool((masks % BYTE_BINS != BYTE_BINS - 1).any())
         self._module = _module(bins.by_row.shape[2], self._threads, shares_bytes)
         self._add_bytes, self._add_fine = map(self._module.get_function, ("add_bytes", "add_fine"))
