@@ -149,6 +149,8 @@ def measure(case: Case, repeats: int, scale: float) -> Record:
     ours, rows = partial(model.booster_.predict, device="cpu", n_jobs=1), _single_rows(X)
     batch: dict[str, tuple[Predict, list[Any]]] = {"gpugbm": (ours, [X])}
     single = {"gpugbm": (ours, rows), "predict": (model.predict, rows)}
+    if case.is_frame:
+        single["dict"] = ours, X[:_N_SINGLE_ROWS].to_dict("records")
     if workload.n_classes:
         single["predict_proba"] = model.predict_proba, rows
     if find_spec("daal4py"):

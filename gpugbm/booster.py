@@ -139,8 +139,9 @@ class Booster:
 
         Parameters
         ----------
-        X : array, frame or sparse matrix of shape (n_rows, n_features)
-            Columns are matched to the training data's by name, and categories by value.
+        X : array, frame or sparse matrix of shape (n_rows, n_features), dict or list of dicts
+            Columns are matched to the training data's by name, and categories by value. A dict is
+            one row, in which None is missing and a time may be ISO 8601 text.
         raw : bool, default=False
             Return raw scores, such as log-odds: the sum of the trees, before the link function.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional

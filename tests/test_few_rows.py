@@ -63,6 +63,7 @@ COLUMNS = {
     "enums": pd.Series([City.OSLO] * 3, dtype=object),
     "lists": [[1], [2], None],
     "dates": [date(2020, 1, 1), None, None],
+    "ISO 8601": ["2020-01-01", None, "1970-01-01T00:00:00.5+01:00"],
     "datetimes": pd.to_datetime(["2020-01-01", None, None]),
     "categories": pd.Categorical(["Rome", None, "Lima"], ["Rome", "Lima", "Bern"]),
     "object categories": pd.Categorical([None, "Oslo", ""], pd.Index(["Oslo", ""], object)),
@@ -112,7 +113,9 @@ def test_any_column_in_any_place(name):
     for values in COLUMNS.values():
         for label in [*usual, "extra"]:
             frame = usual.assign(**{label: values})
-            for X in (frame, frame[:1], frame[1:2], frame.astype(object).to_numpy().tolist()):
+            lists = frame.astype(object).to_numpy().tolist()
+            dicts = [dict(zip(frame, row, strict=True)) for row in lists]
+            for X in (frame, frame[:1], frame[1:2], lists, dicts, dicts[0]):
                 assert_as_a_table(booster.predict, X)
 
 
@@ -162,6 +165,9 @@ def test_the_usual_containers_take_the_short_way():
     assert is_taken(mixed, frame.assign(time=COLUMNS["datetimes"]).iloc[:, ::-1])
     assert is_taken(mixed, pl.DataFrame(frame.to_dict("list")))
     assert is_taken(mixed, [[0.5, "Oslo", None]])
+    assert is_taken(mixed, {"shop": LONG_ID, "city": "Oslo", "size": None, "basket": [1]})
+    for time in ("2020-01-01T10:00", date(2020, 1, 1), None):
+        assert is_taken(booster_for(SCHEMAS["times"]), [{"size": 1, "city": time, "shop": 2}])
     numbers, X = booster_for(NUMBERS), np.ones((readers.FEW_ROWS + 1, 3), np.float32)
     for kind in (np.asarray, sparse.csr_array, sparse.csr_matrix, pd.DataFrame):
         assert is_taken(numbers, kind(X[1:])) and not is_taken(numbers, kind(X))

@@ -10,8 +10,9 @@
     binned matrix  one rank's rows as bins              binned_matrix.py
 
 A fit takes these steps from top to bottom; see `training/prepare.py`. Prediction has a schema
-already, and goes only from an adapter to a table; `few_rows.py` spares single rows both. Adapters
-use `array_like.py` and `sparse_matrix.py` to bring lists and sparse matrices into a standard form.
+already, and goes only from an adapter to a table; `few_rows.py` spares single rows both, and
+`dict_rows.py` adds the adapter for dicts. Adapters use `array_like.py` and `sparse_matrix.py` to
+bring lists and sparse matrices into a standard form.
 `stored.py` makes an adapter of a partition's copy in a file (`scratch.py`), for data that exceeds a
 worker's memory.
 

@@ -347,7 +347,7 @@ def _refuse_dicts(first: object) -> None:
     if isinstance(first, Mapping):
         raise TypeError(
             f"X must be an array, a frame or a sparse matrix, not {type(first).__name__}s. Make a "
-            "frame of it, or pass each row as a list of its values in the order of the features."
+            "frame of it. Only predictions take rows as dicts, one or in a list."
         )
 
 

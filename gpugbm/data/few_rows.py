@@ -8,6 +8,7 @@ Containers with several dtypes become lists of Python's own values, in the order
 and `encode_values` turns those into floats. To add such a container, write only the first half.
 """
 
+import datetime as dt
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from gpugbm.data.adapters import column_names
 from gpugbm.data.arrays import EXACT_INTEGERS, FLOAT64, REAL
+from gpugbm.data.columns.times import iso_to_seconds, object_to_seconds
 from gpugbm.data.cudf_interop import is_proxy
 from gpugbm.data.schema import Schema
 from gpugbm_kernels.predict import SparseRows
@@ -26,6 +28,10 @@ FEW_ROWS = 32
 # Beyond these, a table's fixed cost is less than that of copying an array, or of Python's objects.
 _FEW_CELLS, _FEW_OBJECTS = 1 << 16, 1 << 8
 _NUMBERS = frozenset({float, int, bool, type(None)})
+_TIMES: dict[str, set[type]] = {
+    "datetime": {dt.datetime, dt.date},
+    "timedelta": {dt.timedelta, dt.time},
+}
 _UNREAD = object()  # stands for a value of a dtype that is not read here
 
 
@@ -44,7 +50,11 @@ def read_few_rows(X: Any, schema: Schema) -> np.ndarray | SparseRows | None:
     kind = type(X)
     if kind is np.ndarray:
         return _read_matrix(X, schema)
-    if schema.has_times:
+    if kind is dict:
+        return _read_dicts([X], schema)
+    if kind is list and X and type(X[0]) is dict:
+        return _read_dicts(X, schema)
+    if schema.time_columns:
         return None
     if kind is list:
         return _read_lists(X, schema)
@@ -76,13 +86,15 @@ def encode_values(rows: list[list[Any]], schema: Schema) -> np.ndarray | None:
     None and NaN are missing. It returns None for a value of another type than str, float, int or
     bool, or of another kind than its column's.
     """
+    # Models of release 0.1.0, which have no `inputs`, know long ids only as floats.
+    id_limit = EXACT_INTEGERS if schema.inputs is None else 2**64
     for row in rows:
         for column, code_of in schema.codes.items():
             value = row[column]
             if column in schema.text_columns:
                 fits = type(value) is str or (type(value) is float and value != value)
-            else:  # Models of release 0.1.0 know long ids only as floats.
-                fits = type(value) in _NUMBERS and not abs(value or 0) >= EXACT_INTEGERS
+            else:
+                fits = type(value) in _NUMBERS and not abs(value or 0) >= id_limit
             if not fits and value is not None:
                 return None
             row[column] = code_of.get(value)
@@ -109,6 +121,40 @@ def _read_lists(X: list[Any], schema: Schema) -> np.ndarray | None:
         return None
     rows = [list(row) for row in X if type(row) in (list, tuple) and len(row) == schema.n_features]
     return encode_values(rows, schema) if len(rows) == len(X) else None
+
+
+def _read_dicts(X: list[Any], schema: Schema) -> np.ndarray | None:
+    names = schema.names
+    if names is None or len(X) > FEW_ROWS:
+        return None
+    try:
+        rows = [[row[name] for name in names] for row in X if type(row) is dict]
+    except KeyError:
+        return None
+    if len(rows) < len(X) or not all(_encode_times(rows, at, schema) for at in schema.time_columns):
+        return None
+    return encode_values(rows, schema)
+
+
+def _encode_times(rows: list[list[Any]], column: int, schema: Schema) -> bool:
+    """Overwrite a column's times with seconds. Returns False if a table must look at them."""
+    kind, types = schema.kind(column), {type(row[column]) for row in rows} - {type(None)}
+    if types != {str} and not types <= _TIMES[kind]:
+        return False
+    had_zone = schema.inputs.has_zone.get(column) if schema.inputs else None
+    for row in rows:
+        if (time := row[column]) is None:
+            continue
+        if type(time) is not str:
+            row[column], has_zone = object_to_seconds(time), bool(getattr(time, "tzinfo", None))
+        else:
+            try:
+                row[column], has_zone = iso_to_seconds(time, kind)
+            except (ValueError, OverflowError):
+                return False
+        if had_zone not in (None, has_zone):
+            return False
+    return True
 
 
 def _read_polars(frame: Any, schema: Schema) -> np.ndarray | None:

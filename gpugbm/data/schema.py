@@ -92,11 +92,11 @@ class Schema:
     @cached_property
     def has_only_numbers(self) -> bool:
         """Whether no column holds text or times. Some of the numbers may be categories."""
-        return not self.text_columns and not self.has_times
+        return not self.text_columns and not self.time_columns
 
     @cached_property
-    def has_times(self) -> bool:
-        return any(kind != "empty" for kind in self.kinds.values())
+    def time_columns(self) -> frozenset[int]:
+        return frozenset(column for column, kind in self.kinds.items() if kind != "empty")
 
     @cached_property
     def text_columns(self) -> frozenset[int]:

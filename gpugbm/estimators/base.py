@@ -259,8 +259,8 @@ class GBM(Parameters, BaseEstimator):
 
         Parameters
         ----------
-        X : array, sparse matrix or frame of shape (n_rows, n_features)
-            A frame's columns are matched by name.
+        X : array, sparse matrix or frame of shape (n_rows, n_features), dict or list of dicts
+            A frame's columns, and a dict's keys, are matched by name. A dict is one row.
         base_margin : array-like of shape (n_rows,) or (n_rows, n_outputs), optional
             The raw scores to start from, as in `fit`.
         iteration_range : (start, stop), optional

@@ -159,8 +159,6 @@ def test_a_table_moves_to_a_device(device):
         ([[1, 2, 3, {}]], TypeError, "column 3.*argument must be .* string.* number"),
         ([[1, 2, 3, 4], [1, 2, "3", 4]], TypeError, "column 2.*mix numbers and text"),
         ([[1, "2", 3, 4]], TypeError, "column 1.*holds text, but held numbers"),
-        ({"a": [1]}, TypeError, "not dicts. Make a frame"),
-        ([{"a": 1}], TypeError, "not dicts. Make a frame"),
         (None, TypeError, "not NoneType"),
     ],
 )

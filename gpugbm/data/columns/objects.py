@@ -22,7 +22,7 @@ from gpugbm.data.columns.base import (
     empty_column,
     unusable_type_error,
 )
-from gpugbm.data.columns.times import object_to_seconds
+from gpugbm.data.columns.times import iso_to_seconds, object_to_seconds
 from gpugbm.data.schema import Kind
 
 # The types of missing values, by name, so that pandas need not be imported.
@@ -34,6 +34,7 @@ _TYPES_OF_KIND: dict[Kind, tuple[type, ...]] = {
     "timedelta": (dt.timedelta, dt.time, np.timedelta64),
     "number": (Real, Decimal, np.bool_),
 }
+_ISO_EXAMPLES = {"datetime": "'2026-05-17T10:30Z'", "timedelta": "'P1DT2H30M' or '10:30:00'"}
 
 
 def object_column(values: np.ndarray) -> Column:
@@ -65,6 +66,24 @@ def object_column(values: np.ndarray) -> Column:
     if column.kind == "datetime":
         times = (time for time in values if not _is_missing(time))
         column.zones = frozenset(getattr(time, "tzinfo", None) is not None for time in times)
+    return column
+
+
+def iso_column(text: Column, kind: Kind) -> Column:
+    """A column of ISO 8601 text as times of this kind."""
+    codes, levels = text.factorize(slice(None))
+    seconds, zones = np.empty(len(levels)), set()
+    for code, level in enumerate(levels):
+        try:
+            seconds[code], has_zone = iso_to_seconds(level, kind)
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"It held {KIND_WORDS[kind]} in the training data, so text must be ISO 8601, such "
+                f"as {_ISO_EXAMPLES[kind]}, but it holds {level[:80]!r}."
+            ) from None
+        zones.add(has_zone)
+    column = FactorizedColumn(kind, lambda rows: Factorized(codes[rows], seconds))
+    column.zones = frozenset(zones)
     return column
 
 

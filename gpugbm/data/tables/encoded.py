@@ -37,8 +37,7 @@ class EncodedTable(Table):
         self._with_look_alikes: set[int] = set()
         sizes = adapter.float_sizes[self._positions]
         self._in_bulk = sizes > 0
-        self._in_bulk[list(self._codes)] = False
-        self._in_bulk[[column for column, kind in schema.kinds.items() if kind != "empty"]] = False
+        self._in_bulk[[*self._codes, *schema.time_columns]] = False
         self._columns = {
             column: self._open(column, schema) for column in np.flatnonzero(~self._in_bulk).tolist()
         }
@@ -79,7 +78,8 @@ class EncodedTable(Table):
             bulk = np.flatnonzero(in_bulk)
             by_column[bulk] = self._adapter.read_block(rows, positions[bulk], self.dtype).T
         for at in np.flatnonzero(~in_bulk).tolist():
-            by_column[at] = xp.asarray(self._read(columns.start + at, rows))
+            with error_context(self._label(columns.start + at)):
+                by_column[at] = xp.asarray(self._read(columns.start + at, rows))
         return by_column.T
 
     def to_sparse(self) -> Table:
