@@ -3,13 +3,14 @@
 Those that only say how to run a fit, such as `device` and `verbose`, stay on the estimator.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
 from gpugbm.checks import check_choice, check_integer, check_number
+from gpugbm.notices import warn
 
 Task = Literal["regression", "classification", "ranking"]
 Check = Callable[[str, Any], Any]
@@ -83,6 +84,18 @@ def _check_class_weight(name: str, value: Any) -> Any:
     raise ValueError(f"{name} must be None, 'balanced' or a dict of label: weight, not {value!r}")
 
 
+def _read_iterators(name: str, value: Any) -> Any:
+    """Turn iterators, such as `itertools.combinations`, into lists, as a fit reads them repeatedly.
+
+    Any other value stays the very same, since its type is part of a checkpoint's name.
+    """
+    if isinstance(value, Iterator) and not (value := list(value)):
+        warn(f"{name} is given an iterator with no items. An earlier fit uses one up: pass a list.")
+    if isinstance(value, list | tuple) and any(isinstance(item, Iterator) for item in value):
+        return [_read_iterators(name, item) for item in value]
+    return value
+
+
 def _check_proper_fraction(name: str, value: Any) -> float:
     if isinstance(value, Real) and not 0 < float(value) < 1:
         raise ValueError(f"{name} must be above 0 and below 1, not {value}")
@@ -115,6 +128,9 @@ _CHECKS: dict[str, Check] = {
     "colsample_bylevel": _fraction,
     "colsample_bynode": _fraction,
     "random_state": partial(check_integer, least=0, most=2**63 - 1),
+    "categorical_features": _read_iterators,
+    "monotone_constraints": _read_iterators,
+    "interaction_constraints": _read_iterators,
     "class_weight": _check_class_weight,
     "early_stopping_rounds": _optional(_count),
     "early_stopping_min_delta": _not_negative,
