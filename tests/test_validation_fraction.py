@@ -68,19 +68,21 @@ def test_the_held_out_rows_decide_beside_other_eval_sets():
 
 @pytest.mark.parametrize(
     "earlier",
-    [SMALL, HOLDS_OUT | {"random_state": np.random.RandomState(0)}],
+    [SMALL, HOLDS_OUT | {"random_state": 1}],
     ids=["none", "others"],
 )
 def test_a_warm_start_warns_if_it_holds_out_rows_that_were_trained_on(earlier):
     estimator = GBMRegressor(**earlier, warm_start=True).fit(X, y)
     with pytest.warns(UserWarning, match="trained on rows that are held out now"):
-        estimator.set_params(**HOLDS_OUT).fit(X, y)
+        estimator.set_params(**HOLDS_OUT | {"random_state": 2}).fit(X, y)
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_warm_start_holds_out_the_same_rows():
-    expected = GBMRegressor(**HOLDS_OUT).fit(X, y)
-    estimator = GBMRegressor(**HOLDS_OUT | {"n_estimators": 3}, warm_start=True).fit(X, y)
+@pytest.mark.parametrize("seed", [int, np.random.RandomState, np.random.default_rng])
+def test_a_warm_start_holds_out_the_same_rows(seed):
+    expected = GBMRegressor(**HOLDS_OUT, random_state=seed(0)).fit(X, y)
+    estimator = GBMRegressor(**HOLDS_OUT, random_state=seed(0), warm_start=True)
+    estimator.set_params(n_estimators=3).fit(X, y)
     estimator.set_params(n_estimators=200).fit(X, y)
     assert estimator.booster_.fingerprint == expected.booster_.fingerprint
     assert estimator.evals_result_ == expected.evals_result_
@@ -151,3 +153,8 @@ def test_a_fraction_lies_between_zero_and_one(fraction):
 def test_too_little_to_hold_out_is_refused():
     with pytest.raises(ValueError, match="only one query"):
         GBMRanker(**HOLDS_OUT).fit(X, y > 0, qid=np.zeros(len(y)))
+
+
+def test_the_error_for_a_regressors_only_row_names_no_classes():
+    with pytest.raises(ValueError, match=r"only one row \(n_samples=1\)"):
+        GBMRegressor(**HOLDS_OUT).fit(X[:1], y[:1])

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from importlib.util import find_spec
+from numbers import Integral
 from typing import Any, Protocol
 
 from gpugbm.job import MetricValues, RoundResult
@@ -29,7 +30,8 @@ def wants_bar(verbose: Any) -> bool:
     """Check the `verbose` parameter. "auto" means a bar on a terminal or in a notebook."""
     if isinstance(verbose, str) and verbose == "auto":
         return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
-    if verbose not in (False, True):
+    is_level = isinstance(verbose, Integral) and int(verbose) > 0  # as in scikit-learn
+    if not is_level and verbose not in (False, True):
         raise ValueError(f"verbose must be True, False or 'auto', not {verbose!r}")
     return bool(verbose)
 

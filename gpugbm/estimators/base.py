@@ -57,6 +57,7 @@ from gpugbm.params import Params, Task
 from gpugbm.report import Report
 
 IterationRange = tuple[int, int] | None
+_Generator = np.random.RandomState | np.random.Generator
 
 
 @estimator
@@ -135,6 +136,9 @@ class GBM(Parameters, BaseEstimator):
         notices = check_fit_arguments(params, data, eval_data, has_callbacks=job.has_callbacks)
 
         if warm_start := find_warm_start(self, params):
+            if isinstance(self.random_state, _Generator):
+                params = warm_start.with_same_held_out_rows(params)
+                job = replace(job, params=params, folds=plan_validation(params))
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
             if handle:
                 handle.check_can_continue(warm_start.model)
@@ -192,6 +196,9 @@ class GBM(Parameters, BaseEstimator):
         refuse_other_libraries_values("objective", params.objective)
         refuse_other_libraries_values("eval_metric", params.eval_metric)
         refuse_other_libraries_values("callbacks", self.callbacks)
+        for name in ("categorical_features", "interaction_constraints"):
+            if isinstance(value := getattr(params, name), str):  # Text in a list names a column.
+                refuse_other_libraries_values(name, value)
         resolve_metrics(params, objective_of(params))
         return params
 
@@ -408,6 +415,6 @@ def _make_record(job: Job, schema: Schema, digest: str | None) -> FitRecord:
 
 
 def _seed_of(random_state: Any) -> Any:
-    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+    if isinstance(random_state, _Generator):
         return int.from_bytes(random_state.bytes(4))
     return Params.random_state if random_state is None else random_state

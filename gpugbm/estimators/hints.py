@@ -1,8 +1,9 @@
-"""What to tell someone who uses XGBoost's or LightGBM's name for a parameter or a value.
+"""What to tell someone who uses another boosting library's name for a parameter or a value.
 
 No such name is accepted as an alias: the error says what to write instead. Each table below lists
-the other libraries' names in one string, separated by spaces. `tests/test_migrating.py` holds this
-advice to that of docs/migrating.md, and tries it against both libraries.
+the names of XGBoost, LightGBM and scikit-learn's HistGradientBoosting in one string, separated by
+spaces. `tests/test_migrating*.py` hold this advice to that of docs/migrating.md, and try it against
+all three.
 """
 
 import difflib
@@ -30,9 +31,8 @@ RENAMED_PARAMETERS = {
     "random_state": "seed random_seed bagging_seed feature_fraction_seed",
     "categorical_features": "categorical_feature",
     "monotone_constraints": "monotonic_cst",
-    "interaction_constraints": "interaction_cst",
-    "eval_metric": "metric metrics feval custom_metric",
-    "early_stopping_rounds": "early_stopping_round early_stopping n_iter_no_change",
+    "eval_metric": "metric metrics feval custom_metric scoring",
+    "early_stopping_rounds": "early_stopping_round n_iter_no_change",
     "early_stopping_min_delta": "min_delta tol",
     "verbose": "verbosity silent verbose_eval",
     "device": "device_type gpu_id predictor",
@@ -48,6 +48,7 @@ CONVERTED_PARAMETERS = {
     "subsample=x if bagging_freq else 1.0": "bagging_fraction",
     "class_weight={1: x}": "scale_pos_weight",
     "categorical_features=[kind == 'c' for kind in x]": "feature_types",
+    "interaction_constraints=[*x, set(range(X.shape[1])).difference(*x)]": "interaction_cst",
     "X=np.where(X == x, np.nan, X)": "missing",
     "qid=np.repeat(np.arange(len(x)), x)": "group",
     "warm_start=x, n_estimators=x.n_rounds + n_estimators": "xgb_model init_model",
@@ -62,6 +63,8 @@ UNSUPPORTED_PARAMETERS = {
     "for XGBoost's, use reg_alpha; for LightGBM's, objective=Quantile(alpha) or Huber(alpha)": (
         "alpha"
     ),
+    "for LightGBM's, use early_stopping_rounds; for scikit-learn's, use "
+    "early_stopping_rounds=n_iter_no_change, validation_fraction=0.1": "early_stopping",
     "use class_weight={rare: (y != rare).sum() / (y == rare).sum()}, with rare the rarer label": (
         "is_unbalance"
     ),
@@ -108,6 +111,9 @@ UNSUPPORTED_PARAMETERS = {
         "sample_weight_eval_set base_margin_eval_set eval_qid eval_group eval_names "
         "eval_sample_weight eval_init_score"
     ),
+    "use eval_set=[EvalSet(X_val, y_val, sample_weight=sample_weight_val)]": (
+        "X_val y_val sample_weight_val"
+    ),
     "use eval_metric='ndcg_exp@k' or 'map@k'; 'ndcg@k' has the gain y, and theirs 2 ** y - 1": (
         "eval_at ndcg_eval_at"
     ),
@@ -144,20 +150,34 @@ RENAMED_VALUES = {
         ),
     },
     "eval_metric": {
-        "'rmse'": "l2_root",
-        "'squared_error'": "l2 regression regression_l2",
-        "'absolute_error'": "l1 regression_l1",
+        "None, which is the objective's loss": "loss",
+        "'rmse'": "l2_root neg_root_mean_squared_error",
+        "'rmsle'": "neg_root_mean_squared_log_error",
+        "'squared_error'": "l2 regression regression_l2 neg_mean_squared_error",
+        "'squared_error', which is best in the same round": "r2",
+        "'absolute_error'": "l1 regression_l1 neg_mean_absolute_error",
+        "'mape'": "neg_mean_absolute_percentage_error",
+        "'poisson'": "neg_mean_poisson_deviance",
         "Huber(huber_slope), which is not smoothed as theirs is": "mphe",
         "'poisson', the deviance, which is twice theirs plus a constant": "poisson-nloglik",
-        "'gamma', the mean deviance": "gamma-nloglik gamma-deviance gamma_deviance",
+        "'gamma', the mean deviance": (
+            "gamma-nloglik gamma-deviance gamma_deviance neg_mean_gamma_deviance"
+        ),
         "Tweedie(power), the deviance, which is twice theirs plus a constant": "tweedie-nloglik",
         "'cross_entropy'": "xentropy",
         "'aft'": "aft-nloglik",
-        "'log_loss'": "logloss mlogloss binary_logloss multi_logloss binary multiclass",
+        "'log_loss'": (
+            "logloss mlogloss binary_logloss multi_logloss binary multiclass neg_log_loss"
+        ),
         "'error_rate'": "merror binary_error multi_error",
         "'average_precision'": "aucpr",
         "'ndcg_exp' or 'ndcg_exp@k'": "ndcg- lambdarank",
         "'map' or 'map@k'": "map- mean_average_precision",
+    },
+    "categorical_features": {"'auto'": "from_dtype"},
+    "interaction_constraints": {
+        "list(itertools.combinations(range(X.shape[1]), 2))": "pairwise",
+        "[[column] for column in range(X.shape[1])]": "no_interactions",
     },
     # These are the names of classes.
     "callbacks": {

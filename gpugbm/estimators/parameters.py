@@ -55,7 +55,7 @@ class Parameters:
         The fraction of a level's columns that each node draws.
     random_state : int, default=0
         The seed for drawing rows, columns and folds. None means 0. Given a NumPy generator, each
-        fit draws its seed from it.
+        fit draws its seed from it, except a warm start that must hold out the same rows again.
     categorical_features : "auto", "unordered", list or None, default="auto"
         Which columns are categorical. Columns of text always are. "auto" adds those of a
         categorical dtype, a list of names, positions or booleans adds exactly those that it marks,
@@ -83,9 +83,9 @@ class Parameters:
         Each is called after each round, in the process that called `fit`, with an object that has
         `round`, `metrics`, `booster` and `learning_rate`. It may assign to `learning_rate`, and
         returns true to stop.
-    verbose : bool or "auto", default="auto"
-        Whether to draw a progress bar; "auto" draws one on a terminal or in a notebook. Without a
-        bar, progress goes to the "gpugbm" logger at level INFO.
+    verbose : bool, int or "auto", default="auto"
+        Whether to draw a progress bar, as any positive level does; "auto" draws one on a terminal
+        or in a notebook. Without a bar, progress goes to the "gpugbm" logger at level INFO.
     device : {"auto", "cpu", "cuda"}, default="auto"
         Where to train and predict. "auto" takes a GPU if there is one. The model is the same.
     n_jobs : int or None, default=None
@@ -122,7 +122,7 @@ class Parameters:
     early_stopping_min_delta: float = Params.early_stopping_min_delta
     validation_fraction: float | None = Params.validation_fraction
     callbacks: Any = None
-    verbose: bool | Literal["auto"] = "auto"
+    verbose: int | Literal["auto"] = "auto"
     device: str = "auto"
     n_jobs: int | None = None
     checkpoint_dir: str | PathLike[str] | None = None

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpugbm.booster import Booster, model_of
+from gpugbm.estimators.plain_params import from_plain
 from gpugbm.fold_plan import HELD_OUT_NAME
 from gpugbm.job import Job, Progress
 from gpugbm.metrics import resolve_metrics
@@ -73,6 +74,16 @@ class WarmStart:
         """All of the earlier fit that decides the new one. A checkpoint's name hashes this."""
         all_rounds = self.model.with_more_trees((), best_iteration=None)
         return all_rounds.fingerprint, self.history, self.ending
+
+    def with_same_held_out_rows(self, params: Params) -> Params:
+        """Replace a seed that was just drawn by the earlier one, if both fits hold rows out.
+
+        Under a new seed, early stopping would follow rows that the earlier trees were trained on.
+        """
+        earlier = self.model.record.params if self.model.record else {}
+        if not (params.validation_fraction and earlier.get("validation_fraction")):
+            return params
+        return replace(params, random_state=from_plain("random_state", earlier["random_state"]))
 
     def adapt(self, job: Job, has_margin: bool) -> Job:
         """Return the job, held to the earlier model's columns and classes. This reads no rows.
@@ -147,7 +158,7 @@ class WarmStart:
         ):
             warn(
                 f"This warm start holds out other rows of the same data than before, so {_LEAK}. "
-                "Keep validation_fraction and class_weight, and give random_state one integer."
+                "Keep validation_fraction, class_weight and random_state as they were."
             )
         kept = self.history if same_data or params.early_stopping_rounds is None else {}
 

@@ -82,8 +82,11 @@ def deal_fraction(
     least = counts >= np.sort(counts)[-2:][0]
     held = np.minimum(np.maximum(np.rint(fraction * counts), least), np.maximum(counts - 1, 0))
     if not held.any():
-        unit = "row of each class" if info.qid is None else "query"
-        raise ValueError(f"validation_fraction can hold nothing out, as there is only one {unit}.")
+        row = "row" if info.classes is None else "row of each class"
+        raise ValueError(
+            "validation_fraction can hold nothing out, as there is only one "
+            f"{row if info.qid is None else 'query'} (n_samples={info.n_global_rows})."
+        )
     sizes = held.astype(np.int64)[:, None]
     numbers = _fill_folds(_hash(units, seed, device), strata, sizes, device, collective)
     return numbers if of_row is None else numbers[of_row]
