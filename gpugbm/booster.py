@@ -317,10 +317,10 @@ class Booster:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the model file's versioned document, so that later releases open it."""
-        return model_file.to_document(self._model)
+        return model_file.to_state(self._model)
 
-    def __setstate__(self, document: dict[str, Any]) -> None:
-        vars(self).update(vars(type(self)(model=model_file.from_document(document))))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(type(self)(model=model_file.from_state(state))))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It never changes.

@@ -1,3 +1,4 @@
+import os
 import re
 from importlib.util import find_spec
 
@@ -48,3 +49,13 @@ def device(request):
         chosen = CpuDevice(2)
     with chosen:
         yield chosen
+
+
+@pytest.fixture
+def local_mlflow(tmp_path, monkeypatch):
+    """MLflow, if it is imported after this, sends no telemetry and logs only to a new folder."""
+    for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+        monkeypatch.delenv(name)
+    for name in ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "MLFLOW_ALLOW_FILE_STORE"):
+        monkeypatch.setenv(name, "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())

@@ -226,7 +226,7 @@ def test_a_document_with_any_wrong_entry_is_refused_or_safe():
     fields = {"classes": [0, 1], "best_iteration": 0, "record": record}
     booster = random_booster(4, schema=schema, rounds=1, depth=2, **fields)
     assert booster._model.trees[0].categories
-    good, X, n_refused = booster.__getstate__(), random_rows(schema, 30), 0
+    good, X, n_refused = model_file.to_document(booster._model), random_rows(schema, 30), 0
     for *parents, last in list(places_in(good))[1:]:
         for wrong in (None, -2, -1, 0, 1, 3, 2**31, 10**400, 0.5, True, "nan", "x", [], {}, ...):
             holder = document = copy.deepcopy(good)
@@ -250,7 +250,7 @@ def test_a_document_with_any_wrong_entry_is_refused_or_safe():
 
 
 def test_a_cycle_is_refused_although_its_children_are_in_order():
-    document = random_booster(rounds=1, depth=1).__getstate__()
+    document = model_file.to_document(random_booster(rounds=1, depth=1)._model)
     document["trees"][0] |= {"feature": [LEAF, 0, LEAF], "left": [LEAF, 1, LEAF]}
     with pytest.raises(ValueError, match="in tree 0, the nodes do not form a tree"):
         model_file.from_document(document)

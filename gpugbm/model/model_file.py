@@ -41,6 +41,7 @@ _NODE_FIELDS = {
 # A dtype's kind -> the Python types that a list for it may hold.
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}}
 _NOT_IN_JSON = ("inf", "-inf", "nan")
+_LONG_LISTS = ("columns", "trees")
 
 
 def write(model: Model, target: storage.Location | IO[Any]) -> None:
@@ -78,6 +79,22 @@ def read(source: storage.Location | IO[Any]) -> Model:
         raise ValueError(f"Cannot load {path}. {error}") from error
 
 
+def to_state(model: Model) -> dict[str, Any]:
+    """The document as a pickle holds it, with its long lists as JSON text.
+
+    skops, with which MLflow stores estimators, would spend some 200 bytes on each of their numbers.
+    """
+    document = to_document(model)
+    return document | {key: _to_json(document[key]) for key in _LONG_LISTS}
+
+
+def from_state(state: dict[str, Any]) -> Model:
+    """Undo `to_state`. A pickle of release 0.1.0 holds the plain document."""
+    _check_header(state)
+    texts = (key for key in _LONG_LISTS if isinstance(state.get(key), str))
+    return from_document(state | {key: json.loads(state[key]) for key in texts})
+
+
 def _lay_out(document: dict[str, Any]) -> str:
     """JSON with a line for each key, parameter, column and tree, so that a person can read it."""
 
@@ -93,8 +110,8 @@ def _lay_out(document: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(entries) + "\n}\n"
 
 
-def _to_json(document: dict[str, Any], sort_keys: bool = False) -> str:
-    return json.dumps(document, separators=(",", ":"), sort_keys=sort_keys)
+def _to_json(value: Any, sort_keys: bool = False) -> str:
+    return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys)
 
 
 def _checksum(document: dict[str, Any]) -> str:
