@@ -15,6 +15,7 @@ from gpugbm.storage import Location
 from gpugbm_kernels.device import Array
 
 if TYPE_CHECKING:
+    import onnx
     import pandas
     import xgboost
 
@@ -282,6 +283,38 @@ class Booster:
             For what XGBoost cannot hold, such as thresholds that are too fine for float32.
         """
         return to_xgboost(self._model, check_flag("category_codes", category_codes))
+
+    def to_onnx(self, *, matrix: bool = False) -> "onnx.ModelProto":
+        """The rounds up to `best_iteration` as an ONNX model, which reads raw columns.
+
+        It has an input of shape (n_rows, 1) for each named column, or else the one matrix "X". Text
+        is a string, integer categories from 2**53 up are int64 or uint64, and all else is float64,
+        with times as seconds. A model that was trained with a "base_margin" takes that too.
+
+        Parameters
+        ----------
+        matrix : bool, default=False
+            Take named columns as the one matrix "X" too, in the order of `feature_names`. It is
+            much quicker for thousands of columns, but cannot hold text or long integers.
+
+        Returns
+        -------
+        onnx.ModelProto
+            A classifier's outputs are "label" and "probabilities", and any other's is "variable".
+
+        Raises
+        ------
+        ValueError
+            For categories or labels that ONNX cannot express, or if the model would exceed 2 GB.
+
+        Warns
+        -----
+        UserWarning
+            If missing text could be taken for a category, such as "" or "None".
+        """
+        from gpugbm.export.onnx import to_onnx  # It needs onnx, which is optional.
+
+        return to_onnx(self._model, check_flag("matrix", matrix))
 
     def save(self, path: Location | IO[Any]) -> None:
         """Write the model as JSON, exact to the bit.

@@ -34,7 +34,7 @@ def run(arguments, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(read(page))], ids=lambda page: page.name
 )
-def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch, local_mlflow):
     blocks = EXAMPLE.findall(read(page))
     for _, code in blocks:
         compile(code, page.name, "exec")
