@@ -46,7 +46,9 @@ def select_device(request: str, n_jobs: int | None, *, own_stream: bool = True) 
         if request == "cuda":
             raise ValueError(f"device='cuda' needs a usable GPU, but {problem.reason}")
         if problem.has_gpu:
-            warn(f"gpugbm is using the CPU: {problem.reason}. Pass device='cpu' to silence this.")
+            warn(
+                f"gpugbm is using the CPU: {problem.reason}. A fit with device='cpu' does not warn."
+            )
     return CpuDevice(count_threads(n_jobs))
 
 

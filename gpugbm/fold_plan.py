@@ -1,8 +1,8 @@
 """How the client tells the ranks which rows to hold out, for `cv` and for `validation_fraction`.
 
 A *fold* is one division of the rows into those that train and those that are held out. The arrays
-here have an item for each row as the user gave it, even one of weight zero. `training/folds.py`
-turns a plan into each rank's folds.
+here have an item for each row as the user gave it, even one of weight zero. Each rank
+turns the plan into its folds, in `training/make_folds.py`.
 """
 
 from dataclasses import dataclass

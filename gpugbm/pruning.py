@@ -1,10 +1,10 @@
 """When a search gives up on a candidate. The ranks apply this rule themselves, after each round.
 
-A candidate grows in stages, each of which adds half as many rounds again. Its *gain* is how much
-its best score improved in the last third of its rounds, which is the latest stage. It has converged
-once that is negligible. It is dropped once twice its gain would still leave it behind where the
-*leader*, the best candidate so far, stood after the same stage. Only scores decide, so a search is
-the same wherever it runs.
+A candidate grows in stages, each of which adds half as many rounds again. Its *improvement* is that
+of its best score in the last third of its rounds, which is the latest stage. It has converged once
+that is negligible. It is pruned once twice that would still leave it behind where the *leader*, the
+best candidate so far, stood after the same stage. Only scores decide, so a search is the same
+wherever it runs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,8 @@ from gpugbm.params import Params
 _FIRST_STAGE = 9.0
 _MIN_FIRST_ROUNDS = 20  # Fewer are too noisy to judge by, however high the rate.
 _STAGE_GROWTH = 1.5
-_NEGLIGIBLE_GAIN = 1e-3  # as a fraction both of the score and of its range over the rounds
-_GAINS_TO_COME = 2.0  # The later stages add up to this if each gains two thirds of the one before.
+_NEGLIGIBLE = 1e-3  # as a fraction both of the score and of its range over the rounds
+_TO_COME = 2.0  # Later stages add up to this if each improves by two thirds of the one before.
 
 
 class Pruner(NamedTuple):
@@ -30,7 +30,7 @@ class Pruner(NamedTuple):
     to_match: tuple[float, ...]  # the leader's best score by the end of each of its stages
     may_converge: bool  # False if the user's early stopping decides that
 
-    def verdict(self, values: Sequence[float]) -> Literal["converged", "dropped"] | None:
+    def verdict(self, values: Sequence[float]) -> Literal["converged", "pruned"] | None:
         """Why to stop after the rounds that have these values of the metric, or None to go on."""
         if len(values) not in self.stage_ends:
             return None
@@ -38,7 +38,7 @@ class Pruner(NamedTuple):
         if self.may_converge and has_converged(scores):
             return "converged"
         to_match = self.to_match[min(stage, len(self.to_match) - 1)]
-        return "dropped" if is_hopeless(scores, to_match) else None
+        return "pruned" if is_hopeless(scores, to_match) else None
 
 
 def make_pruner(params: Params, sign: float, to_match: Sequence[float]) -> Pruner:
@@ -59,16 +59,16 @@ def has_converged(scores: np.ndarray) -> bool:
     The range guards a metric that lies far from zero, such as an AUC. It also keeps one going that
     has not moved yet, such as the accuracy on a rare class.
     """
-    best, gain = _best_and_gain(scores)
-    return gain < _NEGLIGIBLE_GAIN * min(abs(best), best - float(np.fmin.reduce(scores)))
+    best, improvement = _best_and_improvement(scores)
+    return improvement < _NEGLIGIBLE * min(abs(best), best - float(np.fmin.reduce(scores)))
 
 
 def is_hopeless(scores: np.ndarray, to_match: float) -> bool:
-    best, gain = _best_and_gain(scores)
-    return best + _GAINS_TO_COME * gain < to_match
+    best, improvement = _best_and_improvement(scores)
+    return best + _TO_COME * improvement < to_match
 
 
-def _best_and_gain(scores: np.ndarray) -> tuple[float, float]:
+def _best_and_improvement(scores: np.ndarray) -> tuple[float, float]:
     """A round whose score is NaN is passed over. Without any other, both results are NaN."""
     so_far = np.fmax.accumulate(scores).tolist()
     return so_far[-1], so_far[-1] - so_far[round(len(scores) / _STAGE_GROWTH) - 1]

@@ -16,13 +16,13 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.class_weight import compute_sample_weight
 
-from gpugbm import Dataset, EvalSet, GBMClassifier, GBMRanker, GBMRegressor
+from gpugbm import Dataset, EvalSet, GBMClassifier, GBMRanker, GBMRegressor, cv
 from gpugbm.collective import SingleRank
 from gpugbm.data.partition import Partition
 from gpugbm.data.per_row import read_column
 from gpugbm.data.shard import read_training_shard
 from gpugbm.estimators.dataset import handle_of, make_dataset
-from gpugbm.estimators.handle import Execution
+from gpugbm.estimators.execution import Execution
 from gpugbm.fold_plan import FoldPlan
 from gpugbm.job import Job
 from gpugbm.params import Params
@@ -280,3 +280,15 @@ def test_a_job_that_holds_rows_out_is_prepared_without_class_weights(device):
             np.testing.assert_array_equal(dataset.layout.edges, binned.layout.edges)
         with pytest.raises(ValueError, match="class_weight is zero"):
             prepared(data, {0: 0})
+
+
+def test_targets_in_another_order_are_refused_as_on_raw_data():
+    rows = np.random.default_rng(0).normal(size=(60, 2))
+    targets, model = pd.DataFrame(rows, columns=["a", "b"]), GBMRegressor(n_estimators=2)
+    swapped = rows, targets[["b", "a"]]
+    with Dataset(rows, targets) as data:
+        with pytest.raises(ValueError, match="columns of y in another order"):
+            model.fit(data, eval_set=[swapped])
+        for fitted in (model.fit(data), cv(model, rows, targets).estimator):
+            with pytest.raises(ValueError, match="columns of y in another order"):
+                fitted.score(*swapped)

@@ -18,6 +18,7 @@ import pytest
 from gpugbm import Booster, GBMClassifier
 from gpugbm.data.schema import Inputs, Schema
 from gpugbm.model import model_file
+from gpugbm.model.format_1 import schema_to_document
 from tests.forests import random_booster
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -207,7 +208,7 @@ def test_format_1_keeps_its_labels_and_inputs(dtype, labels, expected):
     model = model_file.from_document(document)
     np.testing.assert_array_equal(model.classes, np.array(expected, dtype), strict=True)
     assert model.schema.inputs == Inputs(True, False, {3: True})
-    assert model.schema.to_document() == document["schema"] and Booster(model).params is None
+    assert schema_to_document(model.schema) == document["schema"] and Booster(model).params is None
 
 
 @pytest.mark.parametrize("opener", [open, gzip.open, fsspec.open], ids=["plain", "gzip", "fsspec"])

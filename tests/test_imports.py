@@ -27,7 +27,7 @@ LAYERS = [
     ["gpugbm.metrics"],
     ["gpugbm.objectives"],
     ["gpugbm.data"],
-    ["gpugbm.params", "gpugbm.collective", "gpugbm.backend"],
+    [f"gpugbm.{name}" for name in ("params", "fold_plan", "pruning", "collective", "backend")],
     ["gpugbm_kernels"],
 ]
 SOURCES = {
@@ -77,6 +77,15 @@ def test_imports_go_one_way(reached):
         modules = [module for module in IMPORTS if within(module, *layer)]
         assert modules, f"{layer} does not exist"
         assert not [(low, high) for low in modules for high in reached[low] if within(high, *above)]
+
+
+def test_only_a_dataset_reaches_up_to_dask_by_name():
+    """Any estimator takes a Dataset of Dask collections, but must load without Dask."""
+    by_name = {
+        name for name, path in SOURCES.items() if 'module("gpugbm.' in path.read_text("utf-8")
+    }
+    below_dask = {name for name in by_name if not within(name, "gpugbm.dask")}
+    assert below_dask == {"gpugbm.estimators.dataset", "gpugbm.estimators.handle"}
 
 
 def test_boosting_knows_nothing_of_how_users_hold_their_data(reached):

@@ -175,7 +175,7 @@ def measure(objective, metric, data, weight, device, layout):
             Partition(*(None if each is None else each[quarters[index]] for each in columns), index)
             for index in mine
         ]
-        kind = resolve_objective(params, None).target_kind
+        kind = resolve_objective(params).target_kind
         shard = read_training_shard(parts, params, collective, [], kind=kind)
         (chosen,) = resolve_metrics(
             params, resolve_objective(params, shard.info.n_classes)

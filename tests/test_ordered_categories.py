@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*integers
 
 SIZES = ["XS", "S", "M", "L", "XL", "XXL"]  # No row is an L.
 TINY = {"n_estimators": 4, "max_depth": 3, "learning_rate": 0.5, "device": "cpu"}
-IN_ORDER = TINY | {"categorical_features": "unordered"}
+IN_ORDER = TINY | {"categorical_features": "keep_order"}
 RISING = TINY | {"monotone_constraints": {"size": 1}}
 
 rng = np.random.default_rng(0)
@@ -94,7 +94,7 @@ def test_the_order_is_ignored_unless_it_is_asked_for(params):
 
 
 def test_released_meanings_are_kept():
-    named = GBMRegressor(**IN_ORDER).fit(X.assign(unordered=codes), y).booster_
+    named = GBMRegressor(**IN_ORDER).fit(X.assign(keep_order=codes), y).booster_
     assert named.columns[3].categories and not any(column.ordered for column in named.columns)
     # An unlisted column of numbers is read by value, whatever order its dtype gives.
     falling = sized(codes + 1, range(6, -1, -1))
@@ -289,18 +289,18 @@ def test_a_warm_start_says_when_it_cannot_follow_an_order(model):
         continuing(model).fit(X.assign(size=X["size"].astype("str").fillna("huge")), y)
     as_sets = GBMRegressor(**TINY).fit(X, y)
     with pytest.warns(UserWarning, match="'size' is split without regard to its order"):
-        continuing(as_sets, categorical_features="unordered").fit(X, y)
+        continuing(as_sets, categorical_features="keep_order").fit(X, y)
 
 
 def test_a_dataset_chooses_how_its_columns_are_split(model):
-    in_order, as_sets = Dataset(X, y, categorical_features="unordered"), Dataset(X, y)
+    in_order, as_sets = Dataset(X, y, categorical_features="keep_order"), Dataset(X, y)
     for params in TINY, IN_ORDER, RISING, RISING | {"categorical_features": ["town"]}:
         found = GBMRegressor(**params).fit(in_order)
         assert fingerprint(found) == fingerprint(GBMRegressor(**found.booster_.params).fit(X, y))
         assert found.booster_.columns[0].ordered
     for params, data, message in [
-        (IN_ORDER, as_sets, "is 'unordered', but the Dataset's is not"),
-        (RISING, as_sets, "A Dataset also needs categorical_features='unordered'"),
+        (IN_ORDER, as_sets, "is 'keep_order', but the Dataset's is not"),
+        (RISING, as_sets, "A Dataset also needs categorical_features='keep_order'"),
         ({"categorical_features": ["size"]}, in_order, "differs from the Dataset's .* 'size'"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -36,6 +36,7 @@ from gpugbm import (
 )
 from gpugbm.estimators.handle import LocalHandle
 from gpugbm.model_selection.candidates import list_candidates
+from gpugbm.notices import warn
 from gpugbm.pruning import has_converged, is_hopeless
 from tests.test_cv import LABELS, X, y
 from tests.test_estimators import EXEMPT
@@ -87,7 +88,7 @@ def test_each_row_of_the_results_is_what_cv_gives(name):
         assert [getattr(row, f"split{fold}_test_score") for fold in range(3)] == by_fold.tolist()
         assert row.std_test_score == pytest.approx(by_fold.std())
         for metric, scores in twin.scores.items():
-            assert getattr(row, f"mean_test_{metric}") == scores[twin.best_iteration].mean()
+            assert getattr(row, f"mean_{metric}") == scores[twin.best_iteration].mean()
     assert search.best_index_ == table.mean_test_score.argmax() == table.rank_test_score.argmin()
     assert search.best_score_ == table.mean_test_score.max()
     assert table.n_rounds.max() < LONG["n_estimators"]
@@ -111,14 +112,14 @@ def test_the_table_has_scikit_learns_columns():
     pd.testing.assert_frame_equal(*tables, check_dtype=False)
 
 
-def test_a_hopeless_candidate_is_dropped_but_a_slow_learner_is_not():
+def test_a_hopeless_candidate_is_pruned_but_a_slow_learner_is_not():
     grid = [{"learning_rate": [0.5]}, {"max_depth": [1]}, {"learning_rate": [0.02]}]
     rng = np.random.default_rng(0)
     features = rng.normal(size=(1000, 8))
     target = 3 * (features[:, :2] > -0.5).all(axis=1) + features[:, 2:].sum(axis=1) * 0.3
     estimator = GBMRegressor(**LONG | {"n_estimators": 600, "learning_rate": 0.1}, max_depth=2)
     search = GBMSearchCV(estimator, grid, folds=2).fit(features, target)
-    assert search.cv_results_["dropped"].tolist() == [False, True, False]
+    assert search.cv_results_["pruned"].tolist() == [False, True, False]
     in_full = cv(clone(estimator).set_params(max_depth=1), features, target, 2)
     assert search.cv_results_["n_rounds"][1] < in_full.best_iteration
     assert -in_full.best_score < search.best_score_
@@ -154,7 +155,7 @@ def note_round(seen, event):
 def test_the_users_early_stopping_and_callbacks_end_a_candidate():
     patient = GBMRegressor(**LONG, early_stopping_rounds=70)
     results = GBMSearchCV(patient, {}, 2).fit(X, y).cv_results_
-    assert results["n_rounds"] == results["best_iteration"] + 71 and not results["dropped"]
+    assert results["n_rounds"] == results["best_iteration"] + 71 and not results["pruned"]
     seen = []
     patient.set_params(callbacks=[partial(note_round, seen), lambda event: event.round == 24])
     assert GBMSearchCV(patient, {}, 2).fit(X, y).cv_results_["n_rounds"] == 25
@@ -395,3 +396,18 @@ def test_metadata_routing_passes_groups_and_margins():
     rows, _ = next(GroupKFold(2).split(X, y, QID))
     search.fit(X[rows], y[rows], groups=QID[rows], base_margin=X[rows, 2])
     assert fingerprint(outer["estimator"][0]) == fingerprint(search)
+
+
+def test_a_losing_candidates_warning_about_the_cluster_is_not_hidden(monkeypatch):
+    train, texts = LocalHandle.train, ["The fit goes on: it lost a worker"]
+
+    def lose_a_worker_once(*arguments):
+        while texts:
+            warn(texts.pop())
+        return train(*arguments)
+
+    monkeypatch.setattr(LocalHandle, "train", lose_a_worker_once)
+    search = GBMSearchCV(GBMRegressor(n_estimators=3), {"min_split_loss": [1e9, 0]}, folds=2)
+    with pytest.warns(UserWarning) as caught:
+        search.fit([[0], [1]] * 10, [0, 8] * 10)
+    assert [str(one.message) for one in caught] == ["The fit goes on: it lost a worker"]

@@ -269,3 +269,17 @@ def test_a_regressor_does_not_continue_a_classifier_of_the_same_function():
     booster = GBMClassifier(objective=lopsided, n_estimators=1).fit(X, y > 1).booster_
     with pytest.raises(ValueError, match="link 'logistic' as one with 'identity'"):
         GBMRegressor(objective=lopsided, warm_start=booster).fit(X, y)
+
+
+def test_an_assigned_booster_is_not_given_the_history_of_an_earlier_fit():
+    model = GBMRegressor(n_estimators=3, warm_start=True).fit(*TRAIN, eval_set=VALID)
+    model.booster_ = GBMRegressor(n_estimators=8).fit(*TRAIN).booster_
+    model.set_params(n_estimators=10).fit(*TRAIN, eval_set=VALID)
+    assert np.isnan(model.evals_result_["validation_0"]["rmse"]).tolist() == [1] * 8 + [0] * 2
+    assert reloaded(model.booster_).fingerprint == model.booster_.fingerprint
+
+
+def test_the_folds_mean_records_its_best_round():
+    search = gpugbm.GBMSearchCV(GBMRegressor(learning_rate=0.9), {"max_depth": [5]}).fit(X, y)
+    params = search.best_estimator_.booster_.params
+    assert params["n_estimators"] == search.best_params_["n_estimators"] < 20

@@ -53,6 +53,7 @@ class Monitor:
         *,
         callbacks: Sequence[Callback] = (),
         open_display: OpenDisplay = Log,
+        show_warning: Callable[[str], None] = warn,
         checkpoints: Checkpoints | None = None,
         warm_start: Start | None = None,
         fits_intercept: bool = True,
@@ -64,7 +65,7 @@ class Monitor:
         self._shown_notices: list[str] = []
         self._n_rounds = n_rounds
         self._callbacks = callbacks
-        self._open_display = open_display
+        self._open_display, self._show_warning = open_display, show_warning
         self._checkpoints = checkpoints
         self._warm_start = warm_start
         self._fits_intercept = fits_intercept
@@ -89,7 +90,7 @@ class Monitor:
         for text, is_warning in notices:
             if text not in self._shown_notices:
                 self._shown_notices.append(text)
-                (warn if is_warning else logger.info)(text)
+                (self._show_warning if is_warning else logger.info)(text)
 
     def begin(self, initial: Progress, digest: str | None) -> Progress:
         """Tell the ranks where to start. `initial` holds a model of their data without trees.

@@ -28,7 +28,7 @@ from dask.typing import Key
 from gpugbm.dask.stored_block import StoredBlock
 from gpugbm.data.adapters import Adapter
 from gpugbm.data.array_like import refuse_lazy
-from gpugbm.data.partition import PER_ROW, Partition
+from gpugbm.data.partition import Partition
 
 # The keys of a collection's blocks and their numbers of rows, in order.
 BlockLengths = Sequence[tuple[Key, int]]
@@ -216,8 +216,8 @@ def check_has_columns(X: Any) -> None:
 def arguments_of(partition: Partition) -> dict[str, Argument]:
     """X and each per-row argument that was given, by name. `partition` holds them whole."""
     check_has_columns(partition.X)
-    given = {name: getattr(partition, name) for name in ("X", *PER_ROW)}
-    return {n: Argument.of(n, value) for n, value in given.items() if value is not None or n == "X"}
+    given = {"X": partition.X} | partition.arguments
+    return {name: Argument.of(name, value) for name, value in given.items()}
 
 
 def persist_together(collections: Sequence[Any], persist: Any) -> list[Any]:

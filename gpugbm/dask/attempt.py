@@ -19,6 +19,7 @@ from gpugbm.dask.snapshot import ClusterSnapshot
 from gpugbm.dask.supervisor import SNAPSHOT_SECONDS, Supervisor
 from gpugbm.dask.worker import RankFunction, run_rank
 from gpugbm.job import CallbackResult, Observer, RoundResult
+from gpugbm.notices import warn
 
 AfterRound = Callable[[RoundResult, CallbackResult], None]  # may raise, to end the attempt
 
@@ -155,6 +156,9 @@ class _Attempt(Generic[Result]):
                 # A rank that has stopped accepts no connection, however sound the link is.
                 if message.unreachable and message.unreachable not in self._disconnected:
                     self._unreachable.append((address, message.unreachable))
+            case messages.Notify() if self._observer is None:  # Binning a Dataset has none.
+                for notice in message.notices:
+                    warn(notice.text)
             case _:
                 self._call_observer(message)
 

@@ -49,7 +49,7 @@ class ClusterCheck:
     workers: tuple[WorkerCheck, ...]
     trial: str
     problems: tuple[str, ...]
-    fits: tuple[str, ...] = ()  # what each fit that runs or waits is doing
+    _fits: tuple[str, ...] = ()  # what each fit that runs or waits is doing
 
     def __str__(self) -> str:
         lines = []
@@ -60,7 +60,7 @@ class ClusterCheck:
             )
             lines.append(f"    {versions}")
         problems = [f"problem: {problem}" for problem in self.problems] or ["no problems found"]
-        lines += self.fits
+        lines += self._fits
         return "\n".join([*lines, f"trial allreduce: {self.trial}", *problems])
 
     def __repr__(self) -> str:

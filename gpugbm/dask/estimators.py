@@ -29,7 +29,7 @@ from gpugbm.dask.versions import check_worker_versions
 from gpugbm.data.partition import Partition
 from gpugbm.data.tables.read import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
-from gpugbm.estimators.handle import Execution
+from gpugbm.estimators.execution import Execution
 from gpugbm.estimators.prediction import Predict, RowResult, find_leaves
 from gpugbm.estimators.scoring import choose_score, score_inputs
 from gpugbm.job import Job

@@ -49,7 +49,8 @@ from gpugbm.dask.worker import RankFunction, RankResult
 from gpugbm.data.cudf_interop import to_pandas
 from gpugbm.data.partition import Partition
 from gpugbm.data.per_row import check_same_order, identify_values
-from gpugbm.estimators.handle import CLOSED, Execution, Fetchable, Handle, join_in_order
+from gpugbm.estimators.execution import Execution
+from gpugbm.estimators.handle import CLOSED, Fetchable, Handle, join_in_order
 from gpugbm.job import Job, Observer, RankSummary
 from gpugbm.notices import warn
 from gpugbm.params import Params
@@ -61,17 +62,17 @@ _RESTARTED = "it no longer has its part of the Dataset, so it was probably resta
 
 @dataclass(eq=False)
 class _Bins:
-    """One binning of the data. The workers free it once its tokens are released."""
+    """One binning of the data. The workers free it once its leases are released."""
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
-    tokens: dict[str, Future] = field(default_factory=dict)  # by address, in the order of the ranks
+    leases: dict[str, Future] = field(default_factory=dict)  # by address, in the order of the ranks
     placement: Placement = field(default_factory=lambda: Placement((), ()))
     binning_seconds: float = 0.0
     notes: list[str] = field(default_factory=list)  # on the placement, for each fit's report
 
     def release(self) -> None:
-        for token in self.tokens.values():
-            token.release()
+        for lease in self.leases.values():
+            lease.release()
 
 
 class DaskHandle(Handle):
@@ -98,7 +99,7 @@ class DaskHandle(Handle):
             bins = self.find_bins(supervisor)
             with self.watching(bins):
                 function = partial(fetch_from_held, bins.name, name)
-                return run_ranks(supervisor, dict.fromkeys(bins.tokens, function))
+                return run_ranks(supervisor, dict.fromkeys(bins.leases, function))
 
         execution = self._execution
         with (
@@ -111,7 +112,7 @@ class DaskHandle(Handle):
         )
 
     def align(self, name: str, column: Any) -> Any:
-        """It computes y along with the column. If y has another order now, then so has that."""
+        """Computes y with the column, to see whether the graph still gives the binned order."""
         if self._data is None:
             raise ValueError(CLOSED)
         with self._borrow_client() as client:
@@ -157,17 +158,17 @@ class DaskHandle(Handle):
         snapshot = supervisor.check_workers(())
         members.versions.ask(snapshot.running, 0)  # for the decisions on workers during the fit
         supervisor.check_names()
-        for bins in sorted(self._binnings, key=lambda bins: -len(bins.tokens)):
-            present = bins.tokens.keys() & snapshot.workers.keys()
-            if any(token.status == "cancelled" for token in bins.tokens.values()):
+        for bins in sorted(self._binnings, key=lambda bins: -len(bins.leases)):
+            present = bins.leases.keys() & snapshot.workers.keys()
+            if any(lease.status == "cancelled" for lease in bins.leases.values()):
                 self._release(bins)  # as the client's connection was reset between two fits
             elif present <= snapshot.allowed and not any(map(members.is_excluded, present)):
-                supervisor.link.keep("bins", bins.tokens, on_gone=partial(self._release, bins))
+                supervisor.link.keep("bins", bins.leases, on_gone=partial(self._release, bins))
                 with self.watching(bins):
-                    supervisor.enlist(bins.tokens)
-                    supervisor.check_workers(bins.tokens)
-                    supervisor.drain(bins.tokens)
-                if bins.tokens.keys() <= members.snapshot.workers.keys():
+                    supervisor.enlist(bins.leases)
+                    supervisor.check_workers(bins.leases)
+                    supervisor.drain(bins.leases)
+                if bins.leases.keys() <= members.snapshot.workers.keys():
                     return bins
         try:  # The old bins stay for as long as they can, since the data may not be readable again.
             bins = self._bin(supervisor)
@@ -201,7 +202,7 @@ class DaskHandle(Handle):
                     raise ValueError(CLOSED) from None
                 raise WorkersLost([WorkerLoss(gone.args[0], _RESTARTED)]) from None
         except WorkersLeft as left:
-            if any(loss.worker in bins.tokens for loss in left.losses):
+            if any(loss.worker in bins.leases for loss in left.losses):
                 self._release(bins)
             left.count_rows(bins.placement.n_rows)
             raise
@@ -218,7 +219,7 @@ class DaskHandle(Handle):
 
     def _release_on(self, addresses: set[str], but: _Bins | None = None) -> bool:
         """Release the binnings that lie on any of these workers, and say if there were some."""
-        found = [one for one in self._binnings if one is not but and addresses & one.tokens.keys()]
+        found = [one for one in self._binnings if one is not but and addresses & one.leases.keys()]
         for bins in found:
             self._release(bins)
         return bool(found)
@@ -230,22 +231,20 @@ class DaskHandle(Handle):
         bins, device, n_jobs = _Bins(), self._execution.device, self._execution.n_jobs
         started = monotonic()
 
-        def make_token(address: str) -> None:
+        def make_lease(address: str) -> None:
             function = partial(hold_bins, bins.name, address)
-            bins.tokens[address] = supervisor.submit_to(address, "bins", function)
+            bins.leases[address] = supervisor.submit_to(address, "bins", function)
 
         try:
             with PersistedData(supervisor, {"": self._data}) as data:
                 launcher = DaskLauncher(supervisor, data, device, n_jobs)
                 function = partial(bin_rank, bins.name, self.params, device, n_jobs)
-                results, bins.notes = launcher.load_and_run(function, make_token)
+                results, bins.notes = launcher.load_and_run(function, make_lease)
             first, *_ = results.values()
             if self._digest not in (None, first.digest):
                 raise Unrecoverable(DATA_CHANGED)
-            for text in dict.fromkeys(text for one in results.values() for text in one.warnings):
-                warn(text)
             bins.placement, bins.binning_seconds = launcher.placement, monotonic() - started
-            supervisor.link.keep("bins", bins.tokens, on_gone=partial(self._release, bins))
+            supervisor.link.keep("bins", bins.leases, on_gone=partial(self._release, bins))
             self._binnings.append(bins)
             if self._data is None:  # Another thread has closed the Dataset meanwhile.
                 raise ValueError(CLOSED)
@@ -285,10 +284,10 @@ class _HeldLauncher:
         resizer.may_grow = handle.may_grow
         bins = handle.find_bins(supervisor)
         with supervisor.members.excluding_culprits(), handle.watching(bins):
-            supervisor.enlist(bins.tokens)
+            supervisor.enlist(bins.leases)
             functions, blocks = self._plan_ranks(job, bins)
-            self.events.record("phase", f"using the Dataset on {describe_workers(bins.tokens)}")
-            # A Dataset is as likely as not to be halfway through its use.
+            self.events.record("phase", f"using the Dataset on {describe_workers(bins.leases)}")
+            # Guess that the Dataset's later fits will take as long as its earlier ones did.
             pace = Pace(job, bins.binning_seconds, later_seconds=handle.training_seconds)
             resizer.begin(job, pace, bins.placement)
             results = run_ranks(supervisor, functions, blocks, observer, resizer.after_round)
@@ -300,14 +299,14 @@ class _HeldLauncher:
     ) -> tuple[dict[str, RankFunction[RankResult]], dict[str, list[Future]]]:
         """Each rank's function, and its blocks of the eval sets."""
         data, execution = self._eval_sets, self._execution
-        data.watched |= bins.tokens.keys()
+        data.watched |= bins.leases.keys()
         snapshot = data.load() if job.eval_names else self._supervisor.members.snapshot
-        if not bins.tokens.keys() <= snapshot.workers.keys():
-            self._supervisor.check_workers(bins.tokens)
-        placed = [assign_plans(plans, snapshot, list(bins.tokens)) for plans in data.plans]
+        if not bins.leases.keys() <= snapshot.workers.keys():
+            self._supervisor.check_workers(bins.leases)
+        placed = [assign_plans(plans, snapshot, list(bins.leases)) for plans in data.plans]
         functions: dict[str, RankFunction[RankResult]] = {}
         blocks = {}
-        for address in bins.tokens:
+        for address in bins.leases:
             sets = [
                 [plan for plan, worker in zip(plans, workers, strict=True) if worker == address]
                 for plans, workers in zip(data.plans, placed, strict=True)

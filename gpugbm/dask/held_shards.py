@@ -1,7 +1,7 @@
 """A worker's part of a `Dataset`: how its rank bins it, holds it between fits, and trains on it.
 
 The bins are no Dask result, since Dask would spill or move them, and would compute a lost one again
-without the other ranks. The client holds a *token* for each worker instead: the future of a task
+without the other ranks. The client holds a *lease* for each worker instead: the future of a task
 that runs until Dask cancels it, and then frees the bins. So they are freed whenever a result would
 be, as when the client lets go of it or dies. Adaptive scaling spares a worker with such a task.
 """
@@ -21,10 +21,10 @@ from gpugbm.job import Job
 from gpugbm.params import Params
 from gpugbm.training.binned_shard import BinnedShard, BinnedSummary
 
-_WATCH_SECONDS = 0.1  # between two looks at a token
+_WATCH_SECONDS = 0.1  # between two looks at a lease
 _ENDED = (Status.closing, Status.closed, Status.failed)
 
-# By the binning's name and the address, as several workers may share one process. A token makes the
+# By the binning's name and the address, as several workers may share one process. A lease makes the
 # list, and a rank adds the shard.
 _shards: dict[tuple[str, str], list[BinnedShard]] = {}
 
@@ -37,11 +37,10 @@ class BinsGone(Exception):
 class BinResult:
     summary: BinnedSummary | None  # only rank 0 sends it, as all have the same
     digest: str
-    warnings: list[str]
 
 
 def hold_bins(name: str, address: str) -> None:
-    """The token's task. `name` stands for one binning of one Dataset."""
+    """The lease's task. `name` stands for one binning of one Dataset."""
     worker = get_worker()
     task = worker.state.tasks[worker.get_current_task()]
     held = _shards[name, address] = []
@@ -62,7 +61,7 @@ def bin_rank(
     channel: Channel,
     blocks: Blocks,
 ) -> BinResult:
-    """Bin this rank's partitions, and keep them. The worker's token must have been submitted."""
+    """Bin this rank's partitions, and keep them. The worker's lease must have been submitted."""
     with open_rank(channel, device_request, n_jobs) as rank:
         [partitions] = assemble_sets(plans, blocks)
         shard = BinnedShard(partitions, params, rank.device, rank.collective)
@@ -72,7 +71,7 @@ def bin_rank(
         time.sleep(_WATCH_SECONDS)
     held.append(shard)
     summary = shard.summary if channel.info.rank == 0 else None
-    return BinResult(summary, digest, rank.warnings)
+    return BinResult(summary, digest)
 
 
 def train_on_held(

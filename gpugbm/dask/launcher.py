@@ -19,7 +19,6 @@ from gpugbm.dask.supervisor import Supervisor
 from gpugbm.dask.worker import RankFunction, RankResult, train_rank
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, Observer
-from gpugbm.notices import warn
 from gpugbm.report import Report, join_summaries
 
 
@@ -160,10 +159,7 @@ def assign_plans(
 
 
 def join_results(results: Mapping[str, RankResult], notes: Sequence[str]) -> Report:
-    """The report of an attempt. It also repeats the ranks' warnings."""
-    warned = dict.fromkeys(text for result in results.values() for text in result.warnings)
-    for text in warned:
-        warn(text)
+    """The report of an attempt."""
     summaries = {address: result.summary for address, result in results.items()}
     transport = next(iter(results.values())).transport
-    return join_summaries(summaries, transport, [*notes, *warned])
+    return join_summaries(summaries, transport, notes)

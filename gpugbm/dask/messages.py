@@ -57,6 +57,8 @@ class Ready(Query[AllReady]):
 
 @dataclass(frozen=True)
 class Notify(Message):
+    """Any other rank may send this too, to warn that it uses its CPU."""
+
     notices: Sequence[Notice]
 
 

@@ -1,7 +1,8 @@
 """Makes a fit follow the cluster's size. It ends an attempt, and the next uses the new workers.
 
-A worker that joins is first warmed up beside the running fit, so that the others never wait for its
-imports or its compiler. `cluster.scaling` decides whether the change is worth its cost.
+A worker that joins is first warmed up beside the running fit, so that the others do not wait for
+its imports, or for the kernels that every fit needs. It loads or compiles any others in its first
+round. `cluster.scaling` decides whether the change is worth its cost.
 """
 
 from collections.abc import Sequence

@@ -16,7 +16,7 @@ import dask.array as da
 import numpy as np
 
 from gpugbm.dask.alignment import are_paired, count_rows, is_frame
-from gpugbm.data.partition import PER_ROW, Partition
+from gpugbm.data.partition import Partition
 from gpugbm.notices import warn
 
 _MODULUS = 2**64  # at which uint64 wraps
@@ -81,7 +81,7 @@ def indexes_to_compare(partition: Partition) -> list[str]:
     """The names of X and of the arguments whose index may be in another order; [] if none may."""
     names = [
         name
-        for name, given in _per_row(partition).items()
+        for name, given in partition.arguments.items()
         if _has_index(partition.X) and _has_index(given) and not are_paired(partition.X, given)
     ]
     return ["X", *names] if names else []
@@ -109,7 +109,7 @@ def warn_if_sorted_apart(partition: Partition, prefix: str = "") -> None:
     The second is then likely to be in the order from before. This is no error, as it may also have
     been made from the sorted frame.
     """
-    fields = {"X": partition.X} | _per_row(partition)
+    fields = {"X": partition.X} | partition.arguments
     moved = [name for name, given in fields.items() if _was_sorted(given)]
     unlabelled = [name for name, given in fields.items() if moved and _is_plain_data(given)]
     if unlabelled:
@@ -118,10 +118,6 @@ def warn_if_sorted_apart(partition: Partition, prefix: str = "") -> None:
             f"{unlabelled[0]} has no index and is paired with them by position. If it is in the "
             "order from before, give from_pandas sort=False; if not, sort the pandas frame first."
         )
-
-
-def _per_row(partition: Partition) -> dict[str, Any]:
-    return {name: given for name in PER_ROW if (given := getattr(partition, name)) is not None}
 
 
 def _has_index(given: Any) -> bool:

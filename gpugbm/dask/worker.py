@@ -27,12 +27,12 @@ from gpugbm.dask.alignment import PartitionPlan
 from gpugbm.dask.between_attempts import carrying_over
 from gpugbm.dask.channel import Channel, RemoteObserver
 from gpugbm.dask.connections import open_collective
-from gpugbm.dask.messages import Disconnected, Done, Failed, RankInfo, Result
+from gpugbm.dask.messages import Disconnected, Done, Failed, Notify, RankInfo, Result
 from gpugbm.dask.stored_block import take_blocks
 from gpugbm.dask.worker_memory import WorkerCpuDevice
 from gpugbm.data.partition import Partition
 from gpugbm.job import Job, RankSummary
-from gpugbm.notices import redirecting_warnings
+from gpugbm.notices import Notice, redirecting_warnings
 from gpugbm.params import Params
 from gpugbm.training.binned_shard import BinnedShard
 from gpugbm.training.train import train
@@ -130,7 +130,6 @@ class RankResult:
 
     summary: RankSummary
     transport: str
-    warnings: list[str]
 
 
 def train_rank(
@@ -163,7 +162,6 @@ class OpenRank:
     channel: Channel
     device: Device
     collective: Collective
-    warnings: list[str]  # for the client to repeat
 
     def train(
         self,
@@ -178,7 +176,7 @@ class OpenRank:
             summary = train(
                 job, data, eval_partitions, self.device, self.collective, observer, carryover
             )
-        return RankResult(summary, self.collective.transport, self.warnings)
+        return RankResult(summary, self.collective.transport)
 
 
 @contextmanager
@@ -187,6 +185,8 @@ def open_rank(channel: Channel, device_request: str, n_jobs: int | None) -> Iter
     device, warned = choose_device(channel.worker, device_request, n_jobs)
     opening = open_collective(channel, device, may_fall_back=device_request == "auto")
     with rmm_allocator(), device, opening as (collective, fallback_warning):
-        if fallback_warning:
+        if fallback_warning and collective.rank == 0:  # All ranks have the same one.
             warned.append(fallback_warning)
-        yield OpenRank(channel, device, collective, warned)
+        if warned:
+            channel.send(Notify(collective.rank, list(map(Notice, warned))))
+        yield OpenRank(channel, device, collective)

@@ -1,7 +1,8 @@
 """How much memory a worker has for a fit, and how the fit gets more: it has Dask spill.
 
 Dask spills by itself, but only once memory is short, and more slowly than a rank allocates. By
-default it starts at 0.7 of the worker's limit, pauses the worker at 0.8, and kills it at 0.95.
+default it starts once its results take 0.6 of the worker's limit, or the process takes 0.7. It
+pauses the worker at 0.8, and kills it at 0.95.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import dask
 import psutil
 from dask.sizeof import sizeof
 from distributed import Worker, get_worker
@@ -35,7 +37,8 @@ def usual_need(n_rows: int, n_cells: int) -> int:
 
 def usable_bytes(limit: int) -> int:
     """How large a fit may make a process that has this limit."""
-    return int(_KILL_SHARE * limit - max(_MARGIN_SHARE * limit, _MARGIN_BYTES))
+    kill_share = min(_KILL_SHARE, dask.config.get("distributed.worker.memory.terminate") or 1)
+    return int(kill_share * limit - max(_MARGIN_SHARE * limit, _MARGIN_BYTES))
 
 
 def memory_limit(worker: Worker) -> int:

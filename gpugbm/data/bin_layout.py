@@ -85,6 +85,11 @@ class BinLayout:
         finest = np.argsort(-n_bins, kind="stable")[:_MOST_NOISE_FEATURES]
         return finest[n_bins[finest] >= _LEAST_NOISE_BINS].astype(np.int32)
 
+    def find_split_bin(self, thresholds: dict[int, set[float]]) -> int | None:
+        """The first feature that has a threshold inside one of its bins, and not at an edge."""
+        inside = (at for at, own in thresholds.items() if own - set(self.edges_of(at).tolist()))
+        return next(inside, None)
+
     def edges_of(self, feature: int) -> np.ndarray:
         """The lower edge of each of a feature's bins: -inf, and then its cuts. Or its codes."""
         record = self.features[feature]
@@ -175,8 +180,8 @@ def _pack_byte_columns(
 ) -> np.ndarray:
     """Give each of `byte_features` its field, and return the byte columns: COLUMN [byte column].
 
-    `bits` holds these features' widths, in falling order. Their `column`, `shift`, `mask` and
-    `offset` are written to `features`.
+    `bits` holds these features' widths, in falling order. Their `byte_column`, `shift`, `mask`
+    and `offset` are written to `features`.
     """
     if not len(byte_features):
         # The root's totals are read from the first byte column, so there must be one.

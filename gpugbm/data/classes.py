@@ -101,7 +101,7 @@ def refuse_multilabel_class_weight(class_weight: Any, n_columns: int) -> None:
         )
 
 
-def check_labels(info: MetaInfo, collective: Collective) -> Iterator[Notice]:
+def warn_of_one_hot_labels(info: MetaInfo, collective: Collective) -> Iterator[Notice]:
     """Warn of labels that are probably one-hot classes. All ranks must exhaust this together."""
     if info.is_multilabel and all(collective.allgather(bool((info.target.sum(axis=0) == 1).all()))):
         yield Notice(
@@ -147,7 +147,8 @@ def balanced_weights(
 ) -> Array:
     """Row weights under which every class weighs the same, and all rows as much as before.
 
-    The classes' totals are summed as integers, so that no partitioning changes them. All ranks must
+    The classes' totals are summed as integers, so that no partitioning changes them. They round
+    otherwise than `MetaInfo.class_totals`, and stored fingerprints depend on both. All ranks must
     call this together.
     """
     if weight is None:

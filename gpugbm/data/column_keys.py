@@ -99,8 +99,8 @@ def chosen_columns(choice: Any, schema: Schema, notices: list[Notice]) -> frozen
 
 
 def keeps_orders(choice: Any, schema: Schema) -> bool:
-    """Whether `categorical_features` is "unordered". If a column has that name, it is meant."""
-    return isinstance(choice, str) and choice == "unordered" and choice not in schema.positions
+    """Whether `categorical_features` is "keep_order". If a column has that name, it is meant."""
+    return isinstance(choice, str) and choice == "keep_order" and choice not in schema.positions
 
 
 def columns_to_order(params: Params, schema: Schema) -> Container[int]:

@@ -91,3 +91,9 @@ def _check_size(n_rows: int, n_columns: int) -> None:
         raise ValueError(
             f"X has 0 feature(s) (shape=({n_rows}, 0)) while a minimum of 1 is required."
         )
+
+
+def target_names(y: Any) -> list[str]:
+    """The labels of y's columns, if it is a frame or an Arrow table."""
+    attribute = "column_names" if hasattr(type(y), "column_names") else "columns"
+    return list(map(str, getattr(y, attribute, ())))

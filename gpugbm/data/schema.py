@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -183,42 +183,6 @@ class Schema:
         """Pickle only the fields, and not the cached properties."""
         return type(self), tuple(getattr(self, one.name) for one in fields(self))
 
-    def to_document(self) -> dict[str, Any]:
-        """The schema as model format 1 has it, which is without `inputs` and `orders`.
-
-        Checkpoints' names hash this exact form, so it cannot change. Today's model files have
-        another, in `model/column_entries.py`.
-        """
-        return {
-            "n_features": self.n_features,
-            "names": None if self.names is None else list(self.names),
-            "categories": [
-                {"column": column, "kind": self.kind(column), "values": list(map(str, values))}
-                for column, values in sorted(self.categories.items())
-            ],
-            "kinds": [
-                {"column": column, "kind": kind} for column, kind in sorted(self.kinds.items())
-            ],
-        }
-
-    @classmethod
-    def from_document(cls, document: Any) -> Self:
-        """Undo `to_document`. Raises ValueError for anything that it cannot have written."""
-        try:
-            names = document["names"]
-            schema = cls(
-                document["n_features"],
-                None if names is None else tuple(names),
-                {entry["column"]: _parse_categories(entry) for entry in document["categories"]},
-                {entry["column"]: entry["kind"] for entry in document["kinds"]},
-            )
-            schema.check()
-            require(schema.to_document() == document, "it has stray or repeated entries")
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"The schema is damaged: {cause}.") from error
-        return schema
-
     def check(self) -> None:
         """Raise ValueError unless a fit could have made it. This is for one that was loaded."""
         require(
@@ -260,11 +224,3 @@ def _loosely(value: Category) -> Category:
     if isinstance(value, str):
         return value.strip().casefold()
     return float(value) if abs(value) >= 2**24 else float(np.float32(value))
-
-
-def _parse_categories(entry: dict[str, Any]) -> tuple[Category, ...]:
-    if entry["kind"] == "text":
-        return tuple(entry["values"])
-    return tuple(
-        int(text) if text.removeprefix("-").isdigit() else float(text) for text in entry["values"]
-    )

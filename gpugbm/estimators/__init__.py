@@ -1,6 +1,7 @@
 """The scikit-learn estimators. Those for Dask extend them, in `gpugbm.dask.estimators`.
 
 base.py         `GBM`: the way from `fit` to `training.train`, and the fitted state
+execution.py    the parameters that say where work runs, and the run in this process
 tasks.py        the regressor, the classifier and the ranker
 parameters.py   the parameters that all of them take, with their documentation
 declaration.py  `@estimator`, which makes `__init__` and the docstring from those declarations

@@ -8,6 +8,7 @@ The Dask estimators override only where the work runs: `_execution`, `_train`, `
 `_score_rows`.
 """
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -23,7 +24,7 @@ from gpugbm.callbacks.checkpoints import Checkpoints
 from gpugbm.callbacks.event import check_callbacks
 from gpugbm.callbacks.monitor import Monitor, Start
 from gpugbm.callbacks.progress_bar import Bar, Log, OpenDisplay, wants_bar
-from gpugbm.data.partition import Partition
+from gpugbm.data.partition import Partition, target_names
 from gpugbm.data.schema import Schema
 from gpugbm.estimators import prediction, scoring
 from gpugbm.estimators.dataset import find_handle, refuse_dataset
@@ -33,9 +34,9 @@ from gpugbm.estimators.eval_set import (
     check_required_arguments,
     check_target_order,
     name_eval_sets,
-    target_names,
 )
-from gpugbm.estimators.handle import Execution, Handle, train_locally
+from gpugbm.estimators.execution import Execution, train_locally
+from gpugbm.estimators.handle import Handle
 from gpugbm.estimators.hints import (
     explain_unknown,
     explains_keywords,
@@ -48,10 +49,11 @@ from gpugbm.estimators.warm_start import Ending, find_warm_start
 from gpugbm.fold_plan import FoldPlan, plan_validation
 from gpugbm.job import Job, Progress, RankSummary, deciding_values
 from gpugbm.metrics import resolve_metrics
-from gpugbm.model.fit_record import FitRecord, History, first_values
+from gpugbm.model.fit_record import FitRecord, History, first_values, has_rounds
 from gpugbm.model.model import Model
 from gpugbm.model.prediction import predict, predict_contributions, tree_range
-from gpugbm.objectives import Objective, resolve_objective
+from gpugbm.notices import warn
+from gpugbm.objectives import resolve_objective
 from gpugbm.objectives.custom import pin_base_score
 from gpugbm.params import Params, Task
 from gpugbm.report import Report
@@ -129,11 +131,13 @@ class GBM(Parameters, BaseEstimator):
         # Check all that needs no rows, before any are read or sent to a cluster.
         params = self._check_params()
         eval_data = name_eval_sets(eval_set)
-        handle = find_handle(data)
+        handle, names_in_y = find_handle(data), target_names(data.y)
         if handle:
-            params, data = handle.reconcile(params), handle.outline
+            params, data, names_in_y = handle.reconcile(params), handle.outline, handle.target_names
         job = self._make_job(params, tuple(eval_data), plan_validation(params))
-        notices = check_fit_arguments(params, data, eval_data, has_callbacks=job.has_callbacks)
+        notices = check_fit_arguments(
+            params, data, names_in_y, eval_data, has_callbacks=job.has_callbacks
+        )
 
         if warm_start := find_warm_start(self, params):
             if isinstance(self.random_state, _Generator):
@@ -142,7 +146,7 @@ class GBM(Parameters, BaseEstimator):
             job = warm_start.adapt(job, has_margin=data.base_margin is not None)
             if handle:
                 handle.check_can_continue(warm_start.model)
-        start = partial(warm_start.progress, job, objective_of(params)) if warm_start else None
+        start = partial(warm_start.progress, job, resolve_objective(params)) if warm_start else None
         with self._make_monitor(job, start, warm_start and warm_start.identity) as monitor:
             monitor.notify(notices)
             if handle:
@@ -152,10 +156,8 @@ class GBM(Parameters, BaseEstimator):
 
         progress = monitor.progress
         assert progress is not None
-        self.report_ = monitor.annotate(report)
-        self.booster_: Booster = Booster(progress.averaged_model)
-        self.evals_result_: History = first_values(progress.history, progress.model.n_rounds)
-        self._target_names = target_names(data.y)
+        history = first_values(progress.history, progress.model.n_rounds)
+        self._store_fit(progress.averaged_model, monitor.annotate(report), history, names_in_y)
         self._ending = Ending(params.learning_rate, progress.learning_rate, monitor.digest)
         return self
 
@@ -164,25 +166,36 @@ class GBM(Parameters, BaseEstimator):
         handle: Handle,
         plan: FoldPlan,
         open_display: OpenDisplay | None,
+        show_warning: Callable[[str], None],
     ) -> tuple[Progress, list[RankSummary]]:
         """Cross-validate, and become the folds' mean at their best round."""
         params = replace(handle.reconcile(self._check_params_for_folds()), validation_fraction=None)
         job = self._make_job(params, (), plan)
-        with self._make_monitor(
-            job, None, plan.pruner and tuple(plan.pruner), open_display
-        ) as monitor:
+        identity = plan.pruner and tuple(plan.pruner)
+        with self._make_monitor(job, None, identity, open_display, show_warning) as monitor:
             report, summaries = handle.train(job, [], monitor, self._execution)
-        assert monitor.progress is not None
-        mean = monitor.progress.averaged_model
-        self.report_ = monitor.annotate(report)
-        self.booster_ = Booster(mean.with_trees(mean.used_trees, None))
-        self.evals_result_ = {}  # The folds' rounds are not this model's.
-        return monitor.progress, summaries
+        progress = monitor.progress
+        assert progress is not None
+        mean = progress.averaged_model
+        assert mean.record is not None
+        rounds = {"n_estimators": progress.model.n_used_rounds}
+        record = replace(mean.record, params=mean.record.params | rounds)
+        model = mean.with_trees(mean.used_trees, None).with_record(record)
+        # It gets no history, as the folds' rounds are not its own.
+        self._store_fit(model, monitor.annotate(report), {}, handle.target_names)
+        return progress, summaries
+
+    def _store_fit(
+        self, model: Model, report: Report, history: History, names_in_y: list[str]
+    ) -> None:
+        self.report_ = report
+        self.booster_: Booster = Booster(model)
+        self.evals_result_: History = history
+        self._target_names = names_in_y
 
     def _train(
         self, job: Job, data: Partition, eval_data: list[Partition], monitor: Monitor
     ) -> Report:
-        """Run the job in this process, as a cluster of one rank. The monitor receives the trees."""
         return train_locally(job, [data], eval_data, monitor, self._execution)[0]
 
     @property
@@ -199,7 +212,7 @@ class GBM(Parameters, BaseEstimator):
         for name in ("categorical_features", "interaction_constraints"):
             if isinstance(value := getattr(params, name), str):  # Text in a list names a column.
                 refuse_other_libraries_values(name, value)
-        resolve_metrics(params, objective_of(params))
+        resolve_metrics(params, resolve_objective(params))
         return params
 
     def _check_params_for_folds(self) -> Params:
@@ -241,6 +254,7 @@ class GBM(Parameters, BaseEstimator):
         start: Start | None,
         identity: object,
         open_display: OpenDisplay | None = None,
+        show_warning: Callable[[str], None] = warn,
     ) -> Monitor:
         """`start` gives the trees to go on from, and a checkpoint's name hashes `identity`."""
         callbacks, bar = check_callbacks(self.callbacks), wants_bar(self.verbose)
@@ -252,9 +266,10 @@ class GBM(Parameters, BaseEstimator):
             job.params.n_estimators,
             callbacks=callbacks,
             open_display=open_display or (Bar if bar else Log),
+            show_warning=show_warning,
             checkpoints=checkpoints,
             warm_start=start,
-            fits_intercept=objective_of(job.params).fits_intercept,
+            fits_intercept=resolve_objective(job.params).fits_intercept,
             make_record=partial(_make_record, job),
         )
 
@@ -370,10 +385,9 @@ class GBM(Parameters, BaseEstimator):
     @property
     def best_score_(self) -> float | None:
         best, history = self.best_iteration_, vars(self).get("evals_result_")
-        if best is None or not history:  # A booster that was loaded and assigned has no history.
-            return None
-        values = deciding_values(history)
-        return values[best] if len(values) == self._model.n_rounds else None  # or another's
+        if best is None or not history or not has_rounds(history, self._model.n_rounds):
+            return None  # An assigned booster comes with no history, or with an earlier fit's.
+        return deciding_values(history)[best]
 
     @property
     def _booster(self) -> Booster:
@@ -399,12 +413,6 @@ class GBM(Parameters, BaseEstimator):
         tags.input_tags.sparse = True
         tags.target_tags.required = True
         return tags
-
-
-def objective_of(params: Params) -> Objective:
-    """The objective, as far as it is known without rows."""
-    # The ranks count the classes. Any number of them has the same metrics, so two will do here.
-    return resolve_objective(params, 2 if params.task == "classification" else None)
 
 
 def _make_record(job: Job, schema: Schema, digest: str | None) -> FitRecord:

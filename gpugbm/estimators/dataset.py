@@ -5,7 +5,8 @@ from typing import Any, NoReturn, Self
 
 from gpugbm.data.array_like import is_dask_collection
 from gpugbm.data.partition import Partition
-from gpugbm.estimators.handle import CLOSED, Execution, Handle, LocalHandle
+from gpugbm.estimators.execution import Execution
+from gpugbm.estimators.handle import CLOSED, Handle, LocalHandle
 from gpugbm.params import Params
 
 
@@ -23,9 +24,9 @@ class Dataset:
         As in `fit`. The estimator decides whether `y` holds targets or labels.
     max_bin : int, default=256
         As for an estimator, whose own must be the same.
-    categorical_features : "auto", "unordered", list or None, default="auto"
+    categorical_features : "auto", "keep_order", list or None, default="auto"
         As for an estimator, whose own must be "auto" or come to the same. A monotone constraint on
-        ordered categories needs "unordered" here.
+        ordered categories needs "keep_order" here.
 
     Examples
     --------
@@ -75,7 +76,7 @@ class Dataset:
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         """Whatever reads features ends up here, be it `predict` or one of scikit-learn's tools."""
-        raise _only_for_training("anything but fit")
+        raise _only_for_training("anything but fit, cv or a search")
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

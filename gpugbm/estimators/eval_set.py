@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from gpugbm.data.error_messages import listed
-from gpugbm.data.partition import Partition
+from gpugbm.data.partition import Partition, target_names
 from gpugbm.estimators.dataset import Dataset, refuse_dataset
 from gpugbm.fold_plan import HELD_OUT_NAME
 from gpugbm.notices import Notice
@@ -58,7 +58,12 @@ def name_eval_sets(eval_set: Any) -> dict[str, Partition]:
 
 
 def check_fit_arguments(
-    params: Params, data: Partition, eval_data: dict[str, Partition], *, has_callbacks: bool
+    params: Params,
+    data: Partition,
+    names_in_y: list[str],
+    eval_data: dict[str, Partition],
+    *,
+    has_callbacks: bool,
 ) -> list[Notice]:
     """Raise if the parameters need an argument that is missing. This reads no rows.
 
@@ -91,7 +96,7 @@ def check_fit_arguments(
         check_required_arguments(
             params.task, f"the eval set {name!r}", partition, how="EvalSet(X, y, qid=...)"
         )
-        check_target_order(target_names(data.y), partition.y, f"the eval set {name!r}")
+        check_target_order(names_in_y, partition.y, f"the eval set {name!r}")
         if data.base_margin is not None and partition.base_margin is None:
             raise ValueError(
                 f"fit has a base_margin, but the eval set {name!r} has none, so its scores would "
@@ -124,12 +129,6 @@ def check_required_arguments(
         raise ValueError(f"{where} needs each row's query: pass {how}")
     if task != "ranking" and partition.qid is not None:
         raise ValueError(f"{where} has a qid, which only a ranker can use")
-
-
-def target_names(y: Any) -> list[str]:
-    """The labels of y's columns, if it is a frame or an Arrow table."""
-    attribute = "column_names" if hasattr(type(y), "column_names") else "columns"
-    return list(map(str, getattr(y, attribute, ())))
 
 
 def check_target_order(trained: list[str], y: Any, where: str) -> None:

@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, Literal
 
@@ -15,37 +15,24 @@ import numpy as np
 
 from gpugbm.backend import select_device
 from gpugbm.callbacks.monitor import Monitor
-from gpugbm.cluster.recovery import Policy, refuse_drop
+from gpugbm.cluster.recovery import refuse_drop
 from gpugbm.collective import SingleRank
 from gpugbm.data.array_like import is_dask_collection
 from gpugbm.data.classes import refuse_zero_class_weight
 from gpugbm.data.column_keys import chosen_columns, columns_to_order, keeps_orders
 from gpugbm.data.error_messages import column_label, listed
-from gpugbm.data.partition import Partition
+from gpugbm.data.partition import Partition, target_names
 from gpugbm.data.per_row import check_same_order, without_columns
+from gpugbm.estimators.execution import Execution, train_locally
 from gpugbm.job import Job, RankSummary
 from gpugbm.model.model import Model
 from gpugbm.model.tree import thresholds_by_feature
 from gpugbm.params import Params
-from gpugbm.report import Report, join_summaries
+from gpugbm.report import Report
 from gpugbm.training.binned_shard import BinnedShard, BinnedSummary
-from gpugbm.training.train import train
 
 Fetchable = Literal["y", "groups"]
 CLOSED = "This Dataset is closed. Fit inside its `with` block, or before close()."
-
-
-@dataclass(frozen=True)
-class Execution:
-    """The parameters of an estimator that say how its work runs, and do not decide the model."""
-
-    device: str = "auto"
-    n_jobs: int | None = None
-    is_distributed: bool = False  # whether it is a Dask estimator; only those set the rest
-    client: Any = None
-    timeout: float = 60.0
-    on_worker_loss: Policy = "resume"
-    workers: frozenset[str] | None = None
 
 
 def binning_params(params: Params) -> dict[str, Any]:
@@ -55,12 +42,16 @@ def binning_params(params: Params) -> dict[str, Any]:
 
 
 class Handle(ABC):
-    """Of `params`, only the `binning_params` count."""
+    """The client's side of binned rows: it checks a fit against them, and runs it where they lie.
+
+    Of `params`, only the `binning_params` count.
+    """
 
     summary: BinnedSummary
 
     def __init__(self, data: Partition, params: Params) -> None:
         self.arguments = frozenset(data.arguments)  # the per-row ones that were given, by name
+        self.target_names = target_names(data.y)
         self.params = Params(**deepcopy(binning_params(params)))
 
     @property
@@ -108,7 +99,7 @@ class Handle(ABC):
         schema, own = self.summary.schema, self.params.categorical_features
         if keeps_orders(params.categorical_features, schema) and not keeps_orders(own, schema):
             raise ValueError(
-                "categorical_features is 'unordered', but the Dataset's is not. Give it to the "
+                "categorical_features is 'keep_order', but the Dataset's is not. Give it to the "
                 "Dataset, which chooses how its columns are split."
             )
         chosen = chosen_columns(params.categorical_features, schema, [])
@@ -135,12 +126,11 @@ class Handle(ABC):
                 "warm_start cannot continue this model on the Dataset, as their columns or "
                 f"categories differ. {remedy}"
             )
-        for feature, thresholds in thresholds_by_feature(model.trees).items():
-            if not thresholds <= set(layout.edges_of(feature).tolist()):
-                raise ValueError(
-                    "warm_start cannot continue this model on the Dataset, as it splits "
-                    f"{column_label(schema.names, feature)} inside one of the bins. {remedy}"
-                )
+        if (feature := layout.find_split_bin(thresholds_by_feature(model.trees))) is not None:
+            raise ValueError(
+                "warm_start cannot continue this model on the Dataset, as it splits "
+                f"{column_label(schema.names, feature)} inside one of the bins. {remedy}"
+            )
 
 
 class LocalHandle(Handle):
@@ -181,21 +171,6 @@ class LocalHandle(Handle):
         if self._shard is None:
             raise ValueError(CLOSED)
         return self._shard
-
-
-def train_locally(
-    job: Job,
-    data: Sequence[Partition] | BinnedShard,
-    eval_data: Sequence[Partition],
-    monitor: Monitor,
-    execution: Execution,
-) -> tuple[Report, list[RankSummary]]:
-    """Run the job in this process, as a cluster of one rank. The monitor receives the trees."""
-    collective = SingleRank()
-    eval_partitions = [[partition] for partition in eval_data]
-    with select_device(execution.device, execution.n_jobs) as device:
-        summary = train(job, data, eval_partitions, device, collective, monitor)
-    return join_summaries({"local": summary}, collective.transport), [summary]
 
 
 def in_memory(name: str, values: Any) -> Any:

@@ -56,10 +56,10 @@ class Parameters:
     random_state : int, default=0
         The seed for drawing rows, columns and folds. None means 0. Given a NumPy generator, each
         fit draws its seed from it, except a warm start that must hold out the same rows again.
-    categorical_features : "auto", "unordered", list or None, default="auto"
+    categorical_features : "auto", "keep_order", list or None, default="auto"
         Which columns are categorical. Columns of text always are. "auto" adds those of a
         categorical dtype, a list of names, positions or booleans adds exactly those that it marks,
-        and None adds none. "unordered" is as "auto", but splits categories in their order if their
+        and None adds none. "keep_order" is as "auto", but splits categories in their order if their
         dtype has one.
     monotone_constraints : list, dict or None, default=None
         1 where the prediction may only rise with a column, -1 where it may only fall, and 0 for

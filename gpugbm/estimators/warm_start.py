@@ -16,7 +16,7 @@ from gpugbm.estimators.plain_params import from_plain
 from gpugbm.fold_plan import HELD_OUT_NAME
 from gpugbm.job import Job, Progress
 from gpugbm.metrics import resolve_metrics
-from gpugbm.model.fit_record import History, first_values
+from gpugbm.model.fit_record import History, first_values, has_rounds
 from gpugbm.model.model import Model
 from gpugbm.notices import warn
 from gpugbm.objectives import Objective
@@ -201,12 +201,13 @@ def find_warm_start(estimator: Any, params: Params) -> WarmStart | None:
         raise TypeError(f"warm_start must be True, False or a Booster, not {given!r}")
     if not given or "booster_" not in state:
         return None
-    model = model_of(state["booster_"])
-    # A booster that the user assigned comes without the other two. Its record is not used in their
-    # place, as early stopping would then end elsewhere than it did in release 0.1.0.
-    if "_ending" not in state:
-        _warn_of_forgotten_params(model, params, estimator)
-    return WarmStart(model, state.get("evals_result_", {}), state.get("_ending"))
+    model, history = model_of(state["booster_"]), state.get("evals_result_", {})
+    if "_ending" in state and has_rounds(history, model.n_rounds):
+        return WarmStart(model, history, state["_ending"])
+    # The user has assigned this booster. Its record does not take the place of the history, as
+    # early stopping would then end elsewhere than it did in release 0.1.0.
+    _warn_of_forgotten_params(model, params, estimator)
+    return WarmStart(model, {}, None)
 
 
 def _warn_of_forgotten_params(model: Model, params: Params, estimator: Any) -> None:

@@ -11,6 +11,13 @@ custom.py       `Metric`, which wraps a user's function
 
 from gpugbm.metrics.base import EvalData, MetricSpec
 from gpugbm.metrics.custom import Metric
-from gpugbm.metrics.registry import check_metrics, resolve_metrics
+from gpugbm.metrics.registry import check_metrics, deciding_metric, resolve_metrics
 
-__all__ = ["EvalData", "Metric", "MetricSpec", "check_metrics", "resolve_metrics"]
+__all__ = [
+    "EvalData",
+    "Metric",
+    "MetricSpec",
+    "check_metrics",
+    "deciding_metric",
+    "resolve_metrics",
+]

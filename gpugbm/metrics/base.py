@@ -66,3 +66,8 @@ class MetricSpec:
     # Raises ValueError if the metric is undefined for one of the targets, float64 [target, row].
     check_target: Callable[[Array], None] | None = None
     function: Callable[..., float] | None = None  # the user's; None for a built-in metric
+
+    @property
+    def sign(self) -> float:
+        """Times a value, it gives a score, of which greater is better."""
+        return 1.0 if self.greater_is_better else -1.0

@@ -55,7 +55,10 @@ def name_of(metric: Metric) -> str:
 
 
 def takes_qid(metric: Metric) -> bool:
-    """Whether a ranker passes it the queries. A `qid` with a default is the function's own."""
+    """Whether a ranker passes it the queries.
+
+    A `qid` with a default is the function's own, since release 0.1.0 passed none to such a metric.
+    """
     qid = qid_parameter(metric.function)
     return qid is not None and qid.default is qid.empty
 

@@ -43,7 +43,7 @@ class Mean:
         self._sums.queue(values if info.weight is None else values * info.weight)
 
     def fetch(self) -> None:
-        """Queue the result's copy to the host. This cannot."""
+        """Queue the result's copy to the host. Unlike `queue`, this cannot be recorded."""
         self._sums.fetch()
 
     def read(self) -> float:

@@ -48,6 +48,11 @@ def resolve_metrics(params: Params, objective: Objective) -> dict[str, MetricSpe
     return specs
 
 
+def deciding_metric(params: Params, objective: Objective) -> tuple[str, MetricSpec]:
+    """The last one, by which early stopping and a search judge."""
+    return [*resolve_metrics(params, objective).items()][-1]
+
+
 def check_metrics(
     params: Params,
     objective: Objective,

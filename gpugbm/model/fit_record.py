@@ -18,6 +18,11 @@ class FitRecord:
     last_rate: float | None = None  # the learning rate when it ended, which a callback may have set
 
 
+def has_rounds(history: History, n_rounds: int) -> bool:
+    """If not, it cannot be the history of a model that long, such as one that a user assigned."""
+    return all(len(values) == n_rounds for of_set in history.values() for values in of_set.values())
+
+
 def first_values(history: History, n_rounds: int) -> History:
     """A copy of the history of the first rounds."""
     return {

@@ -23,21 +23,10 @@ from gpugbm.data.schema import Schema
 from gpugbm.model import checkpoint_file, class_labels, column_entries, format_1
 from gpugbm.model.fit_record import FitRecord, first_values
 from gpugbm.model.model import Model
-from gpugbm.model.tree import LEAF, Tree
+from gpugbm.model.tree import LEAF, NODE_DTYPES, Tree
 from gpugbm.objectives.links import LINKS
 
 FORMAT, VERSION = "gpugbm", 2
-# The arrays of a `Tree`, with their dtypes.
-_NODE_FIELDS = {
-    "feature": np.int32,
-    "threshold": np.float64,
-    "missing_left": np.bool_,
-    "left": np.int32,
-    "value": np.float64,
-    "gain": np.float64,
-    "count": np.int64,
-    "cover": np.float64,
-}
 # A dtype's kind -> the Python types that a list for it may hold.
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}}
 _NOT_IN_JSON = ("inf", "-inf", "nan")
@@ -150,7 +139,7 @@ def _progress_to_document(record: FitRecord, n_rounds: int) -> dict[str, Any]:
 
 
 def _tree_to_document(tree: Tree) -> dict[str, Any]:
-    return {name: _to_list(getattr(tree, name)) for name in _NODE_FIELDS} | {
+    return {name: _to_list(getattr(tree, name)) for name in NODE_DTYPES} | {
         "categories": [
             {"node": int(node), "left": codes.tolist()}
             for node, codes in sorted(tree.categories.items())
@@ -221,7 +210,7 @@ def _record_from_document(document: dict[str, Any]) -> FitRecord:
 def _tree_from_document(document: dict[str, Any]) -> Tree:
     splits = document["categories"]
     return Tree(
-        **{name: _from_list(document, name, dtype) for name, dtype in _NODE_FIELDS.items()},
+        **{name: _from_list(document, name, dtype) for name, dtype in NODE_DTYPES.items()},
         categories={split["node"]: _from_list(split, "left", np.int32) for split in splits},
     )
 
@@ -277,7 +266,7 @@ def _check_tree(tree: Tree, schema: Schema) -> None:
     """Raise ValueError unless every walk ends at a leaf, and every index is within its array."""
     n_nodes = len(tree.feature)
     require(
-        all(len(getattr(tree, name)) == n_nodes for name in _NODE_FIELDS),
+        all(len(getattr(tree, name)) == n_nodes for name in NODE_DTYPES),
         "the lists differ in length",
     )
     # In breadth-first order, split number k has the left child 2k + 1. It must also come after the

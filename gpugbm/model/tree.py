@@ -8,6 +8,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 LEAF = -1
+# The arrays of a `Tree`, in the order of a model file and of `fill_tree_arrays`.
+NODE_DTYPES: dict[str, type[np.generic]] = {
+    "feature": np.int32,
+    "threshold": np.float64,
+    "missing_left": np.bool_,
+    "left": np.int32,
+    "value": np.float64,
+    "gain": np.float64,
+    "count": np.int64,
+    "cover": np.float64,
+}
 
 
 @dataclass(frozen=True, eq=False)

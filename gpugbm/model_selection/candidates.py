@@ -9,11 +9,11 @@ from sklearn.model_selection import ParameterGrid
 
 from gpugbm.callbacks.value_digest import digest_of
 from gpugbm.estimators import GBM
-from gpugbm.estimators.base import objective_of
 from gpugbm.metrics import resolve_metrics
 from gpugbm.metrics.base import MetricSpec
 from gpugbm.model_selection.cross_validation import clone_with_callbacks
 from gpugbm.notices import warn
+from gpugbm.objectives import resolve_objective
 from gpugbm.params import Params
 
 # The folds' mean gains from trees that differ, so every candidate samples rows and columns. Most
@@ -45,7 +45,7 @@ class Candidate:
     @property
     def metrics(self) -> dict[str, MetricSpec]:
         """The last one decides."""
-        return resolve_metrics(self.params, objective_of(self.params))
+        return resolve_metrics(self.params, resolve_objective(self.params))
 
 
 def list_candidates(estimator: GBM, param_grid: Any) -> list[Candidate]:
@@ -108,7 +108,7 @@ def _check_same_metrics(candidates: Sequence[Candidate]) -> None:
 
 def _warn_of_a_stand_in_metric(candidates: Sequence[Candidate]) -> None:
     for params in (candidate.params for candidate in candidates):
-        objective = objective_of(params)
+        objective = resolve_objective(params)
         if params.eval_metric is None and not objective.has_own_metric:
             metric = objective.default_metric
             warn(

@@ -1,6 +1,6 @@
 """Cross-validation on one binned matrix. The ranks train all folds in step, as one job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from gpugbm.estimators.prediction import as_probabilities
 from gpugbm.fold_plan import HELD_OUT_NAME, NEVER_HELD_OUT, FoldPlan, fold_name
 from gpugbm.job import Progress, RankSummary, deciding_values
 from gpugbm.model_selection.fold_rules import attach_columns, choose_rule
+from gpugbm.notices import warn
 from gpugbm.pruning import Pruner
 
 
@@ -36,7 +37,7 @@ class CVResult:
         The round, counted from 0, at which the folds' mean of the last metric is best. As in
         early stopping, a later round must be better by more than `early_stopping_min_delta`.
     best_score : float
-        That mean.
+        That mean, in the metric's own sign.
     predictions : ndarray
         Each row's prediction at the best round, by the fold that held it out. It has the shape of
         `predict`'s result, or for a classifier of `predict_proba`'s. A row that no fold held out,
@@ -45,7 +46,8 @@ class CVResult:
         The last fold that held each row out, counted from 0, or -1 if none did.
     estimator : estimator
         A fitted copy of the one that was given. Its model is the mean of the folds' raw scores at
-        the best round, and has one round for each round of each fold.
+        the best round. It has a round for each round of each fold, so `best_iteration` does not
+        count its rounds, and it needs no `iteration_range`.
     """
 
     scores: dict[str, np.ndarray] = field(repr=False)
@@ -196,14 +198,16 @@ class CrossValidator:
         pruner: Pruner | None = None,
         wants_predictions: bool = False,
         open_display: OpenDisplay | None = None,
+        show_warning: Callable[[str], None] = warn,
     ) -> Run:
         """Cross-validate a clone of the estimator.
 
-        `open_display` replaces the one that `verbose` chooses.
+        `open_display` replaces the one that `verbose` chooses. `show_warning` gets the warnings
+        about the model, but not those about the cluster.
         """
         handle, fitted = self._handle_for(estimator), clone_with_callbacks(estimator)
         plan = FoldPlan(self._rule, self._class_weight, wants_predictions, pruner)
-        return Run(fitted, *fitted._fit_folds(handle, plan, open_display))
+        return Run(fitted, *fitted._fit_folds(handle, plan, open_display, show_warning))
 
     def _handle_for(self, estimator: GBM) -> Handle:
         """The bins that an estimator needs. Only the latest are kept, to bound the memory."""

@@ -12,9 +12,11 @@ import numpy as np
 from gpugbm.callbacks.progress_bar import Log, OpenDisplay, logger, open_tqdm
 from gpugbm.estimators import GBM
 from gpugbm.job import RoundResult
+from gpugbm.metrics import deciding_metric
 from gpugbm.model_selection.candidates import Candidate, naming_candidate
 from gpugbm.model_selection.cross_validation import CrossValidator
-from gpugbm.notices import redirecting_warnings, warn
+from gpugbm.notices import warn
+from gpugbm.objectives import resolve_objective
 from gpugbm.pruning import make_pruner
 
 
@@ -29,7 +31,7 @@ class Outcome:
     metrics: dict[str, float]  # the folds' mean of each metric
     best_iteration: int
     n_rounds: int  # that were grown
-    is_dropped: bool
+    is_pruned: bool
     seconds: float
 
 
@@ -48,7 +50,7 @@ def race(
 ) -> tuple[list[Outcome], Trial]:
     """Every outcome, and the trial of the first candidate that has the best score.
 
-    Only that one's warnings are issued, as the others' models are discarded.
+    Of the warnings about models, only that one's are issued, as the others are discarded.
     """
     outcomes: list[Outcome] = []
     leader: Trial | None = None
@@ -75,19 +77,20 @@ def _try(
     to_match: Sequence[float],
     open_display: OpenDisplay,
 ) -> Trial:
-    """Run one candidate until it ends or is dropped. `to_match` has the leader's stage scores."""
+    """Run one candidate until it ends or is pruned. `to_match` has the leader's stage scores."""
     params, started = candidate.params, perf_counter()
-    *_, spec = candidate.metrics.values()
-    sign = 1.0 if spec.greater_is_better else -1.0
+    deciding, spec = deciding_metric(params, resolve_objective(params))
+    sign = spec.sign
     pruner = make_pruner(params, sign, to_match)
     warned: list[str] = []
-    with redirecting_warnings(warned.append):
-        run = validator.run(candidate.estimator, pruner=pruner, open_display=open_display)
+    run = validator.run(
+        candidate.estimator, pruner=pruner, open_display=open_display, show_warning=warned.append
+    )
     so_far = np.fmax.accumulate(sign * np.array(run.mean_scores)).tolist()
     stage_scores = [so_far[end - 1] for end in pruner.stage_ends if end < len(so_far)]
     stage_scores.append(sign * run.best_score)
     best = run.best_iteration
-    *_, by_fold = run.scores.values()
+    by_fold = run.scores[deciding]
     outcome = Outcome(
         candidate,
         score=stage_scores[-1],
@@ -95,7 +98,7 @@ def _try(
         metrics={metric: float(values[best].mean()) for metric, values in run.scores.items()},
         best_iteration=best,
         n_rounds=len(by_fold),
-        is_dropped=pruner.verdict(run.mean_scores) == "dropped",
+        is_pruned=pruner.verdict(run.mean_scores) == "pruned",
         seconds=perf_counter() - started,
     )
     return Trial(outcome, run.estimator, stage_scores, warned)
@@ -113,7 +116,7 @@ class _SearchDisplay:
         if self._bar is not None:
             self._bar.update()
         *_, (metric, value) = outcome.metrics.items()
-        ending = "dropped" if outcome.is_dropped else "ended"
+        ending = "pruned" if outcome.is_pruned else "ended"
         changes, n_rounds = outcome.candidate.changes, outcome.n_rounds
         logger.info("%s %s after %d rounds: %s %.5g", changes, ending, n_rounds, metric, value)
 

@@ -31,7 +31,7 @@ class GBMSearchCV(MetaEstimatorMixin, BaseEstimator):
     """Find good parameters by cross-validation, and predict with the best candidate's folds.
 
     The data is binned and split once. Each candidate is scored at its best round, by the folds'
-    mean of the last `eval_metric`. It stops once that no longer improves, and is dropped once it is
+    mean of the last `eval_metric`. It stops once that no longer improves, and is pruned once it is
     unlikely to catch up with an earlier candidate.
 
     Parameters
@@ -57,9 +57,9 @@ class GBMSearchCV(MetaEstimatorMixin, BaseEstimator):
     cv_results_ : dict of arrays
         The columns of a table with a row for each candidate. `params`, `param_<name>`,
         `split<k>_test_score`, `mean_test_score`, `std_test_score`, `rank_test_score` and
-        `mean_fit_time` are as in scikit-learn. `mean_test_<metric>` has each metric, not negated.
+        `mean_fit_time` are as in scikit-learn. `mean_<metric>` has each metric, not negated.
         All scores are of the round `best_iteration`, among the `n_rounds` that were grown.
-        `dropped` says whether the candidate was given up while it still improved.
+        `pruned` says whether the candidate was given up while it still improved.
     n_splits_ : int
         The number of folds.
     classes_, n_features_in_, feature_names_in_
@@ -238,7 +238,7 @@ def _tabulate(outcomes: Sequence[Outcome]) -> dict[str, Any]:
             if name in changes:
                 column[index] = changes[name]
     for metric in outcomes[0].metrics:
-        columns[f"mean_test_{metric}"] = np.array([one.metrics[metric] for one in outcomes])
+        columns[f"mean_{metric}"] = np.array([one.metrics[metric] for one in outcomes])
     by_fold = np.column_stack([outcome.fold_scores for outcome in outcomes])
     columns |= {f"split{fold}_test_score": scores for fold, scores in enumerate(by_fold)}
     means = np.array([outcome.score for outcome in outcomes])
@@ -249,5 +249,5 @@ def _tabulate(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "mean_fit_time": np.array([outcome.seconds for outcome in outcomes]) / len(by_fold),
         "best_iteration": np.array([outcome.best_iteration for outcome in outcomes]),
         "n_rounds": np.array([outcome.n_rounds for outcome in outcomes]),
-        "dropped": np.array([outcome.is_dropped for outcome in outcomes]),
+        "pruned": np.array([outcome.is_pruned for outcome in outcomes]),
     }

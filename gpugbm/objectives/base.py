@@ -51,6 +51,7 @@ class Objective:
     has_unit_hessian: ClassVar[bool] = False
     # Whether a row's gradients are computed without a look at other rows. They can then be computed
     # for held-out rows too and be discarded, which is cheaper than picking out the training rows.
+    # Only such gradients are recorded in a CUDA graph, as the others may wait for the device.
     is_pointwise: ClassVar[bool] = True
     # Whether each output predicts the same column of y, which most metrics take for granted.
     predicts_targets: bool = True
@@ -92,7 +93,7 @@ class Objective:
         return n_classes if n_classes > 2 else len(info.target)
 
     def check_target(self, target: Array) -> None:
-        """Raise ValueError if the loss is not defined for one of these targets. None is NaN."""
+        """Raise ValueError if the loss is undefined for one of these targets. They have no NaN."""
 
     def check_training_rows(self, info: MetaInfo, collective: Collective) -> None:
         """Raise ValueError if all ranks' targets cannot be fitted, though each is valid."""

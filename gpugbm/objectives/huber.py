@@ -18,7 +18,7 @@ class HuberLoss(Objective):
     name = "huber"
     xgboost_objective = "reg:squarederror"
     setting_type = Huber
-    is_pointwise = False
+    is_pointwise = False  # Its scale comes from quantiles of the training rows' targets.
     scratch_bytes = 8  # the scaled weights
 
     def gradient_factors(self, info: MetaInfo, collective: Collective) -> dict[str, float]:

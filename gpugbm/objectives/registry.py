@@ -33,7 +33,7 @@ OBJECTIVES: list[type[Objective]] = [
 ]
 
 
-def resolve_objective(params: Params, n_classes: int | None) -> Objective:
+def resolve_objective(params: Params, n_classes: int | None = None) -> Objective:
     """The objective that the parameters ask for. `n_classes` is None if unknown or meaningless."""
     chosen = params.objective
     candidates = [one for one in OBJECTIVES if one.task == params.task and one.supports(n_classes)]

@@ -7,7 +7,7 @@ binned_shard.py      a rank's part of a `Dataset`, which is binned once for many
 upload.py            keeps host rows on a GPU until they are binned, if it has room
 fit_checks.py        checks the targets and early stopping before any work
 memory.py            refuses a fit that cannot fit in memory
-splitting.py         if the job holds rows out, makes its folds and checks them
+make_folds.py        if the job holds rows out, makes its folds and checks them
 dealing.py           deals rows or groups out to folds at random
 dataset.py           what passes between the stages
 
@@ -22,6 +22,7 @@ workspace.py         allocates the arrays that a tree is grown in
 capacity.py          decides how many nodes and histograms those hold
 constraints.py       monotone and interaction constraints, as arrays
 count_weights.py     whether sample weights are counts, which categorical splits need to know
+leaf_size.py         whether `min_samples_leaf` needs row counts
 quantile_leaves.py   refits the leaves for quantile losses
 eval_scores.py       adds each tree to the eval sets' raw scores
 evaluation.py        the metrics of eval sets and held-out rows, and early stopping

@@ -103,7 +103,7 @@ class ScoreKeeper:
             row_mask = np.repeat(np.less_equal(starts, start), list(map(len, info.row_ranges)))
             behind = device.asarray(np.flatnonzero(row_mask))
             selected = scores.take(behind, axis=1)
-            dataset.add_scores_of(row_mask, trees, selected, device)
+            dataset.add_scores(trees, selected, device, row_mask)
             scores[:, behind] = selected
         self._live[name] = info, scores
         return scores

@@ -39,7 +39,7 @@ def monotone_directions(
                 f"monotone_constraints names the {column_label(schema.names, column)}, whose "
                 "categories have no order. Give it an ordered dtype, such as "
                 "pandas.CategoricalDtype([...], ordered=True) or polars.Enum. A Dataset also needs "
-                "categorical_features='unordered', and a warm start a model that has the order."
+                "categorical_features='keep_order', and a warm start a model that has the order."
             )
     return directions
 

@@ -17,6 +17,7 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.row_hashes import mix_bins, mix_values, sum_feature_hashes
 from gpugbm.data.tables.base import Table
 from gpugbm.fold_plan import HELD_OUT, FoldPlan
+from gpugbm.model.format_1 import schema_to_document
 from gpugbm.params import Params
 from gpugbm.training.constraints import reordered_directions
 from gpugbm.training.dataset import BinnedDataset, EvalDataset
@@ -39,7 +40,7 @@ def digest_data(
     *_, places = layout.list_bins()
     digest.update(layout.edges[places].tobytes())
     classes = None if info.classes is None else info.classes.tolist()
-    digest.update(ascii((dataset.schema.to_document(), classes)).encode())
+    digest.update(ascii((schema_to_document(dataset.schema), classes)).encode())
     if orders := dataset.schema.orders:
         digest.update(ascii(sorted(orders.items())).encode())
     # A checkpoint's name covers the values of a series, but not the labels that may reorder them.

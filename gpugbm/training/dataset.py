@@ -41,14 +41,14 @@ class BinnedDataset:
     def folds_or_all_rows(self, device: Device) -> Folds:
         return self.folds or Folds.of_all_rows(self.info, device)
 
-    def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
-        """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
-        self.add_scores_of(None, trees, scores, device)
-
-    def add_scores_of(
-        self, row_mask: np.ndarray | None, trees: Sequence[Tree], scores: Array, device: Device
+    def add_scores(
+        self,
+        trees: Sequence[Tree],
+        scores: Array,
+        device: Device,
+        row_mask: np.ndarray | None = None,
     ) -> None:
-        """As `add_scores`, for only the rows that a boolean host array marks."""
+        """Add whole rounds to the raw scores, float64 [output, row], of all or the marked rows."""
         if self.raw_tables is not None:
             blocks.add_scores(trees, _select(self.raw_tables, row_mask), scores, device)
         elif trees:
@@ -61,9 +61,8 @@ class BinnedDataset:
     def _split_features(self, trees: Sequence[Tree]) -> np.ndarray:
         """The features that the trees split on. Raises unless every threshold is a bin's edge."""
         thresholds = thresholds_by_feature(trees)
-        for feature, values in thresholds.items():
-            if not values <= set(self.layout.edges_of(feature).tolist()):
-                raise ValueError(f"The trees split column {feature} inside one of its bins.")
+        if (feature := self.layout.find_split_bin(thresholds)) is not None:
+            raise ValueError(f"The trees split column {feature} inside one of its bins.")
         return np.array(list(thresholds) or [0], np.int32)  # A table needs a column.
 
 
@@ -77,13 +76,14 @@ class EvalDataset:
     mismatches: frozenset[Mismatch]  # as above
     row_hash: int  # this rank's term in the data's digest; 0 if the fit wants none
 
-    def add_scores(self, trees: Sequence[Tree], scores: Array, device: Device) -> None:
-        """Add whole rounds of trees to the rows' raw scores, float64 [output, row]."""
-        self.add_scores_of(None, trees, scores, device)
-
-    def add_scores_of(
-        self, row_mask: np.ndarray | None, trees: Sequence[Tree], scores: Array, device: Device
+    def add_scores(
+        self,
+        trees: Sequence[Tree],
+        scores: Array,
+        device: Device,
+        row_mask: np.ndarray | None = None,
     ) -> None:
+        """Add whole rounds to the raw scores, float64 [output, row], of all or the marked rows."""
         blocks.add_scores(trees, _select(self.tables, row_mask), scores, device)
 
 

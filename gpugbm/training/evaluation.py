@@ -10,7 +10,7 @@ from gpugbm.collective import Collective
 from gpugbm.data.meta_info import MetaInfo
 from gpugbm.fold_plan import HELD_OUT_NAME, fold_name
 from gpugbm.job import History, Job, MetricValues, Progress
-from gpugbm.metrics import EvalData, resolve_metrics
+from gpugbm.metrics import EvalData, deciding_metric, resolve_metrics
 from gpugbm.metrics.auc import OneClassError
 from gpugbm.metrics.means import Mean
 from gpugbm.model.model import Model
@@ -138,8 +138,8 @@ class EarlyStopping:
     def __init__(self, job: Job, objective: Objective) -> None:
         self._is_on = job.params.early_stopping_rounds is not None or job.is_cross_validation
         self._min_delta = job.params.early_stopping_min_delta
-        *_, (self._metric, spec) = resolve_metrics(job.params, objective).items()
-        self._sign = -1.0 if spec.greater_is_better else 1.0  # With it, lower is always better.
+        self._metric, spec = deciding_metric(job.params, objective)
+        self._sign = spec.sign
 
     def best_round(self, history: History) -> int | None:
         """None without early stopping, or while the metric has no value but NaN."""
@@ -158,7 +158,7 @@ class EarlyStopping:
     def _beats(self, value: float, best: float | None) -> bool:
         if not self._is_on or math.isnan(value):
             return False
-        return best is None or self._sign * value < self._sign * best - self._min_delta
+        return best is None or self._sign * value > self._sign * best + self._min_delta
 
     def _followed(self, by_set: Mapping[str, Mapping[str, Value]]) -> Value:
         return [*by_set.values()][-1][self._metric]

@@ -15,7 +15,7 @@ from gpugbm.data.meta_info import MetaInfo
 from gpugbm.data.row_hashes import mix_bins, mix_values, sum_feature_hashes
 from gpugbm.data.shard import Shard
 from gpugbm.job import Job
-from gpugbm.metrics import resolve_metrics
+from gpugbm.metrics import deciding_metric
 from gpugbm.notices import Notice
 from gpugbm.objectives import Objective, resolve_objective
 from gpugbm.training.dataset import BinnedDataset
@@ -61,7 +61,7 @@ def check_early_stopping(
     if params.early_stopping_rounds is None or not (eval_shards or job.folds):
         return
     objective = resolve_objective(params, training.info.n_classes)
-    *_, (metric, spec) = resolve_metrics(params, objective).items()
+    metric, spec = deciding_metric(params, objective)
     if not objective.has_own_metric and params.eval_metric is None:
         yield Notice(
             f"Early stopping follows {metric!r}, as a custom objective has no metric of its own, "

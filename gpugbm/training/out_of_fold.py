@@ -30,5 +30,5 @@ def score_held_out_rows(
             held_out = initial_scores(model, selected, device)
             row_mask = np.zeros(info.n_rows, bool)
             row_mask[to_host(rows)] = True
-            dataset.add_scores_of(row_mask, model.used_trees, held_out, device)
+            dataset.add_scores(model.used_trees, held_out, device, row_mask)
         yield HeldOutScores(positions[to_host(rows)], to_host(held_out))

@@ -11,9 +11,9 @@ from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import lay_out_bins
 from gpugbm.data.classes import (
     check_class_weight,
-    check_labels,
     refuse_multilabel_class_weight,
     refuse_zero_class_weight,
+    warn_of_one_hot_labels,
     with_class_weight,
 )
 from gpugbm.data.cuts import find_cuts
@@ -142,7 +142,7 @@ def _prepare_binned(
 
 
 def _target_kind(job: Job) -> TargetKind:
-    return resolve_objective(job.params, None).target_kind
+    return resolve_objective(job.params).target_kind
 
 
 def _count_outputs(params: Params, info: MetaInfo) -> MetaInfo:
@@ -189,7 +189,7 @@ def _check_job(
     params, info = job.params, shard.info
     objective = resolve_objective(params, info.n_classes)
     check_storable(info.classes)
-    notices += check_labels(info, collective)
+    notices += warn_of_one_hot_labels(info, collective)
     eval_infos = {name: one.info for name, one in eval_shards.items()}
     check_targets(objective, info, eval_infos, collective)
     notices += check_metrics(params, objective, info, eval_infos, holds_out=job.folds is not None)

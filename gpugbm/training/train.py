@@ -10,9 +10,9 @@ from gpugbm.notices import Notice
 from gpugbm.training.binned_shard import BinnedShard
 from gpugbm.training.boost import boost
 from gpugbm.training.carryover import Carryover
+from gpugbm.training.make_folds import make_folds
 from gpugbm.training.observer_proxy import ObserverProxy
 from gpugbm.training.prepare import prepare
-from gpugbm.training.splitting import make_folds
 from gpugbm_kernels.device import Device
 
 
@@ -36,7 +36,7 @@ def train(
         job, data, eval_partitions, device, collective, proxy, carryover
     )
     if job.folds:
-        with proxy.phase("split"):
+        with proxy.phase("folds"):
             notices: list[Notice] = []
             folds = make_folds(job.folds, job.params, dataset.info, device, collective, notices)
             dataset = replace(dataset, folds=folds)

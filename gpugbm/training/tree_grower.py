@@ -15,7 +15,7 @@ import numpy as np
 from gpugbm.collective import Collective
 from gpugbm.data.bin_layout import BinLayout
 from gpugbm.limits import MAX_LEAVES
-from gpugbm.model.tree import Tree
+from gpugbm.model.tree import NODE_DTYPES, Tree
 from gpugbm.training.capacity import Capacity
 from gpugbm.training.column_shares import HistogramExchange
 from gpugbm.training.eval_scores import EvalScores
@@ -30,9 +30,6 @@ from gpugbm_kernels.layout import STATE, BinnedMatrix, Stage
 # If a tree's number of steps is not known, the host queues this many and then asks whether it is
 # done. Asking costs a wait, whereas a step that finds nothing to do costs little.
 _STEPS_PER_POLL = {"cpu": 16, "cuda": 4}
-# A `Tree`'s arrays, in the order in which `fill_tree_arrays` takes them.
-_TREE_DTYPES = {"feature": "i4", "threshold": "f8", "missing_left": "?", "left": "i4"}
-_TREE_DTYPES |= {"value": "f8", "gain": "f8", "count": "i8", "cover": "f8"}
 # The most pinned memory that unread trees take, which only a round of many large trees reaches.
 _MOST_FETCHED_BYTES = 1 << 26
 # A launch blocks once CUDA's queue is full, and the rank would then not notice a silent peer.
@@ -280,7 +277,7 @@ class TreeGrower:
                 "Lower max_depth or max_leaves, or raise min_child_weight."
             )
         features, edges = self._layout.features, self._layout.edges
-        arrays = {name: np.empty(len(indices), dtype) for name, dtype in _TREE_DTYPES.items()}
+        arrays = {name: np.empty(len(indices), dtype) for name, dtype in NODE_DTYPES.items()}
         fill_tree_arrays(state, nodes, counts, features, edges, indices, (*arrays.values(),))
         if not abs(arrays["value"]).max() < _MOST_LEAF_VALUE:
             raise ValueError(

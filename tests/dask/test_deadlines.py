@@ -20,7 +20,7 @@ from distributed import Client, Event, get_client, wait
 
 import gpugbm
 from gpugbm import DaskGBMRegressor, Dataset, GBMRegressor, cv
-from gpugbm.estimators.handle import Execution
+from gpugbm.estimators.execution import Execution
 from tests.dask.clusters import SMALL, chunked, first_time, local_cluster, make_rows
 
 X, y = make_rows(600)

@@ -1,13 +1,14 @@
 """The ranks' warnings and notes reach the caller once, and continued fits match local ones."""
 
 from decimal import Decimal
+from types import SimpleNamespace
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 
-from gpugbm import DaskGBMClassifier, DaskGBMRegressor
+from gpugbm import DaskGBMClassifier, DaskGBMRegressor, Dataset
 from tests.dask.clusters import SMALL, chunked, fingerprint, local_twin, make_rows
 
 X, y = make_rows(1200, 4)
@@ -81,3 +82,22 @@ def test_a_checkpoint_of_another_objective_is_left_alone(client, tmp_path):
         assert fingerprint(model) == fingerprint(
             local_twin(model.set_params(checkpoint_dir=None), X, y)
         )
+
+
+def test_a_worker_that_cannot_use_its_gpu_says_so_before_the_first_round(client):
+    def spoil_gpu(is_spoilt):
+        from gpugbm import backend
+
+        backend.real = getattr(backend, "real", backend.find_gpu_problem)
+        problem = SimpleNamespace(has_gpu=True, reason="it is too old")
+        backend.find_gpu_problem = (lambda: problem) if is_spoilt else backend.real
+
+    last, data = [max(client.nthreads())], chunked(200, X, y)
+    client.run(spoil_gpu, True, workers=last)
+    try:
+        model = DaskGBMRegressor(**SMALL | {"device": "auto"}, callbacks=[lambda event: 1 / 0])
+        with pytest.warns(UserWarning, match="too old"), pytest.raises(ZeroDivisionError):
+            model.fit(*data)
+        assert "too old" in only_warning(lambda: Dataset(*data).close())
+    finally:
+        client.run(spoil_gpu, False, workers=last)

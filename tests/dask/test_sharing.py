@@ -91,7 +91,7 @@ def test_a_waiting_fit_says_for_what_and_check_cluster_answers_meanwhile(four, c
     assert first["kind"] == "wait" and first["message"].endswith("(growing trees)")
     assert last.result().report_.events[0]["message"].endswith("(waiting for its turn)")
     assert len(found.workers) == 4 and "by host" in found.trial
-    assert len(found.fits) == 3 and "growing trees" in capsys.readouterr().out
+    assert len(found._fits) == 3 and "growing trees" in capsys.readouterr().out
 
 
 def test_a_callback_may_start_a_fit_only_on_other_workers(four):

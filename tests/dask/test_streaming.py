@@ -463,3 +463,9 @@ def test_a_stored_eval_set_is_read_once_for_all_trees_of_a_round(tight, monkeypa
     assert len(reads) == SMALL["n_estimators"] * len(model.report_.workers)
     local = local_twin(model, X, targets, eval_set=[(X, targets)])
     assert model.evals_result_ == local.evals_result_
+
+
+def test_a_fit_stays_below_the_share_at_which_the_nanny_is_set_to_kill():
+    for share, expected in ((0.85, 0.8), (False, 0.9)):
+        with dask.config.set({"distributed.worker.memory.terminate": share}):
+            assert worker_memory.usable_bytes(10**10) == pytest.approx(expected * 10**10)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from gpugbm.data.schema import Schema
+from gpugbm.model.format_1 import schema_from_document, schema_to_document
 
 TEXT = tuple(sorted(["", " ", "\0", "a\0", "1", "nan", '"', "</b>", "\n", "é", "\ud800", "🙂"]))
 SCHEMA = Schema(
@@ -17,8 +18,8 @@ SCHEMA = Schema(
 
 @pytest.mark.parametrize("schema", [SCHEMA, Schema(3)])
 def test_survives_strict_json_and_pickle(schema):
-    text = json.dumps(schema.to_document(), allow_nan=False)
-    assert repr(Schema.from_document(json.loads(text))) == repr(schema)
+    text = json.dumps(schema_to_document(schema), allow_nan=False)
+    assert repr(schema_from_document(json.loads(text))) == repr(schema)
     assert pickle.loads(pickle.dumps(schema)) == schema
 
 
@@ -46,4 +47,4 @@ def test_survives_strict_json_and_pickle(schema):
 )
 def test_damage_is_refused(damage):
     with pytest.raises(ValueError, match="damaged"):
-        Schema.from_document(SCHEMA.to_document() | damage)
+        schema_from_document(schema_to_document(SCHEMA) | damage)

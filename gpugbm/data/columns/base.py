@@ -66,7 +66,6 @@ class Factorized(NamedTuple):
 
 def as_scalars(labels: np.ndarray) -> list[Any]:
     """The levels as dict keys. Times stay NumPy's, as `tolist` would turn some into integers."""
-    # `tolist` would turn times in nanoseconds into integers.
     return list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
 
 
