@@ -3,6 +3,7 @@
 The communicator is non-blocking and every wait is a poll, so that a rank can always be cancelled.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,7 @@ _OPERATIONS = {"sum": nccl.SUM, "max": nccl.MAX}
 # A wait spins at first, and only then sleeps between polls. A tree takes milliseconds, and even the
 # shortest sleep would add a few percent to it.
 _SPIN_SECONDS, _SLEEP_SECONDS = 0.02, 0.0005
+_TRIAL_WORDS = 1, 1 << 13, 1 << 19  # about a node count, a histogram and a level of them
 
 
 def new_unique_id() -> bytes:
@@ -39,6 +41,8 @@ class NcclCollective(Collective):
     on_stream = True
 
     def __init__(self, host: HostCollective, token: CancellationToken, timeout: float) -> None:
+        if os.environ.get("NCCL_COMM_BLOCKING") == "1":  # It overrides the communicator's config.
+            raise RuntimeError("with NCCL_COMM_BLOCKING=1, a lost worker would hang the others")
         super().__init__(host.rank, host.size)
         self._host = host
         self._token = token
@@ -61,11 +65,17 @@ class NcclCollective(Collective):
         nccl_id, config = nccl.UniqueId.from_bytes(unique_id), nccl.NCCLConfig(blocking=False)
         self._call(lambda: self._communicator.initialize(self.size, self.rank, nccl_id, config))
         self._poll(lambda: True, check_deadline)
-        # NCCL connects at the first collective, which must not be one that a graph captures.
-        trial = cp.ones(1, np.int64)
-        self._enqueue(partial(self._communicator.allreduce, trial, trial), "sum", check_deadline)
-        stream = cp.cuda.get_current_stream()
-        self._poll(lambda: stream.done, check_deadline)
+        # NCCL connects anew for each algorithm, which it picks by the call and the size. A failure
+        # to do so should come now, while the ranks can still fall back on the host.
+        communicator, stream = self._communicator, cp.cuda.get_current_stream()
+        for n_words in _TRIAL_WORDS:
+            trial = cp.zeros((self.size, -(-n_words // self.size)), np.int64)
+            for call in (
+                partial(communicator.allreduce, trial, trial),
+                partial(communicator.reduce_scatter, trial, trial[self.rank]),
+            ):
+                self._enqueue(call, "sum", check_deadline)
+            self._poll(lambda: stream.done, check_deadline)
 
     def close(self) -> None:
         """Free the communicator. NCCL holds this up while a graph that captured it exists."""
@@ -118,8 +128,8 @@ class NcclCollective(Collective):
         status = int(self._call(self._communicator.get_async_error))
         if status not in (_SUCCESS, _IN_PROGRESS):
             detail = self._call(self._communicator.get_last_error)
-            text = f"NCCL reported: {nccl.get_error_string(status)} {detail}"
-            raise PeerUnreachable(text.strip())
+            text = f"{nccl.get_error_string(status)} {detail}".strip()
+            raise PeerUnreachable(f"NCCL reported: {text} (NCCL_DEBUG=INFO logs the cause)")
         return status == _SUCCESS
 
     def _call(self, call: Callable[[], Value]) -> Value:

@@ -19,6 +19,8 @@ from gpugbm_kernels.device import Device
 from gpugbm_kernels.layout import BinnedMatrix
 
 _BINNED_CELL_BYTES = 2  # A cell's byte is stored by row and by column.
+# CUDA takes the memory for kernels, graphs and NCCL from the driver, and not from CuPy's pool.
+_DRIVER_BYTES = 1 << 29
 
 
 def is_to_upload(table: Table, device: Device) -> bool:
@@ -46,7 +48,7 @@ class UploadedTables:
             return
         bins = _BINNED_CELL_BYTES * sum(table.n_entries for table in tables)
         spare = max(bins, sorting_bytes(tables, is_weighted))
-        if device.memory_if_short(n_bytes + spare) is None:
+        if device.memory_if_short(n_bytes + spare + _DRIVER_BYTES) is None:
             # Only an allocation shows whether a memory pool has a limit. The next steps reuse it.
             with suppress(MemoryError):
                 _reserved = device.xp.empty(spare, np.uint8)

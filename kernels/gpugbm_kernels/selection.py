@@ -48,7 +48,8 @@ def narrow(
     weights: Array, digit: int, wanted: int, shift: int, intervals: Array, group: int
 ) -> None:
     """Narrow a group's interval to the part where the `weights` from `digit` on reach `wanted`."""
-    while weights[digit] < wanted:
+    # The bound matters only for what an aborted allreduce has left; see `split/proposals.py`.
+    while digit + 1 < len(weights) and weights[digit] < wanted:
         wanted -= weights[digit]
         digit += 1
     lowest = uint64(intervals[LOWEST, group]) + (uint64(digit) << uint64(shift))

@@ -235,6 +235,15 @@ def test_an_error_on_one_gpu_ends_the_other(client):
         DaskGBMRegressor(**TINY, objective=objective).fit(*chunked(300, X, y))
 
 
+def test_nccl_that_would_block_is_not_used(client):
+    client.run(lambda: os.environ.update(NCCL_COMM_BLOCKING="1"))
+    try:
+        with pytest.raises(RuntimeError, match="NCCL_COMM_BLOCKING=1"):
+            DaskGBMRegressor(**TINY, device="cuda").fit(*chunked(300, X, y))
+    finally:
+        client.run(lambda: os.environ.pop("NCCL_COMM_BLOCKING"))
+
+
 def test_nccl_that_cannot_start(client):
     def set_missing(is_missing):
         from gpugbm.cluster import nccl

@@ -138,7 +138,10 @@ static int collective(Communicator* comm, void* stream, std::string call, const 
   call.resize(64, ' ');
   auto step = [=] {
     Parts parts;
-    if (comm->aborted) return true;
+    if (comm->aborted) {  // NCCL's kernels stop waiting, and store whatever their buffers hold.
+      memset(receive, 0x4D, received);
+      return true;
+    }
     if (!comm->exchange([&] { return call + std::string((char*)send, sent); }, parts)) return false;
     host_counts.collectives++;
     for (std::string& part : parts) {

@@ -413,6 +413,7 @@ def sum_ranks(unique_id, rank):
         assert not stream.done
         comm.abort()
         stream.synchronize()
+        assert a.get().tolist() != total
     return total
 
 

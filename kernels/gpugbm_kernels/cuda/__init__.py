@@ -18,6 +18,7 @@ from gpugbm_kernels.cuda import (
     gradients,
     graphs,
     hashes,
+    memory,
     packing,
     predict,
     quantiles,
@@ -74,23 +75,11 @@ class CudaDevice:
         if explanation := explain_cupy_cache(error[1]):
             error[1].add_note(explanation)
 
-    def memory_if_short(self, n_bytes: int) -> int | None:
-        """Ask the driver, and if it reports too little, try to allocate.
-
-        The driver counts all of a memory pool such as RMM's as used, even the part that is free.
-        """
-        free = cp.cuda.runtime.memGetInfo()[0]
-        if n_bytes > free:
-            try:
-                cp.cuda.alloc(n_bytes)
-            except MemoryError:
-                return cp.cuda.runtime.memGetInfo()[0]
-        return None
-
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return [function(item) for item in items]
 
     wait_for_all_streams = staticmethod(graphs.wait_for_all_streams)
+    memory_if_short = staticmethod(memory.memory_if_short)
     asarray = staticmethod(cp.asarray)
     fetch = staticmethod(transfers.fetch)
     upload = staticmethod(transfers.upload)

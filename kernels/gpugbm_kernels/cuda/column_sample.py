@@ -10,6 +10,7 @@ import numpy as np
 
 from gpugbm_kernels import lockstep, sampling, warp
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, kernel, launch
+from gpugbm_kernels.cuda.memory import memory_if_short
 from gpugbm_kernels.device import Array
 from gpugbm_kernels.layout import BYTE_BITS, COLUMN, GROUP_WIDTH, NONE, BinnedMatrix, TreeBuffers
 from gpugbm_kernels.warp import WARP_SIZE
@@ -60,7 +61,7 @@ def _shape_of_copy(
     if (
         new_groups * new_width > _MOST_SHARE * n_groups * width
         or settings["max_depth"] < _LEAST_DEPTH
-        or 2 * new_groups * new_width * n_rows > cp.cuda.runtime.memGetInfo()[0]
+        or memory_if_short(2 * new_groups * new_width * n_rows) is not None
     ):
         return None
     return new_groups, n_rows, new_width

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import cupy as cp
@@ -80,6 +81,8 @@ class GraphRecorder:
         try:
             self._run(queue_work)
         except BaseException:
-            self._stream.end_capture()
+            # The error may have spoilt the capture, whose own error must not take its place.
+            with suppress(cp.cuda.runtime.CUDARuntimeError):
+                self._stream.end_capture()
             raise
         return self._stream.end_capture()

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpugbm_kernels import lockstep
 from gpugbm_kernels.cuda.jit import (
     BLOCK_DIM,
     cuda,
@@ -89,9 +90,11 @@ def _choose_digits(counts: Array, level: int, shift: int, intervals: Array) -> N
     below, total = prefix_sum(mine)
     wanted = wanted or wanted_weight(total, level)
     cuda.syncwarp()
-    if below < wanted <= below + mine:
+    is_reached = below < wanted <= below + mine
+    n_before, n_reached = lockstep.count(is_reached)  # Only aborted sums give several.
+    if is_reached and not n_before:
         narrow(counts[group], start, wanted - below, shift, intervals, group)
-    elif not total and cuda.laneid == 0:
+    elif not (total or n_reached) and cuda.laneid == 0:
         mark_empty(intervals, group)
 
 

@@ -167,7 +167,8 @@ def accept_proposal(buffers: TreeBuffers, child: int) -> None:
     node_id = locate_child(buffers, child)[0]
     if node_id == NONE:
         return
-    best = read_best_proposal(buffers.proposals[child], _worst(), buffers.category_sets[node_id])
+    rows, category_set = buffers.proposals[child], buffers.category_sets[node_id]
+    best = read_best_proposal(rows, buffers.features, _worst(), category_set)
     if best.feature != NONE:
         _accept_split(buffers, buffers.nodes[node_id], best)
 
@@ -178,6 +179,8 @@ def _accept_split(buffers: TreeBuffers, node: np.record, split: Split) -> None:
     if is_only_rounding_error(buffers, node, split.left_gradient, split.left_hessian):
         return
     node.gain = split_gain(stats_of(buffers.state[0], node), split.children_gain)
+    if node.gain != node.gain:  # Only an aborted allreduce gives NaN, which no queue could order.
+        return
     node.left_gradient = split.left_gradient
     node.left_hessian = split.left_hessian
     node.feature = split.feature
