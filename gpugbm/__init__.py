@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from gpugbm.plots import plot_learning_curves as plot_learning_curves
     from gpugbm.plots import plot_tree as plot_tree
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each public name -> the module that it is loaded from. The imports above are for type checkers.
 _MODULE_OF = {
