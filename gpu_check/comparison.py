@@ -52,7 +52,7 @@ def compare_models(model: Any, expected: Any, X: Any, X_host: Any) -> Iterator[s
     if ours.fingerprint != theirs.fingerprint:
         yield f"the fingerprint is {ours.fingerprint[:16]}, and the CPU's {theirs.fingerprint[:16]}"
         return
-    for method in "predict", "predict_contributions":
+    for method in "predict", "predict_contributions", "predict_interactions":
         found = getattr(ours, method)(X, device="cuda")
         yield from compare_values(method, found, getattr(theirs, method)(X_host, device="cpu"))
 

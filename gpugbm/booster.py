@@ -201,6 +201,37 @@ class Booster:
             n_jobs=n_jobs,
         )
 
+    def predict_interactions(
+        self,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+        device: str = "auto",
+        n_jobs: int | None = None,
+    ) -> Array:
+        """Split each SHAP value into a main effect and exact interactions with the other columns.
+
+        Parameters
+        ----------
+        X, base_margin, iteration_range, device, n_jobs
+            As in `predict`.
+
+        Returns
+        -------
+        float64 array of shape (n_rows, [n_outputs,] n_features + 1, n_features + 1)
+            Symmetric matrices, with the main effects and then the bias on the diagonal. Summing
+            over the last axis gives `predict_contributions`.
+        """
+        return prediction.predict_interactions(
+            self._model,
+            X,
+            base_margin=base_margin,
+            iteration_range=iteration_range,
+            device=device,
+            n_jobs=n_jobs,
+        )
+
     def apply(
         self,
         X: Any,
@@ -362,3 +393,11 @@ class Booster:
 def model_of(booster: Booster) -> Model:
     """The model inside, for gpugbm's own code. As a method it would be part of the public API."""
     return booster._model
+
+
+def booster_of(model: Any) -> Booster:
+    """What a user passes as a model: a Booster, or a fitted estimator."""
+    booster = getattr(model, "booster_", model)
+    if not isinstance(booster, Booster):
+        raise TypeError(f"Expected a Booster or a fitted gpugbm estimator, not {model!r}.")
+    return booster

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpugbm.booster import Booster, model_of
+from gpugbm.booster import booster_of, model_of
 from gpugbm.checks import check_choice, check_integer
 from gpugbm.data.schema import Schema
 from gpugbm.model.tree import LEAF, Tree, count_codes_below
@@ -36,7 +36,7 @@ def plot_learning_curves(
     -------
     matplotlib.axes.Axes
     """
-    best = _booster_of(model).best_iteration
+    best = booster_of(model).best_iteration
     history = getattr(model, "evals_result_", None)
     if not history:
         raise ValueError("Learning curves need an estimator that was fitted with an eval_set.")
@@ -80,7 +80,7 @@ def plot_importances(
     -------
     matplotlib.axes.Axes
     """
-    booster = _booster_of(model)
+    booster = booster_of(model)
     shares = booster.feature_importances(kind)
     shown = np.argsort(-shares, kind="stable")[: check_integer("max_features", max_features, 1)]
 
@@ -122,7 +122,7 @@ def plot_tree(
     -------
     matplotlib.axes.Axes
     """
-    trained = model_of(_booster_of(model))
+    trained = model_of(booster_of(model))
     drawn = trained.trees[check_integer("tree", tree, 0, len(trained.trees) - 1)]
     if max_depth is not None:
         check_integer("max_depth", max_depth, 1)
@@ -230,13 +230,6 @@ def _shorten(value: object, max_length: int = 28) -> str:
         if len(text) <= max_length
         else f"{text[: max_length // 2]}…{text[1 - max_length // 2 :]}"
     )
-
-
-def _booster_of(model: Any) -> Booster:
-    booster = getattr(model, "booster_", model)
-    if not isinstance(booster, Booster):
-        raise TypeError(f"Expected a Booster or a fitted gpugbm estimator, not {model!r}.")
-    return booster
 
 
 def _new_axes(width: float, height: float) -> "Axes":

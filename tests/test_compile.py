@@ -60,7 +60,7 @@ def example_arguments():
     )
     paths = shap.Paths(u8, f8, f8, f8, u8, f8, f8, array("u8", 2))
     stack, lambdas = (
-        shap.Stack(array("u1", 2), array("f8", 3), array("f8", 3)),
+        shap.Stack(array("u1", 2), array("f8", 3), array("f8", 3), array("f8", 3)),
         ranking.Lambdas(f8, f8, f8),
     )
     grown, branches = (buffers.state, buffers.nodes), array(eval_rows.BRANCH)
@@ -113,7 +113,7 @@ def example_arguments():
         "survival._write_terms": (0, 0.0, lines, f8, lines),
         "sums._find_largest": (lines, i8),
         "sums._sum_in_units": (lines, i8, 0, table),
-        "shap._explain": (nodes, paths, block, stack, array("f8", 3)),
+        "shap._explain": (nodes, paths, block, stack, array("u4", 2), array("f8", 3)),
         "split.pick_numeric_splits": (buffers,),
         "split.accept_proposals": (buffers,),
         "split.complete_counts": (buffers, columns, array(bool)),

@@ -43,10 +43,12 @@ from gpugbm.dask.alignment import (
 from gpugbm.dask.graph_runner import GraphRunner
 from gpugbm.dask.row_order import RowSummary, check_order, indexes_to_compare, summarise_rows
 from gpugbm.dask.versions import refuse_old_client
+from gpugbm.dask.worker_memory import WorkerCpuDevice
 from gpugbm.data.cudf_interop import is_cudf, is_proxy, on_default_stream
 from gpugbm.data.partition import Partition
 from gpugbm.data.sparse_matrix import is_sparse
 from gpugbm.estimators.prediction import Predict, RowResult
+from gpugbm.model.result_memory import check_room
 from gpugbm.notices import redirecting_warnings
 from gpugbm_kernels.device import Array, is_on_gpu
 
@@ -72,7 +74,7 @@ def map_rows(function: Predict, X: Any, margin: Any, output: RowResult, runner: 
         naming = {"columns": list(output.names)} if shape else {"name": _NAME}
         to_frame = partial(_like_frame, **naming)
     template = _template(X._meta, empty, to_frame)
-    predict: Callable[..., Any] = partial(_predict_rows, to_frame=to_frame)
+    predict: Callable[..., Any] = partial(_predict_rows, to_frame=to_frame, empty=empty)
     model = model_task(function)
     if margin is None and isinstance(X, da.Array):
         axes = tuple(range(2, 2 + len(shape)))
@@ -145,11 +147,31 @@ def _predict_span(
 
 
 def _predict_rows(
-    X: Any, function: Predict, margin: Any = None, *, to_frame: ToFrame | None
+    X: Any, function: Predict, margin: Any = None, *, to_frame: ToFrame | None, empty: np.ndarray
 ) -> Any:
+    _check_worker_room(X, empty)
     with rmm_allocator(), _stream_for(X):
         values = function(X, base_margin=margin)
         return values if to_frame is None else to_frame(X, values)
+
+
+def _check_worker_room(X: Any, empty: np.ndarray) -> None:
+    """Refuse a partition whose result would have the worker killed, and then the next one too.
+
+    `empty` is a result of no rows. The prediction itself checks the memory of the host or the GPU.
+    """
+    try:
+        worker = distributed.get_worker()
+    except ValueError:  # Dask's local schedulers have no workers.
+        return
+    if not _gets_gpu_arrays(X):
+        check_room(
+            (count_rows(X), *empty.shape[1:]),
+            empty.dtype,
+            partial(WorkerCpuDevice, 1, worker),
+            "It is one partition's, on a Dask worker. Make X's partitions smaller, with "
+            "repartition or rechunk, or raise the workers' memory_limit.",
+        )
 
 
 def _stream_for(X: Any) -> AbstractContextManager[None]:

@@ -51,7 +51,7 @@ from gpugbm.job import Job, Progress, RankSummary, deciding_values
 from gpugbm.metrics import resolve_metrics
 from gpugbm.model.fit_record import FitRecord, History, first_values, has_rounds
 from gpugbm.model.model import Model
-from gpugbm.model.prediction import predict, predict_contributions, tree_range
+from gpugbm.model.prediction import predict, predict_contributions, predict_interactions, tree_range
 from gpugbm.notices import warn
 from gpugbm.objectives import resolve_objective
 from gpugbm.objectives.custom import pin_base_score
@@ -316,6 +316,28 @@ class GBM(Parameters, BaseEstimator):
         function = partial(predict_contributions, self._model, iteration_range=iteration_range)
         shape = (*self._raw_result.shape, self.n_features_in_ + 1)
         result = RowResult(shape, names=prediction.contribution_names(self._model))
+        return self._map_rows(function, X, base_margin, result)
+
+    @explains_keywords
+    def predict_interactions(
+        self, X: Any, *, base_margin: Any = None, iteration_range: IterationRange = None
+    ) -> Any:
+        """Split each SHAP value into a main effect and exact interactions with the other columns.
+
+        Parameters
+        ----------
+        X, base_margin, iteration_range
+            As in `predict`.
+
+        Returns
+        -------
+        array of shape (n_rows, [n_outputs,] n_features + 1, n_features + 1)
+            Symmetric matrices, with the main effects and then the bias on the diagonal. Summing
+            over the last axis gives `predict_contributions`.
+        """
+        function = partial(predict_interactions, self._model, iteration_range=iteration_range)
+        side = self.n_features_in_ + 1
+        result = RowResult((*self._raw_result.shape, side, side))
         return self._map_rows(function, X, base_margin, result)
 
     @explains_keywords

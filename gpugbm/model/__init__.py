@@ -9,6 +9,8 @@ forest.py           packs the trees into the layout that the prediction kernels 
 scan_tables.py      another layout, for large batches on a CPU
 gpu_copies.py       keeps the packed trees on each GPU between calls
 shap_paths.py       the tables that the TreeSHAP kernel reads besides
+shap_values.py      runs that kernel, and arranges interaction values as matrices
+result_memory.py    refuses a result that is too large for memory
 model_file.py       the JSON file that `Booster.save` writes, and the checks on reading one
 column_entries.py   the schema in that file
 format_1.py         reads the file's first version

@@ -3,7 +3,7 @@
 Work is counted in *walks*. A walk takes one row from the root of one tree to a leaf.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpugbm.data.blocks import ALL, fixed_slices
 from gpugbm.data.tables.base import Table
@@ -17,6 +17,8 @@ from gpugbm_kernels.predict import SparseRows
 # or a GPU's threads.
 _BLOCK_WALKS = {"cpu": 1 << 24, "cuda": 1 << 34}
 _MIN_BLOCK_ROWS = {"cpu": 32, "cuda": 1 << 16}
+# A block's results stay in a CPU's cache. A GPU needs room for many rows, even of wide results.
+_RESULT_CELLS = {"cpu": 1 << 20, "cuda": 1 << 25}
 
 
 def read_rows(table: Table, rows: slice, device: Device) -> Array | SparseRows:
@@ -36,7 +38,7 @@ def map_blocks(
     """
     cells = table.block_cells(device)
     rows_by_time = max(_BLOCK_WALKS[device.kind] // max(walks, 1), _MIN_BLOCK_ROWS[device.kind])
-    max_rows = min(cells // max(width, 1), rows_by_time)
+    max_rows = min(_RESULT_CELLS[device.kind] // max(width, 1), rows_by_time)
     blocks = [
         rows
         for block in table.row_blocks(cells)
@@ -47,6 +49,13 @@ def map_blocks(
             function(rows)
     else:
         device.map(function, blocks)
+
+
+def divide_rounds(trees: slice, n_outputs: int, walks: int, device: Device) -> Iterator[slice]:
+    """Slices of whole rounds, for a block whose `walks` take too long although it has few rows."""
+    n_rounds = (trees.stop - trees.start) // n_outputs
+    at_once = max(n_rounds * _BLOCK_WALKS[device.kind] // max(walks, 1), 1)
+    return fixed_slices(trees.start, trees.stop, at_once * n_outputs)
 
 
 def add_scores(

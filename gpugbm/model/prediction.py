@@ -9,7 +9,7 @@ Predictions for a few rows take the shorter way of `few_rows.py`.
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ import numpy as np
 from gpugbm.backend import check_request, select_device
 from gpugbm.checks import check_flag
 from gpugbm.data.arrays import array_module
-from gpugbm.data.blocks import ALL
 from gpugbm.data.cudf_interop import is_proxy
 from gpugbm.data.per_row import read_margin
 from gpugbm.data.tables.base import Table
 from gpugbm.data.tables.read import read_table
-from gpugbm.model import blocks, few_rows, forest, scan_tables
+from gpugbm.model import blocks, few_rows, forest, scan_tables, shap_values
 from gpugbm.model.model import Model
+from gpugbm.model.result_memory import new_result
+from gpugbm.model.shap_paths import find_pairs
 from gpugbm.notices import warn
 from gpugbm.objectives.links import IDENTITY, Link
 from gpugbm_kernels.cpu.scan import ScanForest
@@ -82,26 +83,43 @@ def predict_contributions(
     table, trees = read_table(X, model.schema), tree_range(model, iteration_range)
     initial_scores = _initial_scores(model, base_margin, X, table)
     shape = (model.n_outputs, model.schema.n_features + 1)
-    # TreeSHAP visits every node for every row, and a visit costs about as much as a walk.
-    n_walks = sum(len(tree.feature) for tree in model.trees[trees])
-    with _choose_device(device, n_jobs, table, n_walks) as chosen, ExitStack() as uploads:
-        expected = np.zeros((model.n_outputs, 1))
-        if packed := uploads.enter_context(_forest_on(chosen, model, trees, sparse=False)):
-            paths, stack_shape, means = model.shap_tables
-            n_walks *= stack_shape[1]  # A deep tree's nodes are visited once per quadrature point.
-            paths = uploads.enter_context(model.gpu_copies.on(chosen, paths))
-            paths = paths._replace(trees=paths.trees[trees])
-            expected[:, 0] = list(map(math.fsum, means[trees].reshape(-1, model.n_outputs).T))
-
-        def explain_block(rows: slice) -> Array:
-            values = chosen.xp.zeros((*shape, rows.stop - rows.start))
-            values[:, -1] = chosen.asarray(initial_scores(rows)) + chosen.asarray(expected)
-            if packed:
-                block = chosen.asarray(table.dense(rows, ALL))
-                chosen.add_shap_values(packed.nodes, paths, stack_shape, block, values)
-            return values
-
+    n_walks = shap_values.count_walks(model, trees, with_pairs=False)
+    with (
+        _choose_device(device, n_jobs, table, n_walks) as chosen,
+        shap_values.block_explainer(model, trees, table, initial_scores, chosen) as explain_block,
+    ):
         result = _join_blocks(model, explain_block, X, table, shape, np.float64, n_walks, chosen)
+    return result[:, 0] if model.n_outputs == 1 else result
+
+
+def predict_interactions(
+    model: Model,
+    X: Any,
+    *,
+    base_margin: Any = None,
+    iteration_range: Any = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+) -> Array:
+    """SHAP interaction values: float64 [row, feature + 1, feature + 1], or [row, output, ...]."""
+    table, trees = read_table(X, model.schema), tree_range(model, iteration_range)
+    initial_scores = _initial_scores(model, base_margin, X, table)
+    n_features = model.schema.n_features
+    result, move = _new_result(X, table, (model.n_outputs, n_features + 1, n_features + 1))
+    pairs = find_pairs(model.trees, model.shap_tables.paths, n_features) if model.trees else None
+    n_walks = shap_values.count_walks(model, trees, with_pairs=True)
+    # With many columns, the time goes into touching the result's memory.
+    n_walks_in_all = n_walks + math.prod(result.shape[1:])
+    with (
+        _choose_device(device, n_jobs, table, n_walks) as chosen,
+        shap_values.block_explainer(model, trees, table, initial_scores, chosen, pairs) as explain,
+    ):
+
+        def fill(rows: slice) -> None:
+            shap_values.write_matrices(move(explain(rows)), pairs, result[rows])
+
+        width = model.n_outputs * shap_values.count_slots(model, pairs)
+        _fill_blocks(model, fill, table, width, n_walks_in_all, chosen)
     return result[:, 0] if model.n_outputs == 1 else result
 
 
@@ -250,24 +268,41 @@ def _join_blocks(
     walks_per_row: int,
     device: Device,
 ) -> Array:
-    """Gather each block's result, [*shape, row], into one array of [row, *shape].
-
-    The array is on the GPU if `X` is, unless `X` comes from `cudf.pandas` and so passes for pandas.
-    """
-    on_gpu = table.on_gpu and not is_proxy(X)
-    xp = array_module(on_gpu)
-    move = xp.asarray if on_gpu else to_host
-    result = xp.empty((table.n_rows, *shape), dtype)
+    """Gather each block's result, [*shape, row], into one array of [row, *shape]."""
+    result, move = _new_result(X, table, shape, dtype)
     rows_last = result.transpose(*range(1, result.ndim), 0)
 
     def fill(rows: slice) -> None:
         rows_last[..., rows] = move(compute(rows))
 
-    width = max(math.prod(shape), model.n_outputs)
+    _fill_blocks(model, fill, table, max(math.prod(shape), model.n_outputs), walks_per_row, device)
+    return result
+
+
+def _new_result(
+    X: Any, table: Table, shape: tuple[int, ...], dtype: type = np.float64
+) -> tuple[Array, Callable[[Array], Array]]:
+    """Zeros of [row, *shape], and a function that moves an array to where they are.
+
+    They are on the GPU if `X` is, unless `X` comes from `cudf.pandas` and so passes for pandas.
+    """
+    on_gpu = table.on_gpu and not is_proxy(X)
+    result = new_result((table.n_rows, *shape), dtype, on_gpu)
+    return result, array_module(on_gpu).asarray if on_gpu else to_host
+
+
+def _fill_blocks(
+    model: Model,
+    fill: Callable[[slice], None],
+    table: Table,
+    width: int,
+    walks_per_row: int,
+    device: Device,
+) -> None:
+    """Call `fill` for each block, and then warn of what reading the rows has brought to light."""
     blocks.map_blocks(fill, table, width, walks_per_row, device)
     for text in model.mismatch_warnings(table.mismatches()):
         warn(text)
-    return result
 
 
 @contextmanager

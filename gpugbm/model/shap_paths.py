@@ -37,6 +37,18 @@ class ShapTables(NamedTuple):
     means: np.ndarray  # float64 [tree]: the mean leaf value by cover, which goes into the bias
 
 
+class Pairs(NamedTuple):
+    """The pairs of columns that share a path in some tree. No other pair has an interaction.
+
+    A row's values lie in *slots*: one for each column, one for the bias, and one for each pair.
+    """
+
+    slots: np.ndarray  # uint32 [column, column]: a pair's slot, in both orders; 0 if it has none
+    # Each pair in both orders, sorted: int64 [2 * pair] each.
+    columns: np.ndarray
+    partners: np.ndarray
+
+
 def tabulate(trees: Sequence[Tree]) -> ShapTables:
     """Make the tables for one or more trees. It goes down all of them at once, level by level."""
     roots, (feature, left, value, cover) = join_trees(trees, "feature", "left", "value", "cover")
@@ -81,6 +93,24 @@ def tabulate(trees: Sequence[Tree]) -> ShapTables:
         stack_shape=(int(depth.max()) + 1, int(rule_sizes[-1])),
         means=np.array([math.fsum(terms) for terms in np.split(weighted, roots[1:])]),
     )
+
+
+def find_pairs(trees: Sequence[Tree], paths: Paths, n_features: int) -> Pairs:
+    """Go up from all splits at once, and note the columns that each one meets."""
+    feature = np.concatenate([tree.feature for tree in trees])
+    parent = paths.parent.view(np.int64)
+    meets = np.zeros((n_features, n_features), bool)
+    nodes = np.flatnonzero(feature != LEAF)
+    columns = feature[nodes]
+    while (has_parent := parent[nodes] != nodes).any():
+        nodes, columns = parent[nodes[has_parent]], columns[has_parent]
+        meets[columns, feature[nodes]] = meets[feature[nodes], columns] = True
+    np.fill_diagonal(meets, False)
+    columns, partners = np.nonzero(meets)
+    low, high = columns[columns < partners], partners[columns < partners]
+    slots = np.zeros(meets.shape, np.uint32)
+    slots[low, high] = slots[high, low] = n_features + 1 + np.arange(len(low))
+    return Pairs(slots, columns, partners)
 
 
 def _earlier_edges(splits: np.ndarray, feature: np.ndarray, parent: np.ndarray) -> np.ndarray:

@@ -184,6 +184,16 @@ class GBMSearchCV(MetaEstimatorMixin, BaseEstimator):
         """
         return self._best.predict_contributions(X, **options)
 
+    def predict_interactions(self, X: Any, **options: Any) -> Any:
+        """Call `predict_interactions` of `best_estimator_`.
+
+        Parameters
+        ----------
+        X, options
+            As for the estimator.
+        """
+        return self._best.predict_interactions(X, **options)
+
     def apply(self, X: Any, **options: Any) -> Any:
         """Call `apply` of `best_estimator_`.
 

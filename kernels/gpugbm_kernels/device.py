@@ -88,14 +88,22 @@ class Device(Protocol):
         """
 
     def add_shap_values(
-        self, nodes: Any, paths: Any, stack_shape: tuple[int, int], rows: Array, shap_values: Array
+        self,
+        nodes: Any,
+        paths: Any,
+        stack_shape: tuple[int, int],
+        rows: Array,
+        pair_slots: Array,
+        shap_values: Array,
     ) -> None:
         """Add the Shapley values of a block of dense rows to `shap_values`.
 
         nodes, paths  `predict.Nodes` and `shap.Paths`
         stack_shape   the most levels, and the most quadrature points, of any tree
         rows          float32 or float64 [row, column]
-        shap_values   float64 [output, column, row], updated
+        pair_slots    uint32 [column, column]: the slot for the interaction value of each two
+                      columns that share a path, in either order. If empty, there are none
+        shap_values   float64 [output, slot, row], updated. A column's slot is its position
         """
 
     def sort_queries(self, scores: Array, starts: Array, query: Array, order: Array) -> None:

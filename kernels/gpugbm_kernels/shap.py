@@ -14,6 +14,10 @@ path has columns. At each point, the product is built on the way down, and summe
 the way up. Each edge then adds to its column that sum times the change that the edge made to
 (o - z) / f. If a path splits on a column again, these changes telescope to the right factor.
 
+The interaction value of two columns is half of the same integral, with both columns' (o - z) / f.
+So each edge also adds, for each edge above it, half its sum times both edges' changes. That takes
+the same pass and the same points, and touches only the pairs of columns that share a path.
+
 The order in which nodes are visited does not depend on the row, so many rows go along together, one
 in each *lane*: of a CPU's vector units, or of a GPU's warps, which then never diverge.
 """
@@ -49,6 +53,7 @@ class Stack(NamedTuple):
     one_fraction: Array  # uint8 [depth, lane]: that of the column of the edge at this depth
     product: Array  # float64 [depth, point, lane]: the product of f, times the point's weight
     total: Array  # float64 [depth, point, lane]: product * value, summed over the leaves below
+    change: Array  # float64 [depth, point, lane]: the edge's to (o - z) / f; only for interactions
 
 
 class LaneRange(NamedTuple):
@@ -123,6 +128,15 @@ def enter(
 
 
 @inlined
+def _change_of_lane(
+    stack: Stack, depth: int, earlier: int, lane: int, changes: tuple[float, float]
+) -> float:
+    """The one of `leaving_changes` that applies to a lane's row; 0 if that departed earlier."""
+    change = changes[1] if stack.one_fraction[earlier, lane] else 0.0
+    return changes[0] if stack.one_fraction[depth, lane] else change
+
+
+@inlined
 def leave(
     paths: Paths,
     node: int,
@@ -138,10 +152,9 @@ def leave(
     """
     earlier = paths.earlier_depth[node]
     for point in range(len(points)):
-        if_follows, if_departs = leaving_changes(paths, node, points[point])
+        changes = leaving_changes(paths, node, points[point])
         for lane in range(lanes.start, lanes.stop):
-            change = if_departs if stack.one_fraction[earlier, lane] else 0.0
-            change = if_follows if stack.one_fraction[depth, lane] else change
+            change = _change_of_lane(stack, depth, earlier, lane, changes)
             total = stack.total[depth, point, lane]
             row = lane + lanes.row_offset
             column_values[row] = fma(total, change, column_values[row])
@@ -149,19 +162,71 @@ def leave(
 
 
 @inlined
+def _keep_changes(
+    paths: Paths, node: int, depth: int, points: Array, lanes: LaneRange, stack: Stack
+) -> None:
+    """Put the changes of the edge into `node` on the stack, for the edges below it to pair with."""
+    earlier = paths.earlier_depth[node]
+    for point in range(len(points)):
+        changes = leaving_changes(paths, node, points[point])
+        for lane in range(lanes.start, lanes.stop):
+            stack.change[depth, point, lane] = _change_of_lane(stack, depth, earlier, lane, changes)
+
+
+@inlined
+def _add_interactions(
+    nodes: Nodes,
+    paths: Paths,
+    node: int,
+    depth: int,
+    n_points: int,
+    lanes: LaneRange,
+    stack: Stack,
+    pair_slots: Array,
+    values: Array,
+) -> None:
+    """Pair the edge into `node`, whose total is complete, with each edge above it.
+
+    `values`, float64 [slot, row], is one output's part of `shap_values`.
+    """
+    for point in range(n_points):  # No edge below is left to read this depth's changes.
+        for lane in range(lanes.start, lanes.stop):
+            stack.change[depth, point, lane] *= 0.5 * stack.total[depth, point, lane]
+    split, above = paths.parent[node], depth - uint64(1)
+    column = column_of(nodes, split)
+    while above:
+        split = paths.parent[split]
+        if column_of(nodes, split) != column:
+            pair = values[pair_slots[column, column_of(nodes, split)]]
+            for point in range(n_points):
+                lower, upper = stack.change[depth, point], stack.change[above, point]
+                for lane in range(lanes.start, lanes.stop):
+                    row = lane + lanes.row_offset
+                    pair[row] = fma(lower[lane], upper[lane], pair[row])
+        above -= uint64(1)
+
+
+@inlined
 def explain(
-    nodes: Nodes, paths: Paths, rows: Array, lanes: LaneRange, stack: Stack, shap_values: Array
+    nodes: Nodes,
+    paths: Paths,
+    rows: Array,
+    lanes: LaneRange,
+    stack: Stack,
+    pair_slots: Array,
+    shap_values: Array,
 ) -> None:
     """Add the Shapley values of the lanes' rows to `shap_values`, tree by tree.
 
-    `rows` is dense, [row, column], and `shap_values` is float64 [output, column, row]. Only the
-    given lanes of the stack and their rows of `shap_values` are written.
+    The arrays are those of `Device.add_shap_values`. Only the given lanes of the stack and their
+    rows of `shap_values` are written.
     """
     one = uint64(1)
     for tree in range(len(paths.trees)):
         root, first_point = paths.trees[tree, 0], paths.trees[tree, 1]
         if is_leaf(nodes, root):
             continue
+        values = shap_values[tree % len(shap_values)]
         points = paths.points[first_point : first_point + paths.trees[tree, 2]]
         for point in range(len(points)):
             for lane in range(lanes.start, lanes.stop):
@@ -174,20 +239,27 @@ def explain(
             _follow(nodes, paths, node, depth, rows, lanes, stack.one_fraction)
             value = nodes.values[node] if is_leaf(nodes, node) else 0.0
             enter(paths, node, depth, value, points, lanes, stack)
+            if len(pair_slots):
+                _keep_changes(paths, node, depth, points, lanes, stack)
             if not is_leaf(nodes, node):
                 node, depth = left_of(nodes, node), depth + one
                 continue
             while depth:  # up to the first right child that is still to be visited
                 parent = paths.parent[node]
-                column_values = shap_values[tree % len(shap_values), column_of(nodes, parent)]
-                leave(paths, node, depth, points, lanes, stack, column_values)
+                leave(paths, node, depth, points, lanes, stack, values[column_of(nodes, parent)])
+                if len(pair_slots):
+                    _add_interactions(
+                        nodes, paths, node, depth, len(points), lanes, stack, pair_slots, values
+                    )
                 if node == left_of(nodes, parent):
                     node += one
                     break
                 node, depth = parent, depth - one
 
 
-def new_stack(xp: ModuleType, shape: tuple[int, int], n_lanes: int, max_cells: int) -> Stack:
+def new_stack(
+    xp: ModuleType, shape: tuple[int, int], n_lanes: int, max_cells: int, *, for_pairs: bool
+) -> Stack:
     """Allocate for a `shape` of (depths, points), with fewer lanes if `max_cells` demands it."""
     n_depths, n_points = shape
     n_lanes = max(1, min(n_lanes, max_cells // (n_depths * n_points)))
@@ -195,4 +267,5 @@ def new_stack(xp: ModuleType, shape: tuple[int, int], n_lanes: int, max_cells: i
         xp.empty((n_depths, n_lanes), xp.uint8),
         xp.empty((n_depths, n_points, n_lanes)),
         xp.empty((n_depths, n_points, n_lanes)),
+        xp.empty((n_depths if for_pairs else 1, n_points, n_lanes)),
     )

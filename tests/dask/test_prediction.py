@@ -2,13 +2,16 @@
 
 import warnings
 
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 
-from gpugbm import DaskGBMRegressor, GBMRegressor
+from gpugbm import DaskGBMClassifier, DaskGBMRegressor, GBMClassifier, GBMRegressor
+from gpugbm.data.schema import Schema
 from tests.dask.clusters import SMALL, eventually
+from tests.forests import random_booster
 
 FRAME = pd.DataFrame({"shop": ["a", "b"] * 600})
 y = np.arange(len(FRAME)) % 2
@@ -41,3 +44,23 @@ def test_a_margin_is_paired_by_position_though_one_partition_has_its_labels_reor
     margin, model = pd.Series(np.arange(len(FRAME))), fitted(base_margin=y / 2)
     found = model.predict(frame, base_margin=margin).compute(scheduler="sync")
     np.testing.assert_array_equal(found, model.predict(FRAME, base_margin=margin))
+
+
+def test_interactions_have_the_local_bits(client):
+    frame = FRAME.assign(size=np.arange(len(FRAME)) % 7.0)
+    labels, margin = (y * frame["size"]) % 3, np.random.default_rng(0).normal(size=(len(y), 3))
+    local, model = GBMClassifier(**SMALL), DaskGBMClassifier(**SMALL)
+    model.booster_ = local.fit(frame, labels, base_margin=margin).booster_
+    lazy = model.predict_interactions(dd.from_pandas(frame, npartitions=3), base_margin=margin)
+    expected = local.predict_interactions(frame, base_margin=margin)
+    assert lazy.shape[1:] == (3, 3, 3) and expected[:, :, 0, 1].any()
+    np.testing.assert_array_equal(lazy.compute(), expected)
+
+
+def test_a_partitions_result_that_no_worker_could_hold_is_refused(client):
+    model = DaskGBMRegressor(**SMALL)
+    model.booster_ = random_booster(schema=Schema(4999))
+    lazy = model.predict_interactions(da.zeros((5000, 4999), dtype=np.uint8, chunks=-1))
+    assert lazy.shape == (5000, 5000, 5000)
+    with pytest.raises(MemoryError, match=r"needs 1,000,000 MB .* Dask worker"):
+        lazy.compute()

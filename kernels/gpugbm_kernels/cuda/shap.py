@@ -21,7 +21,7 @@ from gpugbm_kernels.predict import Nodes
 from gpugbm_kernels.shap import LaneRange, Paths, Stack, explain, new_stack
 from gpugbm_kernels.warp import WARP_SIZE
 
-_STACK_CELLS = 1 << 23  # 128 MB, or 230,000 lanes at depth 8
+_STACK_CELLS = 1 << 23  # 230,000 lanes at depth 8 in 128 MB, or 192 MB with interactions
 # A row follows an edge, departs from the path there, or departed at an earlier split on the column.
 # The change for a point and a case is number 3 * point + case. A warp works out 32 of them at once.
 _N_CASES = 3
@@ -102,19 +102,28 @@ def _leave(
 
 
 @kernel
-def _explain(nodes: Nodes, paths: Paths, rows: Array, stack: Stack, shap_values: Array) -> None:
+def _explain(
+    nodes: Nodes, paths: Paths, rows: Array, stack: Stack, pair_slots: Array, shap_values: Array
+) -> None:
     """A thread adds to `shap_values` for the rows lane, lane + n_lanes and so on."""
     lane, n_lanes = cuda.grid(1), stack.one_fraction.shape[1]
     for first in range(0, len(rows), n_lanes):
         n_rows = min(n_lanes, len(rows) - first)
         if lane - cuda.laneid < n_rows:
             lanes = LaneRange(uint64(lane), uint64(lane + (lane < n_rows)), uint64(first))
-            explain(nodes, paths, rows, lanes, stack, shap_values)
+            explain(nodes, paths, rows, lanes, stack, pair_slots, shap_values)
 
 
 def add_shap_values(
-    nodes: Nodes, paths: Paths, stack_shape: tuple[int, int], rows: Array, shap_values: Array
+    nodes: Nodes,
+    paths: Paths,
+    stack_shape: tuple[int, int],
+    rows: Array,
+    pair_slots: Array,
+    shap_values: Array,
 ) -> None:
-    stack = new_stack(cp, stack_shape, len(rows), _STACK_CELLS)
+    stack = new_stack(cp, stack_shape, len(rows), _STACK_CELLS, for_pairs=len(pair_slots) > 0)
     n_lanes = stack.one_fraction.shape[1]
-    launch(_explain, grid_for(n_lanes), BLOCK_DIM, nodes, paths, rows, stack, shap_values)
+    launch(
+        _explain, grid_for(n_lanes), BLOCK_DIM, nodes, paths, rows, stack, pair_slots, shap_values
+    )
