@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpugbm.estimators import GBMRegressor as GBMRegressor
     from gpugbm.estimators.dataset import Dataset as Dataset
     from gpugbm.estimators.eval_set import EvalSet as EvalSet
+    from gpugbm.explanation import explain as explain
     from gpugbm.metrics import Metric as Metric
     from gpugbm.model_selection.cross_validation import cv as cv
     from gpugbm.model_selection.search import GBMSearchCV as GBMSearchCV
@@ -53,6 +54,7 @@ _MODULE_OF = {
     "WorkerLostError": "errors",
     "check_cluster": "dask.check",
     "cv": "model_selection.cross_validation",
+    "explain": "explanation",
     "plot_importances": "plots",
     "plot_learning_curves": "plots",
     "plot_tree": "plots",
