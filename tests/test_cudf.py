@@ -22,7 +22,14 @@ pytestmark = pytest.mark.gpu
 
 X, y = every_kind()
 TINY = {"n_estimators": 3, "max_depth": 3, "max_bin": 16}
-PREDICTIONS = ("predict", "predict_proba", "decision_function", "predict_contributions", "apply")
+PREDICTIONS = (
+    "predict",
+    "predict_proba",
+    "decision_function",
+    "predict_contributions",
+    "predict_interactions",
+    "apply",
+)
 
 
 @pytest.fixture

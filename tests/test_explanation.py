@@ -91,6 +91,14 @@ def test_other_containers_give_the_same(regressor):
         assert str(found.display_data.tolist()) == str(expected.display_data.tolist())
 
 
+def test_rows_may_be_dicts(regressor):
+    dicts = X[:3].astype(object).where(X.notna(), None).to_dict("records")
+    for rows, expected in ((dicts, X[:3]), (dicts[0], X[:1])):
+        found, expected = explain(regressor, rows), explain(regressor, expected)
+        np.testing.assert_array_equal(found.values, expected.values)
+        assert str(found.display_data.tolist()) == str(expected.display_data.tolist())
+
+
 def test_matrices_margins_and_rounds(device):
     rows = np.random.default_rng(0).integers(0, 4, (60, 3)) * 10.0
     margin = rows[:, 0]
