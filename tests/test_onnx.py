@@ -12,12 +12,14 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+from onnx.reference import ReferenceEvaluator
 from scipy import sparse
 
 import gpugbm
 from gpugbm import Booster, GBMClassifier, GBMRegressor, Quantile
 from gpugbm.booster import model_of
 from gpugbm.data.schema import Inputs, Schema
+from gpugbm.limits import MAX_COLUMNS
 from gpugbm.model.tree import LEAF
 from gpugbm.objectives.links import LINKS
 from tests import released
@@ -129,6 +131,11 @@ def test_subtrees_that_differ_only_in_their_ways_for_missing_values_stay_apart(n
     value, missing_left = np.array([0, 0, 0, 1, 2, 0, 5, 1, 2.0]), np.isin(range(9), [2, 5])
     tree = replace(tree, value=value, missing_left=missing_left)
     check(random_booster(schema=schema, trees=[tree]), random_rows(schema, 200))
+
+
+def test_onnxs_own_evaluator_agrees_too():
+    booster, X = random_booster(schema=coded_schema(), outputs=2), random_rows(coded_schema(), 100)
+    assert_close(ReferenceEvaluator(booster.to_onnx()).run(None, {"X": X})[0], booster.predict(X))
 
 
 def test_deep_trees_of_small_sets_load():
@@ -252,6 +259,11 @@ def test_named_columns_as_one_matrix():
     for values in [("a", "b"), (0, 2**53 + 1)]:
         with pytest.raises(ValueError, match="matrix cannot hold the categories of the column 'c'"):
             with_categories(*values).to_onnx(matrix=True)
+
+
+def test_an_array_of_the_most_columns_gives_a_small_file():
+    booster = random_booster(schema=Schema(MAX_COLUMNS, categories={7: (1, 2)}))
+    assert booster.to_onnx().ByteSize() < 10_000
 
 
 def test_a_model_over_protobufs_limit_is_refused_before_it_is_built():

@@ -28,16 +28,16 @@ _LINK_OPERATORS = {IDENTITY: "Identity", LOG: "Exp", LOGIT: "Sigmoid", MULTINOMI
 
 def to_onnx(model: Model, matrix: bool) -> "onnx.ModelProto":
     """Export the rounds that predictions use. `Booster.to_onnx` documents the rest."""
+    graph = Graph(reserved=() if matrix else model.schema.names or ())
+    inputs = onnx_inputs.InputColumns(graph, model.schema, matrix)
     trees = onnx_trees.trees_with_splits(model)
     check_limit(
-        onnx_trees.max_bytes(trees) + onnx_inputs.max_bytes(model.schema),
+        onnx_trees.max_bytes(trees) + inputs.max_bytes(),
         _MAX_BYTES,
         "bytes, which the ONNX model could take,",
         "An ONNX file holds 2 GB of trees, and each split lists its categories in full. Export "
         "fewer rounds, as in booster[:n].to_onnx(), or train on fewer categories.",
     )
-    graph = Graph(reserved=() if matrix else model.schema.names or ())
-    inputs = onnx_inputs.InputColumns(graph, model.schema, matrix)
     features, columns = inputs.encode(onnx_trees.split_columns(trees))
     attributes = onnx_trees.ensemble_attributes(trees, model.n_outputs, columns)
     sums = graph.apply("TreeEnsemble", features, **attributes)

@@ -5,7 +5,7 @@ categories that float64 cannot tell apart have other types: text, and long integ
 any value that is no category is missing, just as an unseen one is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -15,6 +15,7 @@ from gpugbm.data.arrays import EXACT_INTEGERS, FLOAT64
 from gpugbm.data.error_messages import column_label
 from gpugbm.data.schema import Category, Schema
 from gpugbm.export.onnx_graph import TEXT, Graph, is_utf8
+from gpugbm.export.onnx_trees import FIRST_MEMBER
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 # What callers pass for missing text. In Python, ONNX Runtime applies `str` to whatever it is given.
@@ -54,13 +55,19 @@ class InputColumns:
         parts = self._select(plain.tolist()) + list(map(self._look_up, coded.tolist()))
         return self._graph.apply("Concat", *parts, axis=1), np.concatenate([plain, coded])
 
-    def describe(self) -> Iterator[dict[str, Any]]:
-        """The metadata's entries. An array's plain numbers, which may be millions, have none."""
+    def max_bytes(self) -> int:
+        """A bound on the size in a file of the inputs, their operators and their metadata."""
         schema = self._schema
-        lists_all = schema.names or not self._is_matrix
-        for column in (
-            range(schema.n_features) if lists_all else sorted({*schema.codes, *schema.kinds})
-        ):
+        # A letter takes up to 4 bytes. A name is there twice as it is, and twice as JSON, with 12.
+        names = 32 * sum(map(len, schema.names or ()))
+        keys = (value for codes in schema.codes.values() for value in codes)
+        tables = sum(16 + 4 * len(str(value)) for value in keys)
+        return 160 * len(self._described) + 400 * len(schema.codes) + names + tables
+
+    def describe(self) -> Iterator[dict[str, Any]]:
+        """The metadata's entries."""
+        schema = self._schema
+        for column in self._described:
             yield {
                 "index": column,
                 "name": schema.names[column] if schema.names else None,
@@ -80,6 +87,14 @@ class InputColumns:
                     f"exported model {self._missing_value(column)!r} for a missing value there."
                 )
 
+    @property
+    def _described(self) -> Sequence[int]:
+        """The columns that the metadata lists. An array's plain numbers may be millions."""
+        schema = self._schema
+        if schema.names or not self._is_matrix:
+            return range(schema.n_features)
+        return sorted({*schema.codes, *schema.kinds})
+
     def _select(self, columns: list[int]) -> list[str]:
         """Values that hold these columns, if they are laid side by side."""
         if not (self._is_matrix and columns):
@@ -88,16 +103,17 @@ class InputColumns:
         return [self._graph.apply("Gather", self._names[0], indices, axis=1)]
 
     def _look_up(self, column: int) -> str:
-        """A categorical column's codes, with NaN for a value that is no category."""
+        """A categorical column as the numbers that its splits compare; NaN if it is no category."""
         (values,) = self._select([column])
         keys = np.array(self._schema.categories_of(column), self._dtypes[column])
         if keys.dtype == _UINT64:  # ONNX Runtime looks up no such keys. The cast keeps all bits.
             values, keys = self._graph.apply("Cast", values, to=_INT64), keys.view(_INT64)
+        first = 0 if column in self._schema.orders else FIRST_MEMBER
         return self._graph.apply(
             "LabelEncoder",
             values,
             keys_tensor=keys,
-            values_tensor=np.arange(len(keys), dtype=FLOAT64),
+            values_tensor=np.arange(first, first + len(keys), dtype=FLOAT64),
             default_tensor=np.array([np.nan]),
         )
 
@@ -109,15 +125,6 @@ class InputColumns:
         texts = chain([""], ("<missing>" + "_" * length for length in count()))
         candidates: Iterator[Category] = texts if dtype == TEXT else count()
         return next(value for value in candidates if value not in self._schema.codes[column])
-
-
-def max_bytes(schema: Schema) -> int:
-    """A bound on the size in a file of the inputs, their tables of categories and their entries."""
-    n_inputs = schema.n_features if schema.names or schema.codes else len(schema.kinds)
-    # A letter takes up to 4 bytes. A name is there thrice, and twice as JSON, which may take 12.
-    names = 36 * sum(map(len, schema.names or ()))
-    tables = sum(16 + 4 * len(str(value)) for codes in schema.codes.values() for value in codes)
-    return 400 * len(schema.codes) + 128 * n_inputs + names + tables
 
 
 def _choose_dtype(schema: Schema, column: int) -> np.dtype:

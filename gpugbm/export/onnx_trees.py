@@ -16,10 +16,12 @@ from gpugbm.model.tree import LEAF, Tree
 
 _BRANCH_LT, _BRANCH_MEMBER = 1, 6  # the operator's numbers for these two kinds of split
 
-# Every list also has this number, which is no code. ONNX Runtime cannot read an empty list, and it
+FIRST_MEMBER = 1  # what stands for code 0, as ONNX's reference evaluator ends a list at a zero
+
+# Every list also has this number, which no row has. ONNX Runtime cannot read an empty list, and it
 # rewrites one of only small numbers. That takes version 1.24 a time exponential in the tree's
 # depth, and merges subtrees that differ only in where they send missing values.
-_NO_CODE = MAX_CATEGORIES
+_NO_CATEGORY = FIRST_MEMBER + MAX_CATEGORIES
 
 # A split and a leaf take two float64, four numbers of up to 6 bytes, three flags of 2, and a mode.
 _MAX_BYTES_PER_SPLIT = 47
@@ -51,27 +53,32 @@ def ensemble_attributes(
         trees, "feature", "threshold", "missing_left", "left", "value"
     )
     is_leaf = feature == LEAF
-    is_split = ~is_leaf
-    number = np.where(is_leaf, np.cumsum(is_leaf), np.cumsum(is_split)) - 1
+    splits = _splits_depth_first(roots, left, is_leaf)
+    number = np.cumsum(is_leaf) - 1  # each node's, among the leaves or among the splits
+    number[splits] = np.arange(len(splits))
     output = np.repeat(np.arange(len(trees)) % n_outputs, np.diff(roots, append=len(feature)))
-    position = np.zeros(columns.max() + 1, np.int64)
-    position[columns] = np.arange(len(columns))
+    order = np.argsort(columns)
+    positions = order[np.searchsorted(columns, feature[splits], sorter=order)]
 
-    is_set = np.zeros(len(feature), bool)
+    sets = {
+        number[root + node]: codes
+        for tree, root in zip(trees, roots, strict=True)
+        for node, codes in tree.categories.items()
+    }
+    modes = np.full(len(splits), _BRANCH_LT, np.uint8)
+    modes[list(sets)] = _BRANCH_MEMBER
     members: list[Any] = []
-    for tree, root in zip(trees, roots, strict=True):
-        for node, codes in sorted(tree.categories.items()):
-            is_set[root + node] = True
-            members += [codes, [_NO_CODE, np.nan]]
+    for split in sorted(sets):
+        members += [sets[split] + FIRST_MEMBER, [_NO_CATEGORY, np.nan]]
 
-    left = left[is_split]
+    left = left[splits]
     attributes = {
         "n_targets": n_outputs,
         "tree_roots": number[roots].tolist(),
-        "nodes_featureids": position[feature[is_split]].tolist(),
-        "nodes_modes": np.where(is_set, _BRANCH_MEMBER, _BRANCH_LT)[is_split].astype(np.uint8),
-        "nodes_splits": threshold[is_split],
-        "nodes_missing_value_tracks_true": _flags(missing_left[is_split]),
+        "nodes_featureids": positions.tolist(),
+        "nodes_modes": modes,
+        "nodes_splits": threshold[splits],
+        "nodes_missing_value_tracks_true": _flags(missing_left[splits]),
         "nodes_truenodeids": number[left].tolist(),
         "nodes_trueleafs": _flags(is_leaf[left]),
         "nodes_falsenodeids": number[left + 1].tolist(),
@@ -80,6 +87,17 @@ def ensemble_attributes(
         "leaf_weights": value[is_leaf],
     }
     return attributes | ({"membership_values": np.concatenate(members)} if members else {})
+
+
+def _splits_depth_first(roots: np.ndarray, left: np.ndarray, is_leaf: np.ndarray) -> np.ndarray:
+    """Any order is valid, but ONNX's reference evaluator reads the lists in this one."""
+    children, splits, stack = np.where(is_leaf, LEAF, left).tolist(), [], roots[::-1].tolist()
+    while stack:
+        node = stack.pop()
+        if (child := children[node]) != LEAF:
+            splits.append(node)
+            stack += [child + 1, child]
+    return np.array(splits)
 
 
 def _flags(values: np.ndarray) -> list[int]:
