@@ -38,7 +38,7 @@ class Booster:
         A classifier's labels, in the order of its probabilities; None for other models.
     feature_names : tuple of str or None
         The training data's column names, in order; None if it had none.
-    columns : tuple of named tuples
+    columns : tuple of records
         Each column's `name`, `kind` and `categories`, and whether these are `ordered`.
     params : dict or None
         The parameters of its last fit as plain JSON, which an estimator's constructor takes.
@@ -95,7 +95,7 @@ class Booster:
 
     @property
     def columns(self) -> tuple[ColumnInfo, ...]:
-        """A named tuple for each column of the training data.
+        """A record for each column of the training data.
 
         Its `name` is None if the data had none. Its `kind` is "number", "text", "datetime",
         "timedelta" or, if it had no values, "empty". `categories` has a categorical column's

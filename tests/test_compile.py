@@ -104,7 +104,7 @@ def example_arguments():
         "quantiles._write_sort_keys": (block, array("i4", 2)),
         "ranking._sort_by_counting": (f8, i8, i8, i8),
         "ranking._write_lambdas": (ranking.RankedRows(i8, f8, f8, f8, f8), lambdas),
-        "histogram.count_repeated_exponents": (rows, buffers),
+        "exponents.count_repeated_exponents": (rows, buffers),
         "refit._add_values": (*grown, i4, lines),
         "refit._set_values": (*grown, features, i8, 0.0, lines),
         "refit._write_residuals": (*grown, i4, lines, lines, i4, i8, i4),
@@ -167,7 +167,15 @@ def test_histogram_kernels(arch, width, shares_bytes):
         "add_fine",
         "add_entries",
         "clear_builds",
-        "count_exponents",
         "gather_columns",
     )
     assert all(name.encode() in cubin for name in names)
+
+
+def test_the_exponents_kernel(arch):
+    from cuda.core import Program, ProgramOptions
+
+    from gpugbm_kernels.cuda.exponents import SOURCE
+
+    cubin = Program(SOURCE, "c++", ProgramOptions(arch=f"sm_{arch}")).compile("cubin").code
+    assert b"count_exponents" in cubin

@@ -8,6 +8,7 @@ import math
 import pickle
 import shutil
 import tempfile
+from dataclasses import astuple
 from pathlib import Path
 
 import fsspec
@@ -79,7 +80,7 @@ def test_the_same_call_finds_its_checkpoint(tmp_path):
 
 
 def test_a_model_tells_its_columns():
-    assert Booster.load(SAMPLE).columns == (
+    assert tuple(map(astuple, Booster.load(SAMPLE).columns)) == (
         ("weight", "number", None, False),
         ("town", "text", ("Lima", "Oslo", "Zürich"), False),
         ("shop", "number", (-4, 7, 2**60 + 1), False),

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 # From the top down. Nothing reaches a line above its own, even by way of an unlisted module.
 LAYERS = [
     ["gpugbm.dask"],
-    ["gpugbm.model_selection"],
+    ["gpugbm.model_selection", "gpugbm.explanation"],
     ["gpugbm.estimators"],
     ["gpugbm.cluster"],
     ["gpugbm.training", "gpugbm.callbacks"],

@@ -15,6 +15,7 @@ from gpugbm import Dataset, GBMClassifier, GBMRegressor, GBMSearchCV
 from gpugbm.data import orders
 from gpugbm.data.adapters import open_adapter
 from gpugbm.data.partition import Partition
+from gpugbm.data.schema import ColumnInfo
 from gpugbm.data.scratch import ScratchFile
 from gpugbm.data.stored import store
 from tests import real_data, standins
@@ -79,7 +80,7 @@ def test_the_trees_are_those_of_the_positions(params):
     ordered = GBMRegressor(**params).fit(X, y, **arguments)
     twin = GBMRegressor(**params | {"categorical_features": "auto"})
     twin.fit(as_numbers(X), y, **arguments)
-    assert ordered.booster_.columns[0] == ("size", "text", tuple(SIZES), True)
+    assert ordered.booster_.columns[0] == ColumnInfo("size", "text", tuple(SIZES), True)
     assert (nodes(ordered).feature == "size").any() and nodes(ordered).equals(nodes(twin))
     np.testing.assert_array_equal(
         ordered.predict_contributions(X, base_margin=y),

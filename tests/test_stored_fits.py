@@ -73,6 +73,15 @@ def test_a_pickled_search_and_cross_validation_open_whole():
     assert clone(search).get_params().keys() == type(search)(GBMRegressor()).get_params().keys()
 
 
+def test_what_release_0_2_0_pickled_opens_whole():
+    search, result, columns, predictions = pickle.loads((SAMPLES / "0.2.0.pickle").read_bytes())
+    assert search.predict(X).tolist() == result.estimator.predict(X).tolist() == predictions
+    assert search.cv_results_["pruned"].tolist() == [False, False]
+    booster = result.estimator.booster_
+    assert booster.columns == columns and columns[1].categories == ("a", "b")
+    assert booster.params["objective"] == {"type": "Quantile", "alpha": [0.2, 0.8]}
+
+
 def test_a_pickled_estimator_goes_on_by_a_warm_start(stored):
     model = pickle.loads(pickle.dumps(stored[0][0]))
     model.set_params(warm_start=True, n_estimators=4).fit(X, y, eval_set=[(X, y)])

@@ -30,7 +30,7 @@ from gpugbm.data.partition import Partition
 from gpugbm.data.tables.read import read_table
 from gpugbm.estimators import GBM, GBMClassifier, GBMRanker, GBMRegressor, estimator
 from gpugbm.estimators.execution import Execution
-from gpugbm.estimators.prediction import Predict, RowResult, find_leaves
+from gpugbm.estimators.prediction import Predict, RowResult
 from gpugbm.estimators.scoring import choose_score, score_inputs
 from gpugbm.job import Job
 from gpugbm.model.prediction import margin_warning
@@ -114,8 +114,7 @@ class DaskGBM(GBM):
                 # It is no larger than the result, which is in memory too.
                 (base_margin,) = self._runner.compute([base_margin], "compute base_margin")
             return super()._map_rows(function, X, base_margin, result)
-        takes_margin = getattr(function, "func", None) is not find_leaves
-        warned = self._check_call(data, takes_margin=takes_margin)
+        warned = self._check_call(data, takes_margin=result.takes_margin)
         function = partial(function, device=self.device, n_jobs=self._n_jobs_per_partition)
         runner = self._runner
         with runner.building_graphs():

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -32,8 +32,9 @@ class Inputs:
     has_zone: dict[int, bool] = field(default_factory=dict)  # for each column of datetimes
 
 
-class ColumnInfo(NamedTuple):
-    """One column, as `Booster.columns` shows and documents it."""
+@dataclass(frozen=True)
+class ColumnInfo:
+    """One column, as `Booster.columns` shows it. It is no tuple, so that it may gain fields."""
 
     name: str | None
     kind: Kind

@@ -357,9 +357,8 @@ class GBM(Parameters, BaseEstimator):
         function = partial(prediction.find_leaves, self._model, iteration_range=iteration_range)
         trees = tree_range(self._model, iteration_range)
         names = (f"tree_{tree}" for tree in range(trees.start, trees.stop))
-        return self._map_rows(
-            function, X, None, RowResult((trees.stop - trees.start,), np.int32, names)
-        )
+        result = RowResult((trees.stop - trees.start,), np.int32, names, takes_margin=False)
+        return self._map_rows(function, X, None, result)
 
     def _map_rows(
         self, function: prediction.Predict, X: Any, base_margin: Any, result: RowResult

@@ -25,6 +25,7 @@ class RowResult(NamedTuple):
     # The names along the last axis. They are generated lazily, as only a Dask frame needs them.
     names: Iterable[str] = ()
     labels: np.ndarray | None = None  # the classes, if the result is a class label
+    takes_margin: bool = True  # False if a base margin has no bearing on it
 
 
 def output_names(model: Model) -> Iterator[str]:

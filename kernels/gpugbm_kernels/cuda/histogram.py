@@ -5,21 +5,19 @@ kernel gets by default, and Numba has no way to ask for it.
 """
 
 from functools import cache
-from pathlib import Path
 
 import cupy as cp
 import numpy as np
 
 from gpugbm_kernels.bands import plan_bands
-from gpugbm_kernels.cuda.jit import BLOCK_DIM, cuda, kernel, launch
+from gpugbm_kernels.cuda.cpp import load_module, read_source
+from gpugbm_kernels.cuda.jit import BLOCK_DIM
 from gpugbm_kernels.cuda.launch_shapes import SHAPES, grid_to_fill
 from gpugbm_kernels.device import Array
-from gpugbm_kernels.fixed_point import USUAL_BITS, repeated_exponent
+from gpugbm_kernels.fixed_point import USUAL_BITS
 from gpugbm_kernels.layout import (
     BYTE_BINS,
     BYTE_BITS,
-    N_EXPONENTS,
-    STATE,
     BinnedMatrix,
     RowBuffers,
     TreeBuffers,
@@ -28,7 +26,6 @@ from gpugbm_kernels.warp import WARP_SIZE
 
 _TABLE_CELLS = BYTE_BINS * WARP_SIZE  # one for each bin in each shared-memory bank
 _TABLE_BYTES = 8 * _TABLE_CELLS  # A cell is two int32.
-_C_TYPES = {"i8": "long long", "f8": "double", "f4": "float"}
 
 
 def source(width: int, threads: int, shares_bytes: bool) -> str:
@@ -37,28 +34,24 @@ def source(width: int, threads: int, shares_bytes: bool) -> str:
     `threads` is the size of a thread block, and `shares_bytes` whether any column has several
     features.
     """
-    constants = {
-        "WIDTH": width,
-        "THREADS": threads,
-        "SHARES_BYTES": int(shares_bytes),
-        "BYTE_BITS": BYTE_BITS,
-        "BYTE_BINS": BYTE_BINS,
-        "N_EXPONENTS": N_EXPONENTS,
-        "USUAL_BITS": USUAL_BITS,
-    }
-    header = "".join(f"constexpr int {name} = {value};\n" for name, value in constants.items())
-    fields = "".join(f"{_C_TYPES[STATE[name].str[1:]]} {name}; " for name in STATE.names or ())
-    header += f"struct State {{ {fields}}};\n"
-    return header + Path(__file__).with_suffix(".cu").read_text("utf-8")
+    return read_source(
+        "histogram.cu",
+        WIDTH=width,
+        THREADS=threads,
+        SHARES_BYTES=int(shares_bytes),
+        BYTE_BITS=BYTE_BITS,
+        BYTE_BINS=BYTE_BINS,
+        USUAL_BITS=USUAL_BITS,
+    )
 
 
 @cache
 def _module(width: int, threads: int, shares_bytes: bool) -> cp.RawModule:
-    return cp.RawModule(code=source(width, threads, shares_bytes), options=("--std=c++17",))
+    return load_module(source(width, threads, shares_bytes))
 
 
 class HistogramBuilder:
-    """Queues the stages `COUNT_EXPONENTS` and `BUILD_HISTOGRAMS` on the current stream."""
+    """Queues the stage `BUILD_HISTOGRAMS` on the current stream."""
 
     def __init__(
         self,
@@ -84,14 +77,6 @@ class HistogramBuilder:
         self._n_rows = np.int64(rows.scores.shape[1])
         self._n_groups = np.int32(len(bins.by_row))
         self._row_blocks = grid_to_fill(SHAPES.row_blocks_per_sm)
-
-    def count_exponents(self) -> None:
-        """Overwrite `buffers.exponents` with the counts for this rank's rows."""
-        rows, state, exponents = self._rows, self._buffers.state, self._buffers.exponents
-        exponents.data.memset_async(0, exponents.nbytes, cp.cuda.get_current_stream())
-        self._launch("count_exponents", rows.gradients, state, exponents, self._n_rows)
-        if len(rows.repeats):
-            launch(count_repeated_exponents, self._row_blocks, BLOCK_DIM, rows, self._buffers)
 
     def gather_columns(self, sources: Array) -> None:
         """Overwrite `bins.by_row` with these byte columns, once the spans list the root's rows."""
@@ -127,26 +112,3 @@ class HistogramBuilder:
     def _launch(self, name: str, *arguments: Array) -> None:
         """Launch a kernel whose threads stride over its work."""
         self._module.get_function(name)((self._row_blocks,), (BLOCK_DIM,), arguments)
-
-
-@kernel
-def count_repeated_exponents(rows: RowBuffers, buffers: TreeBuffers) -> None:
-    """Add to `buffers.exponents[2:]`, counting a row with n repeats as n rows of 1 / n its size.
-
-    Each thread block counts in shared memory, and then adds its counts to the global ones.
-    """
-    counts = cuda.shared.array((2, N_EXPONENTS), np.int64)
-    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
-        counts[0, exponent] = counts[1, exponent] = 0
-    cuda.syncthreads()
-    pairs = rows.gradients[buffers.state[0].output]
-    for row in range(cuda.grid(1), len(rows.repeats), cuda.gridsize(1)):
-        repeats = rows.repeats[row]
-        for side in range(2):
-            exponent = repeated_exponent(pairs[row, side], repeats)
-            cuda.atomic.add(counts, (side, exponent), repeats)
-    cuda.syncthreads()
-    for exponent in range(cuda.threadIdx.x, N_EXPONENTS, BLOCK_DIM):
-        for side in range(2):
-            if counts[side, exponent]:
-                cuda.atomic.add(buffers.exponents, (2 + side, exponent), counts[side, exponent])

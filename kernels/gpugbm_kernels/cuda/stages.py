@@ -12,6 +12,7 @@ import numpy as np
 
 from gpugbm_kernels.cuda import growth, partition, split
 from gpugbm_kernels.cuda.column_sample import ColumnSample
+from gpugbm_kernels.cuda.exponents import count_exponents
 from gpugbm_kernels.cuda.histogram import HistogramBuilder
 from gpugbm_kernels.cuda.jit import BLOCK_DIM, launch, view
 from gpugbm_kernels.cuda.launch_shapes import MAX_ROWS_PER_LANE, SHAPES, grid_to_fill
@@ -23,6 +24,7 @@ class StageLauncher:
     """Holds the kernels' arguments and grids, which are the same for every tree of a fit."""
 
     def __init__(self, bins: BinnedMatrix, rows: RowBuffers, buffers: TreeBuffers) -> None:
+        self._rows, self._buffers = rows, buffers
         self._has_idle_rows = bool(buffers.settings.get()[0]["has_idle_rows"])
         n_spans = (1 + self._has_idle_rows) * len(buffers.nodes) + len(buffers.builds)
         self._spans = cp.zeros((n_spans + 1, 2), np.int64)
@@ -46,7 +48,7 @@ class StageLauncher:
         bins, rows, buffers, spans = self._views
         match stage:
             case Stage.COUNT_EXPONENTS:
-                self._histograms.count_exponents()
+                count_exponents(self._rows, self._buffers, self._row_blocks)
             case Stage.START_TREE:
                 self._start_tree()
             case Stage.BUILD_HISTOGRAMS:
