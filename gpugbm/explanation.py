@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gpugbm.booster import booster_of, model_of
-from gpugbm.data.adapters import open_adapter
 from gpugbm.data.blocks import ALL, BLOCK_CELLS
 from gpugbm.data.columns.base import MISSING, Column
-from gpugbm.data.dict_rows import DictAdapter, as_dict_rows
+from gpugbm.data.dict_rows import open_rows
 from gpugbm.data.schema import Category, Schema
 from gpugbm.data.tables.read import read_table
 from gpugbm.estimators.prediction import contribution_names, output_names
@@ -85,8 +84,7 @@ def _read_rows(
     X: Any, schema: Schema, names: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """`data`, and `display_data` unless it would be the same: [row, feature] each."""
-    dicts = as_dict_rows(X)
-    adapter = open_adapter(X) if dicts is None else DictAdapter(dicts, schema)
+    adapter = open_rows(X, schema)
     table, positions = read_table(adapter, schema), schema.match_columns(adapter).tolist()
     data = np.empty((table.n_rows, schema.n_features))
     for rows in table.row_blocks(BLOCK_CELLS):

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from gpugbm.data.adapters import Adapter
+from gpugbm.data.adapters import Adapter, open_adapter
 from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.objects import iso_column, object_column
 from gpugbm.data.error_messages import listed
 from gpugbm.data.schema import Schema
+from gpugbm.data.sparse_matrix import is_sparse
 
 
 class DictAdapter(Adapter):
@@ -54,9 +55,10 @@ class DictAdapter(Adapter):
         return [row[key] for key in keys]
 
 
-def as_dict_rows(X: Any) -> Sequence[Any] | None:
-    """X as a sequence, if it is a dict or a list of them, even an empty one. Otherwise None."""
-    if isinstance(X, list | tuple):
-        return X if not X or isinstance(X[0], Mapping) else None
-    # A sparse matrix in the DOK format is a dict too.
-    return [X] if isinstance(X, Mapping) and not hasattr(X, "shape") else None
+def open_rows(X: Any, schema: Schema) -> Adapter:
+    """As `open_adapter`, but X may also be a dict, or a list of them, even an empty one."""
+    if isinstance(X, list | tuple) and (not X or isinstance(X[0], Mapping)):
+        return DictAdapter(X, schema)
+    if isinstance(X, Mapping) and not is_sparse(X):  # SciPy's format DOK is a dict too.
+        return DictAdapter([X], schema)
+    return open_adapter(X)

@@ -119,6 +119,7 @@ UNSUPPORTED_PARAMETERS = {
     ),
     "use booster_.predict(X, raw=True)": "output_margin raw_score",
     "use predict_contributions": "pred_contribs pred_contrib",
+    "use predict_interactions": "pred_interactions",
     "use apply": "pred_leaf",
 }
 # For each of these parameters: what to use -> the other libraries' values, without any "@k".

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpugbm.data.adapters import Adapter, open_adapter
+from gpugbm.data.adapters import Adapter
 from gpugbm.data.arrays import float_dtype
 from gpugbm.data.cudf_interop import make_default_stream_wait
-from gpugbm.data.dict_rows import DictAdapter, as_dict_rows
+from gpugbm.data.dict_rows import open_rows
 from gpugbm.data.few_rows import FEW_ROWS, encode_matrix, is_plain_real
 from gpugbm.data.schema import Schema
 from gpugbm.data.tables.base import ArrayTable, Table
@@ -27,8 +27,7 @@ def read_table(X: Any, schema: Schema) -> Table:
             return ArrayTable(X)
         if len(X) <= FEW_ROWS and schema.has_only_numbers:
             return ArrayTable(encode_matrix(X, schema, float_dtype(X.dtype)))
-    rows = as_dict_rows(X)
-    return _under_schema(open_adapter(X) if rows is None else DictAdapter(rows, schema), schema)
+    return _under_schema(open_rows(X, schema), schema)
 
 
 def read_adapter(adapter: Adapter, schema: Schema) -> Table:
