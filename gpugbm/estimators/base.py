@@ -225,9 +225,10 @@ class GBM(Parameters, BaseEstimator):
 
     def _make_params(self) -> Params:
         """The parameters that decide the model, checked, with "auto" and the seed resolved."""
-        given = self.get_params(deep=False)
-        names = (field.name for field in fields(Params) if field.name in given)
-        values = {name: from_plain(name, given[name]) for name in names}
+        # `get_params` would miss those that a subclass's `__init__` fixes or takes as `**options`.
+        declared = {field.name for field in fields(self)}
+        names = (field.name for field in fields(Params) if field.name in declared)
+        values = {name: from_plain(name, getattr(self, name)) for name in names}
         if isinstance(self.max_depth, str) and self.max_depth == "auto":
             values["max_depth"] = Params.max_depth if self.max_leaves is None else None
         values["objective"] = pin_base_score(values["objective"])
