@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gpugbm.booster import booster_of, model_of
+from gpugbm.data.arrays import EXACT_INTEGERS
 from gpugbm.data.blocks import ALL, BLOCK_CELLS
 from gpugbm.data.columns.base import MISSING, Column
 from gpugbm.data.dict_rows import open_rows
@@ -94,7 +95,8 @@ def _read_rows(
     for column in schema.codes:
         given = adapter.column(positions[column])
         values, index = _distinct_values(given)
-        if column in schema.text_columns:
+        # Long ids are shown as text is, since `data` would round them together.
+        if any(isinstance(one, str) or abs(one) >= EXACT_INTEGERS for one in schema.codes[column]):
             labels = [_MISSING_LABEL if value is None else str(value) for value in values]
             texts = [_as_plain_text(label, beside=names[column]) for label in labels]
             shown[column] = np.array(texts, object)[index]

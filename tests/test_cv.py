@@ -510,3 +510,10 @@ def test_earlier_folds_are_waited_for_before_the_users_objective_runs(monkeypatc
 
     cv(GBMRegressor(objective=objective, n_estimators=1, device="cpu"), rows[:, None], rows, 3)
     assert calls[:5] == ["objective", "wait", "objective", "wait", "objective"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_iterator_of_columns_is_not_taken_for_used_up():
+    rows = np.arange(40.0)[:, None] % 4
+    model = GBMRegressor(n_estimators=2, categorical_features=iter([0]))
+    assert cv(model, rows, rows[:, 0]).estimator.booster_.columns[0].categories == (0, 1, 2, 3)

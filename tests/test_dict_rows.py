@@ -105,6 +105,15 @@ def test_a_time_without_the_zone_of_training_warns(orders, model):
         model.predict(from_json(orders[0][:1])[0] | {"placed": "2026-01-01T00:00"})
 
 
+def test_categories_of_float32_are_found_by_their_decimals():
+    frame = pd.DataFrame({"rate": np.float32([0.1, 0.5, 0.3, np.nan] * 10)})
+    model = GBMRegressor(categorical_features=["rate"], n_estimators=3, device="cpu")
+    expected = model.fit(frame, [1, 2, 3, 9] * 10).predict(frame)
+    rows = [{"rate": rate} for rate in (0.1, 0.5, 0.3, 0.30001)] * 10
+    for n_rows in (4, 40):
+        np.testing.assert_array_equal(model.predict(rows[:n_rows]), expected[:n_rows])
+
+
 def test_a_fit_asks_for_a_frame():
     for X in ({"a": [1, 2]}, [{"a": 1}, {"a": 2}]):
         with pytest.raises(TypeError, match=r"not dicts\. Make a frame"):
@@ -127,6 +136,7 @@ def test_keys_are_never_matched_by_position():
         ("2026-05-17 10:30:00,25-03:00", dt.datetime(2026, 5, 17, 13, 30, 0, 250_000)),
         ("1969-12-31T23:59:59.999999999", pd.Timestamp(-1)),
         ("10:30", dt.time(10, 30)),
+        ("P2W", dt.timedelta(weeks=2)),
         ("PT36H", dt.timedelta(hours=36)),
         ("-P1DT0.5S", -dt.timedelta(days=1, seconds=0.5)),
         ("P-1DT23H59M59.000000001S", pd.Timedelta(-999_999_999)),

@@ -161,3 +161,10 @@ def test_what_cannot_be_explained_is_named(regressor):
         explain(regressor, frames.from_pandas(X))
     with pytest.raises(TypeError, match="a fitted gpugbm estimator"):
         explain(GBMRegressor(), X)
+
+
+def test_long_ids_stay_apart():
+    ids = pd.DataFrame({"shop": pd.Categorical(2**62 + np.arange(30) % 3)})
+    found = explain(GBMRegressor(**SMALL).fit(ids, np.arange(30) % 3), ids[:3])
+    assert found.data[:, 0].tolist() == [0, 1, 2]
+    assert found.display_data[:, 0].tolist() == [str(2**62 + last) for last in range(3)]

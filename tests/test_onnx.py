@@ -372,3 +372,11 @@ def test_without_onnx_the_error_names_the_extra(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ImportError, match='extra "onnx"'):
         random_booster().to_onnx()
+
+
+def test_categories_of_float32_are_found_by_their_value_and_by_their_decimals():
+    frame = pd.DataFrame({"rate": np.float32([0.1, 0.5, 0.3, np.nan] * 10)})
+    model = GBMRegressor(categorical_features=["rate"], **SMALL).fit(frame, [1, 2, 3, 9] * 10)
+    for rates in (frame[:4].to_numpy(float), [[0.1], [0.5], [0.3], [0.30001]]):
+        (predicted,) = load(model.booster_).run(None, {"rate": rates})
+        np.testing.assert_allclose(predicted[:, 0], model.predict(frame[:4]))

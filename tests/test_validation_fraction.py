@@ -125,10 +125,11 @@ def test_there_is_no_best_score_without_early_stopping():
     assert not hasattr(GBMRegressor(), "best_score_")
 
 
-def test_an_assigned_booster_has_no_best_score():
+def test_an_assigned_booster_brings_its_own_best_score():
     estimator = GBMRegressor(**HOLDS_OUT).fit(X, y)
-    estimator.booster_ = GBMRegressor(**HOLDS_OUT | {"learning_rate": 0.05}).fit(X, y).booster_
-    assert estimator.best_score_ is None
+    other = GBMRegressor(**HOLDS_OUT | {"learning_rate": 0.05}).fit(X, y)
+    estimator.booster_ = other.booster_
+    assert estimator.best_score_ == min(other.evals_result_["held_out"]["rmse"])
 
 
 @pytest.mark.parametrize(

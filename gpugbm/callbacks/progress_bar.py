@@ -32,7 +32,9 @@ def wants_bar(verbose: Any) -> bool:
         return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
     is_level = isinstance(verbose, Integral) and int(verbose) > 0  # as in scikit-learn
     if not is_level and verbose not in (False, True):
-        raise ValueError(f"verbose must be True, False or 'auto', not {verbose!r}")
+        raise ValueError(
+            f"verbose must be True, False, a positive level or 'auto', not {verbose!r}"
+        )
     return bool(verbose)
 
 

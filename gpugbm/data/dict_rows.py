@@ -13,6 +13,7 @@ from gpugbm.data.adapters import Adapter, open_adapter
 from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.objects import iso_column, object_column
 from gpugbm.data.error_messages import listed
+from gpugbm.data.few_rows import respell_fractions
 from gpugbm.data.schema import Schema
 from gpugbm.data.sparse_matrix import is_sparse
 
@@ -28,6 +29,7 @@ class DictAdapter(Adapter):
         self.float_sizes = np.zeros(self.n_columns, np.int8)
         keys = schema.names or tuple(map(str, range(schema.n_features)))
         self._rows = [self._pick(row, keys, at) for at, row in enumerate(rows)]
+        respell_fractions(self._rows, schema)
 
     def column(self, position: int) -> Column:
         values = np.fromiter((row[position] for row in self._rows), object, self.n_rows)

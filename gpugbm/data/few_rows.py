@@ -106,6 +106,14 @@ def encode_values(rows: list[list[Any]], schema: Schema) -> np.ndarray | None:
         return None
 
 
+def respell_fractions(rows: list[list[Any]], schema: Schema) -> None:
+    """In rows from JSON, overwrite the decimals of a float32 category with its exact value."""
+    for column, exact in schema.short_spellings.items():
+        for row in rows:
+            if type(value := row[column]) is float:
+                row[column] = exact.get(value, value)
+
+
 def _are_few_objects(n_rows: int, n_columns: int) -> bool:
     return 0 < n_rows <= FEW_ROWS and (n_rows - 1) * n_columns <= _FEW_OBJECTS
 
@@ -133,6 +141,7 @@ def _read_dicts(X: list[Any], schema: Schema) -> np.ndarray | None:
         return None
     if len(rows) < len(X) or not all(_encode_times(rows, at, schema) for at in schema.time_columns):
         return None
+    respell_fractions(rows, schema)
     return encode_values(rows, schema)
 
 

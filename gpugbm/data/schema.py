@@ -111,6 +111,20 @@ class Schema:
             for column, values in (self.categories | self.orders).items()
         }
 
+    @cached_property
+    def short_spellings(self) -> dict[int, dict[float, float]]:
+        """For columns with categories of float32, those by their decimals: 0.1 for 0.100000001...
+
+        JSON has only the decimals, and no dtype by which a sender could say what they stand for.
+        """
+        spellings: dict[int, dict[float, float]] = {}
+        for column, code_of in self.codes.items():
+            fractions = (one for one in code_of if isinstance(one, float) and abs(one) < 2**24)
+            for value in (one for one in fractions if one == float(np.float32(one))):
+                if (short := float(str(np.float32(value)))) not in code_of:
+                    spellings.setdefault(column, {})[short] = value
+        return spellings
+
     def match_columns(self, header: Header) -> np.ndarray:
         """The position of each of the schema's columns in a container: int64 [feature].
 

@@ -406,9 +406,11 @@ class GBM(Parameters, BaseEstimator):
 
     @property
     def best_score_(self) -> float | None:
-        best, history = self.best_iteration_, vars(self).get("evals_result_")
-        if best is None or not history or not has_rounds(history, self._model.n_rounds):
-            return None  # An assigned booster comes with no history, or with an earlier fit's.
+        # `evals_result_` may be an earlier fit's, if the user has assigned the booster.
+        model, best = self._model, self.best_iteration_
+        history = model.record.history if model.record else vars(self).get("evals_result_", {})
+        if best is None or not history or not (model.record or has_rounds(history, model.n_rounds)):
+            return None
         return deciding_values(history)[best]
 
     @property

@@ -105,7 +105,12 @@ class InputColumns:
     def _look_up(self, column: int) -> str:
         """A categorical column as the numbers that its splits compare; NaN if it is no category."""
         (values,) = self._select([column])
-        keys = np.array(self._schema.categories_of(column), self._dtypes[column])
+        code_of, spellings = (
+            self._schema.codes[column],
+            self._schema.short_spellings.get(column, {}),
+        )
+        code_of = code_of | {short: code_of[exact] for short, exact in spellings.items()}
+        keys = np.array(list(code_of), self._dtypes[column])
         if keys.dtype == _UINT64:  # ONNX Runtime looks up no such keys. The cast keeps all bits.
             values, keys = self._graph.apply("Cast", values, to=_INT64), keys.view(_INT64)
         first = 0 if column in self._schema.orders else FIRST_MEMBER
@@ -113,7 +118,7 @@ class InputColumns:
             "LabelEncoder",
             values,
             keys_tensor=keys,
-            values_tensor=np.arange(first, first + len(keys), dtype=FLOAT64),
+            values_tensor=first + np.array(list(code_of.values()), FLOAT64),
             default_tensor=np.array([np.nan]),
         )
 

@@ -161,7 +161,7 @@ class CrossValidator:
     ) -> None:
         refuse_other_estimators(estimator)
         self._estimator: GBM = clone_with_callbacks(estimator)
-        self._params = self._estimator._check_params_for_folds()
+        self._params = clone_with_callbacks(estimator)._check_params_for_folds()
         self._class_weight = self._params.class_weight if weighs_classes else None
         self._data, self._folds = attach_columns(data, folds, groups), folds
         self._given = find_handle(self._data)

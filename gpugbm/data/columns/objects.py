@@ -34,7 +34,10 @@ _TYPES_OF_KIND: dict[Kind, tuple[type, ...]] = {
     "timedelta": (dt.timedelta, dt.time, np.timedelta64),
     "number": (Real, Decimal, np.bool_),
 }
-_ISO_EXAMPLES = {"datetime": "'2026-05-17T10:30Z'", "timedelta": "'P1DT2H30M' or '10:30:00'"}
+_ISO_EXAMPLES = {
+    "datetime": "'2026-05-17T10:30Z'",
+    "timedelta": "'10:30:00' or, without years or months, 'P400DT2H30M'",
+}
 
 
 def object_column(values: np.ndarray) -> Column:

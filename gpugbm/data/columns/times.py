@@ -20,7 +20,7 @@ _EPOCH = dt.datetime(1970, 1, 1)
 _FRACTION = re.compile(r"[.,](\d+)")
 # Years and months have no fixed length, so a duration with them is not read.
 _DURATION = re.compile(
-    r"(-?)P(?=.)(?:(-?\d+)D)?"
+    r"(-?)P(?=.)(?:(\d+)W)?(?:(-?\d+)D)?"
     r"(?:T(?=.)(?:(\d+)H)?(?:(\d+)M)?(?:(\d+)(?:[.,]\d+)?S)?)?"  # The fraction is read apart.
 )
 
@@ -50,8 +50,10 @@ def iso_to_seconds(text: str, kind: Kind) -> tuple[float, bool]:
         time = dt.datetime.fromisoformat(text)
         return _with_nanoseconds(time, nanoseconds % 1000), time.tzinfo is not None
     if duration := _DURATION.fullmatch(text):
-        days, hours, minutes, seconds = (int(part or 0) for part in duration.groups()[1:])
-        ticks = (((days * 24 + hours) * 60 + minutes) * 60 + seconds) * 10**9 + nanoseconds
+        weeks, days, hours, minutes, seconds = (int(part or 0) for part in duration.groups()[1:])
+        ticks = (
+            (((weeks * 7 + days) * 24 + hours) * 60 + minutes) * 60 + seconds
+        ) * 10**9 + nanoseconds
         return _ticks_to_seconds(-ticks if duration[1] else ticks, 10**9), False
     if ":" not in text:  # Python would take "15" for three in the afternoon.
         raise ValueError(text)
