@@ -84,8 +84,9 @@ def test_the_order_of_keys_and_other_keys_do_not_matter(orders, model):
 )
 def test_a_wrong_value_names_its_column(orders, model, column, value, n_before):
     *before, row = from_json(orders[0][: n_before + 1])
-    with pytest.raises((TypeError, ValueError), match=f"In column '{column}'"):
+    with pytest.raises((TypeError, ValueError), match=f"In column '{column}'") as caught:
         model.predict([*before, row | {column: value}])
+    assert "mix" not in str(caught.value) or f"Row {n_before} has {value!r}" in str(caught.value)
 
 
 def test_an_absent_key_is_not_taken_for_missing(orders, model):

@@ -13,6 +13,7 @@ from gpugbm.job import MetricValues, RoundResult
 logger = logging.getLogger("gpugbm")
 
 _SECONDS_BETWEEN_LINES = 10.0
+_open_bars: set[Any] = set()
 
 
 class Display(Protocol):
@@ -54,7 +55,24 @@ def open_tqdm(**options: Any) -> Any:
     class TqdmWithoutThread(tqdm):
         monitor_interval = 0  # tqdm's monitoring thread would outlive the fit.
 
-    return TqdmWithoutThread(desc="gpugbm", **options)
+        def close(self) -> None:
+            _open_bars.discard(self)
+            super().close()
+
+    # The first round replaces this text. After an install, it may take many seconds to come.
+    bar = TqdmWithoutThread(desc="gpugbm", postfix="loading kernels", **options)
+    _open_bars.add(bar)
+    return bar
+
+
+def log_event(level: int, text: str, is_news: bool) -> None:
+    """Log it on a line of its own. Whoever watches a bar sees news at any level of logging."""
+    bars = list(_open_bars)
+    for bar in bars:
+        bar.clear()  # The next round draws it again.
+    logger.log(level, text)
+    if bars and is_news and not logger.isEnabledFor(level):
+        print(text, file=sys.stderr)
 
 
 class Bar:

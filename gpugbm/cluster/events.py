@@ -5,8 +5,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Literal, TypedDict
 
-logger = logging.getLogger("gpugbm")
-
 Kind = Literal["phase", "wait", "join", "drain", "loss", "exclusion", "reconnection"]
 _NORMAL: tuple[Kind, ...] = ("phase", "join", "drain")  # logged as INFO, and the rest as WARNING
 
@@ -22,12 +20,17 @@ class Event(TypedDict):
 
 
 class EventLog:
-    """One fit's events. `publish` is given each one's number and the event."""
+    """One fit's events. `publish` is given each one's number and the event.
 
-    def __init__(self, publish: Callable[[int, Event], object] = lambda *_: None) -> None:
+    `log` is given its level, its text, and whether it is news and not just the next phase.
+    """
+
+    def __init__(
+        self, publish: Callable[[int, Event], object], log: Callable[[int, str, bool], None]
+    ) -> None:
         self.events: list[Event] = []
         self.n_rounds = 0
-        self._publish = publish
+        self._publish, self._log = publish, log
         self._started = monotonic()
 
     def record(self, kind: Kind, message: str, worker: str | None = None) -> None:
@@ -37,5 +40,5 @@ class EventLog:
         )
         self.events.append(event)
         level = logging.INFO if kind in _NORMAL else logging.WARNING
-        logger.log(level, "At round %d: %s", self.n_rounds, message)
+        self._log(level, f"At round {self.n_rounds}: {message}", kind != "phase")
         self._publish(len(self.events) - 1, event)

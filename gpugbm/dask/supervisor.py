@@ -18,6 +18,7 @@ from dask.utils import parse_timedelta
 from distributed import Client, Future, futures_of, get_client, get_worker, worker_client
 from distributed.client import FutureCancelledError
 
+from gpugbm.callbacks.progress_bar import log_event
 from gpugbm.checks import check_number
 from gpugbm.cluster.events import EventLog
 from gpugbm.cluster.recovery import (
@@ -102,7 +103,9 @@ class Supervisor:
         is_nested = bool(_enclosing_fits.get())
         self.ticket = Ticket(uuid.uuid4().hex, client.id, workers, exclusive, setting, is_nested)
         self.link = link = SchedulerLink(client, self.ticket, timeout)
-        self.events = EventLog(lambda *event: link.try_to_tell(requests.LogEvent(*event)))
+        self.events = EventLog(
+            lambda *event: link.try_to_tell(requests.LogEvent(*event)), log_event
+        )
         self.waits = Waits(self.events, timeout, wait_timeout or setting)
         self.detector = FailureDetector(timeout, self.waits, workers)
         self.versions = WorkerVersions(client, timeout)

@@ -4,6 +4,7 @@ JSON has no dtypes, so the schema says what to look for: a key for each column, 
 where training had times. Keys are never matched by position, as JSON gives their order no meaning.
 """
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from gpugbm.data.columns.base import Column
 from gpugbm.data.columns.objects import iso_column, object_column
 from gpugbm.data.error_messages import listed
 from gpugbm.data.few_rows import respell_fractions
-from gpugbm.data.schema import Schema
+from gpugbm.data.schema import Kind, Schema
 from gpugbm.data.sparse_matrix import is_sparse
 
 
@@ -35,7 +36,12 @@ class DictAdapter(Adapter):
         values = np.fromiter((row[position] for row in self._rows), object, self.n_rows)
         if self.n_rows == 1 and isinstance(values[0], list | np.ndarray):
             raise TypeError("A dict is one row, with one value for each key. Make columns a frame.")
-        column = object_column(values)
+        try:
+            column = object_column(values)
+        except TypeError as error:
+            kind = self._schema.kind(position)
+            odd = next((at for at in range(self.n_rows) if not _fits(values[at : at + 1], kind)), 0)
+            raise TypeError(f"{error} Row {odd} has {reprlib.repr(values[odd])}.") from None
         if column.kind == "text" and position in self._schema.time_columns:
             return iso_column(column, self._schema.kind(position))
         return column
@@ -55,6 +61,14 @@ class DictAdapter(Adapter):
                     f"Row {at} of X lacks columns of the training data: {listed(absent)}. {remedy}"
                 )
         return [row[key] for key in keys]
+
+
+def _fits(value: np.ndarray, kind: Kind) -> bool:
+    """Whether an array of one object could be in a column of this kind, as JSON has it."""
+    try:
+        return object_column(value).kind in ("empty", "number" if kind == "number" else "text")
+    except TypeError:
+        return False
 
 
 def open_rows(X: Any, schema: Schema) -> Adapter:

@@ -109,7 +109,9 @@ class _SearchDisplay:
 
     def __init__(self, n_candidates: int, has_bar: bool) -> None:
         # With no minimum of iterations, the bar also redraws while its count stands still.
-        self._bar = open_tqdm(unit="candidate", total=n_candidates, miniters=0) if has_bar else None
+        # Smoothing would then time a candidate from the last redraw.
+        options = {"unit": "candidate", "total": n_candidates, "miniters": 0, "smoothing": 0}
+        self._bar = open_tqdm(**options) if has_bar else None
         self.open_rounds: OpenDisplay = (lambda *_: _RoundsOnBar(self._bar)) if has_bar else Log
 
     def show(self, outcome: Outcome) -> None:

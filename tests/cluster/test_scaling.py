@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpugbm.callbacks.progress_bar import log_event
 from gpugbm.cluster import scaling, waits
 from gpugbm.cluster.events import EventLog
 from gpugbm.cluster.placement import Placement
@@ -56,7 +57,7 @@ def test_the_saving_is_that_of_the_fullest_worker():
 
 
 def test_a_wait_is_reported_ever_more_rarely_and_then_given_up(now):
-    log = EventLog()
+    log = EventLog(lambda *_: None, log_event)
     timer = waits.Waits(log, timeout=60, wait_timeout=100)
     with pytest.raises(TimeoutError, match=r"100 s for a bus\. Walk, or raise"):
         for now[0] in range(101):
@@ -65,7 +66,7 @@ def test_a_wait_is_reported_ever_more_rarely_and_then_given_up(now):
 
 
 def test_neither_progress_nor_a_stopped_client_uses_a_deadline_up(now):
-    timer = waits.Waits(EventLog(), timeout=60, wait_timeout=100)
+    timer = waits.Waits(EventLog(lambda *_: None, log_event), timeout=60, wait_timeout=100)
     for now[0] in range(500):
         timer.limit("stop", "a bus", "Walk", progress=now[0] // 50)
     now[0] += 10**6

@@ -1,6 +1,7 @@
 """Eval sets, callbacks, warm starts and checkpoints, on worker processes."""
 
 import os
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from distributed import Client
 from sklearn.metrics import average_precision_score, median_absolute_error, roc_auc_score
 
 from gpugbm import DaskGBMClassifier, DaskGBMRegressor, GBMRegressor, Metric
+from gpugbm.callbacks.progress_bar import Bar, Log, log_event
+from gpugbm.cluster.events import EventLog
 from tests.dask.clusters import (
     OVERFITS,
     SMALL,
@@ -105,3 +108,14 @@ def test_the_same_call_resumes_after_the_cluster_is_gone(client, tmp_path):
     assert rounds == list(range(SMALL["n_estimators"]))
     assert "resumed after 3 rounds" in model.report_.notes[0]
     assert (fingerprint(model), model.evals_result_) == (fingerprint(whole), whole.evals_result_)
+
+
+@pytest.mark.parametrize("has_bar", [False, True])
+def test_whoever_watches_a_bar_is_told_of_a_join_on_a_line_of_its_own(capsys, has_bar):
+    events = EventLog(lambda *_: None, log_event)
+    with closing(Bar(0, 9) if has_bar else Log(0, 9)):
+        events.record("phase", "growing trees")
+        events.record("join", "b has joined")
+    events.record("join", "c has joined")
+    lines = [line for line in capsys.readouterr().err.splitlines() if "At round" in line]
+    assert lines == ["At round 0: b has joined"] * has_bar

@@ -51,9 +51,8 @@ def iso_to_seconds(text: str, kind: Kind) -> tuple[float, bool]:
         return _with_nanoseconds(time, nanoseconds % 1000), time.tzinfo is not None
     if duration := _DURATION.fullmatch(text):
         weeks, days, hours, minutes, seconds = (int(part or 0) for part in duration.groups()[1:])
-        ticks = (
-            (((weeks * 7 + days) * 24 + hours) * 60 + minutes) * 60 + seconds
-        ) * 10**9 + nanoseconds
+        minutes += 60 * (hours + 24 * (days + 7 * weeks))
+        ticks = (60 * minutes + seconds) * 10**9 + nanoseconds
         return _ticks_to_seconds(-ticks if duration[1] else ticks, 10**9), False
     if ":" not in text:  # Python would take "15" for three in the afternoon.
         raise ValueError(text)

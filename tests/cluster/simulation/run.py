@@ -11,7 +11,7 @@ import dask
 from distributed import Status
 
 from gpugbm import WorkerLostError
-from gpugbm.cluster.events import logger
+from gpugbm.callbacks.progress_bar import logger
 from gpugbm.cluster.recovery import MAX_RECOVERIES_WITHOUT_PROGRESS
 from gpugbm.cluster.waits import SETTING
 from gpugbm.dask.scheduler_requests import scheduler_timeout
