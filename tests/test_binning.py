@@ -31,7 +31,7 @@ def fit_stored(monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given: seen.setdefault(name, real(*given)))
 
-    monkeypatch.setattr("gpugbm.estimators.handle.train", train_with_digest)
+    monkeypatch.setattr("gpugbm.estimators.execution.train", train_with_digest)
     monkeypatch.setattr("tests.training.train", train_with_digest)
     spy(prepare, "lay_out_bins")
     spy(boost, "digest_data")

@@ -171,7 +171,7 @@ def test_a_late_round_copies_nothing_of_the_earlier_ones():
 def test_ctrl_c_waits_for_one_short_block_of_shap_values(monkeypatch):
     booster, blocks = GBMRegressor(n_estimators=10).fit(X, y).booster_, []
 
-    def interrupted(device, nodes, paths, stack_shape, rows, shap_values):
+    def interrupted(device, nodes, paths, stack_shape, rows, pair_slots, shap_values):
         blocks.append(len(rows))
         raise KeyboardInterrupt
 
