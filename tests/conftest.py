@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from importlib.util import find_spec
@@ -49,6 +50,21 @@ def device(request):
         chosen = CpuDevice(2)
     with chosen:
         yield chosen
+
+
+@pytest.fixture(scope="module")
+def frozen_heap():
+    """For files that collect garbage often: a pass over what earlier files left takes seconds."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def two_emulated_gpus(monkeypatch):
+    """For a test that starts a worker on every GPU. Each costs 20 s of the emulator's time."""
+    monkeypatch.setenv("SOFTGPU_DEVICES", "2")
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from bench.generators import Dense, Sparse
 from bench.options import Options
 from bench.trial import loss_of
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 TINY = "--scale", "0.002", "--rounds", "4", "--repeats", "1", "--threads", "1"
 
 

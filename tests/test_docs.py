@@ -83,6 +83,7 @@ def test_a_docstrings_examples_are_true(name):
     assert attempted and not failed
 
 
+@pytest.mark.usefixtures("two_emulated_gpus")
 def test_the_demo_finds_matching_fingerprints(device, tmp_path):
     printed = run([ROOT / "examples" / "demo.py", "--rows", "2000", "--trees", "3"], tmp_path)
     assert len(re.findall(rf"^tcp://\S+ +{device.kind}", printed, re.MULTILINE)) >= 1

@@ -154,6 +154,7 @@ def test_another_model_or_device_or_an_error_is_a_problem():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("two_emulated_gpus")
 @pytest.mark.parametrize(
     "function", ["local:check_cudf", "accelerated:check_cudf_pandas", "cluster:check_dask_cudf"]
 )

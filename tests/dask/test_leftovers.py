@@ -18,7 +18,10 @@ from gpugbm import DaskGBMRegressor, Dataset, check_cluster, cv
 from gpugbm.dask import rank_inputs, stored_block
 from tests.dask.clusters import SMALL, chunked, leftovers, local_cluster, make_rows
 
-pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="it reads /proc")
+pytestmark = [
+    pytest.mark.skipif(not psutil.LINUX, reason="it reads /proc"),
+    pytest.mark.usefixtures("frozen_heap"),
+]
 
 X, y = make_rows()
 OF_A_FIT = {"Supervisor", "Monitor", "MetaInfo", "BinnedMatrix", "SocketConnection", "tasks"}
