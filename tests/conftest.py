@@ -63,7 +63,7 @@ def frozen_heap():
 
 @pytest.fixture
 def two_emulated_gpus(monkeypatch):
-    """For a test that starts a worker on every GPU. Each costs 20 s of the emulator's time."""
+    """For a test that starts a worker on every GPU. Each is slow to start and to emulate."""
     monkeypatch.setenv("SOFTGPU_DEVICES", "2")
 
 
